@@ -1,0 +1,1 @@
+"""Models, and the runs that metrics ask for."""

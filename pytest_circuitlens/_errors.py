@@ -1,0 +1,38 @@
+"""The exceptions that users see, and the phrases that their messages share."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+class ClaimError(ValueError):
+    """Bad input. The message names the place, the cause and the cure."""
+
+
+class ModelUnavailable(ClaimError):
+    """A model cannot be loaded, so no claim on it can run."""
+
+
+class ClaimFailed(AssertionError):
+    """A quantity missed its threshold. `measurement` holds the figures."""
+
+    def __init__(self, message: str, measurement: Any = None) -> None:
+        super().__init__(message)
+        self.measurement = measurement
+
+
+class Inconclusive(Exception):
+    """The claim cannot be judged. Not an AssertionError, so an expected failure never covers it."""
+
+
+def suggestion(word: object, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or lists the names when none is near."""
+    names = list(known)
+    nearest = difflib.get_close_matches(str(word), names, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {first_few(names, 40)}."
+
+
+def first_few(items: Sequence[str], limit: int = 5, separator: str = ", ") -> str:
+    """The first items, with a count of the rest."""
+    rest = [f"and {len(items) - limit} more"] if len(items) > limit else []
+    return separator.join([*items[:limit], *rest])

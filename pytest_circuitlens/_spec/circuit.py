@@ -1,0 +1,265 @@
+"""Circuit: a set of components, with their roles and positions."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from .._errors import ClaimError, first_few, suggestion
+from .components import EMBED, LOGITS, Component, Edge, Member, Node, Shape, is_pair, parse
+
+MAX_MEMBERS = 1_000_000
+NO_ROLE = ""
+
+
+class Circuit:
+    """Heads and MLPs, or edges, each at one position or at all.
+
+    Give a list of names, or a mapping from each role to a list. `mlps=True` puts the MLPs in scope
+    although the circuit names none. Iterating gives the names; `len` counts components, and a
+    component that is listed at several positions counts once.
+    """
+
+    def __init__(self, components: Any = (), *, mlps: bool = False) -> None:
+        # What a graph file says beyond its edges: their order of importance and the model it was made for.
+        self._ranked = False
+        self._shape: Shape | None = None
+        if not isinstance(mlps, bool):
+            raise ClaimError(f"A circuit's mlps is true or false, not {mlps!r}.")
+        if isinstance(components, Circuit):
+            self._ranked, self._shape, mlps = components._ranked, components._shape, mlps or components._mlps
+            components = components._roles
+        roles = components if isinstance(components, Mapping) else {NO_ROLE: components}
+        self._roles = {role: _read_role(role, names) for role, names in roles.items()}
+        self._mlps = mlps
+        if len({type(member.component) for member in self._members}) > 1:
+            raise ClaimError(
+                "A circuit holds either heads and MLPs, or edges, and this one has both. "
+                "List only edges, or use circuit.nodes() for the components that they join."
+            )
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, top_k: int | None = None) -> Circuit:
+        """Read a list, a mapping from roles to lists, or an EAP-IG or MIB graph.
+
+        `top_k` takes a graph's edges with the largest absolute scores instead of those marked `in_graph`.
+        """
+        from .._readers.circuits import read_circuit
+
+        found = read_circuit(path, top_k=top_k)
+        try:
+            circuit = cls(found.roles)
+        except ClaimError as error:
+            raise ClaimError(f"{path}: {error}") from None
+        circuit._ranked = found.ranked
+        circuit._shape = Shape(**found.shape) if found.shape else None
+        if circuit._has_edges and circuit._dangling:
+            warnings.warn(f"{path}: {circuit._census()}", stacklevel=2)
+        elif circuit._has_edges:
+            print(f"{path}: {circuit._census()}")
+        return circuit
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return tuple(role for role in self._roles if role != NO_ROLE)
+
+    @property
+    def mlps(self) -> bool:
+        """Whether the MLPs are in scope."""
+        return self._mlps or any(isinstance(c, Node) and c.kind == "mlp" for c in self._components)
+
+    def nodes(self) -> Circuit:
+        """The heads and MLPs at the ends of the edges, at every position, with the MLPs in scope."""
+        if not self._has_edges:
+            return self
+        ends = {end for edge in self._edges for end in (edge.sender, edge.receiver)} - {EMBED, LOGITS}
+        return Circuit([Member(node) for node in sorted(ends, key=lambda n: (n.depth, n.head))], mlps=True)
+
+    def __getitem__(self, role: str) -> Circuit:
+        if role not in self.roles:
+            cure = suggestion(role, self.roles) if self.roles else "Give Circuit a mapping of roles to names."
+            raise ClaimError(f"The circuit has no role {role!r}. {cure}")
+        return self._with({role: self._roles[role]})
+
+    def __or__(self, other: Any) -> Circuit:
+        added = Circuit(other)
+        roles = dict(self._roles)
+        for role, members in added._roles.items():
+            roles[role] = (*roles.get(role, ()), *members)
+        union = self._with(roles)
+        union._mlps |= added._mlps
+        return union
+
+    def __sub__(self, other: Any) -> Circuit:
+        """Without these members. A name with no position removes its component at every position."""
+        removed = set(Circuit(other)._members)
+        for member in removed:
+            if member.position and Member(member.component) in self._members:
+                raise ClaimError(
+                    f"Cannot take {member} out: the circuit has {member.component} at every position. "
+                    f"Take out '{member.component}', or list the positions to keep."
+                )
+            if block := self._block_holding(member.component):
+                raise ClaimError(f"Cannot take {member} out of {block}. List that layer's heads one by one.")
+        # A mistyped name that removed nothing would silently test the wrong circuit.
+        absent = sorted(str(member) for member in removed if member not in self)
+        if absent and not isinstance(other, Circuit):
+            raise ClaimError(
+                f"Cannot take out {first_few(absent)}: the circuit has {first_few(list(self), 30)}."
+            )
+        gone = {member for member in self._members if _covered(member, removed)}
+        return self._with(
+            {role: [m for m in members if m not in gone] for role, members in self._roles.items()}
+        )
+
+    def __contains__(self, name: object) -> bool:
+        return all(
+            _covered(member, self._members)
+            or (member.position is None and any(_covered(own, {member}) for own in self._members))
+            for member in parse(name)
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return map(str, self._members)
+
+    def __len__(self) -> int:
+        return len(self._components)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Circuit)
+            and self._members.keys() == other._members.keys()
+            and self.mlps == other.mlps
+        )
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._members))
+
+    def __repr__(self) -> str:
+        if self._has_edges:
+            return f"<Circuit: {self._census()}>"
+        return f"Circuit({self._listing() if self.roles else list(self)!r}{', mlps=True' * self._mlps})"
+
+    @cached_property
+    def _members(self) -> dict[Member, None]:
+        """In the order given, less those that the same component at every position covers."""
+        listed = dict.fromkeys(member for members in self._roles.values() for member in members)
+        return {m: None for m in listed if m.position is None or Member(m.component) not in listed}
+
+    @cached_property
+    def _components(self) -> tuple[Component, ...]:
+        return tuple(dict.fromkeys(member.component for member in self._members))
+
+    @cached_property
+    def _edges(self) -> list[Edge]:
+        return [component for component in self._components if isinstance(component, Edge)]
+
+    @property
+    def _has_edges(self) -> bool:
+        return bool(self._edges)
+
+    @cached_property
+    def _dangling(self) -> list[Edge]:
+        """The edges that lie on no path from the embedding to the logits."""
+        fed, heard = {EMBED}, {LOGITS}
+        forward = sorted(self._edges, key=lambda edge: edge.sender.depth)
+        fed.update(edge.receiver for edge in forward if edge.sender in fed)
+        heard.update(edge.sender for edge in reversed(forward) if edge.receiver in heard)
+        return [edge for edge in self._edges if edge.sender not in fed or edge.receiver not in heard]
+
+    def _census(self) -> str:
+        found = f"{len(self):,} edge{'s' * (len(self) != 1)}"
+        if not self._dangling:
+            return f"{found}, none dangling"
+        return (
+            f"{found}, {len(self._dangling):,} dangling (on no path from embed to logits): "
+            f"{first_few([str(edge) for edge in self._dangling])}"
+        )
+
+    def _listing(self) -> dict[str, list[str]]:
+        return {role: [str(member) for member in members] for role, members in self._roles.items()}
+
+    def _block_holding(self, component: Component) -> Node | None:
+        block = _block_of(component)
+        return block if block and block in self._components else None
+
+    def _with(self, roles: Mapping[str, Iterable[Member]]) -> Circuit:
+        circuit = Circuit(roles, mlps=self._mlps)
+        circuit._shape = self._shape
+        circuit._ranked = self._ranked and circuit._members.keys() <= self._members.keys()
+        return circuit
+
+    def _subset(self, components: Iterable[Component]) -> Circuit:
+        """These components, each at the positions that it has here."""
+        kept = set(components)
+        return Circuit([member for member in self._members if member.component in kept])
+
+    def _fitted(self, shape: Shape, model: str) -> Circuit:
+        """With whole attention blocks spelt out, after checking that the model has every component."""
+        made_for = self._shape
+        if made_for and made_for != Shape(
+            shape.layers, shape.heads, made_for.width and shape.width, shape.parallel
+        ):
+            raise ClaimError(
+                f"The circuit's graph was made for a model with {made_for}, and {model} has {shape}. "
+                "Run the claim on the model that the graph was found in."
+            )
+        faults = [fault for component in self._components if (fault := _misfit(component, shape))]
+        if faults:
+            raise ClaimError(
+                f"The circuit does not fit {model}, which has {shape}, counted from 0: "
+                f"{first_few(faults, separator='; ')}. Correct the names, or name the model that has them."
+            )
+        if not any(isinstance(c, Node) and c.kind == "attn" for c in self._components):
+            return self
+        return self._with({role: list(_spelt_out(members, shape)) for role, members in self._roles.items()})
+
+
+def _read_role(role: object, names: Any) -> tuple[Member, ...]:
+    if not isinstance(role, str):
+        raise ClaimError(f"A role's name is text, not {role!r}. For head 6 of layer 9, write '9.6'.")
+    if isinstance(names, Circuit):
+        return tuple(names._members)
+    # [9, 6] could be a head or two layers, so only a tuple is read as a pair.
+    single = isinstance(names, str | Member) or (isinstance(names, tuple) and is_pair(names))
+    listed = [names] if single or not isinstance(names, Iterable) else list(names)
+    if len(listed) > MAX_MEMBERS:
+        raise ClaimError(f"A circuit may list {MAX_MEMBERS:,} components, and this one has {len(listed):,}.")
+    members = [member for name in listed for member in parse(name)]
+    # A set has no order, and controls are drawn in the circuit's order.
+    return tuple(sorted(members, key=str) if isinstance(names, set | frozenset) else dict.fromkeys(members))
+
+
+def _block_of(component: Component) -> Node | None:
+    return Node("attn", component.layer) if isinstance(component, Node) and component.kind == "head" else None
+
+
+def _covered(member: Member, members: Mapping[Member, None] | set[Member]) -> bool:
+    holders = filter(None, (member.component, _block_of(member.component)))
+    return any(
+        Member(holder, position) in members for holder in holders for position in (member.position, None)
+    )
+
+
+def _spelt_out(members: Iterable[Member], shape: Shape) -> Iterator[Member]:
+    for member in members:
+        component = member.component
+        if isinstance(component, Node) and component.kind == "attn":
+            yield from (Member(Node("head", component.layer, h), member.position) for h in range(shape.heads))
+        else:
+            yield member
+
+
+def _misfit(component: Component, shape: Shape) -> str | None:
+    ends = (component.sender, component.receiver) if isinstance(component, Edge) else (component,)
+    for node in ends:
+        if node.layer >= shape.layers or node.head >= shape.heads:
+            return f"there is no {node}" + (f" for {component}" if len(ends) > 1 else "")
+    if shape.parallel and len(ends) > 1 and ends[0].layer == ends[1].layer >= 0:
+        return (
+            f"{component} does not exist, because an MLP here runs beside its layer's heads, not after them"
+        )
+    return None

@@ -1,0 +1,66 @@
+"""How a claim is judged, and the checks on those settings."""
+
+from __future__ import annotations
+
+import numbers
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._errors import ClaimError, suggestion
+from .catalogue import metric_named
+
+ABLATIONS = ("mean", "resample", "clean_mean", "zero")
+ENGINES = ("auto", "hooks")
+DTYPES = ("float32", "float64", "bfloat16", "float16")
+MAX_CONTROLS = 10_000
+
+
+@dataclass(frozen=True)
+class Method:
+    """None stands for the default, which depends on the task or the metric."""
+
+    ablation: str | None = None
+    controls: int | None = None
+    seed: int = 0
+    options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    engine: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.ablation is not None:
+            check_choice("ablation", self.ablation, ABLATIONS)
+        check_choice("engine", self.engine, ENGINES)
+        if self.controls is not None:
+            object.__setattr__(self, "controls", whole_number("controls", self.controls, 0, MAX_CONTROLS))
+        object.__setattr__(self, "seed", whole_number("seed", self.seed, 0, 2**63 - 1))
+        if not isinstance(self.options, Mapping) or not all(
+            isinstance(o, Mapping) for o in self.options.values()
+        ):
+            raise ClaimError(
+                "options maps each metric to its options, like {'circuit_probe': {'epochs': 90}}."
+            )
+        for metric, options in self.options.items():
+            metric_named(metric).checked_options(options)
+        object.__setattr__(
+            self, "options", {metric: dict(options) for metric, options in self.options.items()}
+        )
+
+
+def check_choice(what: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ClaimError(f"There is no {what} {value!r:.80}. {suggestion(value, choices)}")
+
+
+def whole_number(what: str, value: object, low: int, high: int) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or not low <= int(value) <= high:
+        raise ClaimError(f"{what} is {value!r:.80}. Give a whole number from {low} to {high:,}.")
+    return int(value)
+
+
+def parse_size(text: str) -> int:
+    """The bytes in a size such as "512MB" or "1.5 GiB"."""
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([kmgt])(i?)b?", text.strip().lower())
+    if not match or not float(match[1]):
+        raise ClaimError(f"{text!r} is not an amount of memory. Write one like 512MB or 2GB.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))

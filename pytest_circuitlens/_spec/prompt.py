@@ -1,0 +1,64 @@
+"""Prompt: one row of a task, as a particular model runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .components import Position
+
+OPTIONAL_FIELDS = ("corrupt", "wrong", "group", "split", "label", "positions")
+
+
+@dataclass(frozen=True, repr=False)
+class Prompt:
+    """A row's fields, which read as attributes or by key, and its tokens."""
+
+    fields: Mapping[str, Any]
+    clean_ids: tuple[int, ...]  # with the start token, if the task has one
+    corrupt_ids: tuple[int, ...] | None
+    answer_ids: tuple[int, ...]
+    wrong_ids: tuple[int, ...]  # empty with no wrong answer
+    named_tokens: Mapping[str, int]  # a position's name -> its index in clean_ids
+    start_tokens: int = 0  # 1 with a start token
+
+    def __getattr__(self, name: str) -> Any:
+        fields = self.__dict__.get("fields", {})
+        if name in fields or name in OPTIONAL_FIELDS:
+            return fields.get(name)
+        raise AttributeError(f"The prompt has no field {name!r}. It has: {', '.join(map(str, fields))}.")
+
+    def __getitem__(self, name: str) -> Any:
+        return self.fields[name]
+
+    def __hash__(self) -> int:
+        return hash((self.clean_ids, self.corrupt_ids, self.answer_ids))
+
+    def __repr__(self) -> str:
+        shown = (
+            f"{name}={self.fields[name]!r:.200}"
+            for name in ("clean", "answer", "wrong")
+            if name in self.fields
+        )
+        return f"Prompt({', '.join(shown)})"
+
+    def _token_at(self, position: Position) -> int | None:
+        """The index in `clean_ids`, or None if this prompt has no such position."""
+        anchors = {**self.named_tokens, "": self.start_tokens, "end": len(self.clean_ids) - 1}
+        if position.name not in anchors:
+            return None
+        index = anchors[position.name] + position.offset
+        return index if 0 <= index < len(self.clean_ids) else None
+
+
+@dataclass(frozen=True)
+class TaskPrompts:
+    """A task resolved against one tokenizer.
+
+    Either every prompt has a corrupt prompt or none has, and likewise a wrong answer.
+    """
+
+    prompts: tuple[Prompt, ...]
+    held_out: tuple[Prompt, ...] = ()
+    dropped: int = 0  # rows left out under invalid="drop"

@@ -1,0 +1,95 @@
+"""Turning a protocol and a claim's own thresholds into the list of tests to run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from .._errors import ClaimError, suggestion
+from .catalogue import METRIC_OF, METRICS, PROTOCOLS, Metric, quantity_named
+from .threshold import Threshold, as_threshold
+
+
+@dataclass(frozen=True)
+class Check:
+    """One test: a threshold, or with none a report-only metric."""
+
+    name: str  # unique in its plan; the test's id
+    metric: str
+    threshold: Threshold | None = None
+    known_failure: str | None = None  # the reason
+    skip: str | None = None  # the reason
+
+
+def plan(
+    names: Iterable[str],
+    thresholds: Iterable[object] = (),
+    *,
+    known_failures: Mapping[str, str] | None = None,
+    skip: Mapping[str, str] | None = None,
+) -> list[Check]:
+    """The checks of these protocols or metrics. A threshold replaces the default on its quantity, or is added."""
+    given = list(dict.fromkeys(map(as_threshold, thresholds)))
+    tests: list[tuple[str, Threshold | None]] = []
+    for metric in {metric.name: metric for name in names for metric in _metrics_of(name)}.values():
+        defaults = [as_threshold(text) for text in metric.thresholds]
+        chosen = [
+            threshold
+            for quantity in metric.quantities
+            for threshold in _on(quantity, given) or _on(quantity, defaults)
+        ]
+        tests += [(metric.name, threshold) for threshold in chosen] or [(metric.name, None)]
+    tests = list(
+        dict.fromkeys(tests + [(METRIC_OF[threshold.quantity].name, threshold) for threshold in given])
+    )
+
+    failing, skipped = _reasons("known_failures", known_failures, tests), _reasons("skip", skip, tests)
+    labels = Counter(threshold.quantity for _, threshold in tests if threshold is not None)
+    checks = []
+    for index, (metric_name, threshold) in enumerate(tests):
+        name = metric_name if threshold is None else threshold.quantity
+        if index in failing and (threshold is None or index in skipped):
+            state = "is report-only" if threshold is None else "is also skipped"
+            raise ClaimError(f"known_failures names {name}, which {state} and so cannot fail. Remove it.")
+        name = str(threshold).replace(" ", "") if labels[name] > 1 else name
+        checks.append(Check(name, metric_name, threshold, failing.get(index), skipped.get(index)))
+    return checks
+
+
+def _metrics_of(name: str) -> tuple[Metric, ...]:
+    if isinstance(name, str) and name in PROTOCOLS:
+        return PROTOCOLS[name]
+    if isinstance(name, str) and name in METRICS:
+        return (METRICS[name],)
+    raise ClaimError(f"There is no protocol or metric {name!r}. {suggestion(name, [*PROTOCOLS, *METRICS])}")
+
+
+def _on(quantity: str, thresholds: list[Threshold]) -> list[Threshold]:
+    return [threshold for threshold in thresholds if threshold.quantity == quantity]
+
+
+def _reasons(
+    argument: str, reasons: Mapping[str, str] | None, tests: list[tuple[str, Threshold | None]]
+) -> dict[int, str]:
+    """The reason for each test that `reasons` names, by its quantity or by its metric."""
+    if not isinstance(reasons, Mapping | None):
+        raise ClaimError(f"{argument} maps each quantity to a reason, like {{'calibration': 'the reason'}}.")
+    found = {}
+    for name, reason in (reasons or {}).items():
+        if not isinstance(reason, str) or not reason.strip():
+            raise ClaimError(f"{argument} gives no reason for {name!r}. Say why, in a few words of text.")
+        target = name if name in METRICS else quantity_named(name)
+        matches = [
+            index
+            for index, (metric, threshold) in enumerate(tests)
+            if target
+            in (metric, *(METRICS[metric].quantities if threshold is None else [threshold.quantity]))
+        ]
+        if not matches:
+            tested = [metric if threshold is None else threshold.quantity for metric, threshold in tests]
+            raise ClaimError(
+                f"{argument} names {name!r}, which is not tested here. {suggestion(name, tested)}"
+            )
+        found.update(dict.fromkeys(matches, reason))
+    return found

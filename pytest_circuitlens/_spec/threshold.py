@@ -1,0 +1,139 @@
+"""Threshold, and the quantities (`q.cohens_d`) that build one when compared with a number."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+import re
+from dataclasses import dataclass
+from typing import NoReturn
+
+from .._errors import ClaimError
+from .catalogue import METRIC_OF, direction_of, quantity_named
+from .results import Quantity
+
+_COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
+_TEXT = re.compile(
+    r"\s*(?:q\.)?(\w+)\s*([<>]=?)\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)\s*"
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Threshold:
+    """A bound on a quantity, such as `d > 0.8`. It has no truth value: a helper judges it."""
+
+    quantity: str
+    comparison: str
+    bound: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "quantity", quantity_named(self.quantity))
+        number = isinstance(self.bound, numbers.Real) and not isinstance(self.bound, bool)
+        if self.comparison not in _COMPARISONS or not number or not math.isfinite(self.bound):
+            raise ClaimError(
+                f"'{self.quantity} {self.comparison} {self.bound!r:.40}' is not a threshold. Compare the "
+                f"quantity with a finite number by <, <=, > or >=, as in q.{self.quantity} > 0.8."
+            )
+        object.__setattr__(self, "bound", float(self.bound))
+
+    def __repr__(self) -> str:
+        return f"{self.quantity} {self.comparison} {repr(self.bound).removesuffix('.0')}"
+
+    def __bool__(self) -> NoReturn:
+        raise ClaimError(
+            f"'{self}' is a threshold, which is neither true nor false until a helper judges it. Write "
+            f"assert_holds(q.{self}). Give several, or both ends of a range, as separate arguments."
+        )
+
+
+def as_threshold(given: object) -> Threshold:
+    """A Threshold from itself or from text such as "cohens_d > 0.8"."""
+    if isinstance(given, Threshold):
+        return given
+    if isinstance(given, str) and len(given) < 200 and (match := _TEXT.fullmatch(given)):
+        return Threshold(match[1], match[2], float(match[3]))
+    if isinstance(given, str):
+        raise ClaimError(f"{given!r:.80} is not a threshold. Write one like 'cohens_d > 0.8'.")
+    raise ClaimError(
+        f"{given!r:.80} is not a threshold. Compare a quantity of pytest_circuitlens, not a number of your "
+        "own, as in assert_effect_size(d > 0.8) or assert_holds(q.faithfulness > 0.7)."
+    )
+
+
+def meets(value: float | None, threshold: Threshold) -> bool:
+    return value is not None and bool(_COMPARISONS[threshold.comparison](value, threshold.bound))
+
+
+def flags_of_pass(
+    measured: Quantity, threshold: Threshold, *, uninformative: bool = False
+) -> tuple[str, ...]:
+    """Why a pass deserves less trust. `uninformative` is the metric's own doubt, beside the control's."""
+    flags = []
+    if (
+        measured.low is not None
+        and measured.high is not None
+        and measured.low <= threshold.bound <= measured.high
+    ):
+        flags.append("borderline")
+    positive_claim = direction_of(threshold.quantity) == (1 if threshold.comparison[0] == ">" else -1)
+    if positive_claim and (uninformative or meets(measured.control, threshold)):
+        flags.append("uninformative")
+    return tuple(flags)
+
+
+class _Comparable:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"q.{self._name}"
+
+    def __gt__(self, bound: float) -> Threshold:
+        return Threshold(self._name, ">", bound)
+
+    def __ge__(self, bound: float) -> Threshold:
+        return Threshold(self._name, ">=", bound)
+
+    def __lt__(self, bound: float) -> Threshold:
+        return Threshold(self._name, "<", bound)
+
+    def __le__(self, bound: float) -> Threshold:
+        return Threshold(self._name, "<=", bound)
+
+    def __eq__(self, other: object) -> bool:
+        # Otherwise `assert d != 0` would pass without measuring anything.
+        if isinstance(other, numbers.Number):
+            bool(self)
+        return self is other
+
+    def __hash__(self) -> int:
+        return hash(self._name)
+
+    def __bool__(self) -> NoReturn:
+        raise ClaimError(
+            f"{self} has no value here. Bound it by <, <=, > or >=, as in assert_holds({self} > 0.8)."
+        )
+
+
+class _UnknownQuantity(ClaimError, AttributeError):
+    """Also an AttributeError, since pytest and notebooks probe objects for attributes."""
+
+
+class _Quantities:
+    """Every quantity by name: `q.cohens_d`, `q.faithfulness`."""
+
+    def __getattr__(self, name: str) -> _Comparable:
+        try:
+            return _Comparable(quantity_named(name))
+        except ClaimError as error:
+            raise _UnknownQuantity(str(error)) from None
+
+    def __dir__(self) -> list[str]:
+        return [*METRIC_OF, "faithfulness"]
+
+
+q = _Quantities()
+d = q.cohens_d
+monotonicity = q.monotonicity
+selectivity = q.selectivity
