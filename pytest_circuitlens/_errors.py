@@ -24,6 +24,14 @@ class ClaimFailed(AssertionError):
 class Inconclusive(Exception):
     """The claim cannot be judged. Not an AssertionError, so an expected failure never covers it."""
 
+    def __init__(self, message: str, measurement: Any = None) -> None:
+        super().__init__(message)
+        self.measurement = measurement  # the model's own score, if it got that far
+
+
+class MissingInput(Inconclusive, ClaimError):
+    """The task lacks what a run needs: bad input to `scores`, and an inconclusive test."""
+
 
 def suggestion(word: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or lists the names when none is near."""

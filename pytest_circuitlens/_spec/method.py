@@ -64,3 +64,7 @@ def parse_size(text: str) -> int:
     if not match or not float(match[1]):
         raise ClaimError(f"{text!r} is not an amount of memory. Write one like 512MB or 2GB.")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
+
+
+class HubName(str):
+    """A model's name on the hub, never to be taken for a folder that happens to have the same name."""

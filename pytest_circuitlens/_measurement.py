@@ -1,0 +1,163 @@
+"""Measurement and Verdict: a metric's figures, and how they stand against a threshold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from ._errors import ClaimError
+from ._spec.catalogue import quantity_named
+from ._spec.results import Finding, Quantity
+from ._spec.threshold import Threshold, flags_of_pass, meets
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class _OtherQuantity(ClaimError, KeyError):
+    __str__ = ClaimError.__str__
+
+
+class Measurement(Mapping[str, Quantity]):
+    """One metric's quantities by name, each with `value`, `low`, `high` and `control`."""
+
+    def __init__(
+        self, metric: str, finding: Finding, options: Mapping[str, Any], claim: dict[str, Any]
+    ) -> None:
+        self.metric = metric
+        self.details = finding.details
+        self.notes = tuple(finding.notes)
+        self._finding = finding
+        self._options = options
+        self._claim = claim
+
+    def __getitem__(self, name: str) -> Quantity:
+        try:
+            return self._finding.quantities[quantity_named(name)]
+        except (ClaimError, KeyError):
+            raise _OtherQuantity(
+                f"{self.metric} has no quantity {name!r}. It has: {', '.join(self)}."
+            ) from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._finding.quantities)
+
+    def __len__(self) -> int:
+        return len(self._finding.quantities)
+
+    def __repr__(self) -> str:
+        from ._report import terminal
+
+        return terminal.table([self._entry()])
+
+    def plot(self) -> Figure:
+        """The plot that the HTML report shows for this metric."""
+        from ._report import plots
+
+        return plots.figure(self._entry())
+
+    def _entry(self) -> dict[str, Any]:
+        """As the results record holds it, before any threshold is judged."""
+        finding = self._finding
+        measured = {
+            "quantities": {name: asdict(quantity) for name, quantity in self.items()},
+            "details": finding.details,
+            "explanation": finding.explanation,
+            "notes": [*finding.notes, *finding.unjudged.values()],
+            "options": self._options,
+        }
+        return _blank_entry(self.metric, self._claim) | _plain(measured)
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """The outcome of one threshold, or of a report-only metric. It is true unless it would fail a test."""
+
+    metric: str
+    threshold: Threshold | None
+    outcome: Literal["passed", "failed", "inconclusive", "reported"]
+    flags: tuple[str, ...] = ()  # "borderline", "uninformative"
+    reason: str | None = None  # why it could not be judged or computed
+    measurement: Measurement | None = None
+
+    @property
+    def quantity(self) -> str:
+        return self.metric if self.threshold is None else self.threshold.quantity
+
+    @property
+    def passed(self) -> bool:
+        return self.outcome in ("passed", "reported")
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return repr(Verdicts([self]))
+
+    def _entry(self) -> dict[str, Any]:
+        entry = _blank_entry(self.metric, None) if self.measurement is None else self.measurement._entry()
+        entry.update(verdict=self.outcome, flags=list(self.flags), reason=self.reason)
+        if self.threshold is not None:
+            met = None if self.outcome == "inconclusive" else self.outcome == "passed"
+            entry["thresholds"] = [{**asdict(self.threshold), "met": met, "flags": list(self.flags)}]
+        return entry
+
+
+class Verdicts(tuple[Verdict, ...]):
+    """What `Claim.judge` gives. It is true only if every verdict is, so `assert claim.judge(...)` can fail."""
+
+    @property
+    def passed(self) -> bool:
+        return all(self)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        from ._report import terminal
+
+        return terminal.table([verdict._entry() for verdict in self])
+
+
+def verdict_on(measurement: Measurement, threshold: Threshold | None) -> Verdict:
+    metric, finding = measurement.metric, measurement._finding
+    if threshold is None:
+        return Verdict(metric, None, "reported", measurement=measurement)
+    name = threshold.quantity
+    if name in finding.unjudged:
+        return Verdict(
+            metric, threshold, "inconclusive", reason=finding.unjudged[name], measurement=measurement
+        )
+    if not meets(measurement[name].value, threshold):
+        return Verdict(metric, threshold, "failed", measurement=measurement)
+    flags = flags_of_pass(measurement[name], threshold, uninformative=name in finding.uninformative)
+    return Verdict(metric, threshold, "passed", flags, measurement=measurement)
+
+
+def _blank_entry(metric: str, claim: dict[str, Any] | None) -> dict[str, Any]:
+    return {
+        "metric": metric,
+        "verdict": None,
+        "flags": [],
+        "reason": None,
+        "thresholds": [],
+        "quantities": {},
+        "details": {},
+        "explanation": [],
+        "notes": [],
+        "options": {},
+        "claim": claim,
+    }
+
+
+def _plain(value: Any) -> Any:
+    """Strict JSON data: no NumPy types, and null for a number that is not finite."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
