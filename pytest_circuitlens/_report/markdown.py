@@ -1,0 +1,55 @@
+"""Results as Markdown, for the summary of a CI job."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+from . import terminal
+from .record import Record, by_claim, is_failure, succeeded
+
+# What opens markup anywhere in a line, and on GitHub a formula, mention, issue number, emoji or bare link.
+_MARKUP = re.compile(r"[\\`*\[\]<>|~$&#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
+
+
+def render_markdown(record: Record) -> str:
+    return "\n\n".join(_blocks(record)) + "\n"
+
+
+def _blocks(record: Record) -> Iterator[str]:
+    yield f"## Circuit claims: {'passed' if succeeded(record) else 'failed'}"
+    yield terminal.tally(record)
+    yield from _list(record.get("problems", ()))
+    for entries in by_claim(record["results"]):
+        yield f"### {_text(terminal.title(entries))}"
+        yield _line(terminal.setting(entries[0]["claim"]))
+        grid = [map(_text, terminal.HEADER), ["---", "---:", "---", "---", "---:", "---"]]
+        grid += [map(_text, row) for row in terminal.rows(entries)]
+        yield "\n".join(f"| {' | '.join(row)} |" for row in grid)
+        why = [
+            f"{terminal.name_of(entry)}: {' '.join(entry['explanation'])}"
+            for entry in entries
+            if is_failure(entry) and entry["explanation"]
+        ]
+        yield from _list(dict.fromkeys(why + terminal.remarks(entries)))
+    for heading, lines in (
+        ("Not measured", terminal.unmeasured(record["results"])),
+        ("Against the baseline", terminal.against_baseline(record)),
+    ):
+        if lines:
+            yield f"### {heading}"
+            yield from _list(lines)
+
+
+def _text(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", terminal.printable(text))
+
+
+def _line(text: str) -> str:
+    """Text at the start of a line, where a dash or a number would open a list."""
+    return re.sub(r"^([0-9]*)([-+=.)])", r"\1\\\2", _text(text).lstrip())
+
+
+def _list(items: Iterable[str]) -> Iterator[str]:
+    if lines := [f"- {_line(item)}" for item in items]:
+        yield "\n".join(lines)

@@ -1,0 +1,270 @@
+"""Results as plain text: the summary table of a claim, and the explanation of a failure."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .._errors import first_few
+from .record import VERDICTS, Entry, Record, by_claim, file_of
+
+WIDTH = 100
+_UNPRINTABLE = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")  # controls, direction overrides, lone surrogates
+
+
+class Row(NamedTuple):
+    quantity: str
+    value: str = ""
+    interval: str = ""
+    threshold: str = ""
+    control: str = ""
+    verdict: str = ""
+
+
+HEADER = Row("quantity", "value", "95% interval", "threshold", "control", "verdict")
+
+
+def printable(text: object) -> str:
+    """The text on one line, with whatever a terminal would obey written as an escape."""
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in _UNPRINTABLE else c for c in str(text))
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def number(value: float | None) -> str:
+    if value is None or math.isnan(value):
+        return "n/a"
+    if isinstance(value, int) or 1000 <= abs(value) < 1e6:
+        return f"{value:.0f}"
+    return f"{value + 0.0:.3f}" if value == 0 or 0.001 <= abs(value) < 1000 else f"{value:.1e}"
+
+
+def interval(quantity: Mapping[str, Any]) -> str:
+    ends = [number(quantity.get(end)) for end in ("low", "high")]
+    return "" if "n/a" in ends else f"[{', '.join(ends)}]"
+
+
+def estimate(quantity: Mapping[str, Any]) -> str:
+    """The value with its interval."""
+    return f"{number(quantity.get('value'))} {interval(quantity)}".rstrip()
+
+
+def setting(claim: Mapping[str, Any]) -> str:
+    """What a claim was measured on, in one line."""
+    stated = claim.get("stated_model")
+    model = f"stated for {stated}, run on {claim['model']}" if stated else claim["model"]
+    kind = (
+        claim["kind"].removesuffix("s") if claim["size"] == 1 and " " not in claim["kind"] else claim["kind"]
+    )
+    return (
+        f"{model}, {claim['prompts']} prompts, {claim['method']['ablation']} ablation, "
+        f"{claim['size']} {kind}, {claim['engine']} engine"
+    )
+
+
+def title(entries: Sequence[Entry]) -> str:
+    claim, file = entries[0]["claim"], file_of(entries[0])
+    name = claim.get("title") or claim["task"]
+    return f"{name} ({file})" if file else str(name)
+
+
+def rows(entries: Sequence[Entry]) -> list[Row]:
+    """One row a threshold, one for each other quantity, and the full model's score last."""
+    tested = {threshold["quantity"] for entry in entries for threshold in entry["thresholds"]}
+    found: list[Row] = []
+    last: list[Row] = []
+    for entry in entries:
+        quantities = entry["quantities"]
+        if not quantities and not entry["thresholds"]:
+            found.append(Row(name_of(entry), verdict=_word(entry["verdict"])))
+            continue
+        own = [
+            _row(t["quantity"], quantities.get(t["quantity"], {}), _bound(t), _verdict_on(t, entry))
+            for t in entry["thresholds"]
+        ]
+        verdict = "" if own else _word(entry["verdict"])
+        for name, quantity in quantities.items():
+            if name == "full_score" and entry["metric"] != name:
+                last.append(_row(name, quantity))
+            elif name not in tested or not entry["thresholds"]:
+                own.append(_row(name, quantity, verdict=verdict))
+        found += own or [Row(name_of(entry), verdict=verdict)]
+    if any(row.quantity == "full_score" for row in found):
+        last = []
+    return list(dict.fromkeys(found + last))
+
+
+def remarks(entries: Sequence[Entry]) -> list[str]:
+    """What a reader of one claim's table must also know."""
+    claim = entries[0].get("claim") or {}
+    found = []
+    if claim.get("overrides"):
+        values = {**claim["method"], "engine": claim["engine"]}
+        settings = (f"{name} = {values[name]}" if name in values else name for name in claim["overrides"])
+        found.append(f"Flags override the claim's method: {', '.join(settings)}.")
+    if claim.get("dropped"):
+        found.append(f"{claim['dropped']} rows of the task could not be used and were dropped.")
+    if claim.get("engine_note"):
+        found.append(claim["engine_note"])
+    flags = {flag for entry in entries for flag in entry["flags"]}
+    found += [f"{flag}: {meaning}" for flag, meaning in _FLAGS.items() if flag in flags]
+    reasons = defaultdict(list)
+    for entry in entries:
+        if entry["reason"]:
+            reasons[entry["verdict"], entry["reason"]].append(name_of(entry))
+    for (verdict, reason), names in reasons.items():
+        word = f" ({_word(verdict)})" if verdict else ""
+        found.append(f"{first_few(list(dict.fromkeys(names)), 3)}{word}: {reason}")
+    return list(dict.fromkeys(found + [note for entry in entries for note in entry["notes"]]))
+
+
+def table(entries: Sequence[Entry]) -> str:
+    """The summary of one claim."""
+    if not entries:
+        return ""
+    grid = [[printable(cell) for cell in row] for row in (HEADER, *rows(entries))]
+    columns = [i for i in range(len(HEADER)) if any(row[i] for row in grid[1:])]
+    widths = {i: max(len(row[i]) for row in grid) for i in columns}
+    figures = (Row._fields.index("value"), Row._fields.index("control"))
+    lines = [
+        "  ".join(row[i].rjust(widths[i]) if i in figures else row[i].ljust(widths[i]) for i in columns)
+        for row in grid
+    ]
+    claim = entries[0].get("claim")
+    heading = [printable(title(entries)), printable(setting(claim))] if claim else []
+    return "\n".join([*heading, *(f"  {line.rstrip()}" for line in lines), *map(_bullet, remarks(entries))])
+
+
+def headline(entry: Entry) -> list[str]:
+    """Each threshold that is at fault beside its value; every threshold if none is."""
+    thresholds = entry["thresholds"]
+    at_fault = [t for t in thresholds if not t["met"]] or [t for t in thresholds if t["flags"]] or thresholds
+    lines = []
+    for threshold in at_fault:
+        quantity = entry["quantities"].get(threshold["quantity"], {})
+        line = f"{threshold['quantity']} = {estimate(quantity)}, needs {_bound(threshold)}"
+        if threshold["flags"]:
+            line += f" ({', '.join(threshold['flags'])})"
+        if number(quantity.get("control")) != "n/a":
+            line += f"; random circuits: {number(quantity['control'])}"
+        lines.append(line)
+    return lines
+
+
+def explain(entry: Entry) -> str:
+    """Why the entry has its verdict: the figure, what it means, and what it was measured on."""
+    reason = [entry["reason"]] if entry["reason"] else []
+    if entry["verdict"] in ("inconclusive", "regressed") and reason:
+        first = [f"{name_of(entry)} {_OPENINGS[entry['verdict']]}: {reason.pop()}"]
+        rest = headline(entry) if entry["verdict"] == "regressed" else []
+    else:
+        first, rest = headline(entry) or [f"{name_of(entry)}: {_word(entry['verdict'])}"], []
+    flags = [f"{flag}: {meaning}" for flag, meaning in _FLAGS.items() if flag in entry["flags"]]
+    body = [*rest, *reason, *flags, *entry["explanation"], *entry["notes"]]
+    if entry.get("claim"):
+        body.append(setting(entry["claim"]))
+    return "\n".join([*map(printable, first), *(_wrap(text, "  ", "  ") for text in dict.fromkeys(body))])
+
+
+def name_of(entry: Entry) -> str:
+    """The quantity that an entry tests, else its metric, else its test."""
+    if len(entry["thresholds"]) == 1:
+        return str(entry["thresholds"][0]["quantity"])
+    return str(entry["metric"] or str(entry.get("key")).partition("::")[2])
+
+
+def unmeasured(entries: Sequence[Entry]) -> list[str]:
+    """The tests that have no claim to be listed under, gathered by their reason."""
+    tests = defaultdict(list)
+    for entry in entries:
+        if not entry.get("claim"):
+            tests[file_of(entry), entry["verdict"], entry["reason"]].append(name_of(entry))
+    return [
+        f"{file}: {first_few(list(dict.fromkeys(names)), 3)} ({_word(verdict)})"
+        + f": {reason}" * bool(reason)
+        for (file, verdict, reason), names in tests.items()
+    ]
+
+
+def against_baseline(record: Record) -> list[str]:
+    """What differs from the baseline without being a regression."""
+    if not record.get("baseline"):
+        return []
+    changes = (f"{file_of(e)}: {change}" for e in record["results"] for change in e.get("changed", ()))
+    lines = [f"changed: {change}" for change in dict.fromkeys(changes)]
+    lines += [f"{state}: {key}" for state in ("new", "vanished") for key in record["baseline"][state]]
+    return lines
+
+
+def tally(record: Record) -> str:
+    counts = Counter(entry["verdict"] for entry in record["results"])
+    text = ", ".join(f"{counts[verdict]} {_word(verdict)}" for verdict in VERDICTS if counts[verdict])
+    state = "" if record["finished"] else " The run did not finish."
+    if record["finished"] and record["exit_status"]:
+        state = f" The run failed, with exit status {record['exit_status']}."
+    return f"{text or 'No results'}.{state}"
+
+
+def summary(record: Record) -> str:
+    """Every claim of a run."""
+    return "\n\n".join(_sections(record))
+
+
+def _sections(record: Record) -> Iterator[str]:
+    yield from map(table, by_claim(record["results"]))
+    if lines := unmeasured(record["results"]):
+        yield "\n".join(["Not measured", *map(_bullet, lines)])
+    if lines := against_baseline(record):
+        yield "\n".join(["Against the baseline", *(f"  {printable(line)}" for line in lines)])
+    if record.get("problems"):
+        yield "\n".join(map(printable, record["problems"]))
+
+
+_FLAGS = {
+    "borderline": "the interval contains the threshold, so other prompts could give the other verdict.",
+    "uninformative": "random circuits do about as well, so the pass says little about this one.",
+}
+_OPENINGS = {"inconclusive": "is inconclusive", "regressed": "regressed"}
+
+
+def _row(name: str, quantity: Mapping[str, Any], threshold: str = "", verdict: str = "") -> Row:
+    control = number(quantity.get("control")).replace("n/a", "")
+    return Row(name, number(quantity.get("value")), interval(quantity), threshold, control, verdict)
+
+
+def _bound(threshold: Mapping[str, Any]) -> str:
+    return f"{threshold['comparison']} {threshold['bound']:.10g}"
+
+
+def _word(verdict: str | None) -> str:
+    return (verdict or "").replace("_", " ")
+
+
+def _verdict_on(threshold: Mapping[str, Any], entry: Entry) -> str:
+    """The entry's verdict, except for a threshold that is clearly met beside one that is missed."""
+    missed_another = entry["verdict"] in ("failed", "known_failure") and not all(
+        other["met"] for other in entry["thresholds"]
+    )
+    word = "met" if threshold["met"] and missed_another else _word(entry["verdict"])
+    return f"{word} ({', '.join(threshold['flags'])})" if threshold["flags"] else word
+
+
+def _wrap(text: str, first: str, rest: str) -> str:
+    return textwrap.fill(
+        printable(text),
+        WIDTH,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _bullet(text: str) -> str:
+    return _wrap(text, "  - ", "    ")
