@@ -1,0 +1,245 @@
+"""A task's rows: the names that their fields go by, and the checks that need no tokenizer."""
+
+from __future__ import annotations
+
+import copy
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .._errors import ClaimError, first_few, suggestion
+
+MAX_PROMPTS = 100_000
+MAX_PROMPT_LENGTH = 200_000  # characters or ids
+
+OTHER_NAMES = {
+    "clean": ("prompt", "clean_prefix", "sentence"),
+    "corrupt": ("corrupted", "patch_prefix"),
+    "answer": ("answers", "clean_answer"),
+    "wrong": ("wrong_answers", "patch_answer"),
+    "group": ("template",),
+    "split": (),
+    "label": ("labels",),
+    "positions": (),
+    "word_idxs": (),
+}
+ID_NAMES = {"answer": "correct_idx", "wrong": "incorrect_idx"}
+
+
+class Row(NamedTuple):
+    place: str  # "line 4", for messages
+    fields: Mapping[str, Any]
+
+    @property
+    def held_out(self) -> bool:
+        return self.fields.get("split") == "test"
+
+
+class RowFault(Exception):
+    """One row cannot be used. The message gives the cause and the cure; the caller adds the place."""
+
+
+def refusal(source: str, faults: Sequence[str], total: int, *, droppable: bool = True) -> ClaimError:
+    count = "its prompt" if total == 1 else f"{len(faults):,} of its {total:,} prompts"
+    listed = first_few(faults, 3, "\n  ")
+    cure = '\nTo leave such rows out, give the task invalid="drop".' * (droppable and len(faults) < total)
+    return ClaimError(f"{source}: {count} cannot be used.\n  {listed}{cure}")
+
+
+def spelling(name: object) -> str:
+    """A column's name without the case and spacing that people vary."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
+
+
+def checked_columns(columns: object) -> dict[str, str]:
+    if columns is None:
+        return {}
+    if not isinstance(columns, Mapping) or not all(isinstance(name, str) for name in columns.values()):
+        raise ClaimError(
+            "columns maps each field to the name that it has in the rows, like {'clean': 'text'}."
+        )
+    known = [*OTHER_NAMES, *ID_NAMES.values()]
+    for field in columns:
+        if field not in known:
+            raise ClaimError(
+                f"columns names the field {field!r}, which tasks do not have. {suggestion(field, known)} "
+                "The field comes first, as in {'clean': 'text'}."
+            )
+    return dict(columns)
+
+
+def field_names(keys: Sequence[Any], columns: Mapping[str, str]) -> list[tuple[str, Any]]:
+    """Each field with the key that holds it. Keys that are no field of ours stay the user's."""
+    spelt: dict[str, list[Any]] = {}
+    for key in keys:
+        spelt.setdefault(spelling(key), []).append(key)
+    claimed = {spelling(name) for name in columns.values()}
+    chosen: dict[str, Any] = {}
+    for field, others in OTHER_NAMES.items():
+        id_name = ID_NAMES.get(field, field)
+        if given := next((name for name in (field, id_name) if name in columns), None):
+            tiers = [(given, spelt.get(spelling(columns[given]), []))]
+        else:
+            tiers = [
+                (read_as, [key for name in names if name not in claimed for key in spelt.get(name, [])])
+                for read_as, names in ((field, [field]), (field, others), (id_name, [id_name]))
+            ]
+        read_as, found = next((tier for tier in tiers if tier[1]), (field, []))
+        if exact := [key for key in found if key == columns.get(read_as, read_as)]:
+            found = exact
+        if len(found) > 1:
+            raise RowFault(
+                f"both {found[0]!r} and {found[1]!r} could be its {field}. "
+                f"Choose one with columns={{{field!r}: {found[0]!r}}}."
+            )
+        if found:
+            chosen[read_as] = found[0]
+    ours = {*OTHER_NAMES, *ID_NAMES.values()}
+    own = {spelling(name) for name in columns}
+    # A column that `columns` renames is still readable under its old name.
+    taken = {key for field, key in chosen.items() if field not in own}
+    rest = [(str(key).strip(), key) for key in keys if key not in taken and str(key).strip() not in ours]
+    return [*chosen.items(), *rest]
+
+
+def checked_rows(
+    given: Iterable[tuple[str, Any]], source: str, columns: Mapping[str, str], *, drop: bool = False
+) -> tuple[tuple[Row, ...], int]:
+    """The usable rows, with their fields under our names, and the number dropped."""
+    rows, faults = [], []
+    names_of: dict[tuple[Any, ...], list[tuple[str, Any]]] = {}
+    for place, raw in given:
+        if len(rows) + len(faults) >= MAX_PROMPTS:
+            raise ClaimError(f"{source} has over {MAX_PROMPTS:,} prompts, the limit. Take a sample of them.")
+        try:
+            if not isinstance(raw, Mapping):
+                raise RowFault(f"{raw!r:.60} is not a row. Write {{'clean': ..., 'answer': ...}}.")
+            keys = tuple(raw)
+            if keys not in names_of:
+                names_of[keys] = field_names(keys, columns)
+            rows.append(Row(place, _fields(raw, names_of[keys])))
+        except RowFault as fault:
+            faults.append(f"{place}: {fault}")
+    total = len(rows) + len(faults)
+    if not total:
+        raise ClaimError(f"{source} has no prompts. Give rows with at least a 'clean' and an 'answer'.")
+    for name in columns.values() if rows else ():
+        present = sorted({str(key) for keys in names_of for key in keys})
+        if spelling(name) not in map(spelling, present):
+            raise ClaimError(f"{source} has no column {name!r}. {suggestion(name, present)}")
+    for field in ("corrupt", "wrong"):
+        if any(field in row.fields for row in rows):
+            cause = f"it has no {field!r}, and other rows have. Give every row one, or none."
+            faults += [f"{row.place}: {cause}" for row in rows if field not in row.fields]
+            rows = [row for row in rows if field in row.fields]
+    if faults and not (drop and rows):
+        raise refusal(source, faults, total)
+    return tuple(rows), len(faults)
+
+
+def plain(value: Any) -> Any:
+    """A copy as built-in types, so that arrays work and later changes to the original do not show."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, list | tuple | range):
+        return [item if type(item) in (str, int) else plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    return copy.copy(value)
+
+
+def _fields(raw: Mapping[Any, Any], names: list[tuple[str, Any]]) -> dict[str, Any]:
+    try:
+        fields = {field: plain(raw[key]) for field, key in names}
+    except RecursionError:
+        raise RowFault("its values are nested too deeply. Flatten them.") from None
+    for field, id_name in ID_NAMES.items():
+        if id_name in fields:
+            fields[field] = _ids(id_name, fields.pop(id_name))
+    for field in OTHER_NAMES:
+        if field in fields and _is_blank(fields[field]):
+            del fields[field]
+
+    for field in ("clean", "answer"):
+        if field not in fields:
+            raise RowFault(
+                f"it has no {field!r}, only {first_few([repr(name)[:40] for name in fields], 8) or 'blanks'}. "
+                f"Add one, or say which column holds it with columns={{{field!r}: 'its name'}}."
+            )
+    for field, check in _CHECKS.items():
+        if field in fields:
+            check(field, fields[field])
+    if isinstance(fields.get("split"), str):
+        fields["split"] = fields["split"].strip().lower()
+    for name, index in fields.get("positions", {}).items():
+        if index >= len(fields["clean"]):
+            unit = "characters" if isinstance(fields["clean"], str) else "ids"
+            raise RowFault(
+                f"the position {name!r} is {index}, and the prompt has {len(fields['clean'])} {unit}. "
+                "Count them from 0."
+            )
+    return fields
+
+
+def _is_blank(value: Any) -> bool:
+    # pandas writes NaN for an empty cell.
+    return value is None or value in ("", [], {}) or (type(value) is float and math.isnan(value))
+
+
+def _ids(name: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_ids(name, item) for item in value]
+    if _is_blank(value):
+        return None
+    if match := re.fullmatch(r"\s*([0-9]{1,12})(?:[.,]0+)?\s*", str(value)):
+        return int(match[1])
+    raise RowFault(f"its {name} is {value!r:.40}, which is no token id. Give a whole number, digits only.")
+
+
+def _check_text(field: str, text: str) -> None:
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise RowFault(f"its {field} holds half of a Unicode surrogate pair. Remove that character.")
+
+
+def _check_prompt(field: str, value: Any) -> None:
+    if isinstance(value, str):
+        _check_text(field, value)
+    elif not isinstance(value, list) or set(map(type, value)) != {int} or min(value) < 0:
+        raise RowFault(f"its {field} is {value!r:.60}. Give text, or a list of token ids from 0 up.")
+    if len(value) > MAX_PROMPT_LENGTH:
+        raise RowFault(f"its {field} is {len(value):,} long, and the limit is {MAX_PROMPT_LENGTH:,}. Cut it.")
+
+
+def _check_answers(field: str, value: Any) -> None:
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, str) and 0 < len(item) <= 1000:
+            _check_text(field, item)
+        elif type(item) is not int or item < 0:
+            raise RowFault(f"its {field} holds {item!r:.60}. Give a token's text or id, or a list of those.")
+
+
+def _check_name(field: str, value: Any) -> None:
+    if not isinstance(value, str | int | float):
+        raise RowFault(f"its {field} is {value!r:.60}. Give a name or a number.")
+
+
+def _check_indices(field: str, value: Any) -> None:
+    if not isinstance(value, dict) or not all(
+        isinstance(name, str) and type(index) is int and index >= 0 for name, index in value.items()
+    ):
+        raise RowFault(f"its {field} is {value!r:.60}. Map each name to an index from 0, like {{'S2': 39}}.")
+
+
+_CHECKS = {
+    "clean": _check_prompt,
+    "corrupt": _check_prompt,
+    "answer": _check_answers,
+    "wrong": _check_answers,
+    "group": _check_name,
+    "split": _check_name,
+    "positions": _check_indices,
+    "word_idxs": _check_indices,
+}
