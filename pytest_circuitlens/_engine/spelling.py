@@ -88,7 +88,7 @@ class Speller:
         return ids[0]
 
     def check_ending(self, prompt: str, answer: str | int) -> None:
-        """A last space is right only where the tokenizer keeps it apart from the answer, as before a digit."""
+        """A last space is right only where the tokenizer keeps it from the answer, as before a digit."""
         if not prompt.endswith(" "):
             return
         text = answer if isinstance(answer, str) else self.pieces([answer])[0]

@@ -241,7 +241,7 @@ class _Resolver:
         for name, token in named.items():
             if token >= length:
                 raise RowFault(
-                    f"word_idxs puts {name!r} at token {token - starts}, and the prompt has {length - starts}. "
+                    f"word_idxs puts {name!r} at token {token - starts}, of {length - starts} in all. "
                     "Count from 0 without the start token, with this model's tokenizer."
                 )
             if name == "end" and token != length - 1:

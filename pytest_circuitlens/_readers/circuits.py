@@ -42,8 +42,8 @@ def read_circuit(path: str | os.PathLike[str], *, top_k: int | None = None) -> C
         return _graph(content, path, top_k)
     if top_k is not None:
         raise ClaimError(f"{path} has no scores, so top_k has nothing to rank by. Leave top_k out.")
-    if isinstance(content, dict) and isinstance(content.get("edges"), list):
-        content = content["edges"]  # the other keys describe how the list was made
+    if _is_described_edge_list(content):
+        content = content["edges"]
     roles = content if isinstance(content, dict) else {"": content}
     for role, names in roles.items():
         if not isinstance(names, list | str):
@@ -52,6 +52,14 @@ def read_circuit(path: str | os.PathLike[str], *, top_k: int | None = None) -> C
                 f'{path}: {holder} holds {names!r:.60}. Give a list of names, like ["9.9", "m10"].'
             )
     return CircuitFile({role: [names] if isinstance(names, str) else names for role, names in roles.items()})
+
+
+def _is_described_edge_list(content: Any) -> bool:
+    """Whether the keys beside "edges" say how the list was made. Other lists of names would be roles."""
+    if not isinstance(content, dict) or not isinstance(content.get("edges"), list):
+        return False
+    others = (value for key, value in content.items() if key not in ("edges", "nodes"))
+    return not any(isinstance(value, list) and value and isinstance(value[0], str) for value in others)
 
 
 def _lines(text: str) -> list[str]:

@@ -34,7 +34,7 @@ def read_prompts(path: str | os.PathLike[str], *, field_of: FieldOf) -> Rows:
 
 
 def _json_rows(text: str, path: object) -> Rows:
-    # The two endings are often swapped, so the content decides: JSON Lines has a whole value on its first line.
+    # The two endings are often swapped, so the content decides: JSON Lines has a whole row on line 1.
     first, _, rest = text.strip().partition("\n")
     if rest and first.rstrip().endswith("}") and first.startswith("{") and rest.lstrip()[0] not in ",]}":
         for number, line in enumerate(io.StringIO(text), 1):

@@ -95,11 +95,9 @@ def field_names(keys: Sequence[Any], columns: Mapping[str, str]) -> list[tuple[s
             )
         if found:
             chosen[read_as] = found[0]
-    ours = {*OTHER_NAMES, *ID_NAMES.values()}
-    own = {spelling(name) for name in columns}
-    # A column that `columns` renames is still readable under its old name.
-    taken = {key for field, key in chosen.items() if field not in own}
-    rest = [(str(key).strip(), key) for key in keys if key not in taken and str(key).strip() not in ours]
+    reserved = {*OTHER_NAMES, *ID_NAMES.values()}
+    rest = [(str(key).strip(), key) for key in keys if key not in chosen.values()]
+    rest = [(name, key) for name, key in rest if name not in reserved]
     return [*chosen.items(), *rest]
 
 
@@ -165,8 +163,9 @@ def _fields(raw: Mapping[Any, Any], names: list[tuple[str, Any]]) -> dict[str, A
 
     for field in ("clean", "answer"):
         if field not in fields:
+            present = first_few([repr(name)[:40] for name in fields], 8) or "blanks"
             raise RowFault(
-                f"it has no {field!r}, only {first_few([repr(name)[:40] for name in fields], 8) or 'blanks'}. "
+                f"it has no {field!r}, only {present}. "
                 f"Add one, or say which column holds it with columns={{{field!r}: 'its name'}}."
             )
     for field, check in _CHECKS.items():

@@ -222,20 +222,22 @@ def _filled(value: Any, chosen: Mapping[str, Any], *, as_text: bool) -> Any:
 
 
 def _positions(clean: Any, chosen: Mapping[str, Any]) -> dict[str, int]:
-    """Where each slot's word first stands: the index of its first character, or of its first id."""
+    """Where each slot and each key first stands: the index of a first character, or of an id."""
     found: dict[str, int] = {}
     if isinstance(clean, str):
         shift = 0
         for match in _SLOT.finditer(clean):
             word = str(_word(match, chosen))
             if match[1] and word.strip():
-                found.setdefault(match[1], match.start() + shift + len(word) - len(word.lstrip()))
+                for name in filter(None, match.groups()):
+                    found.setdefault(name, match.start() + shift + len(word) - len(word.lstrip()))
             shift += len(word) - len(match[0])
     elif isinstance(clean, list):
         index = 0
         for item in clean:
             if isinstance(item, str) and (whole := _SLOT.fullmatch(item)) and whole[1]:
-                found.setdefault(whole[1], index)
+                for name in filter(None, whole.groups()):
+                    found.setdefault(name, index)
             index += len(_filled([item], chosen, as_text=False))
     found.pop("end", None)  # always the last token
     return found

@@ -1,0 +1,11 @@
+"""Built-in tasks. Each chooses its words when it meets a tokenizer, so it runs on other models than GPT-2.
+
+Each takes `n` prompts, `held_out` more (by default half of `n`) and a `seed`.
+"""
+
+from ._acronyms import acronyms
+from ._induction import induction
+from ._ioi import copy_suppression, ioi
+from ._numbers import greater_than, sequence_continuation
+
+__all__ = ["acronyms", "copy_suppression", "greater_than", "induction", "ioi", "sequence_continuation"]

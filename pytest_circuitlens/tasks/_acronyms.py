@@ -1,0 +1,97 @@
+"""Acronyms: give the third letter from the third word."""
+
+import random
+import string
+from functools import partial
+from typing import Any
+
+from .._spec.task import Split, Task
+from ._words import enough
+
+_WORDS = """
+Acorn Aisle Antler Attic Awning Badger Bison Bucket Beaver Bramble Burrow Cactus Cider Cobweb Comb Cradle
+Cupboard Dahlia Ditch Dune Dagger Dimple Eel Easel Elbow Ember Fable Ferret Fennel Fiddle Flask Funnel Gable
+Gander Gopher Gutter Gourd Hatchet Heron Hinge Hamper Hoof Husk Igloo Inlet Ivy Jackal Jigsaw Jumper Jute
+Kettle Kiln Kayak Kennel Kite Ladle Lentil Lichen Locket Loom Lute Mallet Mantle Marmot Mitten Moth Mule
+Napkin Nettle Nook Nectar Nozzle Oat Orchid Otter Oyster Oar Paddle Pebble Pewter Pigeon Pouch Puddle Raft
+Radish Rake Rudder Rung Saddle Satchel Sieve Sleet Sorrel Tassel Thimble Trowel Tulip Twig Tusk Udder Urchin
+Utensil Vial Vole Valise Vat Vellum Wafer Walrus Wicker Wren Wick Yarn Yoke Yam Yeast Zebra Zinc Zither
+"""
+_LABELS = 12  # few enough third letters that each has several prompts for a probe
+_CANDIDATES = 4000
+
+
+def acronyms(*, n: int = 64, held_out: int | None = None, seed: int = 0) -> Task:
+    """After "The Kettle Gable Vial (KG", "V" against the other capitals.
+
+    Each word's capital and each letter of the acronym is a token. The positions `first`, `second` and
+    `third` are the capitals, and the label is the answer. The corrupt prompt has another name and acronym.
+    Held-out prompts have other names and another opening; the related task has square brackets.
+    """
+    brackets = Task._built_in(
+        partial(_wording, bracket="["),
+        name="acronyms_brackets",
+        score="logit_diff",
+        n=32,
+        held_out=0,
+        seed=seed,
+    )
+    return Task._built_in(
+        partial(_wording, bracket="("),
+        name="acronyms",
+        score="logit_diff",
+        n=n,
+        held_out=held_out,
+        seed=seed,
+        related=[brackets],
+    )
+
+
+def _wording(split: Split, *, bracket: str) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    def template(opening: str) -> dict[str, Any]:
+        return {
+            "clean": f"{opening} {{name.first}} {{name.second}} {{name.third}} {bracket}{{name.letters}}",
+            "corrupt": f"{opening} {{name.other}} {bracket}{{name.other_letters}}",
+            "answer": "{name.answer}",
+            "wrong": "{name.wrong}",
+            "label": "{name.answer}",
+            "group": opening,
+        }
+
+    names = _names(split)
+    held_out = template("They founded the") | {"split": "test", "words": {"name": names[2::3]}}
+    return [template("The"), held_out], {"name": [name for at, name in enumerate(names) if at % 3 != 2]}
+
+
+def _names(split: Split) -> list[dict[str, Any]]:
+    kind = "words that split into a capital and one more token"
+    words = enough((w for w in _WORDS.split() if split(f" {w}") == [f" {w[0]}", w[1:]]), 12, kind)
+    rng = random.Random(0)  # this makes the word list; the task's seed draws from it
+    spelt: dict[str, bool] = {}
+    by_answer: dict[str, list[list[str]]] = {}
+    for _ in range(_CANDIDATES):
+        name = rng.sample(words, 3)
+        letters = _initials(name)
+        if letters not in spelt:
+            spelt[letters] = len(set(letters)) == 3 and split(f"({letters}")[1:] == list(letters)
+        if spelt[letters] and name not in by_answer.setdefault(letters[2], []):
+            by_answer[letters[2]].append(name)
+    commonest = sorted(by_answer.values(), key=len, reverse=True)[:_LABELS]
+    names = [name for names in commonest for name in names[: len(commonest[-1])]]
+    enough(commonest, 5, "last letters of acronyms that split into single letters")
+    return [_entry(name, rng.choice([n for n in names if name[2][0] not in _initials(n)])) for name in names]
+
+
+def _entry(name: list[str], other: list[str]) -> dict[str, Any]:
+    return {
+        **dict(zip(("first", "second", "third"), name, strict=True)),
+        "letters": _initials(name)[:2],
+        "answer": name[2][0],
+        "wrong": [letter for letter in string.ascii_uppercase if letter != name[2][0]],
+        "other": " ".join(other),
+        "other_letters": _initials(other)[:2],
+    }
+
+
+def _initials(name: list[str]) -> str:
+    return "".join(word[0] for word in name)

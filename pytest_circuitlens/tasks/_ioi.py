@@ -1,0 +1,89 @@
+"""Indirect object identification: name the one of two people who has not been named twice."""
+
+from typing import Any
+
+from .._spec.task import Split, Task
+from ._words import NAMES, OTHER_NAMES, single_tokens
+
+_PLACES = "park school beach hotel airport farm theater cafe"
+_THINGS = "book letter ticket map ring bottle coat ball"
+_JOBS = "farmer lawyer pilot artist soldier judge student banker sailor clerk"
+
+# <1> and <2> are the two people, and <3> is the one who acts.
+_SENTENCES = {
+    "got to": "When <1> and <2> got to the {place}, <3> gave a {thing} to",
+    "walked": "As <1> and <2> walked through the {place}, <3> passed a {thing} to",
+    "stopped": "After <1> and <2> stopped at the {place}, <3> offered a {thing} to",
+    "sat": "While <1> and <2> sat in the {place}, <3> showed a {thing} to",
+}
+_HELD_OUT = {
+    "visited": "Before <1> and <2> visited the {place}, <3> sent a {thing} to",
+    "worked": "Since <1> and <2> worked at the {place}, <3> lent a {thing} to",
+}
+_WITH_JOBS = {
+    "got to": "When the <1> and the <2> got to the {place}, the <3> gave a {thing} to the",
+    "left": "As the <1> and the <2> left the {place}, the <3> passed a {thing} to the",
+}
+
+
+def ioi(*, n: int = 64, held_out: int | None = None, seed: int = 0) -> Task:
+    """After "When Anna and Ben got to the park, Ben gave a book to", " Anna" against " Ben".
+
+    The positions are IO, S1 and S2, and the label is the answer's name. The corrupt prompt has three
+    other names. Held-out prompts have other sentences and names; the related task has jobs for names.
+    """
+    return _task("ioi", n, held_out, seed)
+
+
+def copy_suppression(*, n: int = 64, held_out: int | None = None, seed: int = 0) -> Task:
+    """The prompts of `ioi`, on which a head that suppresses copying works against the answer."""
+    return _task("copy_suppression", n, held_out, seed)
+
+
+def _task(name: str, n: int, held_out: int | None, seed: int) -> Task:
+    jobs = Task._built_in(_with_jobs, name=f"{name}_jobs", score="logit_diff", n=32, held_out=0, seed=seed)
+    return Task._built_in(
+        _with_names, name=name, score="logit_diff", n=n, held_out=held_out, seed=seed, related=[jobs]
+    )
+
+
+def _with_names(split: Split) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    others = {"split": "test", "words": _people(OTHER_NAMES, split)}
+    held_out = [template | others for template in _templates(_HELD_OUT)]
+    return _templates(_SENTENCES) + held_out, _people(NAMES, split) | _setting(split)
+
+
+def _with_jobs(split: Split) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    return _templates(_WITH_JOBS), _people(_JOBS, split) | _setting(split)
+
+
+def _people(words: str, split: Split) -> dict[str, Any]:
+    return dict.fromkeys(("IO", "S1", "A", "B", "C"), single_tokens(words, split, at_least=5)) | {"S2": "S1"}
+
+
+def _setting(split: Split) -> dict[str, Any]:
+    return {
+        "place": single_tokens(_PLACES, split, at_least=1),
+        "thing": single_tokens(_THINGS, split, at_least=1),
+    }
+
+
+def _templates(sentences: dict[str, str]) -> list[dict[str, Any]]:
+    return [
+        {
+            "clean": _cast(sentence, *pair, "S2"),
+            "corrupt": _cast(sentence, "A", "B", "C"),
+            "answer": " {IO}",
+            "wrong": " {S1}",
+            "label": "{IO}",
+            "group": f"{name}, {order}",
+        }
+        for name, sentence in sentences.items()
+        for order, pair in (("ABBA", ("IO", "S1")), ("BABA", ("S1", "IO")))
+    ]
+
+
+def _cast(sentence: str, *slots: str) -> str:
+    for number, slot in enumerate(slots, 1):
+        sentence = sentence.replace(f"<{number}>", f"{{{slot}}}")
+    return sentence

@@ -1,0 +1,111 @@
+"""Subject-verb agreement and reflexive anaphora, in the sentence forms of Marvin and Linzen 2018."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .._errors import ClaimError
+from .._spec.method import check_choice, whole_number
+from .._spec.task import Task
+
+# Every noun's plural and every verb's singular adds an s. No noun is marked for gender.
+_SUBJECTS = "doctor lawyer painter singer student driver soldier editor player scientist"
+_OTHER_NOUNS = "banker neighbor reporter visitor worker owner writer leader tourist engineer"
+_VERBS = "trust help follow know meet call thank respect visit remember"
+_PREPOSITIONS = "near,beside,behind,with,opposite,next to,close to,ahead of,in front of,across from"
+_PAST_VERBS = "blamed praised introduced defended taught described surprised protected cut reminded"
+_NUMBERS = ("singular", "plural")
+
+
+class _Prefix(NamedTuple):
+    group: str
+    before: str  # the words before the subject
+    subject: str
+    after: str
+    number: str
+    distractor: str  # the number of the other noun
+
+
+def agreement(*, n: int = 2000, held_out: int = 1000, seed: int = 0) -> Task:
+    """After "the doctor near the bankers", prefer " is" to " are".
+
+    The field `label` is the subject's number and `distractor` the other noun's: "singular" or "plural".
+    `n` prompts and `held_out` others are drawn from 8,000. They have no start token.
+    """
+    prefixes = [*_relative_clauses([""]), *_prepositional_phrases()]
+    return _task("agreement", prefixes, (" is", " are"), n, held_out, seed)
+
+
+def reflexives(*, pronoun: str = "himself", n: int = 2000, held_out: int = 1000, seed: int = 0) -> Task:
+    """After "the bankers said the doctor blamed", prefer `pronoun` to "themselves".
+
+    `pronoun` is "himself" or "herself". The fields are those of `agreement`.
+    """
+    check_choice("pronoun", pronoun, ("himself", "herself"))
+    endings = [f" {verb}" for verb in _PAST_VERBS.split()]
+    prefixes = [*_relative_clauses(endings), *_complements(endings)]
+    return _task(f"reflexives_{pronoun}", prefixes, (f" {pronoun}", " themselves"), n, held_out, seed)
+
+
+def _noun_pairs() -> Iterator[tuple[str, str, str, str]]:
+    """Each subject with each other noun, both in both numbers."""
+    words = itertools.product(_SUBJECTS.split(), _NUMBERS, _OTHER_NOUNS.split(), _NUMBERS)
+    for subject, number, noun, distractor in words:
+        yield subject + "s" * (number == "plural"), number, noun + "s" * (distractor == "plural"), distractor
+
+
+def _relative_clauses(endings: list[str]) -> Iterator[_Prefix]:
+    for subject, number, noun, distractor in _noun_pairs():
+        for verb, ending in itertools.product(_VERBS.split(), endings):
+            clause = f" that the {noun} {verb}{'s' * (distractor == 'singular')}{ending}"
+            yield _Prefix("relative clause", "the ", subject, clause, number, distractor)
+
+
+def _prepositional_phrases() -> Iterator[_Prefix]:
+    for subject, number, noun, distractor in _noun_pairs():
+        for preposition in _PREPOSITIONS.split(","):
+            phrase = f" {preposition} the {noun}"
+            yield _Prefix("prepositional phrase", "the ", subject, phrase, number, distractor)
+
+
+def _complements(endings: list[str]) -> Iterator[_Prefix]:
+    for (subject, number, noun, distractor), ending in itertools.product(_noun_pairs(), endings):
+        yield _Prefix("complement", f"the {noun} said the ", subject, ending, number, distractor)
+
+
+def _task(
+    name: str, prefixes: list[_Prefix], answers: tuple[str, str], n: int, held_out: int, seed: int
+) -> Task:
+    """Deal the prompts in turn from each sentence form and pair of numbers, so that both sides are balanced."""
+    n, held_out = whole_number("n", n, 1, len(prefixes)), whole_number("held_out", held_out, 0, len(prefixes))
+    rng = random.Random(whole_number("seed", seed, 0, 2**63 - 1))
+    piles: dict[tuple[str, str, str], list[_Prefix]] = {}
+    for prefix in prefixes:
+        piles.setdefault((prefix.group, prefix.distractor, prefix.number), []).append(prefix)
+    depth = min(map(len, piles.values()))
+    shuffled = [rng.sample(pile, depth) for pile in piles.values()]
+    dealt = [prefix for hand in zip(*shuffled, strict=True) for prefix in hand]
+    if n + held_out > len(dealt):
+        raise ClaimError(
+            f"The task {name!r} has {len(dealt):,} distinct prompts, and n + held_out is {n + held_out:,}. "
+            "Ask for fewer."
+        )
+    rows = [_row(prefix, answers) for prefix in dealt[held_out : held_out + n]]
+    rows += [_row(prefix, answers) | {"split": "test"} for prefix in dealt[:held_out]]
+    return Task(rows, name=name, bos=False)
+
+
+def _row(prefix: _Prefix, answers: tuple[str, str]) -> dict[str, Any]:
+    answer, wrong = answers if prefix.number == "singular" else answers[::-1]
+    return {
+        "clean": prefix.before + prefix.subject + prefix.after,
+        "answer": answer,
+        "wrong": wrong,
+        "label": prefix.number,
+        "distractor": prefix.distractor,
+        "group": prefix.group,
+        "positions": {"subject": len(prefix.before)},
+    }
