@@ -1,0 +1,90 @@
+"""Which plots an entry has, as figures for a notebook and as SVG for the page and for files."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from .._errors import ClaimError
+from .._files import write_atomically
+from . import circuit_charts, metric_charts
+from .chart import Chart, Plot, look, short, to_svg
+from .record import Entry, Record, by_claim
+
+
+def figure(entry: Entry) -> Figure:
+    """The entry's own plot, or else a plain one of its quantities. An edge's damage comes with the graph."""
+    own = _chart_of(entry)
+    if own is circuit_charts.LARGEST_DAMAGE:
+        return _draw([*circuit_charts.of_circuit(entry["claim"])[:1], own], entry)
+    return _draw([own or _plain(entry)], entry)
+
+
+def svg(chart: Chart, entry: Entry, prefix: str = "") -> str:
+    return to_svg(_draw([chart], entry), prefix)
+
+
+def of_claim(entries: Sequence[Entry], place: int) -> Iterator[tuple[str, Chart, Entry]]:
+    """The plots of the report's claim number `place`, each once, with a name that is safe for a file."""
+    claim = entries[0]["claim"]
+    found = {(chart.name, ""): (chart, entries[0]) for chart in circuit_charts.of_circuit(claim)}
+    for entry in entries:
+        if chart := _chart_of(entry):
+            found.setdefault((chart.name, repr(entry["options"])), (chart, entry))
+    task = "-".join(re.findall("[a-z0-9]+", str(claim["task"]).lower()))[:40] or "claim"
+    names: list[str] = []
+    for chart, entry in found.values():
+        names.append(chart.name)
+        repeat = names.count(chart.name)
+        yield f"{place}-{task}-{chart.name}" + f"-{repeat}" * (repeat > 1), chart, entry
+
+
+def save_plots(record: Record, folder: str | os.PathLike[str]) -> list[Path]:
+    """Write each plot of the page as an SVG file, and give their paths."""
+    written = []
+    for place, entries in enumerate(by_claim(record["results"]), 1):
+        for name, chart, entry in of_claim(entries, place):
+            written.append(Path(folder, f"{name}.svg"))
+            write_atomically(written[-1], svg(chart, entry))
+    return written
+
+
+def _chart_of(entry: Entry) -> Chart | None:
+    chart = metric_charts.BY_METRIC.get(entry["metric"])
+    if entry["metric"] == "effect_size" and entry["claim"]:
+        edges = entry["claim"]["kind"] == "edges"
+        chart = circuit_charts.LARGEST_DAMAGE if edges else circuit_charts.DAMAGE_MAP
+    if not chart or not all(entry["details"].get(key) for key in chart.needs):
+        return None
+    if variable := entry["options"].get("variable"):
+        return replace(chart, title=f"{chart.title}: {short(variable, 18)}")
+    return chart
+
+
+def _plain(entry: Entry) -> Chart:
+    return replace(metric_charts.QUANTITIES, title=short(entry["metric"], 40))
+
+
+def _draw(charts: Sequence[Chart], entry: Entry) -> Figure:
+    """The charts side by side."""
+    try:
+        with look():
+            widths, heights = zip(*(chart.size(entry) for chart in charts), strict=True)
+            drawn = Plot(figsize=(sum(widths), max(heights)), layout="constrained")
+            panels = [drawn] if len(charts) == 1 else drawn.subfigures(1, len(charts), squeeze=False)[0]
+            for chart, panel in zip(charts, panels, strict=True):
+                axes = panel.add_subplot()
+                axes.set_title(chart.title)
+                chart.draw(axes, entry)
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+        # Details are free-form, so reading a results file does not check them.
+        raise ClaimError(
+            f"Cannot draw {charts[-1].title!r}: the details of {short(entry['metric'], 40)} are malformed "
+            f"({short(repr(error), 120)}). Run the claim again for a fresh results file."
+        ) from error
+    return drawn
