@@ -7,5 +7,15 @@ from ._acronyms import acronyms
 from ._induction import induction
 from ._ioi import copy_suppression, ioi
 from ._numbers import greater_than, sequence_continuation
+from ._syntax import agreement, reflexives
 
-__all__ = ["acronyms", "copy_suppression", "greater_than", "induction", "ioi", "sequence_continuation"]
+__all__ = [
+    "acronyms",
+    "agreement",
+    "copy_suppression",
+    "greater_than",
+    "induction",
+    "ioi",
+    "reflexives",
+    "sequence_continuation",
+]

@@ -1,0 +1,70 @@
+"""The folder of a claim file, outside which nothing that the file names may lie."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path, PureWindowsPath
+
+from .._errors import ClaimError
+from .._readers.text import parse_json, read_text
+from .._spec.method import HubName
+
+_HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?(@\w[\w./-]{0,127})?", re.ASCII)
+
+
+class Folder:
+    def __init__(self, claim_file: Path) -> None:
+        self.root = Path(os.path.realpath(claim_file.parent))
+
+    def holds(self, path: Path) -> bool:
+        """Whether `path` is inside, once links are followed."""
+        return Path(os.path.realpath(path)).is_relative_to(self.root)
+
+    def file(self, name: str) -> Path:
+        if "\0" in name or PureWindowsPath(name).anchor or not self.holds(self.root / name):
+            raise ClaimError(
+                f"{name!r:.200} is not a relative path that stays inside the claim's folder, and a claim "
+                "file reads nothing else, not even through a link. Copy it into the folder."
+            )
+        return self.root / name
+
+    def model(self, name: str) -> Path | HubName:
+        """A folder in here if there is one of this name, and otherwise a model on the hub."""
+        path = self.file(name)
+        if name and os.path.isdir(path):
+            self.check_model(path)
+            return path
+        if not _HUB_NAME.fullmatch(name) or ".." in name:
+            raise ClaimError(
+                f"the model {name!r:.200} is neither a folder beside the claim file nor a hub name. "
+                "Write one like 'gpt2' or 'EleutherAI/pythia-70m@main'."
+            )
+        return HubName(name)
+
+    def check_model(self, path: Path) -> None:
+        """Refuse a model whose folder leads out, by a link or by the name of a file of weights."""
+        pending, seen = [path], set()
+        while pending:
+            entry = pending.pop()
+            self.file(os.path.relpath(entry, self.root))
+            if entry.name == "config.json" or entry.name.endswith(".index.json"):
+                for name in _weight_files(entry):
+                    self.file(os.path.join(os.path.relpath(entry.parent, self.root), name))
+            elif os.path.isdir(entry) and (real := os.path.realpath(entry)) not in seen:
+                seen.add(real)
+                try:
+                    pending += entry.iterdir()
+                except OSError as error:
+                    raise ClaimError(
+                        f"cannot list {entry}: {error.strerror}. Check its permissions."
+                    ) from None
+
+
+def _weight_files(path: Path) -> set[str]:
+    content = parse_json(read_text(path), path)
+    if not isinstance(content, dict):
+        return set()
+    shards = content.get("weight_map")
+    names = [content.get("transformers_weights"), *(shards.values() if isinstance(shards, dict) else ())]
+    return {name for name in names if isinstance(name, str)}

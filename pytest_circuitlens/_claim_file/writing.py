@@ -1,0 +1,172 @@
+"""Writing a claim file, with its prompts beside it."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from .._errors import ClaimError
+from .._files import write_atomically
+from .._readers.text import MAX_BYTES as MAX_DATA_BYTES
+from .._spec.circuit import NO_ROLE, Circuit
+from .._spec.prompt import TaskPrompts
+from .._spec.rows import plain
+from .._spec.task import Task
+from .._spec.threshold import as_threshold
+from .folder import Folder
+from .reading import FORMAT, MAX_BYTES, MAX_RELATED, SEARCH, SUFFIX, planned
+
+_MEMBERS_INLINE = 200
+_DEFAULTS = {"controls": None, "seed": 0, "engine": "auto"}
+
+
+def write_claim_file(
+    path: str | os.PathLike[str],
+    *,
+    arguments: Mapping[str, Any],
+    protocols: Sequence[str],
+    thresholds: Sequence[object],
+    known_failures: Mapping[str, str],
+    skip: Mapping[str, str],
+    prompts: Mapping[Task, TaskPrompts],
+) -> None:
+    """Nothing is written until all is known to fit, and no file but the claim file itself is replaced."""
+    path = Path(path)
+    if not path.name.endswith(SUFFIX) or path.name == SUFFIX:
+        raise ClaimError(f"pytest would not collect {path}. End its name in {SUFFIX}, as in ioi{SUFFIX}.")
+    if path.is_symlink():
+        raise ClaimError(f"{path} is a link, and saving would replace another file. Choose another name.")
+    if not isinstance(known_failures, Mapping) or not isinstance(skip, Mapping):
+        raise ClaimError("known_failures and skip map each quantity to a reason.")
+    beside = _Companions(path)
+    content = {
+        "format": FORMAT,
+        "title": arguments.get("title"),
+        "source": arguments.get("source"),
+        "model": _model(arguments["model"], Folder(path)),
+        "ablation": arguments.get("ablation"),
+        **{
+            key: arguments[key]
+            for key, default in _DEFAULTS.items()
+            if arguments.get(key, default) != default
+        },
+        "protocols": list(protocols) or None,
+        "thresholds": [str(as_threshold(threshold)) for threshold in thresholds] or None,
+        "task": _task(arguments["task"], prompts, beside),
+        "circuit": _circuit(Circuit(arguments["circuit"]), beside),
+        "options": plain(arguments.get("options")) or None,
+        SEARCH: {} if SEARCH in known_failures or SEARCH in skip else None,
+        "known_failures": dict(known_failures) or None,
+        "skip": dict(skip) or None,
+    }
+    content = {key: value for key, value in content.items() if value is not None}
+    planned(content)
+    try:
+        text = tomli_w.dumps(content).encode()
+    except (TypeError, ValueError) as error:
+        raise ClaimError(
+            f"A claim file holds only text, numbers and lists, and this claim has more ({error}). "
+            "Change its options, or keep the claim in a Python test."
+        ) from None
+    if len(text) > MAX_BYTES:
+        raise ClaimError(f"{path} would have over {MAX_BYTES:,} bytes, the limit. Shorten its text.")
+    # The claim file goes last, so an interrupted save leaves the earlier claim with its own files.
+    for companion, data in beside.files.items():
+        write_atomically(companion, data)
+    write_atomically(path, text)
+
+
+class _Companions:
+    """The files that go beside a claim file."""
+
+    def __init__(self, claim_file: Path) -> None:
+        self._claim_file = claim_file
+        self.files: dict[Path, bytes] = {}
+
+    def add(self, label: str, suffix: str, text: str) -> str:
+        """The name for this content: the first that is free or already holds it."""
+        data = text.encode(errors="backslashreplace")  # which JSON reads back as the same character
+        if len(data) > MAX_DATA_BYTES:
+            raise ClaimError(f"The {label} would take over {MAX_DATA_BYTES:,} bytes, the limit. Use fewer.")
+        stem = f"{self._claim_file.name.removesuffix(SUFFIX)}.{re.sub(r'[^A-Za-z0-9_-]+', '_', label)[:60]}"
+        names = (f"{stem}{f'-{number}' * (number > 1)}{suffix}" for number in itertools.count(1))
+        path = next(p for p in map(self._claim_file.with_name, names) if self._can_hold(p, data))
+        self.files[path] = data
+        return path.name
+
+    def _can_hold(self, path: Path, data: bytes) -> bool:
+        if path in self.files or not os.path.lexists(path):
+            return self.files.get(path, data) == data
+        readable = path.is_file() and not path.is_symlink() and os.access(path, os.R_OK)
+        return readable and path.stat().st_size == len(data) and path.read_bytes() == data
+
+
+def _model(model: Any, folder: Folder) -> str:
+    if isinstance(model, str) and not os.path.isabs(model):
+        if isinstance(folder.model(model), Path):
+            raise ClaimError(
+                f"The folder {folder.root / model} would be read in place of the hub's model {model!r}. "
+                "Save the claim somewhere else."
+            )
+        return str(model)
+    if not isinstance(model, str | os.PathLike):
+        raise ClaimError(
+            "A claim file cannot hold a model that exists only in memory. Save it beside the file with "
+            "save_pretrained, and name that folder in the claim."
+        )
+    path = Path(os.path.realpath(model))
+    if not folder.holds(path):
+        raise ClaimError(
+            f"The model {model} is outside {folder.root}, and a claim file reads nothing outside its own "
+            "folder. Save the claim in a folder that holds the model, or put the model on the hub."
+        )
+    folder.check_model(path)
+    return f"./{path.relative_to(folder.root).as_posix()}"
+
+
+def _task(
+    task: Task, prompts: Mapping[Task, TaskPrompts], beside: _Companions, *, is_related: bool = False
+) -> dict[str, Any]:
+    if not isinstance(task.score, str):
+        raise ClaimError(
+            f"The task {task.name!r} is scored by a function, and a claim file holds no code. "
+            "Use a named score, or keep the claim in a Python test."
+        )
+    resolved = prompts[task]
+    try:
+        lines = [json.dumps(p.fields, ensure_ascii=False) for p in (*resolved.prompts, *resolved.held_out)]
+    except (TypeError, ValueError) as error:
+        raise ClaimError(
+            f"The rows of the task {task.name!r} cannot be written as JSON ({error}). Turn that field into "
+            "text or numbers, or leave it out."
+        ) from None
+    table: dict[str, Any] = {
+        "prompts": beside.add(task.name if is_related else "prompts", ".jsonl", "\n".join([*lines, ""])),
+        "name": task.name,
+        "score": task.score,
+        "bos": task.bos,
+    }
+    if task._answer_tokens != "one":
+        table["answer_tokens"] = task._answer_tokens
+    if task.related and not is_related:
+        if len(task.related) > MAX_RELATED:
+            raise ClaimError(f"A claim file holds at most {MAX_RELATED} related tasks. Give the task fewer.")
+        table["related"] = [_task(other, prompts, beside, is_related=True) for other in task.related]
+    return table
+
+
+def _circuit(circuit: Circuit, beside: _Companions) -> list[str] | dict[str, Any]:
+    roles = circuit._listing() or {NO_ROLE: []}
+    flags = {"mlps": circuit.mlps and not Circuit(list(circuit)).mlps, "ranked": circuit._ranked}
+    flags = {name: True for name, is_set in flags.items() if is_set}
+    if sum(map(len, roles.values())) > _MEMBERS_INLINE or roles.keys() & {*flags, "protocols", "thresholds"}:
+        listing = roles[NO_ROLE] if roles.keys() == {NO_ROLE} else roles
+        return {"file": beside.add("circuit", ".json", json.dumps(listing, indent=0) + "\n"), **flags}
+    return roles[NO_ROLE] if roles.keys() == {NO_ROLE} and not flags else roles | flags
