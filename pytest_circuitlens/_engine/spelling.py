@@ -62,7 +62,8 @@ class Speller:
     def token_holding(self, text: str, index: int) -> int:
         if text in self._ends:
             return min(bisect.bisect_right(self._ends[text], index), len(self._ends[text]) - 1)
-        return len(self.ids(text[: index + 1])) - 1
+        ids = self.ids(text)
+        return bisect.bisect_right(range(1, len(ids)), index, key=lambda count: len(self.text(ids[:count])))
 
     def answer_id(self, prompt: str, answer: str, *, first: bool) -> int:
         """The token that `answer` is after `prompt`, which is empty for a prompt of ids."""
