@@ -1,1 +1,56 @@
-"""The pytest plugin."""
+"""The pytest plugin. pytest loads it in every project, so it imports nothing heavy and prints nothing."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Generator
+from contextlib import suppress
+from itertools import pairwise
+
+import pytest
+
+from . import options
+from .collection import Collection, DataOnly
+from .machine import Machine, from_controller
+from .outcomes import Outcomes
+from .results import Results, check_files
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.declare(parser)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None]:
+    """Declare the short spellings last, so that a conftest or a plugin that has one keeps it."""
+    early = early_config.known_args_namespace
+    with suppress(TypeError, ValueError):  # a bad value is refused once all the settings are read
+        early.noconftest |= bool(early.circuit_data_only or early_config.getini("circuit_data_only"))
+    typed = options.unclaimed_short_flags(parser, args)
+    for flag, value in pairwise(args):
+        # pytest took the value for a test path. If it could be one, the flag may be another's switch.
+        a_test = os.path.exists(value.partition("::")[0]) and not os.path.exists(f"{value}/config.json")
+        if flag in typed and value in early.file_or_dir and not a_test:
+            early.file_or_dir.remove(value)
+    yield
+    for flag in options.unclaimed_short_flags(parser, args):
+        options.declare_short_flag(parser, flag)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "claim(model, task, circuit, **method): the claim that this test judges. It takes the arguments of "
+        "pytest_circuitlens.Claim, and the nearest marker wins, argument by argument.",
+    )
+    settings = config.stash[options.SETTINGS] = options.read_settings(config)
+    told = from_controller(config)
+    baseline = check_files(settings) if told is None else json.loads(told.get("baseline", "null"))
+    plugins = [Machine(config), Collection(config), Outcomes(baseline)]
+    plugins += [Results(config, baseline)] if told is None else []
+    plugins += [DataOnly()] if settings.data_only else []
+    for plugin in plugins:
+        config.pluginmanager.register(plugin, f"circuitlens-{type(plugin).__name__.lower()}")

@@ -136,7 +136,7 @@ def read_record(path: str | os.PathLike[str]) -> Record:
     version = data.get("format") if isinstance(data, dict) else None
     if isinstance(version, int) and version > FORMAT:
         raise ClaimError(
-            f"{path} has format {version}, and this version reads format {FORMAT}. Upgrade pytest-circuitlens."
+            f"{path} has format {version}, which is newer than format {FORMAT}. Upgrade pytest-circuitlens."
         )
     if fault := _fault(data, _RECORD, "the file"):
         raise ClaimError(f"{path} is not a results file: {fault}. {cure}")

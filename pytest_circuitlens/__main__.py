@@ -1,0 +1,70 @@
+"""`python -m pytest_circuitlens report`: merge results files and render them. It loads no model."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+from itertools import combinations
+from pathlib import Path
+
+from ._errors import ClaimError
+from ._files import write_atomically
+from ._report.markdown import render_markdown
+from ._report.outputs import check_writable, is_whole, same_file, save_results
+from ._report.record import merge, read_record, succeeded
+from ._report.terminal import printable, tally
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m pytest_circuitlens")
+    report = parser.add_subparsers(dest="command", required=True).add_parser(
+        "report",
+        help="merge results files and render them",
+        description="Merge files that --circuit-json wrote. With no output named, print Markdown. "
+        "The exit status is 1 if any of the runs failed, and 2 for bad input.",
+    )
+    report.add_argument("results", nargs="+", type=Path, metavar="RESULTS")
+    report.add_argument("--html", type=Path, metavar="FILE", help="write one self-contained page")
+    report.add_argument("--markdown", type=Path, metavar="FILE", help="write the tables as Markdown")
+    report.add_argument("--json", type=Path, metavar="FILE", help="write the merged results")
+    report.add_argument("--svg", type=Path, metavar="DIR", help="write each plot as an SVG file")
+    try:
+        return _report(parser.parse_args(argv))
+    except ClaimError as error:
+        print(printable(error), file=sys.stderr)
+        return 2
+
+
+def _report(given: argparse.Namespace) -> int:
+    files = [path for path in (given.html, given.markdown, given.json) if path]
+    for path in files:
+        check_writable(path)
+    if given.svg:
+        check_writable(given.svg, folder=True)
+    for one, other in [*combinations(files, 2), *((a, b) for a in files for b in given.results)]:
+        if same_file(one, other):
+            raise ClaimError(f"{one} is named twice. Give each output a path of its own.")
+    record = merge([read_record(path) for path in given.results])
+
+    if given.html:
+        from ._report.page import render_page
+
+        write_atomically(given.html, render_page(record))
+    if given.svg:
+        from ._report.plots import save_plots
+
+        save_plots(record, given.svg)
+    if given.markdown:
+        write_atomically(given.markdown, render_markdown(record))
+    if given.json:
+        print(printable(save_results(record, given.json, keep_earlier=not is_whole(record))))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    print(f"{tally(record)}\n" if files or given.svg else render_markdown(record), end="")
+    return 0 if succeeded(record) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,116 @@
+"""The assertion helpers. They judge the running test's claim, or `claim=` anywhere."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from .._errors import ClaimError, ClaimFailed, Inconclusive
+from .._report.record import Entry, plain
+from .._report.terminal import explain, printable_lines
+from .._running import running_claim
+from .._spec.catalogue import METRIC_OF, METRICS
+from .._spec.protocol import Check
+from .._spec.threshold import Threshold, as_threshold
+from .running import RUNNING_TEST
+
+if TYPE_CHECKING:
+    from .._claim import Claim
+    from .._measurement import Measurement, Verdict
+
+__tracebackhide__ = True
+
+
+def assert_effect_size(*thresholds: Threshold | str, claim: Claim | None = None) -> Measurement:
+    """The circuit's heads matter more than the others. The default is `d > 0.8`."""
+    return _assert_metric("assert_effect_size", "effect_size", thresholds, claim)
+
+
+def assert_dose_response(*thresholds: Threshold | str, claim: Claim | None = None) -> Measurement:
+    """The behaviour fades with the dose. The defaults are `monotonicity >= 0.8` and `selectivity > 2`."""
+    return _assert_metric("assert_dose_response", "dose_response", thresholds, claim)
+
+
+def assert_computes(
+    variable: str, *thresholds: Threshold | str, claim: Claim | None = None, **options: Any
+) -> Measurement:
+    """The claim's block computes `variable`, a field of the prompts. `options` are circuit_probe's.
+
+    The defaults are `q.knn_accuracy > 0.9` and `q.ablation_drop > 0.03`.
+    """
+    if not isinstance(variable, str) or {"<", ">"} & set(variable):
+        raise ClaimError(
+            f"assert_computes first takes the name of a field of the prompts, not {variable!r:.80}. "
+            "Write assert_computes('label', q.knn_accuracy > 0.9)."
+        )
+    return _assert_metric("assert_computes", "circuit_probe", thresholds, claim, variable=variable, **options)
+
+
+def assert_holds(*thresholds: Threshold | str, claim: Claim | None = None) -> None:
+    """Every threshold is met, whichever metrics they belong to."""
+    if not thresholds:
+        raise ClaimError("assert_holds needs a threshold, as in assert_holds(q.faithfulness > 0.7).")
+    chosen = [as_threshold(threshold) for threshold in thresholds]
+    _judge(running_claim(claim), [(METRIC_OF[threshold.quantity].name, threshold) for threshold in chosen])
+
+
+def assert_no_counterexample(*, claim: Claim | None = None, **options: Any) -> None:
+    """A search finds no prompt that the full model gets right and the circuit alone gets wrong."""
+    from .._counterexample import find_counterexample
+
+    claim = running_claim(claim)
+    if test := RUNNING_TEST.get():
+        test.claim_in_use = claim
+    if (found := find_counterexample(claim, **options)) is not None:
+        raise ClaimFailed(printable_lines(str(found)))
+
+
+def assert_check(check: Check) -> None:
+    """One test of a protocol or of a claim file."""
+    _judge(running_claim(), [(check.metric, check.threshold)])
+
+
+def _assert_metric(
+    helper: str, metric: str, given: Sequence[object], claim: Claim | None, /, **options: Any
+) -> Measurement:
+    thresholds = [as_threshold(threshold) for threshold in given or METRICS[metric].thresholds]
+    for threshold in thresholds:
+        if threshold.quantity not in (*METRICS[metric].quantities, "full_score"):
+            raise ClaimError(
+                f"{helper} judges {', '.join(METRICS[metric].quantities)}, and {threshold.quantity} belongs "
+                f"to the metric {METRIC_OF[threshold.quantity].name}. Write assert_holds(q.{threshold})."
+            )
+    verdicts = _judge(running_claim(claim), [(metric, threshold) for threshold in thresholds], **options)
+    assert verdicts[0].measurement is not None
+    return verdicts[0].measurement
+
+
+def _judge(claim: Claim, checks: Sequence[tuple[str, Threshold | None]], /, **options: Any) -> list[Verdict]:
+    """Judge them all before raising, so that the report has every figure."""
+    test = RUNNING_TEST.get()
+    if test:
+        test.claim_in_use = claim
+    verdicts = [claim._verdict(metric, threshold, **options) for metric, threshold in dict.fromkeys(checks)]
+    entries = [_entry(verdict, strict=bool(test and test.settings.strict)) for verdict in verdicts]
+    if test:
+        test.judged += [(claim, entry) for entry in entries]
+
+    faults = [(v, e) for v, e in zip(verdicts, entries, strict=True) if e["verdict"] in _ERRORS]
+    # What cannot be judged comes first, or an expected failure of another threshold would cover it.
+    faults.sort(key=lambda fault: fault[1]["verdict"] != "inconclusive")
+    if faults:
+        verdict, entry = faults[0]
+        raise _ERRORS[entry["verdict"]]("\n".join(explain(e) for _, e in faults), verdict.measurement)
+    return verdicts
+
+
+_ERRORS = {"inconclusive": Inconclusive, "failed": ClaimFailed}
+
+
+def _entry(verdict: Verdict, *, strict: bool) -> Entry:
+    entry = plain(verdict._entry())
+    if strict and verdict.outcome == "passed" and verdict.flags:
+        entry.update(
+            verdict="failed", reason="The threshold is met, but --circuit-strict fails a flagged pass."
+        )
+    return entry

@@ -1,0 +1,204 @@
+"""Turning what a test judged, and how the test ended, into its outcome and its entries in the record."""
+
+from __future__ import annotations
+
+import json
+import traceback
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from .._errors import ClaimError, ClaimFailed, Inconclusive, ModelUnavailable
+from .._report import terminal
+from .._report.baseline import Baseline, Damage, damage_in
+from .._report.record import Entry, blank_entry, is_failure, plain
+from . import sources
+from .running import RunningTest
+
+if TYPE_CHECKING:
+    from .._claim import Claim
+
+_WORST_FIRST = ("inconclusive", "failed", "passed", "reported")
+
+
+class Ending:
+    """One phase of a claim test. `settle` corrects pytest's report and gives the entries."""
+
+    def __init__(self, test: RunningTest, report: pytest.TestReport, error: BaseException | None) -> None:
+        self._test, self._report, self._error = test, report, error
+        self._judged = _merged(test.judged)
+        self._entries = [entry for _, entry in self._judged]
+        self._check = sources.parameters(test.item).get(sources.CHECK)
+
+    def settle(self, test_key: str, baseline: Baseline | None) -> list[Entry]:
+        self._refuse_false_expectation()
+        if self._report.failed and isinstance(self._error, ClaimError | ClaimFailed | Inconclusive):
+            self._say_plainly(self._error)
+        self._read_outcome()
+        for entry in self._entries:
+            key = f"{test_key}::{entry['metric']}" if entry["metric"] else test_key
+            repeats = self._test.keys.count(key)
+            self._test.keys.append(key)
+            entry.update(key=f"{key}#{repeats + 1}" if repeats else key, nodeid=self._report.nodeid)
+        if baseline:
+            self._compare(baseline)
+        return self._entries
+
+    def _refuse_false_expectation(self) -> None:
+        """An xfail marker covers a missed threshold or a failed assertion, and what its `raises` names."""
+        error = self._error
+        if not hasattr(self._report, "wasxfail") or error is None or _is_failed_assertion(error):
+            return
+        if not any(marker.kwargs.get("raises") for marker in self._test.item.iter_markers("xfail")):
+            self._fail()
+
+    def _say_plainly(self, error: BaseException) -> None:
+        """Our errors explain themselves, so the user's line is all that the traceback has to add."""
+        item = self._test.item
+        if item.config.getoption("fulltrace"):
+            return
+        lines = [str(error), *getattr(error, "__notes__", ())]
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(item.path)]
+        if frames and not isinstance(error, ModelUnavailable):
+            lines += [
+                "",
+                f"{item.location[0]}:{frames[-1].lineno}: {type(error).__name__}",
+                f"    {frames[-1].line}",
+            ]
+        self._report.longrepr = terminal.printable_lines("\n".join(lines))
+
+    def _read_outcome(self) -> None:
+        report, entries = self._report, self._entries
+        expected = report.skipped and hasattr(report, "wasxfail")
+        if report.failed and self._error is None and str(report.longrepr).startswith("[XPASS(strict)]"):
+            self._unexpected_pass(str(report.longrepr).removeprefix("[XPASS(strict)]").strip())
+        elif report.failed or expected:
+            if not any(map(is_failure, entries)) or not isinstance(self._error, _JUDGED):
+                entries.append(self._entry_for_error())
+        elif report.skipped:
+            why = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
+            entries.append(self._blank("skipped", why.removeprefix("Skipped").removeprefix(": ") or None))
+        elif report.when == "call" and not entries and not self._test.keys:
+            entries.append(self._blank("passed", None))
+
+        if not report.failed:
+            # Whatever failed here was caught by the test or covered by its marker.
+            reason = getattr(report, "wasxfail", "") or "The test expects this failure."
+            for entry in filter(is_failure, entries):
+                missed = entry["verdict"] == "failed"
+                entry.update({"verdict": "known_failure", "reason": reason} if missed else {"expected": True})
+        if expected and (figures := self._figures("known_failure")):
+            report.wasxfail = "; ".join(filter(None, [report.wasxfail, figures]))
+
+    def _unexpected_pass(self, why: str) -> None:
+        reason = f"It is listed as a known failure ({why}), but it passes. Take it off the list."
+        self._entries[:] = self._entries or [self._blank("passed", None)]
+        for entry in self._entries:
+            entry.update(verdict="failed", reason=reason)
+        self._report.longrepr = "\n".join(
+            ["[XPASS(strict)] " + terminal.printable(reason), self._figures("failed")]
+        )
+
+    def _compare(self, baseline: Baseline) -> None:
+        claims = {id(entry): claim for claim, entry in self._judged}
+        faults = []
+        for entry in self._entries:
+            claim = claims.get(id(entry))
+            changes = baseline.compare(entry, lambda claim=claim: _damage(claim))  # type: ignore[misc]
+            if "verdict" in changes and entry["verdict"] == "known_failure":
+                changes["reason"] = changes["reason"].removesuffix(entry["reason"]).rstrip()
+            entry.update(changes)
+            faults += [entry] if "verdict" in changes else []
+        if faults:
+            report = self._report
+            texts = [
+                terminal.explain(e) if e.get("comparable", True) else terminal.printable(e["reason"])
+                for e in faults
+            ]
+            # A regression's explanation has the missed threshold in it already.
+            told = isinstance(self._error, _JUDGED) and all(
+                e in faults for e in filter(is_failure, self._entries)
+            )
+            texts += [str(report.longrepr)] if report.failed and not told else []
+            self._fail()
+            report.longrepr = "\n".join(dict.fromkeys(texts))
+
+    def _fail(self) -> None:
+        self._report.outcome = "failed"
+        vars(self._report).pop("wasxfail", None)
+
+    def _figures(self, verdict: str) -> str:
+        lines = (line for e in self._entries if e["verdict"] == verdict for line in terminal.headline(e))
+        return terminal.printable("; ".join(lines))
+
+    def _entry_for_error(self) -> Entry:
+        """For a test that ended on something other than a helper's verdict."""
+        error = self._error
+        if isinstance(error, pytest.xfail.Exception):
+            return self._blank("skipped", self._report.wasxfail)
+        if isinstance(error, Inconclusive):
+            return self._blank("inconclusive", str(error))
+        first, *rest = (str(error or self._report.longrepr).strip() or type(error).__name__).split("\n")
+        if error is None or _is_failed_assertion(error):
+            return self._blank("failed", first) | {"explanation": rest[:20]}
+        named = first if isinstance(error, ClaimError) else f"{type(error).__name__}: {first}"
+        return self._blank("error", named)
+
+    def _blank(self, verdict: str, reason: str | None) -> Entry:
+        metric = self._check.metric if self._check and not self._entries else None
+        entry = blank_entry(metric=metric, verdict=verdict, reason=reason)
+        if metric and self._check and (threshold := self._check.threshold) is not None:
+            entry["thresholds"] = [{**vars(threshold), "met": None, "flags": []}]
+        if (claim := self._test.claim_in_use) and verdict not in ("skipped", "error"):
+            # The test may never have run its claim, which then need not be one that can run.
+            with suppress(Exception), claim._opened() as study:
+                entry["claim"] = plain(claim._description(study))
+        return entry
+
+
+_JUDGED = (ClaimFailed, Inconclusive)
+
+
+def properties(entries: Iterable[Entry]) -> list[tuple[str, object]]:
+    """The values for JUnit XML, as plain numbers and text."""
+    found: list[tuple[str, object]] = []
+    for entry in entries:
+        for name, quantity in entry["quantities"].items():
+            found += [
+                (name if field == "value" else f"{name}.{field}", value)
+                for field, value in quantity.items()
+                if value is not None
+            ]
+        prefix = f"{entry['metric']}." if entry["metric"] else ""
+        found.append((f"{prefix}verdict", entry["verdict"]))
+        found += [(f"{prefix}flags", ",".join(entry["flags"]))] if entry["flags"] else []
+        found += [("model", terminal.printable(entry["claim"]["model"]))] if entry["claim"] else []
+    return list(dict.fromkeys(found))
+
+
+def _merged(judged: Iterable[tuple[Claim, Entry]]) -> list[tuple[Claim, Entry]]:
+    """One entry for all the thresholds on one measurement."""
+    merged: dict[str, tuple[Claim, Entry]] = {}
+    for claim, entry in judged:
+        measurement = json.dumps([entry[name] for name in ("metric", "claim", "options", "quantities")])
+        first = merged.setdefault(measurement, (claim, entry))[1]
+        if _WORST_FIRST.index(entry["verdict"]) < _WORST_FIRST.index(first["verdict"]):
+            first.update(verdict=entry["verdict"], reason=entry["reason"])
+        for name in ("thresholds", "flags"):
+            first[name] = first[name] + [value for value in entry[name] if value not in first[name]]
+    return list(merged.values())
+
+
+def _is_failed_assertion(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):  # Hypothesis found several failures
+        return all(map(_is_failed_assertion, error.exceptions))
+    return isinstance(error, AssertionError | pytest.fail.Exception)
+
+
+def _damage(claim: Any) -> Damage:
+    try:
+        return damage_in(claim.measure("effect_size")._entry())
+    except Exception:  # it only adds to an explanation, and an error in a report hook would end the session
+        return {}

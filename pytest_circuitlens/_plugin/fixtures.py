@@ -1,0 +1,89 @@
+"""The fixtures `model`, `task`, `prompts`, `circuit` and `claim`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from . import sources
+from .running import RUNNING_TEST, RunningTest
+
+if TYPE_CHECKING:
+    from .._claim import Claim
+    from .._spec.circuit import Circuit
+    from .._spec.prompt import Prompt
+    from .._spec.task import Task
+
+
+def model(request: pytest.FixtureRequest) -> Any:
+    """The claim's model: a TransformerLens TransformerBridge, loaded once."""
+    return _test(request).loaded_model()
+
+
+def task(request: pytest.FixtureRequest) -> Task:
+    """The claim's Task."""
+    return _test(request).part("task")
+
+
+def prompts(request: pytest.FixtureRequest) -> tuple[Prompt, ...]:
+    """The claim's prompts that are not held out, as its model runs them."""
+    return _test(request).claim_from_parts().prompts
+
+
+def circuit(request: pytest.FixtureRequest) -> Circuit:
+    """The claim's Circuit."""
+    from .._spec.circuit import Circuit
+
+    return Circuit(_test(request).part("circuit"))
+
+
+def claim(request: pytest.FixtureRequest) -> Claim:
+    """The Claim that the `claim` marker, your own fixtures and the flags describe."""
+    return _test(request).claim_from_parts()
+
+
+FIXTURES: tuple[Callable[..., Any], ...] = (model, task, prompts, circuit, claim)
+
+
+def stand_in(name: str) -> str:
+    return f"_circuitlens_own_{name}"
+
+
+def register(session: pytest.Session) -> None:
+    """Offer each fixture under its name, unless another plugin has that name.
+
+    Shadowing theirs would change its scope and drop its parameters in tests that have no claim.
+    """
+    holder, taken = ModuleType("circuitlens_fixtures"), {}
+    for function in FIXTURES:
+        name = function.__name__
+        theirs = [found for found in sources.definitions(session, name) if not _in_conftest(found)]
+        taken[name] = theirs
+        offered = name if not sources.definitions(session, name) else stand_in(name)
+        setattr(holder, offered, pytest.fixture(name=offered)(function))
+    setattr(holder, sources.MODEL, pytest.fixture(name=sources.MODEL)(_model_parameter))
+    session.config.stash[sources.TAKEN] = taken
+    session.config.pluginmanager.register(holder, "circuitlens-fixtures")
+
+
+def _model_parameter() -> None:
+    """Parametrised when there are several --model values."""
+
+
+def _in_conftest(definition: Any) -> bool:
+    return str(definition.func.__module__).rpartition(".")[2] == "conftest"
+
+
+def _test(request: pytest.FixtureRequest) -> RunningTest:
+    test = RUNNING_TEST.get()
+    if test is None or not (test.is_claim_test or test.item.get_closest_marker("claim")):
+        raise pytest.FixtureLookupError(
+            request.fixturename,
+            request,
+            f"fixture {request.fixturename!r} not found. pytest-circuitlens gives it only to a test that has "
+            "a claim: mark the test with @pytest.mark.claim(model=..., task=..., circuit=...).",
+        )
+    return test

@@ -1,0 +1,129 @@
+"""This process's share of the machine: its workspace, progress bar and place among xdist's workers."""
+
+from __future__ import annotations
+
+import io
+import os
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TextIO, cast
+
+import pytest
+
+from .._engine.workspace import Workspace, default_cache
+from .._errors import ClaimError
+from .options import SETTINGS
+
+
+def from_controller(config: pytest.Config) -> dict[str, Any] | None:
+    """What the controller told this xdist worker; None in any other process."""
+    given = getattr(config, "workerinput", None)
+    return None if given is None else given.get("circuitlens", {})
+
+
+def to_worker(node: Any) -> dict[str, Any]:
+    return node.workerinput.setdefault("circuitlens", {})
+
+
+class Machine:
+    """Every claim that is built during the session, by a fixture or by hand, gets the flags' workspace."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._settings = config.stash[SETTINGS]
+        self._cleanup = ExitStack()
+        config.add_cleanup(self._cleanup.close)
+        self._planned: Counter[str] = Counter()  # workers a host
+        self._started: Counter[str] = Counter()
+        self._shared_cache: str | None = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        settings, told = self._settings, from_controller(self._config)
+        try:
+            workspace = Workspace(device=settings.device, dtype=settings.dtype, cache=self._cache())
+        except ClaimError as error:
+            raise pytest.UsageError(f"CIRCUITLENS_MEMORY: {error}") from None
+        workspace.memory = settings.memory or workspace.memory
+        workspace.progress_file = self._cleanup.enter_context(_terminal()) if told is None else None
+        if told and "index" in told:
+            workspace.worker, workspace.threads = told["index"], _threads(told["count"])
+            workspace.cache = Path(told["cache"]) if told["cache"] else workspace.cache
+        self._cleanup.enter_context(workspace.active())
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
+        self._planned = Counter(map(_host, specs))
+        if self._cache() is None and any(spec.popen for spec in specs):
+            # The disk is how workers share runs, so they get a cache that ends with the session.
+            self._shared_cache = tempfile.mkdtemp(prefix="circuitlens-")
+            self._cleanup.callback(shutil.rmtree, self._shared_cache, ignore_errors=True)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        spec = node.gateway.spec
+        count = self._planned[host := _host(spec)] or 1
+        cache = self._shared_cache if spec.popen else None
+        to_worker(node).update(index=self._started[host] % count, count=count, cache=cache)
+        self._started[host] += 1
+
+    def _cache(self) -> Path | None:
+        return None if self._settings.no_cache else self._settings.cache or default_cache()
+
+
+def _host(spec: Any) -> str:
+    host = spec.socket.rpartition(":")[0] if spec.socket else str(spec.ssh or spec.via or "localhost")
+    return "localhost" if host == "127.0.0.1" else host
+
+
+def _threads(workers: int) -> int:
+    import psutil
+
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    share, asked = min(limits) // workers, os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(share, int(asked)) if asked.isdecimal() else share)
+
+
+@contextmanager
+def _terminal() -> Iterator[TextIO | None]:
+    """A stream to the terminal that pytest's capture does not reach; None if there is no terminal."""
+    if not (sys.stderr and sys.stderr.isatty()) or os.environ.get("TERM") == "dumb":
+        yield None
+        return
+    with open(os.dup(sys.stderr.fileno()), "w", encoding=sys.stderr.encoding, errors="replace") as stream:
+        yield cast(TextIO, _LineBelow(stream))
+
+
+class _LineBelow(io.TextIOBase):
+    """Draws tqdm's bar under pytest's line of dots, which a carriage return would wipe out."""
+
+    # Make room for a line, save the cursor, go down and clear that line; then go back.
+    _FRAME = "\x1bD\x1bM\x1b7\x1bD\r\x1b[K{}\x1b8"
+
+    def __init__(self, terminal: TextIO) -> None:
+        self._terminal = terminal
+
+    @property
+    def encoding(self) -> str:  # type: ignore[override]
+        return self._terminal.encoding
+
+    def isatty(self) -> bool:
+        return True
+
+    def write(self, text: str) -> int:
+        if self._terminal.closed:
+            return 0
+        if text.startswith("\r"):
+            bar = text.strip()[: shutil.get_terminal_size().columns - 1]
+            self._terminal.write(self._FRAME.format(bar))
+        else:
+            self._terminal.write(f"\n{text}" if text.strip() else text)
+        self._terminal.flush()
+        return len(text)

@@ -1,0 +1,40 @@
+"""Names for models in test ids, and for tests in the results file."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+_PROJECT_MARKS = (".git", ".hg", "pyproject.toml", "pytest.toml", "pytest.ini", "setup.cfg", "tox.ini")
+
+
+def model_ids(models: Sequence[str]) -> dict[str, str]:
+    """A short, distinct id for each model, which pytest has no reason to escape."""
+    ids = [re.sub(r"[^A-Za-z0-9_.@-]", "_", Path(model).name) or "model" for model in models]
+    if len(set(ids)) < len(ids):
+        ids = [f"{name}.{number}" for number, name in enumerate(ids, 1)]
+    return dict(zip(models, ids, strict=True))
+
+
+def without_model(test: str, model_id: str) -> str:
+    """A test's name as it would be with one model."""
+    name, _, parameters = test.partition("[")
+    pattern = rf"(?<![^-]){re.escape(model_id)}-|-?{re.escape(model_id)}$"
+    rest = re.sub(pattern, "", parameters.removesuffix("]"), count=1)
+    return f"{name}[{rest}]" if rest else name
+
+
+def file_names(paths: Iterable[Path]) -> dict[Path, str]:
+    """Each file's path within its project. pytest's rootdir will not do: it moves with the command."""
+    sharing = defaultdict(list)
+    for path in paths:
+        project = (f for f in path.parents if any(os.path.exists(f / mark) for mark in _PROJECT_MARKS))
+        sharing[path.relative_to(next(project, path.parent)).as_posix()].append(path)
+    return {
+        path: name if len(same) == 1 else path.relative_to(os.path.commonpath(same)).as_posix()
+        for name, same in sharing.items()
+        for path in same
+    }

@@ -1,0 +1,204 @@
+"""The flags and their configuration keys, read into one checked `Settings`."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import pytest
+
+from .._errors import ClaimError
+from .._spec.method import ABLATIONS, DTYPES, ENGINES, Method, check_choice, parse_size, whole_number
+
+
+class _Option(NamedTuple):
+    name: str  # the flag is --circuit-NAME, and the key is circuit_NAME
+    kind: Literal["string", "int", "bool", "args"]
+    metavar: str
+    help: str
+
+
+_OPTIONS = (
+    _Option("model", "args", "NAME", "The model to run; repeat it for several. Short: --model"),
+    _Option("device", "string", "DEVICE", "Default: cuda if present, else cpu. Short: --device"),
+    _Option("dtype", "string", "DTYPE", f"One of {', '.join(DTYPES)}. Default: float32"),
+    _Option("prompts", "int", "N", "Generate N prompts, or sample N from a file. Short: --n-prompts"),
+    _Option("tasks", "args", "A,B", "Only the claims on these tasks. Short: --tasks"),
+    _Option("seed", "int", "N", "Override every claim's seed"),
+    _Option("controls", "int", "N", "Override every claim's number of random circuits"),
+    _Option("ablation", "string", "NAME", f"Override every claim's ablation: {', '.join(ABLATIONS)}"),
+    _Option("engine", "string", "NAME", f"Override every claim's engine: {', '.join(ENGINES)}"),
+    _Option("memory", "string", "SIZE", "The budget for activations, such as 1GB"),
+    _Option("strict", "bool", "", "A borderline or uninformative pass fails"),
+    _Option("json", "string", "FILE", "Write the results as JSON"),
+    _Option("html", "string", "FILE", "Write the results as one self-contained page"),
+    _Option("baseline", "string", "FILE", "Compare with an earlier --circuit-json; a regression fails"),
+    _Option("cache", "string", "DIR", "Where finished runs are kept. Default: the user's cache folder"),
+    _Option("no_cache", "bool", "", "Keep no runs on disk"),
+    _Option("data_only", "bool", "", "Collect only *.claim.toml files, and import nothing beside them"),
+)
+_SHORT = {"--model": "model", "--device": "device", "--n-prompts": "prompts", "--tasks": "tasks"}
+_DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:[0-9]+)?")
+
+
+@dataclass(frozen=True)
+class Settings:
+    models: tuple[str, ...]
+    device: str | None
+    dtype: str | None
+    prompts: int | None
+    tasks: tuple[str, ...]
+    overrides: dict[str, Any]  # arguments of Claim
+    memory: int | None
+    strict: bool
+    json: Path | None
+    html: Path | None
+    baseline: Path | None
+    cache: Path | None
+    no_cache: bool
+    data_only: bool
+
+
+SETTINGS = pytest.StashKey[Settings]()
+
+
+def declare(parser: pytest.Parser) -> None:
+    for option in _OPTIONS:
+        _add_flag(parser, _flag(option.name), option)
+        default: list[str] | None = [] if option.kind == "args" else None
+        parser.addini(f"circuit_{option.name}", option.help, type=option.kind, default=default)
+
+
+def unclaimed_short_flags(parser: pytest.Parser, args: Sequence[str]) -> list[str]:
+    """The short spellings that the user typed and that no plugin or conftest has declared so far."""
+    if not any(arg.partition("=")[0] in _SHORT for arg in args):
+        return []
+    unknown = {arg.partition("=")[0] for arg in parser.parse_known_and_unknown_args(args)[1]}
+    return [flag for flag in _SHORT if flag in unknown]
+
+
+def declare_short_flag(parser: pytest.Parser, flag: str) -> None:
+    _add_flag(parser, flag, next(option for option in _OPTIONS if option.name == _SHORT[flag]))
+
+
+def read_settings(config: pytest.Config) -> Settings:
+    given = {option.name: _value(config, option) for option in _OPTIONS}
+    for name, value in given.items():
+        try:
+            _check(name, value)
+        except ClaimError as error:
+            raise pytest.UsageError(f"{_origin(config, name)}: {error}") from None
+    if config.option.circuit_cache and config.option.circuit_no_cache:
+        raise pytest.UsageError("--circuit-cache and --circuit-no-cache contradict each other. Give one.")
+
+    def path(name: str) -> Path | None:
+        return _folder(config, name) / os.path.expanduser(given[name]) if given[name] else None
+
+    def model(name: str) -> str:
+        name, folder = os.path.expanduser(name), _folder(config, "model")
+        elsewhere = folder != config.invocation_params.dir and os.path.isdir(folder / name)
+        return str(folder / name) if elsewhere else name
+
+    tasks = (name.strip() for names in given["tasks"] or () for name in names.split(","))
+    return Settings(
+        models=tuple(dict.fromkeys(map(model, given["model"] or ()))),
+        device=given["device"],
+        dtype=given["dtype"],
+        prompts=given["prompts"],
+        tasks=tuple(filter(None, tasks)),
+        overrides={n: given[n] for n in ("ablation", "controls", "seed", "engine") if given[n] is not None},
+        memory=given["memory"] and parse_size(given["memory"]),
+        strict=bool(given["strict"]),
+        json=path("json"),
+        html=path("html"),
+        baseline=path("baseline"),
+        cache=path("cache"),
+        no_cache=bool(given["no_cache"]) and not config.option.circuit_cache,
+        data_only=bool(given["data_only"]),
+    )
+
+
+def rerun_command(config: pytest.Config) -> str:
+    """The command that gives these results again. It names nothing that belongs to one machine."""
+    settings, here = config.stash[SETTINGS], config.invocation_params.dir
+
+    def portable(argument: str) -> str:
+        name, separator, test = argument.partition("::")
+        if (path := Path(name)).is_absolute():
+            name = path.relative_to(here).as_posix() if path.is_relative_to(here) else path.name
+        return name + separator + test
+
+    words = ["pytest", *(path for path in map(portable, config.args) if path != ".")]
+    for flag, expression in (("-k", config.option.keyword), ("-m", config.option.markexpr)):
+        words += [flag, expression] if expression else []
+    words += [f"--circuit-model={portable(model)}" for model in settings.models]
+    values = {"tasks": ",".join(settings.tasks) or None, "prompts": settings.prompts, "dtype": settings.dtype}
+    words += [
+        f"{_flag(n)}={value}" for n, value in (values | settings.overrides).items() if value is not None
+    ]
+    return shlex.join(words + ["--circuit-strict"] * settings.strict)
+
+
+def _flag(name: str) -> str:
+    return f"--circuit-{name.replace('_', '-')}"
+
+
+def _add_flag(parser: pytest.Parser, flag: str, option: _Option) -> None:
+    attributes: dict[str, Any] = {"action": "store_true"}
+    if option.kind != "bool":
+        attributes = {
+            "action": "append" if option.kind == "args" else "store",
+            "type": int if option.kind == "int" else str,
+            "metavar": option.metavar,
+        }
+    group = parser.getgroup("circuitlens", "claims about circuits")
+    group.addoption(flag, dest=f"circuit_{option.name}", default=None, help=option.help, **attributes)
+
+
+def _typed(config: pytest.Config, name: str) -> bool:
+    return config.getoption(f"circuit_{name}") is not None
+
+
+def _origin(config: pytest.Config, name: str) -> str:
+    return _flag(name) if _typed(config, name) else f"circuit_{name} in pytest's configuration"
+
+
+def _folder(config: pytest.Config, name: str) -> Path:
+    """What a relative path starts from."""
+    return (
+        config.invocation_params.dir if _typed(config, name) or not config.inipath else config.inipath.parent
+    )
+
+
+def _value(config: pytest.Config, option: _Option) -> Any:
+    key = f"circuit_{option.name}"
+    if _typed(config, option.name):
+        return config.getoption(key)
+    try:
+        value = config.getini(key)
+    except (TypeError, ValueError) as error:
+        raise pytest.UsageError(f"{_origin(config, option.name)}: {error}") from None
+    return None if value in ("", []) else value
+
+
+def _check(name: str, value: Any) -> None:
+    if value is None:
+        return
+    # An unset shell variable must not turn a flag off in silence.
+    if any(isinstance(v, str) and not v.strip(", ") for v in (value if isinstance(value, list) else [value])):
+        raise ClaimError("the value is empty. Give one, or leave the option out.")
+    if name in ("ablation", "controls", "seed", "engine"):
+        Method(**{name: value})
+    elif name == "dtype":
+        check_choice(name, value, DTYPES)
+    elif name == "prompts":
+        whole_number("the number of prompts", value, 1, 1_000_000)
+    elif name == "memory":
+        parse_size(value)
+    elif name == "device" and not _DEVICE.fullmatch(value):
+        raise ClaimError(f"{value!r} is not a device. Write one like cpu, cuda or cuda:1.")

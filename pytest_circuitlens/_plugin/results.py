@@ -1,0 +1,188 @@
+"""The results of the whole run: gathered from the tests' reports, saved, and shown."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from itertools import combinations
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from .._errors import ClaimError
+from .machine import to_worker
+from .options import SETTINGS, Settings, rerun_command
+
+if TYPE_CHECKING:
+    from .._report.record import Entry, Record
+
+
+def check_files(settings: Settings) -> Record | None:
+    """Refuse bad paths before any model runs, and give the baseline."""
+    files = {"json": settings.json, "html": settings.html, "baseline": settings.baseline}
+    if not (any(files.values()) or settings.cache):
+        return None
+    from .._report.outputs import check_writable, same_file
+    from .._report.record import read_record
+    from .._report.terminal import printable
+
+    for one, other in combinations(files, 2):
+        if "html" in (one, other) and same_file(files[one], files[other]):
+            raise pytest.UsageError(
+                f"--circuit-{one} and --circuit-{other} name one file. Give each its own."
+            )
+    try:
+        for name in ("json", "html", "cache"):
+            if path := getattr(settings, name):
+                check_writable(path, folder=name == "cache")
+        name = "baseline"
+        return read_record(settings.baseline) if settings.baseline else None
+    except ClaimError as error:
+        raise pytest.UsageError(f"--circuit-{name}: {printable(error)}") from None
+
+
+class Results:
+    """Lives in the controller, so a run with xdist is reported as a serial one is."""
+
+    def __init__(self, config: pytest.Config, baseline: Record | None) -> None:
+        self._config = config
+        self._settings = config.stash[SETTINGS]
+        self._baseline = baseline
+        self._entries: list[tuple[int, Entry]] = []
+        self._unavailable: set[str] = set()
+        self._cut_short = False
+        self._record: Record | None = None
+        self._saved: list[str] = []
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        # A remote worker does not have the file.
+        to_worker(node)["baseline"] = json.dumps(self._baseline)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._cut_short |= report.failed
+
+    def pytest_keyboard_interrupt(self) -> None:
+        self._cut_short = True
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_handlecrashitem(self) -> None:
+        self._cut_short = True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        sent = getattr(report, "circuitlens", None)
+        if not sent or str(report.outcome) == "rerun":
+            return
+        # pytest keeps every report, and an edge circuit's entries are large.
+        for entry in json.loads(sent.pop("entries", "[]")):
+            if self._entries and entry["claim"] == self._entries[-1][1]["claim"]:
+                entry["claim"] = self._entries[-1][1]["claim"]
+            self._entries.append((sent["place"], entry))
+        if sent["unavailable"] in self._unavailable:
+            path, line, _ = report.location
+            report.outcome = "skipped"
+            report.longrepr = (path, (line or 0) + 1, "its model is unavailable: see the error")
+        elif sent["unavailable"]:
+            self._unavailable.add(sent["unavailable"])
+
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, Any] | None:
+        sent = getattr(report, "circuitlens", None)
+        if not sent or report.when != "call" or not report.passed or hasattr(report, "wasxfail"):
+            return None
+        if type(report) is not pytest.TestReport:  # a subtest
+            return None
+        if sent["reported"]:
+            return "reported", "r", ("REPORTED", {"cyan": True})
+        if sent["flags"]:
+            return "passed", ".", (f"PASSED ({', '.join(sent['flags'])})", {"yellow": True})
+        return None
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        settings, option = self._settings, self._config.option
+        wanted = self._entries or settings.json or settings.html or settings.baseline
+        if not wanted or any(getattr(option, name, False) for name in _NO_TESTS_RUN):
+            return
+        from .._report.baseline import Baseline
+        from .._report.record import make_record
+
+        entries = [entry for _, entry in sorted(self._entries, key=lambda placed: placed[0])]
+        stopped = self._cut_short or session.shouldstop or session.shouldfail
+        finished = not stopped and session.exitstatus in _ORDINARY_ENDS
+        problems = list(self._problems(entries)) if finished else []
+        if problems and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        record = make_record(
+            entries,
+            command=rerun_command(self._config),
+            finished=finished,
+            exit_status=int(session.exitstatus),
+            problems=problems,
+        )
+        unmatched: list[str] = []
+        if self._baseline:
+            baseline = Baseline(self._baseline)
+            record["baseline"], unmatched = baseline.overview(entries), baseline.unmatched(entries)
+        self._record = record
+        try:
+            self._saved.extend(self._save(record, covers_baseline=not unmatched))
+        except ClaimError as error:
+            record["problems"].append(str(error))
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._record is None:
+            return
+        from .._report.terminal import printable, summary
+
+        record = self._record
+        # The reason why a model is unavailable has been shown once, as the error.
+        shown = [
+            entry | {"reason": "the model is unavailable"} if self._lacked_model(entry) else entry
+            for entry in record["results"]
+        ]
+        text = "\n\n".join(
+            filter(None, [summary(record | {"results": shown}), "\n".join(map(printable, self._saved))])
+        )
+        if text:
+            terminalreporter.section("circuit claims")
+            for line in text.split("\n"):
+                terminalreporter.write_line(line)
+
+    def _lacked_model(self, entry: Entry) -> bool:
+        return entry["verdict"] == "error" and any(
+            why.startswith(entry["reason"]) for why in self._unavailable
+        )
+
+    def _problems(self, entries: list[Entry]) -> Iterator[str]:
+        """Ways to fail that belong to no one test."""
+        verdicts = {entry["verdict"] for entry in entries}
+        if verdicts == {"skipped"}:
+            yield "Every claim was skipped, so nothing was judged and the run fails."
+        elif self._baseline and "error" not in verdicts and not any("compared_with" in e for e in entries):
+            yield (
+                "The baseline matches no test of this run, so nothing was compared and the run fails. "
+                "Give the results of these claims, or make a new baseline with --circuit-json."
+            )
+
+    def _save(self, record: Record, *, covers_baseline: bool) -> Iterator[str]:
+        from .._files import write_atomically
+        from .._report.outputs import is_whole, same_file, save_results
+        from .._report.record import succeeded
+
+        settings = self._settings
+        if settings.json:
+            replaces_baseline = same_file(settings.json, settings.baseline)
+            fit = is_whole(record) and (not replaces_baseline or (succeeded(record) and covers_baseline))
+            yield save_results(record, settings.json, keep_earlier=not fit)
+        if settings.html and settings.html.exists() and not is_whole(record):
+            yield f"Kept the earlier {settings.html.name}, since this run stopped early or judged nothing"
+        elif settings.html:
+            from .._report.page import render_page
+
+            write_atomically(settings.html, render_page(record))
+            yield f"The report is in {settings.html}"
+
+
+_NO_TESTS_RUN = ("collectonly", "setuponly", "showfixtures", "show_fixtures_per_test", "cacheshow")
+_ORDINARY_ENDS = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)

@@ -1,0 +1,190 @@
+"""One test while it runs: it builds the claim on demand, and gathers what the helpers judged."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import pytest
+
+from .._engine.workspace import current_workspace
+from .._errors import ClaimError, suggestion
+from . import sources
+from .options import SETTINGS
+
+if TYPE_CHECKING:
+    from .._claim import Claim
+    from .._report.record import Entry
+
+RUNNING_TEST: ContextVar[RunningTest | None] = ContextVar("running_test", default=None)
+_LAST_CLAIM = pytest.StashKey[dict[str, Any]]()
+_CLAIM_MODULE = "pytest_circuitlens._claim"  # a project that has no claims never imports it
+
+
+def is_claim(value: object) -> TypeGuard[Claim]:
+    module = sys.modules.get(_CLAIM_MODULE)
+    return module is not None and isinstance(value, module.Claim)
+
+
+class RunningTest:
+    """Made for every test of every project, so it does nothing until it is asked."""
+
+    def __init__(self, item: pytest.Item) -> None:
+        self.item = item
+        self.settings = item.config.stash[SETTINGS]
+        self.claim_in_use: Claim | None = None
+        self.judged: list[tuple[Claim, Entry]] = []  # not yet reported
+        self.keys: list[str] = []  # already reported
+        self._claim: Claim | None = None
+        self._own_claim: Claim | None = None
+        self._lender: Any = None
+
+    @cached_property
+    def is_claim_test(self) -> bool:
+        return sources.is_claim_test(self.item)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(RUNNING_TEST.reset, RUNNING_TEST.set(self))
+            if self.is_claim_test or _CLAIM_MODULE in sys.modules:
+                from .._running import RUNNING_CLAIM
+
+                stack.callback(RUNNING_CLAIM.reset, RUNNING_CLAIM.set(self.claim))
+            yield
+
+    def _has_own_claim(self) -> bool:
+        """Whether the test gets a whole Claim from a `claim` fixture of the user's own."""
+        wanted = sources.takes(self.item, "claim") or self.item.get_closest_marker("claim")
+        return bool(wanted) and sources.is_users(self.item, "claim") and is_claim(self._fixture("claim"))
+
+    def claim(self) -> Claim:
+        """The claim that helpers judge."""
+        if self._own_claim is None and self._has_own_claim():
+            if len(self.settings.models) > 1 and sources.MODEL not in sources.parameters(self.item):
+                raise ClaimError(
+                    "This test's claim comes from a `claim` fixture of your own, which hides it from "
+                    "several --model values. Mark the test with @pytest.mark.claim(model=...), or give one."
+                )
+            own = self._fixture("claim")
+            self._own_claim = self.claim_in_use = own if own is self._claim else self._with_flags(own)
+        return self._own_claim or self.claim_from_parts()
+
+    def claim_from_parts(self) -> Claim:
+        if self._claim is None:
+            self._claim = self.claim_in_use = self._build()
+        return self._claim
+
+    def part(self, name: str) -> Any:
+        """The model, task or circuit as it was given, by the marker or by the user's fixture."""
+        arguments = self._arguments
+        if sources.is_users(self.item, name):
+            if name in arguments:
+                raise ClaimError(
+                    f"The {name} is given twice: by the claim marker, and by a fixture or parameter named "
+                    f"`{name}`. Remove {name}= from the marker, or rename the fixture."
+                )
+            return self._fixture(name)
+        if name in arguments:
+            return arguments[name]
+        if name == "model" and (chosen := sources.chosen_model(self.item)):
+            return chosen
+        raise ClaimError(
+            f"The claim has no {name}. Give one with @pytest.mark.claim({name}=...)"
+            + (", with --model," if name == "model" else "")
+            + f" or with a fixture named `{name}`."
+        )
+
+    def loaded_model(self) -> Any:
+        if not any(sources.is_users(self.item, name) for name in ("task", "circuit")):
+            _ = self.claim_from_parts().prompts  # bad input is refused before the weights load
+            return self.claim_from_parts().model
+        # The user's task or circuit may be made from the model, so the claim cannot be built yet.
+        self._lender = current_workspace().models.get(self._model_to_run(self.part("model")))
+        return self._lender.lend()
+
+    @cached_property
+    def _arguments(self) -> dict[str, Any]:
+        from .._claim import Claim
+
+        if any(len(marker.args) > len(sources.PARTS) for marker in self.item.iter_markers("claim")):
+            raise ClaimError("After model, task and circuit, the claim marker takes arguments by name only.")
+        arguments, known = sources.marker_arguments(self.item), inspect.signature(Claim).parameters
+        for name in arguments.keys() - known.keys():
+            raise ClaimError(f"The claim marker has no argument {name!r}. {suggestion(name, known)}")
+        return arguments
+
+    def _fixture(self, name: str) -> Any:
+        if parametrised := sources.unplanned_parameter(self.item, name):
+            raise ClaimError(
+                f"The fixture `{parametrised}` is parametrised, so the test must take `claim` for pytest to "
+                f"run it once a value. Write def {self.item.name.partition('[')[0]}(claim)."
+            )
+        return sources.fixture_value(self.item, name)
+
+    def _build(self) -> Claim:
+        from .._claim import Claim
+
+        if not self.is_claim_test:
+            raise ClaimError(
+                "There is no claim to judge. Mark the test with @pytest.mark.claim(model=..., task=..., "
+                "circuit=...), let it take the `claim` fixture, or pass claim=Claim(...)."
+            )
+        arguments = self._arguments | {name: self.part(name) for name in ("task", "circuit", "model")}
+        inputs = arguments | {"--model": sources.chosen_model(self.item)}
+        last = self._last_claim()
+        # A fixture can hand out the same list twice with other contents; a marker's is written once.
+        reusable = not (
+            sources.is_users(self.item, "circuit") and isinstance(inputs["circuit"], list | dict | set)
+        )
+        before = last.get("inputs", {})
+        if not reusable or before.keys() != inputs.keys() or any(before[n] is not inputs[n] for n in inputs):
+            last.update(inputs=inputs, claim=self._with_flags(Claim(**arguments)))
+        return last["claim"]
+
+    def _last_claim(self) -> dict[str, Any]:
+        """Neighbouring tests share a claim and so its measurements. It goes with their file."""
+        file = sources.file_of(self.item)
+        if _LAST_CLAIM not in file.stash:
+            file.stash[_LAST_CLAIM] = {}
+            file.addfinalizer(partial(file.stash.__delitem__, _LAST_CLAIM))
+        return file.stash[_LAST_CLAIM]
+
+    def _with_flags(self, claim: Claim) -> Claim:
+        settings = self.settings
+        if settings.tasks and claim.task.name not in settings.tasks:
+            pytest.skip(f"its task, {claim.task.name!r}, is not among --circuit-tasks")
+        if (model := self._model_to_run(claim._given_model)) is not claim._given_model:
+            claim = claim._on(model)
+        if settings.overrides or settings.prompts:
+            claim = claim.replace(**settings.overrides)
+            claim._prompt_count = settings.prompts
+            claim._overrides = (*settings.overrides, *(["prompts"] if settings.prompts else []))
+        return claim
+
+    def _model_to_run(self, stated: Any) -> Any:
+        """The stated model or the one that --model gives. Skips the test if that is another network."""
+        from .._report.terminal import printable
+
+        chosen, name = sources.chosen_model(self.item), _name(stated)
+        if chosen is None or chosen == name:
+            return stated
+        models = current_workspace().models
+        if models.blueprint(chosen) != models.blueprint(stated):
+            pytest.skip(
+                printable(
+                    f"stated for {name or 'a model in memory'}, and {chosen} has another architecture or "
+                    "shape, in which the circuit's names mean nothing"
+                )
+            )
+        return chosen
+
+
+def _name(model: Any) -> str | None:
+    return os.fspath(model) if isinstance(model, str | os.PathLike) else None

@@ -1,0 +1,128 @@
+"""Where a test's claim comes from: its markers, its parameters and the user's own fixtures.
+
+pytest has no public way to ask which fixture a name stands for, so the private calls are all in this file.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pytest
+
+from .options import SETTINGS
+
+PARTS = ("model", "task", "circuit")
+MODEL = "_circuitlens_model"  # the parameter that holds one of several --model values
+CHECK = "_circuitlens_check"  # the parameter that holds a protocol's Check
+TAKEN = pytest.StashKey[Mapping[str, Sequence[Any]]]()  # other plugins' fixtures that have our names
+
+Node = pytest.Item | pytest.Collector
+
+
+def marker_arguments(node: Node) -> dict[str, Any]:
+    """Claim's arguments from the node's markers. The nearest marker wins, argument by argument."""
+    arguments: dict[str, Any] = {}
+    for marker in node.iter_markers("claim"):
+        arguments = {**dict(zip(PARTS, marker.args, strict=False)), **marker.kwargs, **arguments}
+    return {name: value for name, value in arguments.items() if value is not None or name not in PARTS}
+
+
+def file_of(item: pytest.Item) -> Node:
+    return next((node for node in item.listchain() if isinstance(node, pytest.File)), item)
+
+
+def parameters(item: pytest.Item) -> Mapping[str, Any]:
+    return getattr(getattr(item, "callspec", item), "params", {})
+
+
+def chosen_model(item: pytest.Item) -> str | None:
+    """The --model value that this test runs on."""
+    return parameters(item).get(MODEL) or next(iter(item.config.stash[SETTINGS].models), None)
+
+
+def takes(node: Node, name: str) -> bool:
+    return name in getattr(getattr(node, "_fixtureinfo", None), "names_closure", ())
+
+
+def is_claim_test(node: Node) -> bool:
+    """Other projects have markers and fixtures named `claim` too, so the name alone does not decide."""
+    if not node.get_closest_marker("claim"):
+        return takes(node, "claim") and _is_ours(definitions(node, "claim"))
+    arguments = marker_arguments(node)
+    return (
+        CHECK in _parametrised(node)
+        or bool({"model", "circuit"} & arguments.keys())
+        or is_users(node, "circuit")
+        or (takes(node, "claim") and _is_ours(definitions(node, "claim")))
+    )
+
+
+def is_users(node: Node, name: str) -> bool:
+    """Whether a fixture or parameter of the user's own gives this part of the claim."""
+    if not hasattr(node, "_fixtureinfo"):
+        return False  # a claim file's test, which uses no fixtures
+    if name in _parametrised(node) or (isinstance(node, pytest.Item) and name in parameters(node)):
+        return True
+    found = definitions(node, name)
+    return bool(found) and not _is_ours(found) and not gives_way(node, name)
+
+
+def gives_way(node: Node, name: str) -> bool:
+    """Whether this name is another plugin's fixture, although the claim's marker gives its value."""
+    found, arguments = definitions(node, name), marker_arguments(node)
+    given = name in arguments if name in PARTS else bool(arguments) or CHECK in _parametrised(node)
+    return given and bool(found) and found[-1] in node.config.stash[TAKEN].get(name, ())
+
+
+def unplanned_parameter(item: pytest.Item, name: str) -> str | None:
+    """A parametrised fixture that `name` needs, but of which pytest gave this test no value."""
+    needed = _closure(item, [name]).items()
+    return next((n for n, found in needed if found[-1].params and n not in parameters(item)), None)
+
+
+def definitions(node: Node, name: str) -> Sequence[Any]:
+    """The fixtures of this name that the node can see, the nearest last."""
+    return node.session._fixturemanager.getfixturedefs(name, node) or ()
+
+
+def fixture_value(item: pytest.Item, name: str) -> Any:
+    return item._request.getfixturevalue(name)  # type: ignore[attr-defined]
+
+
+def plan_fixtures(metafunc: pytest.Metafunc, names: Iterable[str]) -> None:
+    """Have pytest parametrise the test as if it took these fixtures."""
+    names = list(names)
+    needed = _closure(metafunc.definition, names)
+    metafunc.fixturenames += [n for n in dict.fromkeys([*names, *needed]) if n not in metafunc.fixturenames]
+    for name, found in needed.items():
+        metafunc._arg2fixturedefs.setdefault(name, found)
+
+
+def substitute(metafunc: pytest.Metafunc, name: str, stand_in: str) -> None:
+    """Give this one test the fixture `stand_in` where it asks for `name`."""
+    metafunc._arg2fixturedefs[name] = definitions(metafunc.definition, stand_in)
+
+
+def _is_ours(found: Sequence[Any]) -> bool:
+    return bool(found) and found[-1].func.__module__ == f"{__package__}.fixtures"
+
+
+def _parametrised(node: Node) -> set[str]:
+    """The names that parametrize markers give values to."""
+    names: set[str] = set()
+    for marker in node.iter_markers("parametrize"):
+        given = marker.args[0] if marker.args else marker.kwargs.get("argnames", ())
+        names.update(map(str.strip, given.split(",")) if isinstance(given, str) else given)
+    return names
+
+
+def _closure(node: Node, names: Iterable[str]) -> dict[str, Sequence[Any]]:
+    needed: dict[str, Sequence[Any]] = {}
+    waiting, given = list(names), _parametrised(node)
+    while waiting:
+        name = waiting.pop(0)
+        if name not in needed and name not in given and (found := definitions(node, name)):
+            needed[name] = found
+            waiting += found[-1].argnames
+    return needed
