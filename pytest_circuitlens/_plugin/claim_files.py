@@ -28,8 +28,9 @@ class ClaimFile(pytest.File):
         self.add_marker(pytest.mark.claim(**content.arguments))
         for check in content.checks:
             yield from self._tests(check.name, partial(assert_check, check), {CHECK: check}, marks_of(check))
-        if content.counterexample:
-            yield from self._tests("no_counterexample", assert_no_counterexample, {}, [])
+        if search := content.counterexample:
+            run = partial(assert_no_counterexample, **search.options)
+            yield from self._tests("counterexample", run, {}, marks_of(search))
 
     def _tests(
         self,

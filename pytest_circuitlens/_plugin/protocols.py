@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -14,6 +14,9 @@ from .._report.terminal import printable
 from .._spec.protocol import Check, plan
 from .._spec.threshold import Threshold
 from .sources import CHECK
+
+if TYPE_CHECKING:
+    from .._claim_file.reading import Search
 
 
 def protocol(
@@ -44,7 +47,7 @@ def protocol(
     return test
 
 
-def marks_of(check: Check) -> list[pytest.MarkDecorator]:
+def marks_of(check: Check | Search) -> list[pytest.MarkDecorator]:
     if check.skip:
         return [pytest.mark.skip(reason=printable(check.skip))]
     if check.known_failure:

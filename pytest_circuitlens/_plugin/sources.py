@@ -48,13 +48,13 @@ def takes(node: Node, name: str) -> bool:
 def is_claim_test(node: Node) -> bool:
     """Other projects have markers and fixtures named `claim` too, so the name alone does not decide."""
     if not node.get_closest_marker("claim"):
-        return takes(node, "claim") and _is_ours(definitions(node, "claim"))
+        return _takes_our_claim(node)
     arguments = marker_arguments(node)
     return (
         CHECK in _parametrised(node)
         or bool({"model", "circuit"} & arguments.keys())
         or is_users(node, "circuit")
-        or (takes(node, "claim") and _is_ours(definitions(node, "claim")))
+        or _takes_our_claim(node)
     )
 
 
@@ -102,6 +102,15 @@ def plan_fixtures(metafunc: pytest.Metafunc, names: Iterable[str]) -> None:
 def substitute(metafunc: pytest.Metafunc, name: str, stand_in: str) -> None:
     """Give this one test the fixture `stand_in` where it asks for `name`."""
     metafunc._arg2fixturedefs[name] = definitions(metafunc.definition, stand_in)
+
+
+def _takes_our_claim(node: Node) -> bool:
+    if not takes(node, "claim") or "claim" in _parametrised(node):
+        return False
+    if isinstance(node, pytest.Item) and "claim" in parameters(node):
+        return False
+    # A user's `claim` fixture may ask for the one that it overrides.
+    return _is_ours([found for found in definitions(node, "claim") if "claim" not in found.argnames])
 
 
 def _is_ours(found: Sequence[Any]) -> bool:
