@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ from .metric_charts import MAX_BARS, bars
 from .record import Entry
 
 MAX_EDGES = 60  # in the graph; more cannot be followed by eye
-MAX_IN_ROW = 11
+MAX_IN_ROW = 9
 MAX_NUMBERED = 17  # columns or rows of a grid whose cells have room for a number
 _PORTS = {"q": (ORANGE, (0, (4, 1.5))), "k": (GREEN, (0, (1, 1.3))), "v": (BLUE, "-"), "": (GREY, "-")}
 
@@ -77,9 +79,9 @@ def _damage_map(axes: Axes, entry: Entry) -> None:
     if len(of_heads) < layers * heads:
         handles.append(Patch(fc=PALE, label="not measured"))
         axes.set_facecolor(PALE)
-    ticks = list(range(0, heads, -(-heads // MAX_NUMBERED)))
+    ticks = list(range(0, heads, math.ceil(heads / 12)))
     axes.set_xticks(ticks + [mlp_column] * has_mlps, [*map(str, ticks), *["MLP"] * has_mlps])
-    axes.set_yticks(range(0, layers, -(-layers // MAX_NUMBERED)))
+    axes.set_yticks(range(0, layers, math.ceil(layers / MAX_NUMBERED)))
     right = mlp_column + 0.55 if has_mlps else heads - 0.45
     axes.set(xlim=(-0.55, right), ylim=(layers - 0.45, -0.55), xlabel="head", ylabel="layer")
     _frameless(axes)
@@ -101,35 +103,39 @@ def _largest_damage(axes: Axes, entry: Entry) -> None:
     )
 
 
-def _drawn_edges(edges: Sequence[Edge]) -> list[Edge]:
-    """The first edges, for as long as they fit."""
-    rows: dict[float, set[Node]] = defaultdict(set)
-    for count, edge in enumerate(edges[:MAX_EDGES]):
-        for node in (edge.sender, edge.receiver):
-            rows[node.depth].add(node)
-            if len(rows[node.depth]) > MAX_IN_ROW:
-                return list(edges[:count])
-    return list(edges[:MAX_EDGES])
-
-
 def _rows(edges: Iterable[Edge]) -> list[list[Node]]:
-    """The nodes at each depth, from the embedding up."""
-    nodes = sorted({node for edge in edges for node in (edge.sender, edge.receiver)})
-    return [[node for node in nodes if node.depth == depth] for depth in sorted({n.depth for n in nodes})]
+    """The nodes by depth, from the embedding up. A crowded layer takes several rows."""
+    nodes = sorted(
+        {node for edge in edges for node in (edge.sender, edge.receiver)},
+        key=lambda node: (node.depth, node.head),
+    )
+    rows = []
+    for _, same_depth in groupby(nodes, lambda node: node.depth):
+        layer = list(same_depth)
+        count = math.ceil(len(layer) / MAX_IN_ROW)
+        rows += [layer[start::count] for start in range(count)]
+    return rows
+
+
+def _heights(edges: Sequence[Edge]) -> np.ndarray:
+    """Of each row, in inches. Rows with many edges lie further apart, so that the edges can fan out."""
+    ends = Counter(node for edge in edges for node in (edge.sender, edge.receiver))
+    load = np.array([sum(ends[node] for node in row) for row in _rows(edges)])
+    return np.cumsum([0, *(0.22 + 0.012 * (load[1:] + load[:-1]))])
 
 
 def _places(edges: Sequence[Edge]) -> dict[Node, np.ndarray]:
     """Nodes near their neighbours, then nudged off the edges that only pass them."""
     rows = _rows(edges)
     nodes = [node for row in rows for node in row]
-    y = np.array([level for level, row in enumerate(rows) for _ in row], dtype=float)
+    y = np.repeat(_heights(edges), [len(row) for row in rows])
     x = np.array([(i + 1) / (len(row) + 1) for row in rows for i in range(len(row))])
     pairs = np.array(sorted({(nodes.index(e.sender), nodes.index(e.receiver)) for e in edges}))
-    slots = np.linspace(0, 1, 4 * MAX_IN_ROW - 3)
+    slots = np.linspace(0, 1, 41)
     for moved in list(range(len(nodes))) * 5:
-        trials = np.tile(x, (len(slots), 1))
-        trials[:, moved] = slots
-        x[moved] = slots[np.argmin(_clutter(trials, y, pairs))]
+        trials = np.tile(x, (len(slots) + 1, 1))  # the first leaves the node where it is
+        trials[1:, moved] = slots
+        x = trials[np.argmin(_clutter(trials, y, pairs))]
     return {node: np.array([x[i], y[i]]) for i, node in enumerate(nodes)}
 
 
@@ -141,21 +147,23 @@ def _clutter(x: np.ndarray, y: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     run = x[:, end] - x[:, start]
     miss = x[:, start[pair]] + run[:, pair] * along[pair, passed] - x[:, passed]
     left, right = np.nonzero(np.triu(y == y[:, None], 1))
-    hidden = np.clip(1 - abs(miss) / 0.08, 0, None).sum(1)
+    reach = 0.07 + 0.09 * abs(run / (y[end] - y[start]))[:, pair]  # a flat edge grazes a node from afar
+    hidden = np.clip(1 - abs(miss) / reach, 0, None).sum(1)
     overlaps = (abs(x[:, left] - x[:, right]) < 0.099).sum(1)
     return 1000 * overlaps + hidden + 1.2 * (run**2).sum(1) + 0.6 * ((x - 0.5) ** 2).sum(1)
 
 
 def _graph(axes: Axes, entry: Entry) -> None:
     circuit = _circuit(entry)
-    edges = _drawn_edges(circuit)
+    edges = circuit[:MAX_EDGES]
     places, ports = _places(edges), Counter((edge.sender, edge.receiver) for edge in edges)
     lines = []
     for edge in edges:
         start, end = places[edge.sender], places[edge.receiver]
-        # Edges between the same two nodes bow apart.
-        bow = {"q": -0.035, "k": 0.035}.get(edge.port, 0) * (ports[edge.sender, edge.receiver] > 1)
-        bend = (start + end) / 2 + bow * np.array([1, 8 * (start[0] - end[0])])
+        # Edges between the same two nodes bow apart, by this many inches.
+        bow = {"q": -0.16, "k": 0.16}.get(edge.port, 0) * (ports[edge.sender, edge.receiver] > 1)
+        across, up = (end - start) * (WIDTH, 1)
+        bend = (start + end) / 2 + bow * np.array([up / WIDTH, -across]) / np.hypot(across, up)
         lines.append(Path([start, bend, end], [Path.MOVETO, Path.CURVE3, Path.CURVE3]))
     colours, dashes = zip(*(_PORTS[edge.port] for edge in edges), strict=True)
     axes.add_collection(PathCollection(lines, fc="none", ec=colours, linestyles=list(dashes), lw=1.1))
@@ -164,7 +172,7 @@ def _graph(axes: Axes, entry: Entry) -> None:
         box = {"boxstyle": "round,pad=0.25" if head else "square,pad=0.25", "ec": INK, "lw": 0.7}
         box["fc"] = "white" if head else "#e3e7ec"
         axes.text(x, y, str(node), ha="center", va="center", size=8, bbox=box)
-    axes.set(xlim=(-0.06, 1.06), ylim=(-0.6, len(_rows(edges)) - 0.4))
+    axes.set(xlim=(-0.06, 1.06), ylim=(-0.2, _heights(edges)[-1] + 0.2))
     axes.set_axis_off()
     if len(edges) < len(circuit):
         axes.set_title(f"the first {len(edges)} of {len(circuit):,} edges", loc="right", size=9, weight=400)
@@ -175,7 +183,7 @@ def _graph(axes: Axes, entry: Entry) -> None:
 
 
 def _graph_size(entry: Entry) -> tuple[float, float]:
-    return WIDTH, max(HEIGHT, 0.8 + 0.36 * len(_rows(_drawn_edges(_circuit(entry)))))
+    return WIDTH, max(HEIGHT, 1 + _heights(_circuit(entry)[:MAX_EDGES])[-1])
 
 
 def _edges_by_layer(axes: Axes, entry: Entry) -> None:
@@ -189,7 +197,7 @@ def _edges_by_layer(axes: Axes, entry: Entry) -> None:
     squares = _squares(counts, 0.47, cmap=colours, norm=Normalize(0, most), linewidth=0)
     squares.set_array(list(counts.values()))
     axes.add_collection(squares)
-    step = -(-layers // MAX_NUMBERED)
+    step = math.ceil(layers / MAX_NUMBERED)
     if step == 1:
         for cell, count in counts.items():
             colour = "white" if count > 0.6 * most else INK
@@ -209,9 +217,9 @@ def _frameless(axes: Axes) -> None:
     axes.tick_params(length=0)
 
 
-def of_circuit(claim: Mapping[str, Any] | None) -> list[Chart]:
+def of_circuit(claim: Mapping[str, Any]) -> list[Chart]:
     """The plots that need no measurement: an edge circuit's graph, and a count of what that leaves out."""
-    if not claim or claim["kind"] != "edges" or not claim["size"]:
+    if claim["kind"] != "edges" or not claim["size"]:
         return []
     return [GRAPH, EDGES_BY_LAYER] if claim["size"] > MAX_EDGES else [GRAPH]
 

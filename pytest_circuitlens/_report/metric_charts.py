@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from .chart import BLUE, FILL, GREY, INK, ORANGE, PALE, WIDTH, Chart, floats, legend, short
 from .record import Entry
-from .terminal import estimate
+from .terminal import estimate, number
 
 MAX_CONTROL_CURVES = 30
 MAX_VECTOR_POINTS = 600  # more points become one picture, which keeps the file small
@@ -73,7 +73,7 @@ def _calibration(axes: Axes, entry: Entry) -> None:
     axes.vlines(places, only, full, color=PALE, linewidth=3)
     axes.plot(places, only, "o-", color=BLUE, label="only the circuit")
     axes.plot(places, full, "s--", color=INK, markerfacecolor="white", linewidth=1, label="full model")
-    axes.set_xticks(places, [f"n = {short(group['count'], 8)}" for group in bins])
+    axes.set_xticks(places, [f"n = {number(group['count'])}" for group in bins])
     axes.set(ylim=(-0.03, 1.03), xlabel="prompts, from the circuit's least sure to its surest")
     axes.set_ylabel("mean probability of the answer")
     legend(axes)
@@ -149,7 +149,7 @@ def _quantities(axes: Axes, entry: Entry) -> None:
     if bounds := [
         (t["bound"], names.index(t["quantity"])) for t in entry["thresholds"] if t["quantity"] in names
     ]:
-        axes.plot(*zip(*bounds, strict=True), "|", color=ORANGE, markersize=20, mew=2, label="threshold")
+        axes.plot(*zip(*bounds, strict=True), "|", color=ORANGE, markersize=14, mew=2, label="threshold")
     axes.axvline(0, color=PALE, linewidth=0.7, zorder=0)
     axes.set_yticks(rows, [f"{short(name, 28)}\n{estimate(q)}" for name, q in quantities.items()])
     axes.set_ylim(len(rows) - 0.5, -0.5)
