@@ -56,7 +56,8 @@ def _table_rows(text: str, path: object, field_of: FieldOf) -> Rows:
     for name in {name for name in names if names.count(name) > 1}:
         raise ClaimError(f"{path}, line {skipped}: two columns are called {name!r}. Rename one.")
     fields = {name: field_of(name) for name in names}
-    lines = itertools.islice(io.StringIO(text), skipped, None)
+    table = _unpadded(text.split("\n", skipped - 1)[-1], delimiter, [fields.get(name) for name in header])
+    lines = itertools.islice(io.StringIO(table), 1, None)
     # Tab-separated files are often written with no quoting, so that a quotation mark is part of the prompt.
     quoting = csv.QUOTE_NONE if delimiter == "\t" and not _is_quoted_well(text) else csv.QUOTE_MINIMAL
     reader = csv.reader(lines, delimiter=delimiter, strict=True, quoting=quoting)
@@ -94,6 +95,21 @@ def _find_header(text: str, path: object, field_of: FieldOf) -> tuple[int, str, 
         f"{first_few([repr(name.strip()[:40]) for name in names], 8)}. Add a header, or name the column "
         "with columns={'clean': 'its name'}."
     )
+
+
+def _unpadded(table: str, delimiter: str, fields: list[str | None]) -> str:
+    """Without the space that some people type after every delimiter, which is not an answer's own space."""
+    mark = re.escape(delimiter)
+    if f"{delimiter} " not in table.partition("\n")[0]:
+        return table
+    quoted = r'"[^"]*"'
+    bare = re.sub(quoted, '"', table)
+    only_answers_follow = set(fields[1:]) <= {"answer", "wrong"}
+    if re.search(rf"{mark}[^ \n{mark}]", bare) or (
+        only_answers_follow and not re.search(rf'{mark} [ "]', bare)
+    ):
+        return table
+    return re.sub(rf"({quoted})|({mark}) ", r"\1\2", table)
 
 
 def _is_quoted_well(text: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -50,6 +51,14 @@ def refusal(source: str, faults: Sequence[str], total: int, *, droppable: bool =
 def spelling(name: object) -> str:
     """A column's name without the case and spacing that people vary."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
+
+
+def split_named(value: object) -> str:
+    """A split's name. A row that was meant to be held out must not slip in among the others."""
+    name = unicodedata.normalize("NFKC", str(value)).lower().strip(" \t.")
+    if name != "test" and re.fullmatch(r"test(s|ing|_?set)|h[eo]ld_?out", spelling(name)):
+        raise RowFault(f"its split is {value!r}, and only 'test' marks a held-out prompt. Write that.")
+    return name
 
 
 def checked_columns(columns: object) -> dict[str, str]:
@@ -171,8 +180,11 @@ def _fields(raw: Mapping[Any, Any], names: list[tuple[str, Any]]) -> dict[str, A
     for field, check in _CHECKS.items():
         if field in fields:
             check(field, fields[field])
-    if isinstance(fields.get("split"), str):
-        fields["split"] = fields["split"].strip().lower()
+    if "split" in fields:
+        fields["split"] = split_named(fields["split"])
+    for field in ("group", "label"):
+        if isinstance(fields.get(field), str):
+            fields[field] = unicodedata.normalize("NFC", fields[field])
     for name, index in fields.get("positions", {}).items():
         if index >= len(fields["clean"]):
             unit = "characters" if isinstance(fields["clean"], str) else "ids"
@@ -193,7 +205,8 @@ def _ids(name: str, value: Any) -> Any:
         return [_ids(name, item) for item in value]
     if _is_blank(value):
         return None
-    if match := re.fullmatch(r"\s*([0-9]{1,12})(?:[.,]0+)?\s*", str(value)):
+    # A spreadsheet may write 12 as 12.0, but 12,000 is not 12.
+    if match := re.fullmatch(r"\s*([0-9]{1,12})(?:[.,]00?)?\s*", str(value)):
         return int(match[1])
     raise RowFault(f"its {name} is {value!r:.40}, which is no token id. Give a whole number, digits only.")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._errors import ClaimError, suggestion
-from .rows import RowFault, field_names, plain
+from .rows import RowFault, field_names, plain, split_named
 
 MAX_TEMPLATES = 1_000
 MAX_WORDS = 100_000
@@ -28,7 +29,7 @@ class Template:
 
     @property
     def held_out(self) -> bool:
-        return str(self.fields.get("split")).strip().lower() == "test"
+        return self.fields.get("split") == "test"
 
     def draw(self, pick: Callable[[str, int], int]) -> dict[str, Any]:
         """A row. `pick(slot, count)` chooses one of the `count` words that no other slot has taken."""
@@ -44,10 +45,13 @@ class Template:
     def taken(self, slot: str, picks: Mapping[str, int]) -> list[int]:
         return [index for other, index in picks.items() if self.words[other] is self.words[slot]]
 
+    def chosen(self, picks: Mapping[str, int]) -> dict[str, Any]:
+        drawn = {slot: self.words[slot][index] for slot, index in picks.items()}
+        return drawn | {slot: drawn[source] for slot, source in self.repeats.items()}
+
     def fill(self, picks: Mapping[str, int]) -> dict[str, Any]:
         """The row with the word at each slot's index, and a position for each slot of `clean`."""
-        chosen = {slot: self.words[slot][index] for slot, index in picks.items()}
-        chosen |= {slot: chosen[source] for slot, source in self.repeats.items()}
+        chosen = self.chosen(picks)
         is_text = isinstance(self.fields["clean"], str)
         # In a text prompt the word 7 is the text "7", never the token with that id.
         row = {
@@ -91,10 +95,17 @@ def generate(
         side = [(i, template) for i, template in enumerate(templates, 1) if template.held_out == is_held_out]
         # The mean of a group of one prompt is that prompt, so a template is used twice or not at all.
         side = side[: max(1, count // 2)]
-        dealer = _Dealer(random.Random(f"{seed} {is_held_out}"))
-        for index in range(count if side else 0):
-            number, template = side[index % len(side)]
-            yield f"prompt {index + 1} (template {number})", dealer.new_row(template)
+        dealt = deal([template for _, template in side], f"{seed} {is_held_out}")
+        for index, (at, picks) in enumerate(itertools.islice(dealt, count if side else 0), 1):
+            number, template = side[at]
+            yield f"prompt {index} (template {number})", template.fill(picks)
+
+
+def deal(templates: Sequence[Template], seed: str) -> Iterator[tuple[int, dict[str, int]]]:
+    """Without end, each template's index in turn, with words that make a new prompt where they can."""
+    dealer = _Dealer(random.Random(seed))
+    for index, template in itertools.cycle(enumerate(templates)):
+        yield index, dealer.new_picks(template)
 
 
 class _Dealer:
@@ -106,18 +117,18 @@ class _Dealer:
         self._seen: set[str] = set()
         self._exhausted: set[Template] = set()
 
-    def new_row(self, template: Template) -> dict[str, Any]:
+    def new_picks(self, template: Template) -> dict[str, int]:
         for _ in range(1 if template in self._exhausted else _TRIES_FOR_A_NEW_PROMPT):
             picks: dict[str, int] = {}
             for slot, words in template.words.items():
                 picks[slot] = self._deal(slot, words, template.taken(slot, picks))
-            row = template.fill(picks)
-            if repr(row["clean"]) not in self._seen:
+            clean = repr(_filled(template.fields["clean"], template.chosen(picks), as_text=False))
+            if clean not in self._seen:
                 break
         else:
             self._exhausted.add(template)
-        self._seen.add(repr(row["clean"]))
-        return row
+        self._seen.add(clean)
+        return picks
 
     def _deal(self, slot: str, words: tuple[Any, ...], taken: list[int]) -> int:
         deck = self._decks.setdefault((slot, id(words)), [])
@@ -151,6 +162,8 @@ def _template(given: Any, name: str, shared: dict[str, Any], lists: dict[str, tu
     fields = {field: plain(given[key]) for field, key in field_names(list(given), {})}
     known = shared | _word_lists(fields.pop("words", {}), lists)
     fields.setdefault("group", name)
+    if fields.get("split") and not any(_slots(fields["split"])):
+        fields["split"] = split_named(fields["split"])
     if "clean" not in fields:
         raise RowFault("it has no 'clean'. Add the prompt, with its slots in braces.")
     words, repeats = {}, {}

@@ -100,7 +100,9 @@ def test_a_pickle_is_refused_whatever_its_name(tmp_path, name):
         Circuit.load(tmp_path / name)
 
 
-WORDS = st.sampled_from("edges nodes cfg score in_graph n_layers neurons 9.9 m0->logits".split())
+WORDS = st.sampled_from(
+    ["edges", "nodes", "cfg", "score", "in_graph", "n_layers", "neurons", "9.9", "m0->logits"]
+)
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | WORDS | st.text("9.m@->:", max_size=6),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=3),

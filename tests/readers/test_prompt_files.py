@@ -48,12 +48,17 @@ def test_every_format_in_every_encoding(tmp_path, name, encoding, newline):
         ("index.csv", "".join(f"{i or ''},{line}\n" for i, line in enumerate(CSV.splitlines()))),
         ("padded.csv", CSV.replace("\n", ",,\n") + ",,,,\n \n"),
         ("header_again.csv", CSV + "clean,answer,wrong\n"),
+        ("typed.csv", TSV.replace("\t", "; ")),
         ("lines.json", JSONL),
         ("array.jsonl", json.dumps(ROWS)),
     ],
 )
 def test_a_file_as_people_save_it(tmp_path, name, text):
     assert load(tmp_path, name, text) == ROWS
+
+
+def test_a_spaced_header_does_not_take_an_answers_own_space(tmp_path):
+    assert load(tmp_path, "a.csv", "clean, answer\nto, Tom\n") == [{"clean": "to", "answer": " Tom"}]
 
 
 def test_the_task_is_named_after_its_file(tmp_path):
@@ -96,6 +101,8 @@ def test_quotes_and_brackets_in_a_prompt_are_text(tmp_path, clean):
         ("a.csv", "clean,answer\n\nSo, then,b\n", "line 3 has 3 cells.*double quotes"),
         ("a.csv", 'clean,answer\n"a,b\nc,d\n', "line 2: the row cannot be read"),
         ("a.csv", 'Title\nclean,answer\n"a\nb",c\nd,\n', "line 5: it has no 'answer'"),
+        ("a.csv", 'clean,correct_idx\na,"12,000"\n', "'12,000', which is no token id"),
+        ("a.csv", "clean,answer,split\na,b,Held out\n", "only 'test' marks"),
         ("a.jsonl", JSONL + '{"clean": }', "line 3, column 11"),
         ("a.jsonl", '{"clean": "a", "clean": "b"}', "'clean' comes twice"),
         pytest.param("a.json", "[" * 100_000, "nest too deeply", id="nested"),
@@ -116,7 +123,18 @@ def test_what_is_no_small_regular_file_is_refused_unread(tmp_path):
 
 
 KEYS = st.sampled_from(
-    "clean corrupt answer wrong correct_idx group split positions word_idxs prompts".split()
+    [
+        "clean",
+        "corrupt",
+        "answer",
+        "wrong",
+        "correct_idx",
+        "group",
+        "split",
+        "positions",
+        "word_idxs",
+        "prompts",
+    ]
 )
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 9) | st.floats() | st.text(max_size=4),

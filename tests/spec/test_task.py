@@ -166,7 +166,7 @@ def test_bad_templates_are_refused(template, words, message):
 
 def test_building_tasks_and_circuits_imports_nothing_heavy():
     code = (
-        "import sys; from pytest_circuitlens import _claim_file, circuits, tasks; tasks.ioi(); circuits.ioi();"
-        "print({'torch', 'numpy', 'transformers'} & set(sys.modules))"
+        "import sys; from pytest_circuitlens import _claim_file, circuits, tasks; tasks.ioi();"
+        "circuits.ioi(); print({'torch', 'numpy', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
