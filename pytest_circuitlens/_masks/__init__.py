@@ -1,0 +1,1 @@
+"""Fitting neuron masks and probes to one block of a frozen model."""

@@ -1,0 +1,117 @@
+"""One block's addition to the residual stream at the last token, with a gate on each neuron.
+
+A gate on a matrix's output commutes with the product, so the matrices that read the stream are applied
+once. What remains for each step is the last token's attention, or the activation, and one projection.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._engine.network import Block, Network, Rotation
+from .._spec.components import Node
+from .stream import Stream, mlp_input, widened
+
+Gates = Mapping[str, Tensor]  # a matrix's name -> one gate for each of its output units
+_CHUNK = 500
+
+
+class GatedBlock(ABC):
+    def __init__(self, block: Block, names: tuple[str, ...]) -> None:
+        self.block = block
+        self.weights = {name: widened(block.matrices[name].weight) for name in names}  # [outputs, inputs]
+        self.biases = {
+            name: weight.new_zeros(len(weight))
+            if (bias := block.matrices[name].bias) is None
+            else widened(bias)
+            for name, weight in self.weights.items()
+        }
+
+    @abstractmethod
+    def __call__(self, gates: Gates, prompts: Tensor) -> Tensor:
+        """The block's output for the prompts with these indices: [prompts, d_model]."""
+
+    @torch.no_grad()
+    def outputs(self, gates: Gates, prompts: Tensor) -> Tensor:
+        """The same for any number of prompts, with no gradient."""
+        return torch.cat([self(gates, chunk) for chunk in prompts.split(_CHUNK)])
+
+    def _product(self, name: str, x: Tensor) -> Tensor:
+        return F.linear(widened(x), self.weights[name])
+
+    def _gated(self, name: str, gates: Gates, product: Tensor) -> Tensor:
+        return torch.addcmul(self.biases[name], product, gates[name])
+
+
+class GatedMLP(GatedBlock):
+    def __init__(self, network: Network, layer: int, stream: Stream) -> None:
+        block = network.blocks[layer]
+        super().__init__(block, (*block.mlp_inputs, "out"))
+        normed = block.mlp_norm(mlp_input(network, stream))
+        self._products = {name: self._product(name, normed) for name in block.mlp_inputs}
+
+    def __call__(self, gates: Gates, prompts: Tensor) -> Tensor:
+        pre = {
+            name: self._gated(name, gates, kept.index_select(0, prompts))
+            for name, kept in self._products.items()
+        }
+        activation = self.block.activation
+        hidden = activation(pre["gate"]) * pre["in"] if "gate" in pre else activation(pre["in"])
+        return self._gated("out", gates, self._product("out", hidden))
+
+
+class GatedAttention(GatedBlock):
+    def __init__(self, network: Network, layer: int, stream: Stream) -> None:
+        block = network.blocks[layer]
+        super().__init__(block, ("q", "k", "v", "o"))
+        normed = block.attention_norm(stream.x)
+        self._queries = self._product("q", normed[stream.last])  # [prompts, heads * d_head]
+        self._keys, self._values = (self._product(name, normed).view(-1, block.d_head) for name in "kv")
+        self._groups = len(self.weights["k"]) // block.d_head  # the key heads, which queries may share
+        self._cells = stream.cells
+        self._rotation = network.rotation(torch.arange(stream.cells.shape[1], device=normed.device))
+
+    def __call__(self, gates: Gates, prompts: Tensor) -> Tensor:
+        block, groups, cells = self.block, self._groups, self._cells[prompts]
+        n, d_head, present = len(prompts), block.d_head, cells >= 0
+        slots = cells.clamp(min=0)[:, None] * groups + torch.arange(groups, device=cells.device)[:, None]
+        keys, values = (
+            table.index_select(0, slots.flatten()).view(
+                n, groups, -1, d_head
+            )  # [n, groups, positions, d_head]
+            for table in (self._keys, self._values)
+        )
+        q = self._gated("q", gates, self._queries.index_select(0, prompts)).view(n, groups, -1, d_head)
+        key_gates, key_bias = (vector.view(groups, 1, d_head) for vector in (gates["k"], self.biases["k"]))
+        if self._rotation is None and not block.head_norms:
+            # The bias adds the same to every score, and the gates can act on one query in place of many keys.
+            q = q * key_gates
+        else:
+            q, keys = self._positioned(q, torch.addcmul(key_bias, keys, key_gates), present.sum(1) - 1)
+        scores = (q @ keys.mT * block.scale).masked_fill(~present[:, None, None], -torch.inf)
+        # Positions first: a softmax over a short last dimension is slow on a CPU.
+        pattern = scores.movedim(-1, 0).contiguous().softmax(0).movedim(0, -1).contiguous()
+        # A pattern sums to 1, so the values' gates and bias can act on their mixture.
+        value_gates, value_bias = (
+            vector.view(groups, 1, d_head) for vector in (gates["v"], self.biases["v"])
+        )
+        z = torch.addcmul(value_bias, pattern @ values, value_gates)
+        return self._gated("o", gates, self._product("o", z.flatten(1)))
+
+    def _positioned(self, q: Tensor, keys: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+        """With the heads' norms and the rotary embedding applied, the query's at each prompt's end."""
+        of_query = of_keys = None
+        if (rotation := self._rotation) is not None:
+            of_query = Rotation(rotation.cos[ends, None], rotation.sin[ends, None])
+            of_keys = Rotation(rotation.cos[:, 0], rotation.sin[:, 0])
+        return self.block.position("q", q, of_query), self.block.position("k", keys, of_keys)
+
+
+@torch.no_grad()
+def gated_block(network: Network, block: Node, stream: Stream) -> GatedBlock:
+    return (GatedAttention if block.kind == "attn" else GatedMLP)(network, block.layer, stream)

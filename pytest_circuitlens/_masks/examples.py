@@ -1,0 +1,128 @@
+"""What a probe is asked about: one block, and prompts labelled by one variable. Imports no torch."""
+
+from __future__ import annotations
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._errors import ClaimError, first_few, suggestion
+from .._spec.circuit import Circuit
+from .._spec.components import Member, Node, Shape
+from .._spec.prompt import Prompt, TaskPrompts
+
+FEWEST_A_LABEL = 2  # to train on: the loss draws each prompt towards another with its label
+
+
+def block_of(circuit: Circuit, shape: Shape) -> Node:
+    """The one block that a fitted circuit is."""
+    members = set(circuit._members)
+    for layer in range(shape.layers):
+        if members == {Member(Node("mlp", layer))}:
+            return Node("mlp", layer)
+        if members == {Member(Node("head", layer, head)) for head in range(shape.heads)}:
+            return Node("attn", layer)
+    raise ClaimError(
+        f"Probing is about one whole block, and the circuit is {first_few(list(circuit)) or 'empty'}. "
+        "Name one layer's attention, like ['attn6'], or one MLP, like ['m6'], with no position."
+    )
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Distinct prompts, those to train on first, each with the index of its label."""
+
+    prompts: tuple[Prompt, ...]
+    labels: np.ndarray
+    names: tuple[str, ...]  # of the labels
+    trained_on: int
+    notes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, resolved: TaskPrompts, variable: object, task: str, seed: int) -> Examples:
+        """The held-out prompts are the task's own, or else a seeded third."""
+        _check_variable([*resolved.prompts, *resolved.held_out], variable, task)
+        train, test = (_distinct(side, str(variable)) for side in (resolved.prompts, resolved.held_out))
+        notes = []
+        if not test:
+            test = _third(train, seed)
+            notes.append(f"The task has no held-out prompts, so a seeded third ({len(test):,}) was held out.")
+        elif repeated := len({p.clean_ids for p, _ in train} & {p.clean_ids for p, _ in test}):
+            notes.append(f"{repeated:,} prompts were not trained on, because they are also held out.")
+        held_out = {prompt.clean_ids for prompt, _ in test}
+        train = [(prompt, name) for prompt, name in train if prompt.clean_ids not in held_out]
+
+        names = sorted(
+            {name for _, name in train + test}, key=lambda name: (len(name) * name.isdigit(), name)
+        )
+        _check_counts(names, Counter(name for _, name in train), variable, task)
+        if len({name for _, name in test}) < 2:
+            raise ClaimError(
+                f"The held-out prompts of the task {task!r} do not have two values of {variable!r}, so "
+                "they cannot test a probe. Hold out prompts with each value."
+            )
+        index = {name: number for number, name in enumerate(names)}
+        labels = np.array([index[name] for _, name in train + test])
+        return cls(
+            tuple(prompt for prompt, _ in train + test), labels, tuple(names), len(train), tuple(notes)
+        )
+
+    @property
+    def held_out(self) -> tuple[Prompt, ...]:
+        return self.prompts[self.trained_on :]
+
+    @property
+    def held_out_labels(self) -> np.ndarray:
+        return self.labels[self.trained_on :]
+
+
+def _check_variable(prompts: Sequence[Prompt], variable: object, task: str) -> None:
+    fields = sorted({name for prompt in prompts for name in prompt.fields})
+    if not isinstance(variable, str) or variable not in fields:
+        raise ClaimError(
+            f"The prompts of the task {task!r} have no field {variable!r:.60} to probe for. "
+            f"Give each row its value of the variable, or name another field. {suggestion(variable, fields)}"
+        )
+    # NaN is how pandas writes an empty cell, and it alone differs from itself.
+    values = [prompt.fields.get(variable) for prompt in prompts]
+    if blank := [repr(p) for p, v in zip(prompts, values, strict=True) if v is None or v == "" or v != v]:
+        raise ClaimError(
+            f"{len(blank):,} prompts of the task {task!r} have no {variable!r}: {first_few(blank, 3)}. "
+            "Give every row a value."
+        )
+
+
+def _distinct(prompts: Sequence[Prompt], variable: str) -> list[tuple[Prompt, str]]:
+    """A repeated prompt would be its own nearest neighbour."""
+    found: dict[tuple[tuple[int, ...], str], Prompt] = {}
+    for prompt in prompts:
+        found.setdefault((prompt.clean_ids, str(prompt[variable])), prompt)
+    return [(prompt, name) for (_, name), prompt in found.items()]
+
+
+def _third(labelled: list[tuple[Prompt, str]], seed: int) -> list[tuple[Prompt, str]]:
+    """A third of each label's prompts."""
+    seen: Counter[str] = Counter()
+    chosen = set()
+    for prompt, name in random.Random(seed).sample(labelled, len(labelled)):
+        seen[name] += 1
+        if seen[name] % 3 == 0:
+            chosen.add(prompt.clean_ids)
+    return [(prompt, name) for prompt, name in labelled if prompt.clean_ids in chosen]
+
+
+def _check_counts(names: list[str], counts: Counter[str], variable: object, task: str) -> None:
+    if len(names) < 2:
+        raise ClaimError(
+            f"Every prompt of the task {task!r} has the same {variable!r}, {names[0]!r:.40}, so there is "
+            "nothing to tell apart. Add prompts with another value."
+        )
+    if scarce := [f"{name!r:.40} has {counts[name]}" for name in names if counts[name] < FEWEST_A_LABEL]:
+        raise ClaimError(
+            f"In the task {task!r}, {len(scarce):,} of the {len(names):,} values of {variable!r} have too few "
+            f"prompts to train on: {first_few(scarce)}. Each needs {FEWEST_A_LABEL} distinct prompts that are "
+            "not held out. Add prompts, or merge rare values."
+        )

@@ -1,0 +1,90 @@
+"""BlockSearch: one circuit_probe measurement for each block, as a table and a plot. Imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from .._errors import ClaimError, suggestion
+from .._spec.results import Quantity
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Measured = Mapping[str, Quantity]
+_KINDS = {"attn": ("attention", "#0072b2", -0.12), "m": ("MLP", "#d55e00", 0.12)}  # label, colour, offset
+
+
+class _OtherBlock(ClaimError, KeyError):
+    __str__ = ClaimError.__str__
+
+
+class BlockSearch(Mapping[str, Measured]):
+    """Each block's Measurement by the block's name. It prints as a table."""
+
+    def __init__(self, found: Mapping[str, Measured]) -> None:
+        self._found = dict(found)
+
+    @property
+    def strongest(self) -> str:
+        """The block whose circuit costs the most accuracy when it is ablated."""
+        return max(self, key=lambda block: self[block]["ablation_drop"].value)
+
+    def plot(self) -> Figure:
+        """By layer: 1-nearest-neighbour accuracy, and what ablating the circuit and the whole block costs."""
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
+
+        figure = Figure(figsize=(10, 3.2), layout="constrained")
+        titles = {
+            "knn_accuracy": "The circuit sorts the prompts",
+            "ablation_drop": "Ablating the circuit",
+            "block_drop": "Ablating the whole block",
+        }
+        panels = figure.subplots(1, 3, sharex=True)
+        for axes, (name, title) in zip(panels, titles.items(), strict=True):
+            for prefix, (label, colour, offset) in _KINDS.items():
+                blocks = [block for block in self if block.startswith(prefix)]
+                x = [int(block.removeprefix(prefix)) + offset for block in blocks]
+                found = [self[block][name] for block in blocks]
+                if found:
+                    axes.plot(x, [q.value for q in found], "o", color=colour, markersize=4, label=label)
+                    axes.vlines(x, [q.low for q in found], [q.high for q in found], color=colour, linewidth=1)
+                if controls := [
+                    (at, q.control) for at, q in zip(x, found, strict=True) if q.control is not None
+                ]:
+                    axes.plot(
+                        *zip(*controls, strict=True), "x", color=colour, alpha=0.5, label=f"random, {label}"
+                    )
+            if name != "knn_accuracy":
+                axes.axhline(0, color="grey", linewidth=0.6)
+            axes.set(title=title, xlabel="layer", ylabel=name)
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+            axes.spines[["top", "right"]].set_visible(False)
+        figure.legend(
+            *panels[1].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
+        )
+        return figure
+
+    def __getitem__(self, block: str) -> Measured:
+        if block not in self._found:
+            raise _OtherBlock(f"The search has no block {block!r:.40}. {suggestion(block, self._found)}")
+        return self._found[block]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._found)
+
+    def __len__(self) -> int:
+        return len(self._found)
+
+    def __repr__(self) -> str:
+        rows = [("block", "knn_accuracy", "ablation_drop", "random", "block_drop", "circuit_neurons")]
+        for block, found in self.items():
+            drop = found["ablation_drop"]
+            figures = (found["knn_accuracy"].value, drop.value, drop.control, found["block_drop"].value)
+            cells = ("-" if figure is None else f"{figure:.3f}" for figure in figures)
+            rows.append((block, *cells, f"{found['circuit_neurons'].value:,.0f}"))  # type: ignore[arg-type]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join(
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+        )

@@ -1,0 +1,117 @@
+"""The residual stream of many prompts, one row for each distinct prefix, carried up to a block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._engine.attention import Layout
+from .._engine.batch import Batch, split
+from .._engine.network import Block, Network, Rotation
+from .._engine.store import Store, digest
+from .._spec.components import Node
+from .._spec.prompt import Prompt
+
+CHUNK_CELLS = 2048  # tokens in one pass, before shared prefixes are merged
+
+
+@dataclass(frozen=True)
+class Stream:
+    """What enters one layer."""
+
+    x: Tensor  # [rows, d_model]
+    cells: Tensor  # [prompts, positions]: each token's row, or -1 past the prompt's end
+    last: Tensor  # [prompts]: the last token's row
+    attended: Tensor  # [prompts, d_model]: the last token's stream after this layer's attention
+
+
+@dataclass(frozen=True)
+class Streams:
+    """Gives any layer's stream for these prompts. `key` names the weights.
+
+    Each stream stays in the store's memory while there is room, and a deeper one continues from it,
+    so a search of every block runs each layer once.
+    """
+
+    network: Network
+    prompts: Sequence[Prompt]
+    store: Store
+    key: str
+
+    @torch.no_grad()
+    def into(self, layer: int, advance: Callable[[float], object] = float) -> Stream:
+        """`advance` is called with each share of the work that is done."""
+        device = self.network.final_norm.weight.device
+        cells = np.full((len(self.prompts), max(len(p.clean_ids) for p in self.prompts)), -1)
+        parts, attended, order, rows = [], [], [], 0
+        for indices, batch in self._batches():
+            packing = batch.prefixes("clean")
+            x, at_end = self._run(batch, layer)
+            cells[indices, : len(batch.steps)] = np.where(batch.filled, packing.rows + rows, -1)
+            parts.append(x)
+            attended.append(at_end)
+            order += indices
+            rows += len(x)
+            advance(len(indices) / len(self.prompts))
+        last = cells[np.arange(len(cells)), (cells >= 0).sum(1) - 1]
+        grid, ends, back = (
+            torch.as_tensor(index, device=device) for index in (cells, last, np.argsort(order))
+        )
+        return Stream(torch.cat(parts), grid, ends, torch.cat(attended)[back])
+
+    @torch.no_grad()
+    def after(self, block: Node, advance: Callable[[float], object] = float) -> Tensor:
+        """The last token's stream once the block has added to it: [prompts, d_model]."""
+        stream = self.into(block.layer, advance)
+        if block.kind == "attn":
+            return stream.attended
+        chunks = mlp_input(self.network, stream).split(CHUNK_CELLS)
+        return stream.attended + torch.cat([self.network.blocks[block.layer].mlp(x) for x in chunks])
+
+    def _batches(self) -> Iterator[tuple[list[int], Batch]]:
+        for indices in split(self.prompts, max_cells=CHUNK_CELLS, max_prompts=CHUNK_CELLS, pad=True):
+            yield indices, Batch([self.prompts[index] for index in indices])
+
+    def _run(self, batch: Batch, layer: int) -> tuple[Tensor, Tensor]:
+        """One batch's rows into the layer, and its last tokens after that layer's attention."""
+        network, packing = self.network, batch.prefixes("clean")
+        device = network.final_norm.weight.device
+        layout = Layout.of([packing], packing.rows, device)
+        positions = torch.as_tensor(packing.position, device=device)
+        tokens = torch.as_tensor(batch.tokens("clean")[packing.prompt, packing.position], device=device)
+        x, rotation = network.embed(tokens, positions), network.rotation(positions)
+
+        keys = [digest("stream", self.key, batch.digest, depth) for depth in range(layer + 1)]
+        start = next((depth for depth in reversed(range(layer + 1)) if self.store.get(keys[depth])), 0)
+        if kept := self.store.get(keys[start]):
+            x, attended = (torch.tensor(kept[name]).to(x) for name in ("x", "attended"))
+        else:
+            attended = x + _attention(network.blocks[0], x, layout, rotation)
+        for depth in range(start, layer):
+            x = attended + network.blocks[depth].mlp(x if network.parallel else attended)
+            attended = x + _attention(network.blocks[depth + 1], x, layout, rotation)
+        if not kept or start < layer:
+            arrays = {"x": widened(x).cpu().numpy(), "attended": widened(attended).cpu().numpy()}
+            self.store.put(keys[layer], arrays, durable=False)
+        return x, attended[layout.last]
+
+
+def mlp_input(network: Network, stream: Stream) -> Tensor:
+    """What the layer's MLP reads at each last token, before its norm."""
+    return stream.x[stream.last] if network.parallel else stream.attended
+
+
+def widened(x: Tensor) -> Tensor:
+    """In float32 or better: half precision is too coarse to fit in."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _attention(block: Block, x: Tensor, layout: Layout, rotation: Rotation | None) -> Tensor:
+    normed = block.attention_norm(x)
+    q, k, v = (block.project(port, normed, rotation) for port in "qkv")
+    z = layout.attend(q, layout.with_kept(k, None), layout.with_kept(v, None), block.scale)
+    return block.matrices["o"](z.flatten(1))
