@@ -148,7 +148,7 @@ class Claim:
         names = [test for test in tests if isinstance(test, str) and not {"<", ">"} & set(test)]
         checks = plan(names, [test for test in tests if test not in names])
         with self._opened():
-            return Verdicts(self._verdict(check.metric, check.threshold) for check in checks)
+            return Verdicts(self._judged(check.metric, check.threshold) for check in checks)
 
     def replace(self, **changes: Any) -> Claim:
         """A copy with some of Claim's arguments changed."""
@@ -192,6 +192,16 @@ class Claim:
         return f"<Claim: {len(self._circuit)} components of {model!r} carry {self._task.name!r}>"
 
     def _verdict(self, metric: str, threshold: Threshold | None, **options: Any) -> Verdict:
+        """A test's verdict, which on a failure of faithfulness also looks for the heads that are missing."""
+        from ._metrics.damage import missing_heads
+
+        verdict = self._judged(metric, threshold, **options)
+        if verdict.outcome != "failed" or metric != "output_variants" or verdict.measurement is None:
+            return verdict
+        with self._opened() as study:
+            return verdict_on(verdict.measurement._explained_by(missing_heads(study)), threshold)
+
+    def _judged(self, metric: str, threshold: Threshold | None, **options: Any) -> Verdict:
         """Judge one threshold, or with None report the metric."""
         try:
             return verdict_on(self.measure(metric, **options), threshold)

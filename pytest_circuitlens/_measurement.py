@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from ._errors import ClaimError
@@ -57,6 +57,10 @@ class Measurement(Mapping[str, Quantity]):
         from ._report import plots
 
         return plots.figure(self._entry())
+
+    def _explained_by(self, sentences: list[str]) -> Measurement:
+        finding = replace(self._finding, explanation=[*self._finding.explanation, *sentences])
+        return Measurement(self.metric, finding, self._options, self._claim)
 
     def _entry(self) -> dict[str, Any]:
         """As the results record holds it, before any threshold is judged."""

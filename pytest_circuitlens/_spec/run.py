@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from .components import Member
+from .components import LOGITS, Edge, Member, Shape
 
 
 @dataclass(frozen=True)
@@ -49,3 +49,11 @@ class Run:
     def writes(self) -> str | None:
         """Where the written values come from: an ablation, or "clean" for the full run's own."""
         return "clean" if self.kind == "restore" and self.members else self.ablation
+
+    def first_layer(self, shape: Shape) -> int:
+        """No earlier layer is changed. For a run that changes nothing, the number of layers."""
+        if self.kind == "only":
+            return 0
+        nodes = (c.receiver if isinstance(c, Edge) else c for c, _ in self.members)
+        layers = [shape.layers - 1 if node == LOGITS else node.layer for node in nodes]
+        return min([*layers, *(group.layer for group in self.neurons)], default=shape.layers)

@@ -1,0 +1,177 @@
+"""A run on edges in the incremental engine.
+
+Every receiver reads one common stream plus a correction for each listed edge into it. Under `only` the
+stream is the sum of the ablation values and an edge adds (live − ablated). Otherwise the stream is the
+live one and an edge adds (written − live). Either way the cost follows the listed edges.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._spec.components import EMBED, LOGITS, Edge, Node, Position, Shape
+from .._spec.run import Run
+from .attention import Layout
+from .batch import Batch
+from .engine import Outputs
+from .network import Network
+from .trace import Trace
+
+Input = tuple[Node, str]  # a receiver and its port
+MIXED_AT_ONCE = 2**21  # numbers; few enough to stay in the processor's cache until they are projected
+
+
+class EdgePass:
+    def __init__(self, network: Network, shape: Shape, run: Run, plain: Trace, source: Outputs) -> None:
+        self.network, self.shape, self.run, self.plain, self.source = network, shape, run, plain, source
+        self.only = run.kind == "only"
+        self.device = plain.embed.device
+        edges = [(edge, position) for edge, position in run.members if isinstance(edge, Edge)]
+        self.into: dict[Input, list[tuple[Node, Position | None]]] = defaultdict(list)
+        heard = {LOGITS}
+        for edge, position in sorted(edges, key=lambda member: -member[0].receiver.depth):
+            # Under `only`, a receiver that no kept edge leads on from cannot matter.
+            if edge.receiver in heard or not self.only:
+                self.into[edge.receiver, edge.port].append((edge.sender, position))
+                heard.add(edge.sender)
+        self.senders = {node: row for row, node in enumerate(n for n in shape.senders() if n in heard)}
+
+    def final_stream(self, batch: Batch, memory: float, *, every_token: bool) -> Tensor:
+        """What the logits read at each prompt's last token, or at every cell."""
+        cell_bytes = (len(self.senders) + 32) * self.plain.embed[0].nbytes
+        parts = min(len(batch), int(batch.filled.size * cell_bytes / memory) + 1)
+        bounds = np.linspace(0, len(batch), parts + 1).astype(int)
+        return torch.cat([self._part(batch, slice(*bounds[i : i + 2]), every_token) for i in range(parts)])
+
+    def _part(self, batch: Batch, prompts: slice, every_token: bool) -> Tensor:
+        network, plain, source = self.network, self.plain, self.source
+        self.layout = layout = Layout.of([batch.changed_by(self.run, prompts)], plain.rows, self.device)
+        cells = layout.prompt, layout.position
+        plain_rows, self.source_rows = self._tensor(plain.rows[cells]), self._tensor(source.rows[cells])
+        self.rotation = network.rotation(self._tensor(layout.position))
+        positions = {
+            position for edges in self.into.values() for _, position in edges if position is not None
+        }
+        self.rows_at = {p: self._tensor(batch.cells_at(p)[cells].nonzero()[0]) for p in sorted(positions)}
+        self.gaps = plain.embed.new_empty(len(self.senders), len(plain_rows), plain.embed.shape[1])
+        self.sent = 0  # how many senders' (live − written) are in `gaps`
+
+        start = self.run.first_layer(self.shape)
+        self._send(EMBED, plain.embed[plain_rows], source.embed)
+        for layer in range(start):
+            if self._sending_heads(layer):
+                self._send_heads(layer, plain.z[layer][plain_rows])
+            if Node("mlp", layer) in self.senders:
+                self._send(Node("mlp", layer), plain.mlp[layer][plain_rows], source.mlp[layer])
+        x = (
+            source.embed[self.source_rows] if self.only else plain.stream[start][plain_rows]
+        )  # [rows, d_model]
+        needed, place = self.source_rows.unique(return_inverse=True)
+
+        for layer, block in list(enumerate(network.blocks))[start:]:
+            mlp = Node("mlp", layer)
+            if self._sending_heads(layer) or not self.only:
+                z = self._attend(layer, x)
+                self._send_heads(layer, z)
+            if self.only:
+                attended = x + block.matrices["o"](source.z[layer][needed].flatten(1))[place]
+            else:
+                attended = x + block.matrices["o"](z.flatten(1))
+            if mlp in self.senders or not self.only:
+                output = block.mlp(self._read([(mlp, "")], x if network.parallel else attended)[0])
+                self._send(mlp, output, source.mlp[layer])
+            x = attended + (source.mlp[layer][self.source_rows] if self.only else output)
+
+        x = self._read([(LOGITS, "")], x)[0]
+        return torch.cat([x, plain.stream[-1][layout.kept]])[layout.keys] if every_token else x[layout.last]
+
+    def _attend(self, layer: int, x: Tensor) -> Tensor:
+        """z, [rows, heads, d_head]. Under `only` it is right just for the heads that send."""
+        block, heads = self.network.blocks[layer], self.shape.heads
+        own = [(Node("head", layer, head), port) for port in "qkv" for head in range(heads)]
+        if self.only:
+            own = [(node, port) for node, port in own if node in self.senders]
+            projected = {port: x.new_zeros(len(x), heads, block.d_head) for port in "qkv"}
+        else:
+            own = [key for key in own if key in self.into]
+            normed = block.attention_norm(x)
+            shared = {port: block.matrices[port](normed).unflatten(1, (-1, block.d_head)) for port in "qkv"}
+            # Each query head gets keys and values of its own, since an edge feeds that head alone.
+            projected = {port: y.repeat_interleave(heads // y.shape[1], 1) for port, y in shared.items()}
+        if own:
+            weights, biases = zip(*(self._head_matrix(layer, *key) for key in own), strict=True)
+            weight, bias = torch.stack(weights).mT, torch.stack(biases)[:, None]  # [inputs, d_model, d_head]
+            mixing = self._mixing(own)
+            step = (
+                max(1, MIXED_AT_ONCE // (len(own) * x.shape[1]))
+                if self.device.type == "cpu"
+                else len(x) // 8 + 1
+            )
+            pieces = [
+                torch.baddbmm(
+                    bias, block.attention_norm(self._mix(mixing, x, slice(row, row + step))), weight
+                )
+                for row in range(0, len(x), step)
+            ]
+            for (node, port), y in zip(own, torch.cat(pieces, 1), strict=True):
+                projected[port][:, node.head] = y
+        q, k, v = (block.position(port, projected[port], self.rotation) for port in "qkv")
+        keys = self.layout.with_kept(k, self.plain.keys[layer])
+        return self.layout.attend(q, keys, self.layout.with_kept(v, self.plain.values[layer]), block.scale)
+
+    def _head_matrix(self, layer: int, node: Node, port: str) -> tuple[Tensor, Tensor]:
+        block = self.network.blocks[layer]
+        matrix = block.matrices[port]
+        head = node.head * (len(matrix.weight) // block.d_head) // self.shape.heads
+        units = slice(head * block.d_head, (head + 1) * block.d_head)
+        return matrix.weight[units], matrix.weight.new_zeros(
+            block.d_head
+        ) if matrix.bias is None else matrix.bias[units]
+
+    def _read(self, inputs: list[Input], x: Tensor) -> Tensor:
+        return self._mix(self._mixing(inputs), x, slice(0, len(x)))
+
+    def _mixing(self, inputs: list[Input]) -> dict[Position | None, Tensor]:
+        """For each position, the sign with which each input takes each sender's gap: [inputs, senders so far]."""
+        signs: dict[Position | None, np.ndarray] = {None: np.zeros((len(inputs), self.sent))}
+        for row, key in enumerate(inputs):
+            for sender, position in self.into.get(key, ()):
+                signs.setdefault(position, np.zeros_like(signs[None]))[row, self.senders[sender]] = 1
+        return {
+            position: self._tensor(sign if self.only else -sign).to(self.gaps)
+            for position, sign in signs.items()
+        }
+
+    def _mix(self, mixing: dict[Position | None, Tensor], x: Tensor, rows: slice) -> Tensor:
+        """What each input reads at these rows: [inputs, rows, d_model]."""
+        gaps, x = self.gaps[: self.sent, rows], x[rows]
+        mixed = torch.addmm(x.flatten(), mixing[None], gaps.flatten(1)).unflatten(1, x.shape)
+        for position, at in self.rows_at.items():
+            if position in mixing:
+                at = at[(at >= rows.start) & (at < rows.stop)] - rows.start
+                mixed[:, at] += torch.tensordot(mixing[position], gaps[:, at], 1)
+        return mixed
+
+    def _sending_heads(self, layer: int) -> list[int]:
+        return [head for head in range(self.shape.heads) if Node("head", layer, head) in self.senders]
+
+    def _send_heads(self, layer: int, z: Tensor) -> None:
+        if heads := self._sending_heads(layer):
+            gap = (z - self.source.z[layer][self.source_rows])[:, heads].transpose(
+                0, 1
+            )  # [heads, rows, d_head]
+            w_o = self.network.blocks[layer].matrices["o"].weight.T.unflatten(0, z.shape[1:])[heads]
+            torch.bmm(gap, w_o, out=self.gaps[self.sent : self.sent + len(heads)])
+            self.sent += len(heads)
+
+    def _send(self, sender: Node, live: Tensor, written: Tensor) -> None:
+        if sender in self.senders:
+            torch.sub(live, written[self.source_rows], out=self.gaps[self.sent])
+            self.sent += 1
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.as_tensor(array, device=self.device)

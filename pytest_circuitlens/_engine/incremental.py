@@ -1,0 +1,158 @@
+"""The incremental engine: it computes only what an intervention can change.
+
+A run starts at the first layer that it touches and takes all earlier tokens' keys and values from the
+plain run. Its last layer computes the last token alone. Runs that start alike share one pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._spec.components import Shape
+from .._spec.run import Run
+from .attention import Layout
+from .batch import Batch, Packing
+from .edge_pass import EdgePass
+from .engine import KEPT_SHARE, LOGIT_COPIES, WORK_SHARE, Engine, Outputs, overwritten
+from .network import Network
+from .trace import Trace, trace
+
+# On a CPU, larger passes only push the activations out of the processor's cache.
+CPU_PASS_ROWS = 1024
+
+
+class IncrementalEngine(Engine):
+    pads = True
+
+    def __init__(self, bridge: Any, shape: Shape, memory: int) -> None:
+        super().__init__(bridge, shape, memory)
+        self.network = Network(bridge)
+        self.pass_rows = CPU_PASS_ROWS if self.device.type == "cpu" else float("inf")
+
+    def logits(self, batch: Batch, runs: Sequence[Run], columns: Tensor | None = None) -> Iterator[Tensor]:
+        unembed = self.network.unembed if columns is None else self.network.unembed.part(columns)
+        for streams in self._final_streams(batch, runs, every_token=False):
+            for stream in streams.split(len(batch)):
+                yield unembed(self.network.final_norm(stream))
+
+    def token_losses(self, batch: Batch, run: Run) -> Tensor:
+        (stream,) = self._final_streams(batch, [run], every_token=True)  # [prompts, positions, d_model]
+        predicts = self.tensor(batch.filled[:, 1:])
+        states, targets = stream[:, :-1][predicts], self.tensor(batch.tokens("clean")[:, 1:])[predicts]
+        step = max(1, int(WORK_SHARE * self.memory / (4 * LOGIT_COPIES * self.d_vocab)))
+        losses = torch.zeros(predicts.shape, dtype=torch.float64, device=self.device)
+        losses[predicts] = torch.cat(
+            [
+                torch.nn.functional.cross_entropy(
+                    self.network.unembed(self.network.final_norm(part)).float(), target, reduction="none"
+                )
+                for part, target in zip(states.split(step), targets.split(step), strict=True)
+            ]
+        ).double()
+        return losses
+
+    def _record(self, batch: Batch, which: str) -> Trace:
+        return trace(self.network, batch, which)
+
+    def _max_cells(self, runs: Sequence[Run]) -> float:
+        per_layer = 2 * self.d_model + (self.shape.heads + 2 * self.kv_heads) * self.d_head
+        kept = KEPT_SHARE * self.memory / (2 * self.shape.layers * per_layer * self.dtype.itemsize)
+        return min(kept, self._pass_cells)
+
+    @property
+    def _pass_cells(self) -> float:
+        return WORK_SHARE * self.memory / ((5 * self.d_mlp + 12 * self.d_model) * self.dtype.itemsize)
+
+    def _final_streams(self, batch: Batch, runs: Sequence[Run], *, every_token: bool) -> Iterator[Tensor]:
+        """Pass by pass, the stream out of the last layer at each prompt's last token, or at every cell."""
+        for (reads, writes, on_edges, neurons, start), alike in groupby(runs, self._likeness):
+            # Means come first: taking them may run other batches, which displaces this one's plain runs.
+            source = self.written(batch, writes)
+            plain = cast(Trace, self.plain(batch, reads))
+            if start == self.shape.layers:
+                cells = self.tensor(plain.rows if every_token else batch.at_end(plain.rows))
+                yield from (plain.stream[-1][cells] for _ in alike)
+            elif on_edges:
+                for run in alike:
+                    edges = EdgePass(self.network, self.shape, run, plain, source)
+                    yield edges.final_stream(batch, WORK_SHARE * self.memory, every_token=every_token)
+            else:
+                for together in self._passes(batch, list(alike)):
+                    yield self._pass(batch, together, plain, source, start, every_token)
+            del source, plain
+
+    def _likeness(self, run: Run) -> tuple[Any, ...]:
+        return run.reads, run.writes, run.scope == "edges", run.neurons, run.first_layer(self.shape)
+
+    def _passes(self, batch: Batch, runs: list[Run]) -> Iterator[list[tuple[Run, Packing]]]:
+        together: list[tuple[Run, Packing]] = []
+        for run in runs:
+            together.append((run, batch.changed_by(run)))
+            rows = sum(len(packing) for _, packing in together)
+            if rows >= self.pass_rows or (len(together) + 1) * batch.filled.size > self._pass_cells:
+                yield together
+                together = []
+        if together:
+            yield together
+
+    def _pass(
+        self,
+        batch: Batch,
+        together: list[tuple[Run, Packing]],
+        plain: Trace,
+        source: Outputs,
+        start: int,
+        every_token: bool,
+    ) -> Tensor:
+        network, neurons = self.network, together[0][0].neurons
+        layout = Layout.of([packing for _, packing in together], plain.rows, self.device)
+        cells = layout.prompt, layout.position
+        mask = np.concatenate(
+            [overwritten(run, self.shape, batch, p.prompt, p.position) for run, p in together], 1
+        )
+        plain_rows, source_rows = self.tensor(plain.rows[cells]), self.tensor(source.rows[cells])
+        positions = self.tensor(layout.position)
+        rotation = network.rotation(positions)
+
+        x = plain.stream[start][plain_rows]  # [rows, d_model]
+        for layer in range(start, self.shape.layers):
+            block = network.blocks[layer].without(group for group in neurons if group.layer == layer)
+            writes = mask[layer]  # [rows, heads + 1]
+            # In the first layer the input is the plain run's, and so is what the heads make of it.
+            as_plain = layer == start and not any(group.matrix in ("q", "k", "v") for group in neurons)
+            attends = not as_plain and not writes[:, :-1].all()
+            if attends:
+                normed = block.attention_norm(x)
+                keys = layout.with_kept(block.project("k", normed, rotation), plain.keys[layer])
+                values = layout.with_kept(block.project("v", normed, rotation), plain.values[layer])
+
+            narrows = layer == self.shape.layers - 1 and not every_token
+            if narrows:
+                x, plain_rows, source_rows = x[layout.last], plain_rows[layout.last], source_rows[layout.last]
+                writes, rotation = writes[layout.last.cpu().numpy()], network.rotation(positions[layout.last])
+
+            if attends:
+                q = block.project("q", normed[layout.last] if narrows else normed, rotation)
+                z = (layout.attend_from_last if narrows else layout.attend)(q, keys, values, block.scale)
+            else:
+                z = plain.z[layer][plain_rows]  # [rows, heads, d_head]
+            if writes[:, :-1].any():
+                row, head = map(self.tensor, writes[:, :-1].nonzero())
+                z[row, head] = source.z[layer][source_rows[row], head]
+            attended = block.matrices["o"](z.flatten(1)).add_(x)
+
+            if writes[:, -1].all() or (network.parallel and layer == start and not neurons):
+                mlp = plain.mlp[layer][plain_rows]
+            else:
+                mlp = block.mlp(x if network.parallel else attended)
+            if writes[:, -1].any():
+                row = self.tensor(writes[:, -1].nonzero()[0])
+                mlp[row] = source.mlp[layer][source_rows[row]]
+            x = attended.add_(mlp)
+        return torch.cat([x, plain.stream[-1][layout.kept]])[layout.keys] if every_token else x

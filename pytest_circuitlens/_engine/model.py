@@ -1,0 +1,373 @@
+"""Model: what a claim knows of its model, whose weights are loaded only when a run needs them."""
+
+from __future__ import annotations
+
+import os
+import uuid
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._errors import ClaimError, ModelUnavailable
+from .._spec.components import Shape
+from .._spec.method import HubName
+from . import fingerprint
+from .engine import Engine
+from .hooks import HooksEngine, foreign_hooks
+from .incremental import IncrementalEngine
+from .loading import Source, choose_device, dtype_name, is_bridge, wrap
+from .network import FAMILIES, Network, longest_exact_prompt
+from .runner import Runner
+from .self_check import disagreement
+from .store import digest
+from .tokenising import Vocabulary
+from .workspace import Workspace
+
+CPU_MEMORY = 10**9
+ENGINES = {"incremental": IncrementalEngine, "hooks": HooksEngine}
+
+
+def shape_of(config: Any) -> Shape:
+    text = config.get_text_config()
+    flags = ("use_parallel_residual", "parallel_attn")
+    parallel = any(getattr(text, flag, False) for flag in flags) or text.model_type in (
+        "gptj",
+        "codegen",
+        "phi",
+        "cohere",
+    )
+    try:
+        return Shape(text.num_hidden_layers, text.num_attention_heads, text.hidden_size, parallel)
+    except AttributeError:
+        raise ModelUnavailable(
+            f"A {text.model_type} model has no layers of attention heads. Use a transformer."
+        ) from None
+
+
+class Model:
+    """A model that the user loaded, and may change at any time."""
+
+    revision: str | None = None
+
+    def __init__(self, workspace: Workspace, given: Any) -> None:
+        self._workspace, self._given = workspace, given
+        self._bridge: Any = given if is_bridge(given) else None
+        self._engines: dict[str, Engine] = {}
+        self._state = ""  # of the weights and hooks that the engines were built on
+        self._wrapped = ""  # of the Hugging Face model when it was wrapped
+        self._open = 0
+
+    @property
+    def config(self) -> Any:
+        return self.bridge().original_model.config
+
+    @property
+    def name(self) -> str:
+        names = (
+            self.bridge().cfg.model_name,
+            self.config.name_or_path,
+            type(self.bridge().original_model).__name__,
+        )
+        return _shown(next(name for name in names if name and name != "external"))
+
+    @property
+    def dtype(self) -> str:
+        return dtype_name(next(self.bridge().original_model.parameters()).dtype)
+
+    @property
+    def device(self) -> str:
+        return str(next(self.bridge().original_model.parameters()).device)
+
+    @property
+    def processed(self) -> bool:
+        """Whether TransformerLens has folded and centred the weights, which changes what zero means."""
+        return bool(getattr(self._bridge, "_weights_processed", False))
+
+    @cached_property
+    def shape(self) -> Shape:
+        return shape_of(self.config)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        config, tokenizer = self.config.get_text_config(), self._tokenizer()
+        starts = [
+            getattr(owner, f"{end}_token_id", None) for owner in (tokenizer, config) for end in ("bos", "eos")
+        ]
+        start = next(
+            (token for token in starts if isinstance(token, int) and token < config.vocab_size), None
+        )
+        return Vocabulary(
+            tokenizer, config.vocab_size, getattr(config, "max_position_embeddings", None), start, self.name
+        )
+
+    def bridge(self) -> Any:
+        if self._bridge is None:
+            self._wrapped, self._bridge = self._given_state(), wrap(self._given, None)
+        return self._bridge
+
+    def lend(self) -> Any:
+        """The bridge, for the user to hold."""
+        return self.bridge()
+
+    def address(self) -> str | Path:
+        """How a claim file names this model."""
+        raise ClaimError(
+            "A claim file cannot hold a model that exists only in memory. Save the model with save_pretrained, "
+            "or push it to the hub, and give the claim that folder or name."
+        )
+
+    def network(self) -> Network:
+        """The plain weights, for work that only the incremental engine's models allow."""
+        engine = self._engine("incremental")
+        assert isinstance(engine, IncrementalEngine)
+        return engine.network
+
+    def release(self) -> None:
+        self._engines = {}
+
+    @contextmanager
+    def opened(self, engine: str, longest_prompt: int) -> Iterator[Runner]:
+        """A runner for the weights as they are now. Dropout is off inside the block, and restored after it."""
+        if not self._open:
+            weights, self._hooked = self._inspect()
+            # A hook can do anything, and something else next time, so its results serve one call only.
+            state = uuid.uuid4().hex if self._hooked else weights
+            if state != self._state:
+                self._state, self._engines = state, {}
+        roots = () if self._bridge is None else (self._bridge, self._bridge.original_model)
+        training = [part for root in roots for part in root.modules() if part.training]
+        self._open += 1
+        try:
+            for part in training:
+                part.training = False
+            note = self._why_hooks(longest_prompt) if engine == "auto" else None
+            name = "hooks" if note or engine == "hooks" else "incremental"
+            yield Runner(
+                self._workspace,
+                self.shape,
+                self._key(name),
+                not self._hooked,
+                name,
+                note,
+                partial(self._engine, name),
+            )
+        finally:
+            self._open -= 1
+            for part in training:
+                part.training = True
+
+    def _tokenizer(self) -> Any:
+        return self.bridge().tokenizer
+
+    def _given_state(self) -> str:
+        return digest(fingerprint.of_weights(self._given), foreign_hooks(self._given))
+
+    def _inspect(self) -> tuple[str, bool]:
+        """A hash of the weights, and whether the user has hooks on them."""
+        if not is_bridge(self._given) and self._wrapped != self._given_state():
+            self._bridge = None
+            self.release()
+        return _inspect_bridge(self.bridge())
+
+    def _key(self, purpose: str) -> str:
+        return digest(
+            self._state,
+            self.dtype,
+            self.device.partition(":")[0],
+            purpose,
+            self._workspace.store.engine_version,
+        )
+
+    def _why_hooks(self, longest_prompt: int) -> str | None:
+        if self._hooked:
+            return "the model has hooks of your own"
+        if self.config.model_type not in FAMILIES:
+            return f"the incremental engine does not know {self.config.model_type} models"
+        if longest_prompt > longest_exact_prompt(self.config):
+            return "the prompts are longer than the model's plain attention reaches"
+
+        def check() -> dict[str, np.ndarray]:
+            reason = disagreement(
+                partial(self._engine, "incremental"), self._engine("hooks"), self.vocabulary.context
+            )
+            return {"reason": np.frombuffer(reason.encode(), np.uint8)}
+
+        return (
+            self._workspace.store.remember(self._key("check"), check, durable=True)["reason"]
+            .tobytes()
+            .decode()
+            or None
+        )
+
+    def _engine(self, name: str) -> Engine:
+        if name not in self._engines:
+            self._workspace.models.make_room(self)
+            bridge, memory = self.bridge(), self._workspace.memory
+            if memory is None:
+                memory = (
+                    torch.cuda.mem_get_info(self.device)[0] // 2
+                    if self.device.startswith("cuda")
+                    else CPU_MEMORY
+                )
+            self._engines[name] = ENGINES[name](bridge, self.shape, memory)
+        for other in self._engines.keys() - {name}:
+            self._engines[other].set_memory(self._engines[other].memory)  # the budget is for both together
+        return self._engines[name]
+
+
+class NamedModel(Model):
+    """A model that is loaded from its files. Until it is lent to the user, the files say what it is."""
+
+    def __init__(self, workspace: Workspace, source: Source, name: str) -> None:
+        super().__init__(workspace, None)
+        self._source, self._name, self.revision = source, name, source.revision
+        self._config, self._device = source.config(), choose_device(workspace.device, workspace.worker)
+        self._stamp = self._stamp_now()
+        self._lent: weakref.ref[Any] | None = None
+        self._as_loaded = ""
+        self._failure: ModelUnavailable | None = None
+
+    @property
+    def config(self) -> Any:
+        return self._config
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def dtype(self) -> str:
+        return super().dtype if self._in_users_hands() else dtype_name(self._workspace.dtype or "float32")
+
+    @property
+    def device(self) -> str:
+        return super().device if self._in_users_hands() else self._device
+
+    @property
+    def outdated(self) -> bool:
+        return self._stamp != self._stamp_now()
+
+    def bridge(self) -> Any:
+        if self._failure:
+            raise self._failure.with_traceback(None)
+        if not self._in_users_hands() and self._bridge is None:
+            self._workspace.models.make_room(self)
+            try:
+                self._bridge = self._source.load(self.vocabulary.tokenizer, self.device, self.dtype)
+            except ModelUnavailable as error:
+                self._failure = error
+                raise
+        return self._bridge
+
+    def lend(self) -> Any:
+        bridge = self.bridge()
+        if not self._in_users_hands():
+            self._lent, self._as_loaded = weakref.ref(bridge), _inspect_bridge(bridge)[0]
+        return bridge
+
+    def address(self) -> str | Path:
+        if self._inspect() != (self._files_hash, False):
+            super().address()
+        return (
+            Path(self._source.name)
+            if self.revision is None
+            else HubName(f"{self._source.name}@{self.revision}")
+        )
+
+    def release(self) -> None:
+        super().release()
+        self._bridge = None
+
+    def _in_users_hands(self) -> bool:
+        """Takes a lent bridge back, with its changes, for as long as the user holds it."""
+        if self._lent is None or (lent := self._lent()) is None:
+            return False
+        self._bridge = lent
+        return True
+
+    def _tokenizer(self) -> Any:
+        return self._source.tokenizer()
+
+    def _stamp_now(self) -> str:
+        return self.revision or fingerprint.stamp_of_folder(self._source.name)
+
+    @cached_property
+    def _files_hash(self) -> str:
+        return digest(self._source) if self.revision else fingerprint.of_folder(self._source.name)
+
+    def _inspect(self) -> tuple[str, bool]:
+        if not self._in_users_hands():
+            return self._files_hash, bool(foreign_hooks(torch.nn.Identity()))
+        weights, hooked = _inspect_bridge(self._bridge)
+        return self._files_hash if weights == self._as_loaded else weights, hooked
+
+
+def _shown(name: str) -> str:
+    """Reports get published, so they name a folder without the path to it."""
+    return Path(name).name if os.path.isabs(name) else name
+
+
+def _inspect_bridge(bridge: Any) -> tuple[str, bool]:
+    return fingerprint.of_weights(bridge.original_model), bool(
+        foreign_hooks(bridge) or foreign_hooks(bridge.original_model)
+    )
+
+
+class Models:
+    """A workspace's models. Only the one in use keeps its activations, and its weights unless the user holds them."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._sources: dict[tuple[type, str, str], Source | ModelUnavailable] = {}
+        self._named: dict[Source, NamedModel] = {}
+        self._loaded: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
+        if workspace.threads:
+            torch.set_num_threads(workspace.threads)
+
+    def get(self, given: Any) -> Model:
+        if not isinstance(given, str | os.PathLike):
+            for named in self._named.values():
+                if named._lent is not None and named._lent() is given:
+                    return named
+            return self._loaded.setdefault(id(given), Model(self._workspace, given))
+        source = self._source(given)
+        if source not in self._named or self._named[source].outdated:
+            name = os.fspath(given) if source.revision is None else source.name
+            self.make_room(None)
+            self._named[source] = NamedModel(self._workspace, source, _shown(name))
+        return self._named[source]
+
+    def blueprint(self, given: Any) -> tuple[Any, ...]:
+        """Equal for models in which a component's name means the same: one architecture and one shape."""
+        config = (
+            self._source(given).config() if isinstance(given, str | os.PathLike) else self.get(given).config
+        )
+        return config.model_type, shape_of(config), getattr(config, "num_key_value_heads", None)
+
+    def make_room(self, needed: Model | None) -> None:
+        for model in (*self._named.values(), *self._loaded.values()):
+            if model is not needed and not model._open:
+                model.release()
+
+    def _source(self, given: str | os.PathLike[str]) -> Source:
+        """Asks the hub once for each name, also when the answer is no."""
+        key = (type(given), os.fspath(given), os.getcwd())
+        if key not in self._sources:
+            try:
+                found = Source.find(given)
+            except ModelUnavailable as error:
+                self._sources[key] = error
+            else:
+                self._sources[key] = found
+        source = self._sources[key]
+        if isinstance(source, ModelUnavailable):
+            if Path(given, "config.json").is_file() and not isinstance(given, HubName):
+                return Source.find(given)
+            raise source.with_traceback(None)
+        return source

@@ -1,0 +1,177 @@
+"""Network: a GPT-2, NeoX or Llama-like model as plain matrices, read from its bridge without copying."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._spec.run import Neurons
+from .linear import Linear, worth_packing
+
+# Each model_type that the incremental engine knows, and the config key that names its activation.
+FAMILIES = {"gpt2": "activation_function"} | dict.fromkeys(
+    ("gpt_neox", "llama", "mistral", "qwen2", "qwen3"), "hidden_act"
+)
+
+
+def longest_exact_prompt(config: Any) -> float:
+    """Past this many tokens a sliding window or a stretching rotary embedding sets in, which Network lacks."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    limits = [getattr(config, "sliding_window", None)]
+    if rope.get("rope_type") in ("dynamic", "longrope"):
+        limits.append(rope.get("original_max_position_embeddings") or config.max_position_embeddings)
+    return min(filter(None, limits), default=float("inf"))
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    centres: bool  # LayerNorm; else RMSNorm
+
+    @classmethod
+    def of(cls, component: Any) -> Norm:
+        module = getattr(component, "original_component", component)
+        if isinstance(module, torch.nn.LayerNorm):
+            return cls(
+                module.weight.detach(),
+                None if module.bias is None else module.bias.detach(),
+                module.eps,
+                True,
+            )
+        return cls(module.weight.detach(), None, module.variance_epsilon, False)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.centres:
+            return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+        wide = torch.promote_types(x.dtype, torch.float32)
+        mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide).square() / x.shape[-1]
+        return (x * torch.rsqrt(mean_square + self.eps)).to(x.dtype) * self.weight
+
+
+@dataclass(frozen=True, eq=False)
+class Rotation:
+    """The rotary embedding at each token's position. It turns the first 2 × `half` dimensions of a head."""
+
+    cos: Tensor  # [tokens, 1, half]
+    sin: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        half = self.cos.shape[-1]
+        first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+        return torch.cat(
+            [first * self.cos - second * self.sin, second * self.cos + first * self.sin, rest], -1
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    attention_norm: Norm
+    mlp_norm: Norm
+    matrices: dict[str, Linear]  # q, k, v, o, in, out, and gate if the MLP has one
+    head_norms: dict[str, Norm]  # on each head's q and k, in the models that have them
+    activation: Callable[[Tensor], Tensor]
+    d_head: int
+    scale: float  # of the attention scores
+
+    def project(self, port: str, normed: Tensor, rotation: Rotation | None) -> Tensor:
+        """Queries, keys or values: [tokens, heads, d_head]. Keys and values may have fewer heads."""
+        return self.position(port, self.matrices[port](normed).unflatten(-1, (-1, self.d_head)), rotation)
+
+    def position(self, port: str, projected: Tensor, rotation: Rotation | None) -> Tensor:
+        """What happens to [tokens, heads, d_head] between the matrix and the attention scores."""
+        if port in self.head_norms:
+            projected = self.head_norms[port](projected)
+        return projected if rotation is None or port == "v" else rotation(projected)
+
+    def mlp(self, x: Tensor) -> Tensor:
+        normed = self.mlp_norm(x)
+        return self.finish_mlp({name: self.matrices[name](normed) for name in self.mlp_inputs})
+
+    @property
+    def mlp_inputs(self) -> tuple[str, ...]:
+        return ("in", "gate") if "gate" in self.matrices else ("in",)
+
+    def finish_mlp(self, hidden: dict[str, Tensor]) -> Tensor:
+        """The MLP's output, from the outputs of its `mlp_inputs`."""
+        if "gate" in hidden:
+            return self.matrices["out"](self.activation(hidden["gate"]) * hidden["in"])
+        return self.matrices["out"](self.activation(hidden["in"]))
+
+    def without(self, neurons: Iterable[Neurons]) -> Block:
+        silenced = {group.matrix: self.matrices[group.matrix].without(group.units) for group in neurons}
+        return replace(self, matrices=self.matrices | silenced) if silenced else self
+
+
+class Network:
+    def __init__(self, bridge: Any, *, packed: bool | None = None) -> None:
+        config = bridge.original_model.config
+        if packed is None:
+            size = sum(parameter.nbytes for parameter in bridge.original_model.parameters())
+            packed = worth_packing(Linear.of(bridge.blocks[0].mlp.out), size)
+        activation = _activation(getattr(config, FAMILIES[config.model_type]))
+        self.blocks = [_block(block, activation, bridge.cfg.d_head, packed) for block in bridge.blocks]
+        self.heads: int = bridge.cfg.n_heads
+        self.parallel = bool(getattr(config, "use_parallel_residual", False))
+        self.final_norm = Norm.of(bridge.ln_final)
+        self.unembed = Linear.of(bridge.unembed, packed=packed)
+        self._token_vectors = bridge.embed.original_component.weight.detach()
+        self._position_vectors = self._rotary = None
+        if config.model_type == "gpt2":
+            self._position_vectors = bridge.pos_embed.original_component.weight.detach()
+        else:
+            self._rotary = bridge.rotary_emb.original_component
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        x = self._token_vectors[tokens]
+        return x if self._position_vectors is None else x + self._position_vectors[positions]
+
+    def rotation(self, positions: Tensor) -> Rotation | None:
+        if self._rotary is None:
+            return None
+        angles = positions[:, None, None].float() * self._rotary.inv_freq.float()
+        gain, dtype = self._rotary.attention_scaling, self._token_vectors.dtype
+        return Rotation((angles.cos() * gain).to(dtype), (angles.sin() * gain).to(dtype))
+
+
+def matrix_components(block: Any) -> dict[str, Any]:
+    """A bridge block's matrices by name."""
+    names = [(block.attn, name) for name in "qkvo"] + [(block.mlp, name) for name in ("in", "gate", "out")]
+    return {name: owner._modules[name] for owner, name in names if name in owner._modules}
+
+
+def _block(block: Any, activation: Callable[[Tensor], Tensor], d_head: int, packed: bool) -> Block:
+    attention = block.attn.original_component
+    return Block(
+        attention_norm=Norm.of(block.ln1),
+        mlp_norm=Norm.of(block.ln2),
+        matrices={name: Linear.of(part, packed=packed) for name, part in matrix_components(block).items()},
+        head_norms={
+            port: Norm.of(getattr(attention, f"{port}_norm"))
+            for port in "qk"
+            if hasattr(attention, f"{port}_norm")
+        },
+        activation=activation,
+        d_head=d_head,
+        scale=attention.scaling,
+    )
+
+
+def _activation(name: str) -> Callable[[Tensor], Tensor]:
+    from transformers.activations import ACT2FN
+
+    return _tanh_gelu if name in ("gelu_new", "gelu_fast", "gelu_pytorch_tanh") else ACT2FN[name]
+
+
+def _tanh_gelu(x: Tensor) -> Tensor:
+    if x.requires_grad or x.device.type != "cpu" or x.dtype != torch.float32:
+        return F.gelu(x, approximate="tanh")
+    # The same function, as (1 + tanh(u)) / 2 = sigmoid(2u); torch's tanh is several times slower on a CPU.
+    gain = 2 * (2 / torch.pi) ** 0.5
+    return torch.addcmul(torch.tensor(gain), x, x, value=gain * 0.044715).mul_(x).sigmoid_().mul_(x)

@@ -1,0 +1,89 @@
+"""PromptSet: prompts that are run together, and the groups that their means are taken over."""
+
+from __future__ import annotations
+
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from .._spec.prompt import Prompt
+from .store import digest
+
+GroupKey = tuple[str, int]  # the prompt's group and its token count
+
+
+def group_key(prompt: Prompt) -> GroupKey:
+    return ("" if prompt.group is None else str(prompt.group), len(prompt.clean_ids))
+
+
+def token_ids(prompt: Prompt, which: str) -> tuple[int, ...]:
+    """The "clean" or the "corrupt" tokens."""
+    ids = prompt.clean_ids if which == "clean" else prompt.corrupt_ids
+    assert ids is not None
+    return ids
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The prompts of one mean. They all have the same length, so padding never enters it."""
+
+    prompts: tuple[Prompt, ...]
+
+    @cached_property
+    def digest(self) -> str:
+        return digest([(prompt.clean_ids, prompt.corrupt_ids) for prompt in self.prompts])
+
+    @cached_property
+    def common_prefix(self) -> dict[str, tuple[int, ...]]:
+        """The tokens with which all the clean, and all the corrupt, prompts begin."""
+        prefixes = {}
+        for which in ("clean", "corrupt") if self.prompts[0].corrupt_ids else ("clean",):
+            ids = [token_ids(prompt, which) for prompt in self.prompts]
+            prefixes[which] = min(ids)[: shared_length(min(ids), max(ids))]
+        return prefixes
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
+def grouped(prompts: Iterable[Prompt]) -> dict[GroupKey, Group]:
+    members = defaultdict(list)
+    for prompt in prompts:
+        members[group_key(prompt)].append(prompt)
+    return {key: Group(tuple(group)) for key, group in members.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class PromptSet:
+    prompts: tuple[Prompt, ...]
+    groups: Mapping[GroupKey, Group]
+    score: str | Callable[..., Any]
+
+    @cached_property
+    def score_key(self) -> str:
+        """A function has no content to hash, so its runs belong to this object alone."""
+        return uuid.uuid4().hex if callable(self.score) else self.score
+
+    @cached_property
+    def digest(self) -> str:
+        """Covers all that a run's figures depend on, but for the score."""
+        groups = (self.groups.get(group_key(prompt)) for prompt in self.prompts)
+        return digest(
+            [
+                (
+                    p.clean_ids,
+                    p.corrupt_ids,
+                    p.answer_ids,
+                    p.wrong_ids,
+                    sorted(p.named_tokens.items()),
+                    p.start_tokens,
+                )
+                for p in self.prompts
+            ],
+            [group and group.digest for group in groups],
+        )

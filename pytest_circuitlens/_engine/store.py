@@ -1,0 +1,165 @@
+"""Finished runs by content: in memory, and in a folder that processes share."""
+
+from __future__ import annotations
+
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import xxhash
+from cachetools import LRUCache
+from filelock import FileLock, Timeout
+
+from .._errors import ClaimError
+from .._files import write_atomically
+from .._spec.method import parse_size
+
+Arrays = dict[str, np.ndarray]
+MEMORY_BYTES = 128 * 10**6
+ENTRY_OVERHEAD = 2048  # what a small entry really occupies
+ABANDONED_AFTER_SECONDS = 24 * 3600
+
+
+def digest(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode(errors="backslashreplace"))
+
+
+def code_version(*folders: str) -> str:
+    """Changes with the source in these subpackages and with the libraries that do the arithmetic."""
+    root = Path(__file__).parent.parent
+    sources = [path.read_bytes() for folder in folders for path in sorted((root / folder).glob("*.py"))]
+    return digest(sources, [version(name) for name in ("torch", "transformers", "transformer-lens")])
+
+
+class Store:
+    """An entry is its checksum and then its arrays as safetensors. The least recently used go first."""
+
+    def __init__(self, folder: Path | None, limit: int | None = None) -> None:
+        self.engine_version = code_version("_engine")
+        self.fitting_version = code_version("_masks")
+        self._folder = folder / "runs-1" if folder else None
+        self._limit = limit or parse_size(os.environ.get("CIRCUITLENS_CACHE_SIZE") or "1GB")
+        self._written_since_trim = self._limit
+        self._memory: LRUCache[str, Arrays] = LRUCache(MEMORY_BYTES, _size)
+
+    def get(self, key: str) -> Arrays | None:
+        if key in self._memory:
+            return self._memory[key]
+        if self._folder is None:
+            return None
+        path = self._folder / f"{key}.run"
+        try:
+            content = path.read_bytes()
+        except OSError:
+            return None
+        if content[:16] != _checksum(key, content[16:]):
+            return None
+        with suppress(OSError):
+            path.touch()
+        return self._hold(key, safetensors.numpy.load(content[16:]))
+
+    def put(self, key: str, arrays: Arrays, *, durable: bool) -> Arrays:
+        """`durable` says that the key means the same in another process, so the entry may go to disk."""
+        arrays = {name: np.array(array, order="C") for name, array in arrays.items()}
+        if durable and self._folder is not None:
+            content = safetensors.numpy.save(arrays)
+            try:
+                write_atomically(self._folder / f"{key}.run", _checksum(key, content) + content)
+                self._written_since_trim += len(content) + 16
+                if self._written_since_trim > self._limit / 10:
+                    self._trim(self._folder)
+            except (ClaimError, OSError) as error:
+                self._go_without_disk(error)
+        return self._hold(key, arrays)
+
+    def remember(self, key: str, compute: Callable[[], Arrays], *, durable: bool) -> Arrays:
+        if (found := self.get(key)) is not None:
+            return found
+        with self.reserved([key], 1, durable=durable):
+            found = self.get(key)
+            return self.put(key, compute(), durable=durable) if found is None else found
+
+    @contextmanager
+    def reserved(self, keys: Iterable[str], limit: int, *, durable: bool) -> Iterator[list[str]]:
+        """Up to `limit` keys that no other process is computing. With none free, waits for one.
+
+        The locks are the operating system's, so a killed process gives up its own.
+        """
+        wanted, held = list(keys), list[str]()
+        with ExitStack() as locks:
+            while not held:
+                for key in wanted:
+                    if len(held) < limit and (not durable or self._lock(key, locks)):
+                        held.append(key)
+                if not held:
+                    time.sleep(0.1)
+            yield held
+
+    def _lock(self, key: str, locks: ExitStack) -> bool:
+        if self._folder is None:
+            return True
+        path = self._folder / f"{key}.lock"
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            locks.enter_context(FileLock(path, blocking=False))
+        except Timeout:
+            return False
+        except (OSError, NotImplementedError) as error:
+            self._go_without_disk(error)
+        else:
+            # A race over the removed file can at worst compute an entry twice.
+            locks.callback(_remove, path)
+        return True
+
+    def _hold(self, key: str, arrays: Arrays) -> Arrays:
+        for array in arrays.values():
+            array.flags.writeable = False
+        if _size(arrays) <= MEMORY_BYTES:
+            self._memory[key] = arrays
+        return arrays
+
+    def _trim(self, folder: Path) -> None:
+        """Cut to nine tenths of the limit, which leaves room for what is written until the next trim."""
+        self._written_since_trim, entries = 0, []
+        for path in folder.iterdir():
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                if path.suffix == ".run":
+                    entries.append((status.st_mtime_ns, status.st_size, path))
+                elif (
+                    path.suffix in (".tmp", ".lock")
+                    and time.time() - status.st_mtime > ABANDONED_AFTER_SECONDS
+                ):
+                    _remove(path)
+        kept = 0
+        for _, size, path in sorted(entries, reverse=True):
+            kept += size
+            if kept > 0.9 * self._limit:
+                _remove(path)
+
+    def _go_without_disk(self, error: Exception) -> None:
+        folder, self._folder = self._folder, None
+        warnings.warn(
+            f"Runs are not being kept, because {folder} cannot be written ({error}). "
+            "Choose another folder with --circuit-cache or CIRCUITLENS_CACHE.",
+            stacklevel=2,
+        )
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(key.encode() + content)
+
+
+def _size(arrays: Arrays) -> int:
+    return ENTRY_OVERHEAD + sum(array.nbytes for array in arrays.values())
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()

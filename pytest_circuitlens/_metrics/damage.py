@@ -1,0 +1,75 @@
+"""Damage: the share of the score that goes when one component is ablated at every position."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import islice
+
+import numpy as np
+
+from .._spec.circuit import Circuit
+from .._spec.components import Component, Member
+from .bootstrap import ratio
+from .controls import random_edges
+from .study import Study
+
+MOST_MEASURED = 256  # components on one side; a seeded sample stands in for more
+
+
+def damage_draws(study: Study, components: Sequence[Component]) -> np.ndarray:
+    """[components, draws]."""
+    runs = [study.without(Circuit(Member(component))) for component in components]
+    changes = study.sample.changes(runs, study.sample.full, "ablating one component at a time")
+    return ratio(-study.sample.mean(changes), study.sample.mean(study.sample.full))
+
+
+def damages(study: Study, components: Sequence[Component]) -> dict[Component, float]:
+    return dict(zip(components, damage_draws(study, components)[:, 0].tolist(), strict=True))
+
+
+def sampled(study: Study, components: Sequence[Component], size: int = MOST_MEASURED) -> list[Component]:
+    if len(components) <= size:
+        return list(components)
+    ordered = sorted(components, key=str)
+    return [ordered[index] for index in sorted(study.rng("sample").choice(len(ordered), size, replace=False))]
+
+
+def rest(study: Study, kind: str) -> list[Component]:
+    """The heads, MLPs or edges outside the circuit, or a sample of them."""
+    if kind == "edge":
+        return list(islice(random_edges(study.shape, study.circuit, study.rng("rest")), MOST_MEASURED))
+    inside = set(study.circuit._components)
+    nodes = study.shape.all_heads() if kind == "head" else study.shape.all_mlps()
+    return sampled(study, [node for node in nodes if node not in inside])
+
+
+def dose_orders(study: Study, circuits: Sequence[Circuit]) -> list[list[Component]]:
+    """Each circuit's components by signed damage, most first. The first circuit is the claim's.
+
+    Edges are too many for that when there are over MOST_MEASURED or they are a control's; then, and when their
+    file scored them, they keep their order.
+    """
+    own = study.circuit
+    listed = study.scope == "edges" and (own._ranked or len(own) > MOST_MEASURED)
+    if listed and not own._ranked:
+        study.caution(
+            f"Over {MOST_MEASURED} edges without scores are dosed as listed, so list the most important first."
+        )
+    measured = circuits if study.scope != "edges" else circuits[: 0 if listed else 1]
+    damage = damages(study, list(dict.fromkeys(c for circuit in measured for c in circuit._components)))
+    by_damage = [sorted(circuit._components, key=lambda c: (-damage[c], str(c))) for circuit in measured]
+    return by_damage + [list(circuit._components) for circuit in circuits[len(measured) :]]
+
+
+def listing(damage: Mapping[Component, float], *, most: bool = True, count: int = 3) -> str:
+    """The components with the most or the least damage, whatever its sign, each with its figure."""
+    chosen = sorted(damage, key=lambda component: abs(damage[component]), reverse=most)[:count]
+    return ", ".join(f"{component} ({damage[component]:.2f})" for component in chosen)
+
+
+def missing_heads(study: Study) -> list[str]:
+    """A pointer for a circuit that is not enough. It costs the knockouts, which every circuit on the task shares."""
+    if study.scope == "edges" or study.shape.layers * study.shape.heads > MOST_MEASURED:
+        return []
+    damage = damages(study, rest(study, "head"))
+    return [f"Heads outside the circuit with the most damage: {listing(damage)}."] if damage else []

@@ -1,0 +1,156 @@
+"""Protocol D03's probes: can the label be read from the circuit's outputs at the last token?"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import sklearn
+from sklearn.linear_model import RidgeClassifier
+from sklearn.model_selection import StratifiedKFold
+from sklearn.preprocessing import StandardScaler
+
+from .._errors import Inconclusive
+from .._spec.components import Component, Edge, Node
+from .._spec.results import Finding, Quantity
+from .bootstrap import interval, quantity, ratio
+from .damage import dose_orders
+from .study import Study
+
+FOLDS, SHUFFLES = 5, 5
+FEWEST_A_LABEL, FEWEST_PROMPTS = 3, 20
+KEPT_ACCURACY = 0.9
+RECIPE = "ridge 1"  # part of the key under which a fit is kept
+
+
+class _Probe:
+    """The distinct prompts whose labels are common enough, and balanced accuracy on them."""
+
+    def __init__(self, study: Study, circuits: Sequence[Sequence[Component]]) -> None:
+        self.study, sample = study, study.sample
+        distinct = [sample.prompts[row] for row in sample.bootstrap.first_rows]
+        if any(prompt.label is None and len(prompt.answer_ids) > 1 for prompt in distinct):
+            raise Inconclusive(
+                "A list of answers does not say what a probe should read. Add a `label` field to each row, or skip this test."
+            )
+        labels = [repr(prompt.answer_ids if prompt.label is None else prompt.label) for prompt in distinct]
+        counts = Counter(labels)
+        usable = np.array([counts[label] >= FEWEST_A_LABEL for label in labels])
+        names, self.labels = np.unique(np.array(labels)[usable], return_inverse=True)
+        if len(names) < 2 or usable.sum() < FEWEST_PROMPTS:
+            raise Inconclusive(
+                f"A probe needs 2 labels and {FEWEST_PROMPTS} distinct prompts, counting only labels with {FEWEST_A_LABEL} prompts or more; "
+                f"there are {len(names)} and {usable.sum()}. Add prompts, or a coarser `label` field."
+            )
+        if not len(study.circuit):
+            raise Inconclusive("The circuit is empty, so there is nothing to probe. Name its components.")
+        self.left_out = int((~usable).sum())
+        if self.left_out:
+            study.caution(
+                f"The probe leaves out {self.left_out} prompts whose labels have under {FEWEST_A_LABEL} prompts."
+            )
+        self.rows, self.chance = sample.bootstrap.first_rows[usable], 1 / len(names)
+        self.outputs = sample.outputs([sender for circuit in circuits for sender in _senders(circuit)])
+
+    def accuracy(self, components: Sequence[Component], *, shuffled: bool = False) -> np.ndarray:
+        """Its draws. Resamples reweight each prompt's cross-validated result; nothing is refitted."""
+        study, senders = self.study, sorted(_senders(components))
+        labels = study.rng("shuffled labels").permutation(self.labels) if shuffled else self.labels
+        key = (
+            RECIPE,
+            sklearn.__version__,
+            study.sample.digest,
+            senders,
+            self.rows.tolist(),
+            labels.tolist(),
+            study.method.seed,
+        )
+        hits = study.remember(key, lambda: {"hits": self._hits(senders, labels)})["hits"]
+        by_label = np.zeros((2, labels.max() + 1, len(study.sample.prompts)))
+        by_label[0, labels, self.rows], by_label[1, labels, self.rows] = hits, 1
+        recalls = ratio(*study.sample.mean(by_label))  # NaN where a resample lacks the label
+        return ratio(np.nansum(recalls, 0), np.isfinite(recalls).sum(0))
+
+    def _hits(self, senders: list[Node], labels: np.ndarray) -> np.ndarray:
+        features = np.concatenate([self.outputs[sender][self.rows] for sender in senders], 1)
+        hits, folds = np.zeros(len(labels)), min(FOLDS, np.bincount(labels).min())
+        with sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
+            for seed in self.study.rng("folds").integers(2**31, size=SHUFFLES):
+                for train, test in StratifiedKFold(folds, shuffle=True, random_state=seed).split(
+                    features, labels
+                ):
+                    scaled = StandardScaler().fit(features[train]).transform(features)
+                    hits[test] += (
+                        RidgeClassifier(alpha=1).fit(scaled[train], labels[train]).predict(scaled[test])
+                        == labels[test]
+                    )
+        return hits / SHUFFLES
+
+
+def _senders(components: Sequence[Component]) -> list[Node]:
+    return list(dict.fromkeys(c.sender if isinstance(c, Edge) else c for c in components))
+
+
+def subnetwork_probe(study: Study) -> Finding:
+    circuits = [circuit._components for circuit in study.circuits]
+    probe = _Probe(study, circuits)
+    with study.runner.workspace.progress("probing", len(circuits)) as bar:
+        draws = np.array([(probe.accuracy(circuit), bar.update())[0] for circuit in circuits])
+    measured, shuffled = quantity(draws), float(probe.accuracy(circuits[0], shuffled=True)[0])
+    notes = []
+    if (
+        measured.control is not None
+        and measured.control - probe.chance > (measured.value - probe.chance) / 2 > 0
+    ):
+        notes.append(
+            f"Random circuits reach a probe accuracy of {measured.control:.2f}, so much of what the probe reads is not special to this circuit."
+        )
+    return Finding(
+        {"subnetwork_probe": measured},
+        {"chance": probe.chance, "shuffled_accuracy": shuffled, "left_out": probe.left_out},
+        [
+            f"A probe reads the label from the circuit with an accuracy of {measured.value:.2f}. Chance is {probe.chance:.2f}, and shuffled labels give {shuffled:.2f}."
+        ],
+        notes,
+    )
+
+
+def boundary_sweep(study: Study) -> Finding:
+    probe = _Probe(study, [study.circuit._components])
+    (order,) = dose_orders(study, [study.circuit])
+    sizes = sorted({1, *(math.ceil(quarter * len(order) / 4) for quarter in range(1, 5))}, reverse=True)
+    gain = np.array([probe.accuracy(order[:size]) for size in sizes]) - probe.chance
+    if not (interval(gain[0])[0] or 0) > 0:
+        raise Inconclusive(
+            "The probe on the whole circuit is not clearly above chance, so there is no accuracy to keep. Check the labels."
+        )
+    shares = np.array(sizes) / len(order)
+    smallest = np.where(gain >= KEPT_ACCURACY * gain[0], shares[:, None], 1).min(0)
+    return Finding(
+        {"boundary_sweep": quantity(smallest)},
+        {"shares": shares.tolist(), "accuracy": (gain[:, 0] + probe.chance).tolist(), "chance": probe.chance},
+        [
+            f"The first {round(smallest[0] * len(order))} of {len(order)} components, in dose order, keep {KEPT_ACCURACY:.0%} of the probe's accuracy above chance."
+        ],
+    )
+
+
+def epistemic_gradient(study: Study) -> Finding:
+    probe, senders = _Probe(study, [study.circuit._components]), _senders(study.circuit._components)
+    layers = sorted({max(sender.layer, 0) for sender in senders})
+    if len(layers) < 2:
+        raise Inconclusive("The circuit lies in one layer, so accuracy has no slope against depth.")
+    accuracy = np.array(
+        [probe.accuracy([sender for sender in senders if sender.layer <= layer]) for layer in layers]
+    )
+    depth = np.array(layers) / (study.shape.layers - 1)
+    slope: Quantity = quantity((depth - depth.mean()) @ accuracy / (depth.var() * len(depth)))
+    return Finding(
+        {"epistemic_gradient": slope},
+        {"layers": layers, "accuracy": accuracy[:, 0].tolist(), "chance": probe.chance},
+        [
+            f"The probe's accuracy goes from {accuracy[0, 0]:.2f} at layer {layers[0]} to {accuracy[-1, 0]:.2f} with the circuit up to layer {layers[-1]}."
+        ],
+    )

@@ -1,0 +1,207 @@
+"""What ablating the circuit does: effect size, dose-response and knockout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from .._errors import Inconclusive
+from .._spec.components import Component
+from .._spec.results import Finding, Quantity
+from .bootstrap import median, quantity, ratio
+from .damage import MOST_MEASURED, damage_draws, dose_orders, listing, rest, sampled
+from .study import Study
+
+SMALLEST_SD = 1e-9
+PERMUTATIONS = 9999
+NOISE_BAND = 0.1  # above the empty circuit's recovery; once the behaviour is gone the curve is noise
+SMALLEST_SLOPE = 0.05  # a random circuit's is near 0, and a pass should need a tenth of the behaviour removed
+SIZES = ("cohens_d", "glass_delta", "hedges_g")
+
+
+def effect_size(study: Study) -> Finding:
+    study.require_rest()
+    kinds = {_kind(component) for component in study.circuit._components}
+    finding = _effect_size_over(study, min(kinds))  # heads before MLPs: pooled, the MLPs would swamp them
+    details, notes = dict(finding.details), list(finding.notes)
+    if len(kinds) > 1:
+        try:
+            mlps = _effect_size_over(study, "mlp")
+        except Inconclusive as error:
+            notes.append(f"The MLPs have no effect size of their own. {error}")
+        else:
+            details["mlps"] = {name: mlps.quantities[name].value for name in SIZES}
+            details["damage"] = details["damage"] | mlps.details["damage"]
+    if any(member.position for member in study.circuit._members):
+        notes.append(
+            "Effect size ablates each component at every position, so it does not test the circuit's positions."
+        )
+    return Finding(
+        finding.quantities, details, finding.explanation, notes, finding.unjudged, finding.uninformative
+    )
+
+
+def _kind(component: Component) -> str:
+    return getattr(component, "kind", "edge")
+
+
+def _effect_size_over(study: Study, kind: str) -> Finding:
+    own, *controls = ([c for c in circuit._components if _kind(c) == kind] for circuit in study.circuits)
+    inside, outside = sampled(study, own) if kind == "edge" else own, rest(study, kind)
+    if not outside or len(inside) + len(outside) < 3:
+        raise Inconclusive(
+            f"Too few {kind}s are left outside the circuit to compare its own with. Claim less, or skip effect_size."
+        )
+    if kind == "edge":
+        controls = [sampled(study, control, max(2, MOST_MEASURED // len(controls))) for control in controls]
+    components = list(dict.fromkeys([*inside, *outside, *(c for control in controls for c in control)]))
+    signed = dict(zip(components, damage_draws(study, components), strict=True))
+
+    def sizes(members: Sequence[Component]) -> np.ndarray:
+        others = [c for c in (*inside, *outside) if c not in set(members)]
+        return _sizes(np.abs([signed[c] for c in members]), np.abs([signed[c] for c in others]))
+
+    draws = np.stack(
+        [sizes(members) for members in (inside, *controls) if members], 1
+    )  # [sizes, circuits, draws]
+    quantities = dict(zip(SIZES, map(quantity, draws), strict=True))
+    ours, theirs = ({c: float(signed[c][0]) for c in side} for side in (inside, outside))
+    ours_abs, theirs_abs = np.abs(list(ours.values())), np.abs(list(theirs.values()))
+    p = _permutation_p(ours_abs, theirs_abs, study.rng("permutations"))
+    reading = _effect_reading(quantities["cohens_d"].value, quantities["glass_delta"].value)
+    is_sample = MOST_MEASURED in (len(inside), len(outside))
+    return Finding(
+        quantities,
+        {
+            "damage": {str(c): value for c, value in (ours | theirs).items()},
+            "permutation_p": p,
+            "reading": reading,
+        },
+        [
+            f"{reading} Ablated alone, one of the circuit's {kind}s changes the score by {ours_abs.mean():.1%} on average, "
+            f"and one of the others by {theirs_abs.mean():.1%} (permutation p = {p:.2g}).",
+            f"Least damage inside the circuit: {listing(ours, most=False)}. Most outside it: {listing(theirs)}.",
+        ],
+        [f"A seeded sample was measured: {len(inside)} {kind}s in the circuit and {len(outside)} outside it."]
+        * is_sample,
+        {"glass_delta": f"One {kind} outside the circuit has no spread. Use cohens_d."}
+        if len(outside) < 2
+        else {},
+        ["cohens_d"] * (p > 0.05),
+    )
+
+
+def _sizes(inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
+    """Cohen's d, Glass's delta and Hedges' g, from [components, draws] on each side."""
+    gap, count = inside.mean(0) - outside.mean(0), len(inside) + len(outside)
+    squares = [side.var(0) * len(side) for side in (inside, outside)]
+    d = gap / np.maximum(np.sqrt(sum(squares) / (count - 2)), SMALLEST_SD)
+    delta = gap / np.maximum(outside.std(0, ddof=1), SMALLEST_SD) if len(outside) > 1 else gap * np.nan
+    return np.stack([d, delta, d * (1 - 3 / (4 * count - 9))])
+
+
+def _permutation_p(inside: np.ndarray, outside: np.ndarray, rng: np.random.Generator) -> float:
+    # SciPy's permutation_test refuses a side of one, and a circuit may be one head.
+    shuffled = rng.permuted(np.tile(np.concatenate([inside, outside]), (PERMUTATIONS, 1)), axis=1)
+    hits = (shuffled[:, : len(inside)].sum(1) >= inside.sum() * (1 - 1e-12)).sum()
+    return float((hits + 1) / (PERMUTATIONS + 1))
+
+
+def _effect_reading(d: float, delta: float) -> str:
+    steps = (
+        (1.2, "very large: the circuit stands far apart from the rest"),
+        (0.8, "large: the circuit stands out"),
+        (0.5, "medium: the circuit differs somewhat from the rest"),
+    )
+    size = next(
+        (words for bound, words in steps if d > bound), "small: the circuit does not stand out from the rest"
+    )
+    return f"The effect is {size}" + (", against a uniform background." if d > 0.5 and delta > 2 * d else ".")
+
+
+def dose_response(study: Study) -> Finding:
+    study.require_rest()
+    sample, circuits = study.sample, study.circuits
+    orders = dose_orders(study, circuits)
+    doses = [sorted({math.ceil(quarter * len(order) / 4) for quarter in range(5)}) for order in orders]
+    runs = [
+        study.without(circuit._subset(order[:dose]))
+        for circuit, order, steps in zip(circuits, orders, doses, strict=True)
+        for dose in steps
+    ]
+    full = sample.mean(sample.full)
+    recovery = 1 + ratio(sample.mean(sample.changes(runs, sample.full, "dose-response")), full)
+    curves = np.split(
+        recovery, np.cumsum([len(steps) for steps in doses])[:-1]
+    )  # [doses, draws] for each circuit
+    floor = float(sample.scores([study.empty])[0].mean() / full[0])
+
+    monotonic = [float(np.mean(_steps_down(curve[:, 0], floor))) for curve in curves]
+    lost = np.array([1 - curve[-1] for curve in curves])
+    background = np.abs(lost[1:]).mean(0) if len(lost) > 1 else np.nan
+    selectivity = quantity(lost / np.maximum(background, SMALLEST_SLOPE))
+    curve, order, steps = curves[0][:, 0], orders[0], doses[0]
+    reading = _dose_reading(monotonic[0], selectivity.value, curve)
+    explanation = [
+        f"{reading} With {', '.join(map(str, steps))} components ablated, the share of the score that is left is "
+        f"{', '.join(f'{value:.2f}' for value in curve)}.",
+        *[
+            f"Random circuits of this size change the score by {np.abs(lost[1:, 0]).mean():.0%}."
+            for _ in lost[1:2]
+        ],
+    ]
+    for (before, after), falls in zip(pairwise(steps), _steps_down(curve, floor), strict=True):
+        if not falls:
+            explanation.append(
+                f"It does not fall on adding {', '.join(map(str, order[before:after][:8]))}{', ...' * (after - before > 8)}."
+            )
+    details = {
+        "fractions": [dose / len(order) for dose in steps],
+        "faithfulness_at_fraction": curve.tolist(),
+        "order": [str(component) for component in order[:MOST_MEASURED]],
+        "control_curves": [
+            {"fractions": [dose / counts[-1] for dose in counts], "recovery": other[:, 0].tolist()}
+            for counts, other in zip(doses[1:], curves[1:], strict=True)
+        ],
+        "floor": floor,
+        "reading": reading,
+    }
+    return Finding(
+        {"monotonicity": Quantity(monotonic[0], control=median(monotonic[1:])), "selectivity": selectivity},
+        details,
+        explanation,
+        unjudged={}
+        if len(circuits) > 1
+        else {
+            "selectivity": "Selectivity compares with random circuits, and there are none. Set controls to 1 or more."
+        },
+    )
+
+
+def _steps_down(curve: np.ndarray, floor: float) -> list[bool]:
+    return [after < before or max(before, after) <= floor + NOISE_BAND for before, after in pairwise(curve)]
+
+
+def _dose_reading(monotonicity: float, selectivity: float, curve: np.ndarray) -> str:
+    if selectivity <= 2:
+        return "Not selective: ablating the circuit does too little, next to ablating random components."
+    if len(curve) > 3 and curve[-1] < 0.5 and curve[len(curve) // 2] > 0.9:
+        return "Redundant: little happens until most of the circuit is gone."
+    if monotonicity < 0.8:
+        return "A sign of compensation: the score does not keep falling as the dose grows."
+    if monotonicity == 1 and selectivity > 3:
+        return "A textbook response: every dose takes more, and random components take little."
+    return "A good response: the score falls with the dose."
+
+
+def knockout(study: Study) -> Finding:
+    sample = study.sample
+    scores = sample.mean(sample.scores([study.without(circuit) for circuit in study.circuits], "knockout"))
+    full = sample.mean(sample.full)
+    explanation = f"The score is {full[0]:.2f} in the full model and {scores[0, 0]:.2f} without the circuit."
+    return Finding(
+        {"recovery": quantity(ratio(scores, full))}, {"without": float(scores[0, 0])}, [explanation]
+    )

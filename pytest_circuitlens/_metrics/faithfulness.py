@@ -1,0 +1,124 @@
+"""What the circuit can do by itself: the output variants, and corrupt-and-restore."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._spec.circuit import Circuit
+from .._spec.results import Finding
+from .._spec.run import Run
+from .bootstrap import quantity, ratio
+from .sample import Sample, quoted
+from .study import Study
+
+MOST_LISTED = 2000  # prompts in a finding's details
+
+
+def faithfulness_draws(
+    study: Study,
+    sample: Sample,
+    circuits: Sequence[Circuit],
+    ablation: str | None = None,
+    figure: str = "score",
+) -> np.ndarray:
+    """F of each circuit on this sample: [circuits, draws]."""
+    full, empty = sample.mean(sample.figures([Run(), study.only(Circuit(), ablation)])[figure])
+    span = sample.denominator(
+        full - empty,
+        f"the {'score' if figure == 'score' else 'centred logit'} that goes when every {study.unit} is ablated",
+        "Use corrupt prompts that remove the behaviour, or another ablation.",
+    )
+    only = sample.figures([study.only(circuit, ablation) for circuit in circuits], "circuits alone")[figure]
+    return ratio(sample.mean(only) - empty, span)
+
+
+def alone(study: Study) -> dict[str, np.ndarray]:
+    """The figures of the circuit and then each control, with all else ablated: [circuits, prompts]."""
+    return study.sample.figures([study.only(circuit) for circuit in study.circuits], "circuits alone")
+
+
+def full_score(study: Study) -> Finding:
+    return Finding({}, explanation=[f"The model does worst on {study.sample.worst(study.sample.full)}."])
+
+
+def output_variants(study: Study) -> Finding:
+    sample = study.sample
+    faithfulness = quantity(faithfulness_draws(study, sample, study.circuits))
+    full, only, empty = sample.scores([Run(), study.only(study.circuit), study.empty])
+    gist = (
+        "does worse than no circuit at all"
+        if faithfulness.value < 0
+        else f"keeps {faithfulness.value:.0%} of the behaviour"
+    )
+    listed = slice(None, None, len(full) // MOST_LISTED + 1)
+    return Finding(
+        {"output_variants": faithfulness},
+        {
+            "full": float(full.mean()),
+            "only": float(only.mean()),
+            "empty": float(empty.mean()),
+            "full_scores": full[listed].tolist(),
+            "only_scores": only[listed].tolist(),
+            "prompts": [quoted(prompt)[1:-1] for prompt in sample.prompts[listed]],
+        },
+        [
+            f"Alone, the circuit {gist}: the score is {full.mean():.2f} in the full model, {only.mean():.2f} with only "
+            f"the circuit, and {empty.mean():.2f} with every {study.unit} ablated.",
+            f"It falls furthest short on {sample.worst(only - full)}.",
+        ],
+        ["Faithfulness is above 1.2, so the circuit probably lacks components that oppose the answer."]
+        * (faithfulness.value > 1.2),
+    )
+
+
+def output_variants_kl(study: Study) -> Finding:
+    sample, kl = study.sample, alone(study)["kl"]
+    empty = float(sample.figures([study.empty])["kl"].mean())
+    return Finding(
+        {"output_variants_kl": quantity(sample.mean(kl))},
+        {"empty": empty},
+        [
+            f"The circuit's prediction is {kl[0].mean():.2f} nats from the full model's; with every {study.unit} ablated it is {empty:.2f}.",
+            f"It is furthest off on {sample.worst(-kl[0])}.",
+        ],
+    )
+
+
+def output_variants_topk(study: Study) -> Finding:
+    sample, figures = study.sample, alone(study)
+    overlap, agreement = figures["top_overlap"], float(figures["same_top"][0].mean())
+    return Finding(
+        {"output_variants_topk": quantity(sample.mean(overlap))},
+        {"top1_agreement": agreement},
+        [
+            f"Alone, the circuit keeps {overlap[0].mean():.0%} of the full model's five likeliest tokens, and has the same top token on {agreement:.0%} of the prompts.",
+            f"It keeps fewest on {sample.worst(overlap[0])}.",
+        ],
+    )
+
+
+def mean_centered_logit(study: Study) -> Finding:
+    measured = quantity(faithfulness_draws(study, study.sample, study.circuits, figure="centred"))
+    explanation = f"Alone, the circuit keeps {measured.value:.0%} of the answer's lead over the vocabulary's mean logit."
+    return Finding({"mean_centered_logit": measured}, explanation=[explanation])
+
+
+def corrupt_restore_behavioral(study: Study) -> Finding:
+    sample = study.sample
+    full, corrupt = sample.mean(sample.scores([Run(), Run("restore")]))
+    span = sample.denominator(
+        full - corrupt,
+        "the score that the corrupt prompts remove",
+        "Write corrupt prompts that take away what the answer depends on.",
+    )
+    scores = sample.scores([study.restore(circuit) for circuit in study.circuits], "restoring")
+    return Finding(
+        {"corrupt_restore_behavioral": quantity(ratio(sample.mean(scores) - corrupt, span))},
+        {"corrupt": float(corrupt[0]), "restored": float(scores[0].mean())},
+        [
+            f"The score is {full[0]:.2f} on the clean prompts, {corrupt[0]:.2f} on the corrupt ones, and {scores[0].mean():.2f} once the circuit gets its clean outputs back.",
+            f"Least comes back on {sample.worst(scores[0] - sample.full)}.",
+        ],
+    )

@@ -1,0 +1,228 @@
+"""Protocol D02, and faithfulness on related tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import special, stats
+
+from .._errors import Inconclusive
+from .._spec.circuit import Circuit
+from .._spec.results import Finding
+from .._spec.run import Run
+from .bootstrap import quantity, ratio
+from .faithfulness import alone, faithfulness_draws
+from .sample import Sample, quoted
+from .study import Study
+
+BINS = 5
+GENERALISABLE = 0.5  # with no more faithfulness than this, there is nothing to generalise
+
+
+def _answer_loss_rise(study: Study) -> np.ndarray:
+    runs = [Run(), *(study.without(circuit) for circuit in study.circuits)]
+    log_answer = study.sample.figures(runs, "ablating circuits")["log_answer"]
+    return log_answer[0] - log_answer[1:]
+
+
+def ce_delta(study: Study) -> Finding:
+    sample, rise = study.sample, _answer_loss_rise(study)
+    explanation = [
+        f"Without the circuit the answer's loss changes by {rise[0].mean():+.2f} nats, so its probability is typically {np.exp(-rise[0].mean()):.2g} times what it was.",
+        f"It rises least on {sample.worst(rise[0])}.",
+    ]
+    return Finding({"ce_delta": quantity(sample.mean(rise))}, explanation=explanation)
+
+
+def per_token_nll(study: Study) -> Finding:
+    sample = study.sample
+    counts = np.array([len(prompt.clean_ids) - 1 for prompt in sample.prompts])
+    if not counts.all():
+        raise Inconclusive(
+            "A prompt of one token has no tokens of its own to predict. Use longer prompts, or bos=True."
+        )
+    losses = sample.token_losses([Run(), *map(study.without, study.circuits)], "loss on every token")
+    rise, on_answer = losses[1:] - losses[0], _answer_loss_rise(study)
+    on_prompt = rise.sum(2) / counts
+    by_token = rise[0].sum(0) / (np.arange(counts.max()) < counts[:, None]).sum(0)
+    return Finding(
+        {"per_token_nll": quantity(sample.mean(on_answer - on_prompt))},
+        {"rise_by_token": by_token.tolist(), "rise_on_answer": float(on_answer[0].mean())},
+        [
+            f"Without the circuit the loss changes by {on_answer[0].mean():+.2f} nats on the answer and {on_prompt[0].mean():+.2f} on the prompt's own tokens."
+        ],
+    )
+
+
+def calibration(study: Study) -> Finding:
+    def confidence(figures: dict[str, np.ndarray]) -> np.ndarray:
+        if study.sample.prompts[0].wrong_ids:
+            return special.expit(figures["log_answer"] - figures["log_wrong"])
+        return np.exp(figures["log_answer"])
+
+    (own, *controls), full = confidence(alone(study)), confidence(study.sample.figures([Run()]))[0]
+    draws = study.sample.bootstrap.apply(_calibration_error, own, full)
+    bins = [
+        {"count": len(rows), "only": float(own[rows].mean()), "full": float(full[rows].mean())}
+        for rows in _bins(own)
+    ]
+    worst = max(bins, key=lambda entry: abs(entry["only"] - entry["full"]))
+    return Finding(
+        {"calibration": quantity(draws, [_calibration_error(control, full) for control in controls])},
+        {"bins": bins},
+        [
+            f"On the {worst['count']} prompts where the circuit alone gives the answer about {worst['only']:.2f}, the full model gives it {worst['full']:.2f}.",
+            f"They differ most on {study.sample.worst(-np.abs(own - full))}.",
+        ],
+    )
+
+
+def _bins(confidence: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(np.argsort(confidence, kind="stable"), BINS)
+
+
+def _calibration_error(own: np.ndarray, full: np.ndarray) -> float:
+    gap = own - full
+    return float(sum(abs(gap[rows].sum()) for rows in _bins(own)) / len(gap))
+
+
+def generalization_gap(study: Study) -> Finding:
+    circuits = study.circuits
+    overall = faithfulness_draws(study, study.sample, circuits)
+    if not overall[0, 0] > GENERALISABLE:
+        raise Inconclusive(
+            f"The circuit's faithfulness is {overall[0, 0]:.2f}, so there is nothing to generalise. Find a circuit above {GENERALISABLE}, or skip this test."
+        )
+    eligible = overall[:, 0] > GENERALISABLE
+    chosen, notes = [circuit for circuit, counts in zip(circuits, eligible, strict=True) if counts], []
+    if study.held_out:
+        first, second = study.sample, study.held_out
+    else:
+        first, second, how = _halves(study)
+        notes.append(
+            f'There are no held-out prompts, so two halves split by {how} were compared. Mark some rows split="test".'
+        )
+    here, there = (_faithfulness_on(study, sample, chosen) for sample in (first, second))
+    gaps = np.full_like(overall, np.nan)
+    gaps[eligible] = np.abs(here - there)
+    shortfall = second.scores([study.only(study.circuit)])[0] - second.full
+    return Finding(
+        {"generalization_gap": quantity(gaps)},
+        {"faithfulness": float(here[0, 0]), "held_out_faithfulness": float(there[0, 0])},
+        [
+            f"Faithfulness is {here[0, 0]:.2f} on {first.name} and {there[0, 0]:.2f} on {second.name}.",
+            f"There the circuit is furthest from the full model on {second.worst(-np.abs(shortfall))}.",
+        ],
+        notes,
+    )
+
+
+def _faithfulness_on(study: Study, sample: Sample, circuits: Sequence[Circuit]) -> np.ndarray:
+    sample.check([study.only(study.circuit)])
+    sample.require_behaviour()
+    return faithfulness_draws(study, sample, circuits)
+
+
+def _halves(study: Study) -> tuple[Sample, Sample, str]:
+    prompts = study.sample.prompts
+    by_group = len({str(prompt.group) for prompt in prompts}) > 1
+    keys = [str(prompt.group) if by_group else prompt.clean_ids for prompt in prompts]
+    distinct = list(dict.fromkeys(keys))
+    early = set(distinct[: len(distinct) // 2])
+    first, second = (
+        study.subset(
+            f"the {name} half of the prompts",
+            [p for p, key in zip(prompts, keys, strict=True) if (key in early) == side],
+        )
+        for name, side in (("first", True), ("second", False))
+    )
+    return first, second, "group" if by_group else "row"
+
+
+def mdl_compression(study: Study) -> Finding:
+    sample = study.sample
+    empty = sample.mean(sample.figures([study.empty])["kl"][0])
+    sample.denominator(
+        empty,
+        f"the divergence that ablating every {study.unit} causes",
+        "Use corrupt prompts that change the prediction, or another ablation.",
+    )
+    explained = np.maximum(0, 1 - ratio(sample.mean(alone(study)["kl"]), empty))
+    saved = 1 - np.array([[len(circuit)] for circuit in study.circuits]) / study.scope_size
+    return Finding(
+        {"mdl_compression": quantity(explained * saved)},
+        {"explained": float(explained[0, 0]), "saved": float(saved[0, 0])},
+        [
+            f"The circuit explains {explained[0, 0]:.0%} of the divergence from the full model, with {len(study.circuit)} of the {study.scope_size} components in scope."
+        ],
+    )
+
+
+def normative_account(study: Study) -> Finding:
+    right, model_right = alone(study)["margin"] > 0, study.sample.figures([Run()])["margin"][0] > 0
+    mistakes, repeated = int((~model_right).sum()), int((~model_right & ~right[0]).sum())
+    return Finding(
+        {"normative_account": study.sample.bootstrap.share(right[0], right[1:].mean(1))},
+        {"full_share": float(model_right.mean()), "model_mistakes": mistakes, "repeated_mistakes": repeated},
+        [
+            f"The circuit alone is right on {right[0].mean():.0%} of the prompts and the full model on {model_right.mean():.0%}. It repeats {repeated} of the model's {mistakes} mistakes."
+        ],
+    )
+
+
+def error_boundary(study: Study) -> Finding:
+    sample = study.sample
+    (own, *controls), full, empty = alone(study)["score"], sample.full, sample.scores([study.empty])[0]
+    if min(np.ptp(own), np.ptp(full)) <= sample.noise:
+        raise Inconclusive(
+            "Every prompt gets the same score, so there are no ranks to compare. Use prompts that differ in difficulty."
+        )
+    groups = np.array([str(prompt.group or "all") for prompt in sample.prompts])
+    spans = {str(group): float((full - empty)[groups == group].mean()) for group in np.unique(groups)}
+    worst = np.argsort(own - full, kind="stable")[:5]
+    return Finding(
+        {
+            "error_boundary": quantity(
+                sample.bootstrap.apply(_spearman, own, full), [_spearman(c, full) for c in controls]
+            )
+        },
+        {
+            "faithfulness_by_group": {
+                group: float((own - empty)[groups == group].mean()) / span if span > sample.noise else None
+                for group, span in spans.items()
+            },
+            "worst_prompts": [
+                {
+                    "prompt": quoted(sample.prompts[row])[1:-1],
+                    "full": float(full[row]),
+                    "only": float(own[row]),
+                }
+                for row in worst
+            ],
+        },
+        [f"The circuit falls furthest short of the full model on {sample.worst(own - full)}."],
+    )
+
+
+def _spearman(first: np.ndarray, second: np.ndarray) -> float:
+    # Several times quicker than spearmanr, which also works out a p-value for each of the resamples.
+    ranks = stats.rankdata([first, second], axis=1)
+    return float(np.corrcoef(ranks)[0, 1]) if np.ptp(ranks, axis=1).all() else np.nan
+
+
+def cross_task_generalization(study: Study) -> Finding:
+    if not study.related:
+        raise Inconclusive(
+            f"The task {study.task.name} has no related task. Give it one with related=[...], or skip this test."
+        )
+    draws = np.stack([_faithfulness_on(study, sample, study.circuits) for _, sample in study.related])
+    names, values = [task.name for task, _ in study.related], draws[:, 0, 0].tolist()
+    return Finding(
+        {"cross_task_generalization": quantity(draws.min(0))},
+        {"faithfulness": dict(zip(names, values, strict=True))},
+        [
+            f"Alone, the circuit keeps {value:.0%} of the behaviour on {name}."
+            for name, value in zip(names, values, strict=True)
+        ],
+    )

@@ -1,0 +1,180 @@
+"""The hypothesis tests of Shi et al. 2024."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+from scipy import stats
+
+from .._errors import Inconclusive, first_few
+from .._spec.circuit import Circuit
+from .._spec.components import Component, Member
+from .._spec.results import Finding, Quantity
+from .._spec.run import Run
+from .bootstrap import median
+from .controls import random_circuit, random_edges
+from .damage import sampled
+from .study import DEFAULT_CONTROLS, Study
+
+ALPHA, SHARE_TO_BEAT = 0.05, 0.9
+REFERENCE_CIRCUITS = 100
+FEWEST_REFERENCES = 29  # 0.9 ** 28 is above ALPHA
+TIE = 0.01  # of the full model's mean score
+PERMUTATIONS, MOST_HSIC_PROMPTS = 1000, 1000
+
+
+def _references(study: Study, count: int) -> list[Circuit]:
+    """Drawn from the whole scope: against circuits from outside it, a random one passes too often."""
+    return [
+        random_circuit(study.circuit, study.shape, study.rng("references", n), overlap=True)
+        for n in range(count)
+    ]
+
+
+def _reference_count(study: Study) -> int:
+    study.require_rest()
+    count = REFERENCE_CIRCUITS if study.method.controls is None else study.method.controls
+    if count < FEWEST_REFERENCES:
+        raise Inconclusive(
+            f"With {count} controls this test can never reach significance. Use at least {FEWEST_REFERENCES}, or leave controls unset for {REFERENCE_CIRCUITS}."
+        )
+    return count
+
+
+def _with_controls(study: Study, intervention: Callable[[Circuit], Run]) -> np.ndarray:
+    """Scores of the circuit and of the few references that give a median."""
+    circuits = [study.circuit, *_references(study, min(study.control_count, DEFAULT_CONTROLS))]
+    return study.sample.scores([intervention(circuit) for circuit in circuits], "random circuits")
+
+
+def equivalence(study: Study) -> Finding:
+    sample = study.sample
+    difference = _with_controls(study, study.only) - sample.full
+    wins = np.where(np.abs(difference) < TIE * sample.full.mean(), 0.5, difference > 0)
+    rate = sample.bootstrap.share(wins[0])
+    assert rate.low is not None
+    assert rate.high is not None
+    low, high = max(0, rate.low - 0.5, 0.5 - rate.high), max(0.5 - rate.low, rate.high - 0.5)
+    size = float(np.abs(difference[0]).mean())
+    return Finding(
+        {"win_rate_gap": Quantity(abs(rate.value - 0.5), low, high, median(np.abs(wins[1:].mean(1) - 0.5)))},
+        {"win_rate": rate.value, "mean_absolute_difference": size},
+        [
+            f"The circuit alone outscores the full model on {rate.value:.0%} of the prompts, with ties as half. They differ by {size:.2f} on average."
+        ],
+    )
+
+
+def independence(study: Study) -> Finding:
+    sample, rng = study.sample, study.rng("independence")
+    rows = rng.permutation(sample.bootstrap.first_rows)[:MOST_HSIC_PROMPTS]
+    scores, full = _with_controls(study, study.without)[:, rows], sample.full[rows]
+    p, *controls = (_hsic_p(ablated, full, sample.noise, rng) for ablated in scores)
+    return Finding(
+        {"independence_p": Quantity(p, control=median(controls))},
+        explanation=[
+            f"Without the circuit, each prompt's score {'still depends' if p <= ALPHA else 'shows no dependence'} on its score in the full model."
+        ],
+        notes=[
+            f"A pass only means that independence was not rejected, which few prompts make easy; there are {len(rows)}."
+        ],
+    )
+
+
+def _hsic_p(first: np.ndarray, second: np.ndarray, noise: float, rng: np.random.Generator) -> float:
+    kernels = []
+    for values in (first, second):
+        distances = np.abs(values[:, None] - values)
+        if distances.max() <= noise:
+            return 1.0
+        kernel = np.exp(-0.5 * (distances / np.median(distances[distances > noise])) ** 2)
+        kernels.append(kernel - kernel.mean(0) - kernel.mean(1, keepdims=True) + kernel.mean())
+    orders = [np.arange(len(first)), *(rng.permutation(len(first)) for _ in range(PERMUTATIONS))]
+    statistics = np.array([np.vdot(kernels[0], kernels[1][order][:, order]) for order in orders])
+    return float((statistics >= statistics[0]).mean())
+
+
+def sufficiency(study: Study) -> Finding:
+    return _beats_references(
+        study, "sufficiency_p", study.only, 1, "Alone, the circuit is closer to the full model"
+    )
+
+
+def partial_necessity(study: Study) -> Finding:
+    return _beats_references(
+        study, "necessity_p", study.without, -1, "Ablating the circuit changes the scores more"
+    )
+
+
+def _beats_references(
+    study: Study, name: str, intervention: Callable[[Circuit], Run], sign: int, claim: str
+) -> Finding:
+    sample, count = study.sample, _reference_count(study)
+    runs = [intervention(circuit) for circuit in (study.circuit, *_references(study, count))]
+    gaps = np.square(sample.changes(runs, sample.full, name.removesuffix("_p"))).mean(1)
+    beaten = int((sign * (np.sqrt(gaps[1:]) - np.sqrt(gaps[0])) > sample.noise).sum())
+    return Finding(
+        {name: Quantity(float(stats.binomtest(beaten, count, SHARE_TO_BEAT, alternative="greater").pvalue))},
+        {
+            "beaten": beaten,
+            "controls": count,
+            "gap": float(gaps[0]),
+            "median_control_gap": float(np.median(gaps[1:])),
+        },
+        [
+            f"{claim} than {beaten} of {count} random circuits; it has to beat clearly more than nine in ten. "
+            f"Its mean squared gap to the full model is {gaps[0]:.3g}, and their median {np.median(gaps[1:]):.3g}."
+        ],
+    )
+
+
+def minimality(study: Study) -> Finding:
+    sample, circuit, count = study.sample, study.circuit, _reference_count(study)
+    members = sampled(study, circuit._components) if study.scope == "edges" else list(circuit._components)
+    whole = study.only(circuit)
+    runs = [
+        replace(whole, members=frozenset(m for m in whole.members if m.component != gone)) for gone in members
+    ]
+    runs += [replace(whole, members=whole.members | {outsider}) for outsider in _outsiders(study, count)]
+    changes = np.abs(sample.changes(runs, sample.scores([whole])[0], "minimality")).mean(1)
+    leaving, joining = changes[: len(members)], changes[len(members) :]
+    beaten = (leaving[:, None] > joining).sum(1)
+    rejected = stats.binom.cdf(beaten, count, SHARE_TO_BEAT) < ALPHA / len(members)
+    redundant = [str(member) for member, is_redundant in zip(members, rejected, strict=True) if is_redundant]
+    return Finding(
+        {"redundant_share": Quantity(len(redundant) / len(members))},
+        {
+            "redundant": redundant,
+            "change": dict(zip(map(str, members), leaving.tolist(), strict=True)),
+            "controls": count,
+        },
+        [
+            f"{len(redundant)} of {len(members)} members change the circuit's scores no more than random outsiders can: {first_few(redundant, 12) or 'none'}."
+        ],
+        [f"A seeded sample of {len(members)} of the {len(circuit)} edges was tested."]
+        * (len(members) < len(circuit)),
+    )
+
+
+def _outsiders(study: Study, count: int) -> list[Member]:
+    """Drawn with replacement, each at the position of a random member."""
+    circuit, shape, rng = study.circuit, study.shape, study.rng("outsiders")
+    pool: list[Component]
+    if study.scope == "edges":
+        # An edge that leads nowhere changes nothing, and any member would beat it.
+        pool = list(islice(random_edges(shape, circuit, rng, attached=True), 100 * count))
+    else:
+        pool = [
+            n for n in (*shape.all_heads(), *shape.all_mlps() * circuit.mlps) if n not in circuit._components
+        ]
+    if not pool:
+        raise Inconclusive(
+            "No edge outside the circuit leads into it, so its members have no rivals. Claim less."
+        )
+    positions = [member.position for member in sorted(circuit._members, key=str)]
+    return [
+        Member(pool[rng.integers(len(pool))], positions[rng.integers(len(positions))]) for _ in range(count)
+    ]

@@ -1,0 +1,90 @@
+"""Whether faithfulness holds up: under other ablations, and with parts of the circuit taken out."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from .._errors import Inconclusive, first_few
+from .._spec.catalogue import METRICS
+from .._spec.circuit import Circuit
+from .._spec.components import Component
+from .._spec.method import ABLATIONS
+from .._spec.results import Finding, Quantity
+from .._spec.threshold import as_threshold, meets
+from .bootstrap import quantity, ratio
+from .faithfulness import faithfulness_draws
+from .study import Study
+
+SEARCH_STEPS, CANDIDATES_A_STEP, PIECES = 4, 4, 26
+
+
+def robustness(study: Study) -> Finding:
+    own = faithfulness_draws(study, study.sample, study.circuits)
+    draws, obstacles = {}, []
+    for ablation in ABLATIONS:
+        try:
+            draws[ablation] = faithfulness_draws(study, study.sample, study.circuits, ablation)
+        except Inconclusive as error:
+            obstacles.append(f"Under {ablation} there is no faithfulness. {error}")
+    values = {ablation: float(draws[ablation][0, 0]) if ablation in draws else None for ablation in ABLATIONS}
+    threshold = as_threshold(METRICS["output_variants"].thresholds[0])
+    flips = [
+        ablation for ablation in draws if meets(values[ablation], threshold) != meets(own[0, 0], threshold)
+    ]
+    explanation = [
+        "Faithfulness by ablation: "
+        + ", ".join(f"{ablation} {values[ablation]:.2f}" for ablation in draws)
+        + ".",
+        f"The verdict on {threshold} "
+        + (f"flips under {', '.join(flips)}." if flips else "is the same under each."),
+    ]
+    # The lowest of only some could pass where the lowest of all would fail.
+    worst = Quantity(math.nan) if obstacles else quantity(np.min(list(draws.values()), 0))
+    unjudged = {"worst_faithfulness": " ".join(obstacles)} if obstacles else {}
+    return Finding(
+        {"worst_faithfulness": worst},
+        {"faithfulness": values, "flips": flips},
+        explanation,
+        unjudged=unjudged,
+    )
+
+
+def completeness(study: Study) -> Finding:
+    sample, circuit = study.sample, study.circuit
+    gaps: dict[Circuit, np.ndarray] = {}
+
+    def worst_of(subsets: list[Circuit]) -> Circuit:
+        runs = [run for subset in subsets for run in (study.only(circuit - subset), study.without(subset))]
+        scores = sample.mean(sample.scores(runs, "completeness"))
+        gaps.update(
+            zip(subsets, ratio(np.abs(scores[::2] - scores[1::2]), sample.mean(sample.full)), strict=True)
+        )
+        return max(subsets, key=lambda subset: gaps[subset][0])
+
+    # Roles can share a component at different positions, so each is taken out whole.
+    roles = {role: circuit._subset(circuit[role]._components) for role in circuit.roles}
+    current, rng = worst_of([Circuit(), *roles.values()]), study.rng("completeness")
+    components = sorted(circuit._components, key=str)
+    # Greedy: each step moves a few seeded pieces into or out of the subset, and goes on from the worst.
+    for _ in range(SEARCH_STEPS if components else 0):
+        pieces = np.array_split(rng.permutation(len(components)), min(PIECES, len(components)))[
+            :CANDIDATES_A_STEP
+        ]
+        moved: list[set[Component]] = [{components[index] for index in piece} for piece in pieces]
+        current = worst_of([circuit._subset(set(current._components) ^ piece) for piece in moved])
+
+    worst = max(gaps, key=lambda subset: gaps[subset][0])
+    only, without = sample.scores([study.only(circuit - worst), study.without(worst)]).mean(1)
+    return Finding(
+        {"incompleteness": quantity(gaps[worst])},
+        {
+            "worst_subset": list(worst),
+            "by_role": {role: float(gaps[subset][0]) for role, subset in roles.items()},
+            "subsets": len(gaps),
+        },
+        [
+            f"With {first_few(list(worst), 8) or 'nothing'} taken out, the circuit scores {only:.2f} and the full model {without:.2f}."
+        ],
+    )

@@ -1,0 +1,27 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# No test may read or fill the user's own cache.
+os.environ["CIRCUITLENS_CACHE"] = "off"
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def planted_folder(tmp_path_factory):
+    from tests.models import save_planted
+
+    return save_planted(tmp_path_factory.mktemp("models") / "planted")
+
+
+@pytest.fixture
+def planted_claim(planted_folder):
+    from pytest_circuitlens import Claim
+    from tests.models import PLANTED, planted_task
+
+    return Claim(planted_folder, planted_task(), PLANTED)
