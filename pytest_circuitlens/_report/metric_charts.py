@@ -56,6 +56,8 @@ def _prompt_by_prompt(axes: Axes, entry: Entry) -> None:
     for zero in (axes.axhline, axes.axvline):
         zero(0, color=PALE, linewidth=0.7, zorder=0)
     axes.set(xlim=ends, ylim=ends, xlabel="score in the full model", ylabel="score with only the circuit")
+    if entry["claim"] and len(full) < (total := entry["claim"]["prompts"]):
+        axes.set_xlabel(f"{axes.get_xlabel()} ({len(full):,} of {total:,} prompts)")
     gaps, texts = np.nan_to_num(abs(only - full)), details.get("prompts")
     furthest = [i for i in np.argsort(-gaps, kind="stable")[:NAMED_PROMPTS] if texts and gaps[i] > 0]
     for rank, i in enumerate(furthest, 1):
@@ -72,7 +74,7 @@ def _calibration(axes: Axes, entry: Entry) -> None:
     only, full = (floats([group[run] for group in bins]) for run in ("only", "full"))
     axes.vlines(places, only, full, color=PALE, linewidth=3)
     axes.plot(places, only, "o-", color=BLUE, label="only the circuit")
-    axes.plot(places, full, "s--", color=INK, markerfacecolor="white", linewidth=1, label="full model")
+    axes.plot(places, full, "s--", color=INK, fillstyle="none", markersize=7, linewidth=1, label="full model")
     axes.set_xticks(places, [f"n = {number(group['count'])}" for group in bins])
     axes.set(ylim=(-0.03, 1.03), xlabel="prompts, from the circuit's least sure to its surest")
     axes.set_ylabel("mean probability of the answer")
@@ -81,11 +83,13 @@ def _calibration(axes: Axes, entry: Entry) -> None:
 
 def _rise_by_token(axes: Axes, entry: Entry) -> None:
     rise = floats(entry["details"]["rise_by_token"])
-    axes.stairs(np.nan_to_num(rise), np.arange(len(rise) + 1) - 0.5, fill=True, fc=FILL, ec=BLUE, lw=0.8)
+    axes.stairs(np.nan_to_num(rise), np.arange(len(rise) + 1) + 0.5, fill=True, fc=FILL, ec=BLUE, lw=0.8)
     axes.axhline(0, color=GREY, linewidth=0.8)
+    _level(axes, entry["details"].get("rise_on_answer"), "the rise on the answer")
     axes.use_sticky_edges = False
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="token of the prompt", ylabel="rise in −log P without the circuit (nats)")
+    legend(axes)
 
 
 def _robustness(axes: Axes, entry: Entry) -> None:
@@ -117,7 +121,7 @@ def _probe_curve(axes: Axes, places: Sequence[float], details: Mapping[str, Any]
 def _accuracy_by_label(axes: Axes, entry: Entry) -> None:
     details = entry["details"]
     by_label = details["accuracy_by_label"]
-    xlabel = "nearest-neighbour accuracy"
+    xlabel = "accuracy"
     if len(by_label) > MAX_BARS:
         xlabel += f", the lowest {MAX_BARS} of {len(by_label)} labels"
         by_label = dict(sorted(by_label.items(), key=lambda item: item[1] or 0)[:MAX_BARS])
@@ -166,7 +170,7 @@ def bars(axes: Axes, values: Mapping[str, Any], fills: Any = FILL) -> None:
     """One labelled bar a value, from the top down."""
     lengths, rows = floats(list(values.values())), np.arange(len(values))
     drawn = axes.barh(rows, np.nan_to_num(lengths), 0.62, color=fills, edgecolor=BLUE, linewidth=0.8)
-    labels = ["n/a" if np.isnan(length) else f"{length:.2f}".replace("-", "−") for length in lengths]
+    labels = ["n/a" if np.isnan(length) else f"{length:z.2f}".replace("-", "−") for length in lengths]
     axes.bar_label(drawn, labels, padding=3, fontsize=8, bbox={"color": "white", "pad": 0.5})
     axes.axvline(0, color=GREY, linewidth=0.8)
     axes.set_yticks(rows, [short(name, 22) for name in values])
@@ -243,8 +247,15 @@ BY_METRIC = {
     ),
     "circuit_probe": Chart(
         "labels",
-        "Circuit probe accuracy by label",
+        "Circuit probe accuracy",
         "How well the masked block's output sorts the prompts of each label.",
+        _accuracy_by_label,
+        ("accuracy_by_label",),
+    ),
+    "residual_probe": Chart(
+        "residual-labels",
+        "Residual probe accuracy",
+        "How well a probe reads each label from the residual stream after the block.",
         _accuracy_by_label,
         ("accuracy_by_label",),
     ),

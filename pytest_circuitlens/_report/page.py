@@ -80,8 +80,6 @@ def _regressions(entries: Sequence[Entry]) -> dict[tuple[str, str, str], list[st
 def _claim(entries: Sequence[Entry], place: int) -> dict[str, Any]:
     claim = entries[0]["claim"]
     at_fault = [entry for entry in entries if is_failure(entry) or entry["verdict"] == "known_failure"]
-    # The baseline's section says once why its tests are not comparable.
-    failures = [_failure(entry) for entry in at_fault if entry.get("comparable", True)]
     told = {(entry["metric"], sentence) for entry in at_fault for sentence in entry["explanation"]}
     return {
         "place": place,
@@ -91,7 +89,7 @@ def _claim(entries: Sequence[Entry], place: int) -> dict[str, Any]:
         "setting": terminal.setting(claim),
         "tests": _tests(entries),
         "rows": list(_rows(entries)),
-        "failures": [failure for i, failure in enumerate(failures) if failure not in failures[:i]],
+        "failures": _failures(at_fault),
         # A failure's reason is in its own box.
         "remarks": terminal.remarks([e | {"reason": None} if e in at_fault else e for e in entries]),
         "readings": _readings(entries, told),
@@ -141,13 +139,16 @@ def _gauge(quantity: Mapping[str, Any], threshold: str) -> dict[str, float] | No
     return places | {"passes_from": passing[0], "passes_for": round(passing[1] - passing[0], 1)}
 
 
-def _failure(entry: Entry) -> dict[str, Any]:
-    judged = entry["verdict"] not in ("inconclusive", "error")
-    return {
-        "verdict": entry["verdict"],
-        "headline": (judged and terminal.headline(entry)) or [terminal.name_of(entry)],
-        "sentences": [text for text in (entry["reason"], *entry["explanation"]) if text],
-    }
+def _failures(entries: Sequence[Entry]) -> dict[tuple[str, str, str], list[str]]:
+    """The headlines of failed tests, gathered by their verdict, reason and explanation."""
+    headlines = defaultdict(list)
+    for entry in entries:
+        # The baseline's section says once why its tests are not comparable.
+        if entry.get("comparable", True):
+            judged = entry["verdict"] not in ("inconclusive", "error")
+            lines = (judged and terminal.headline(entry)) or [terminal.name_of(entry)]
+            headlines[entry["verdict"], entry["reason"], " ".join(entry["explanation"])].extend(lines)
+    return headlines
 
 
 def _readings(entries: Sequence[Entry], told: set[tuple[str, str]]) -> dict[str, list[str]]:

@@ -35,7 +35,8 @@ def test_a_pass_shows_its_figures_its_limits_and_how_to_rerun_it():
 
 
 def test_a_failure_is_explained_once():
-    text = words(entry("ce_delta", verdict="failed", thresholds=MISSED, explanation=["Head 1.1 is missing."]))
+    missed = entry("ce_delta", verdict="failed", thresholds=MISSED, explanation=["Head 1.1 is missing."])
+    text = words(missed | {"thresholds": [MISSED[0] | {"bound": 3.0}]}, missed)
     assert text.startswith("Circuit claims ✗ failed")
     assert "ce_delta = 0.900 [0.800, 1.000], needs > 2; random circuits: 0.100 Head 1.1 is missing." in text
     assert text.count("Head 1.1 is missing.") == 1

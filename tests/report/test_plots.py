@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pytest_circuitlens import ClaimError
-from pytest_circuitlens._report import plots
+from pytest_circuitlens._report import metric_charts, plots
 from pytest_circuitlens._report.record import make_record
 from tests.report.drawn import DETAILS, HOSTILE, claim, edge_claim, entry
 
@@ -38,6 +38,15 @@ def nulled(data):
     if isinstance(data, list):
         return [nulled(value) for value in data]
     return data if isinstance(data, str) else None
+
+
+def test_real_measurements_hold_what_their_plots_need(planted_claim):
+    for metric, chart in metric_charts.BY_METRIC.items():
+        if metric not in ("circuit_probe", "residual_probe"):  # these need a circuit of one block
+            assert planted_claim.measure(metric).plot().axes[0].get_title("left") == chart.title
+    squares, outlines = planted_claim.measure("effect_size").plot().axes[0].collections
+    darkest = [centres(squares)[i] for i in np.argsort(squares.get_array())[-3:]]
+    assert set(darkest) == set(centres(outlines)) == {(1, 0), (2, 1), (0, 2)}
 
 
 def test_dose_response_has_the_circuit_its_controls_and_the_floor():
@@ -155,7 +164,7 @@ def test_a_label_is_no_formula_when_the_user_saves_the_figure():
     saved = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(saved, format="svg")
-    assert {"$\\frac$", "$x$", "Circuit probe accuracy by label: $\\sqrt$"} <= set(texts(saved.getvalue()))
+    assert {"$\\frac$", "$x$", "Circuit probe accuracy: $\\sqrt$"} <= set(texts(saved.getvalue()))
 
 
 def test_the_users_style_neither_changes_a_plot_nor_is_changed():
@@ -177,7 +186,7 @@ def test_saved_plots_have_safe_distinct_names(tmp_path):
     written = plots.save_plots(make_record(results), tmp_path / "plots")
     names = ["1-tude-x-dose-response.svg", "2-copy-labels.svg", "2-copy-labels-2.svg"]
     assert written == [tmp_path / "plots" / name for name in names]
-    assert "Circuit probe accuracy by label: b" in texts(written[2].read_text(encoding="utf-8"))
+    assert "Circuit probe accuracy: b" in texts(written[2].read_text(encoding="utf-8"))
 
 
 def test_drawing_imports_neither_torch_nor_pyplot(pytestconfig):
