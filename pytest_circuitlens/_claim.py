@@ -254,7 +254,9 @@ class Claim:
             if not hasattr(target, "_neurons"):
                 run = getattr(study, kind)(study.fitted(Circuit(target)))
             elif kind == "without":
-                run = Run(neurons=target._neurons(study.shape))
+                from ._metrics.probing import run_without
+
+                run = run_without(study, target)
             else:
                 raise ClaimError(f"A neuron mask can only be ablated. Give it as without=, not as {kind}=.")
         sample = study.sample if rows is None else study.sample_of(rows)

@@ -10,17 +10,17 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .._spec.components import Shape
+from .._spec.components import Node, Shape
 from .._spec.run import Run
-from .attention import Layout
 from .batch import Batch, Packing
 from .edge_pass import EdgePass
-from .engine import KEPT_SHARE, LOGIT_COPIES, WORK_SHARE, Engine, Outputs, overwritten
+from .engine import KEPT_SHARE, LOGIT_COPIES, WORK_SHARE, Engine
 from .network import Network
+from .node_pass import NodePass
+from .shortcuts import FirstLayer
 from .trace import Trace, trace
 
 # On a CPU, larger passes only push the activations out of the processor's cache.
@@ -71,7 +71,7 @@ class IncrementalEngine(Engine):
 
     def _final_streams(self, batch: Batch, runs: Sequence[Run], *, every_token: bool) -> Iterator[Tensor]:
         """Pass by pass, the stream out of the last layer at each prompt's last token, or at every cell."""
-        for (reads, writes, on_edges, neurons, start), alike in groupby(runs, self._likeness):
+        for (reads, writes, on_edges, _, start), alike in groupby(runs, self._likeness):
             # Means come first: taking them may run other batches, which displaces this one's plain runs.
             source = self.written(batch, writes)
             plain = cast(Trace, self.plain(batch, reads))
@@ -83,9 +83,10 @@ class IncrementalEngine(Engine):
                     edges = EdgePass(self.network, self.shape, run, plain, source)
                     yield edges.final_stream(batch, WORK_SHARE * self.memory, every_token=every_token)
             else:
-                for together in self._passes(batch, list(alike)):
-                    yield self._pass(batch, together, plain, source, start, every_token)
-            del source, plain
+                shortcut = self._shortcut(group := list(alike), plain, start)
+                for together in self._passes(batch, group):
+                    nodes = NodePass(self.network, self.shape, batch, together, plain, source)
+                    yield nodes.final_stream(shortcut, every_token=every_token)
 
     def _likeness(self, run: Run) -> tuple[Any, ...]:
         return run.reads, run.writes, run.scope == "edges", run.neurons, run.first_layer(self.shape)
@@ -101,58 +102,19 @@ class IncrementalEngine(Engine):
         if together:
             yield together
 
-    def _pass(
-        self,
-        batch: Batch,
-        together: list[tuple[Run, Packing]],
-        plain: Trace,
-        source: Outputs,
-        start: int,
-        every_token: bool,
-    ) -> Tensor:
-        network, neurons = self.network, together[0][0].neurons
-        layout = Layout.of([packing for _, packing in together], plain.rows, self.device)
-        cells = layout.prompt, layout.position
-        mask = np.concatenate(
-            [overwritten(run, self.shape, batch, p.prompt, p.position) for run, p in together], 1
+    def _shortcut(self, runs: list[Run], plain: Trace, start: int) -> FirstLayer | None:
+        """It pays for several runs that each change one head here. Half precision would round it differently."""
+        few_heads = all(
+            run.kind != "only"
+            and [c.kind for c, _ in run.members if isinstance(c, Node) and c.layer == start] == ["head"]
+            for run in runs
         )
-        plain_rows, source_rows = self.tensor(plain.rows[cells]), self.tensor(source.rows[cells])
-        positions = self.tensor(layout.position)
-        rotation = network.rotation(positions)
-
-        x = plain.stream[start][plain_rows]  # [rows, d_model]
-        for layer in range(start, self.shape.layers):
-            block = network.blocks[layer].without(group for group in neurons if group.layer == layer)
-            writes = mask[layer]  # [rows, heads + 1]
-            # In the first layer the input is the plain run's, and so is what the heads make of it.
-            as_plain = layer == start and not any(group.matrix in ("q", "k", "v") for group in neurons)
-            attends = not as_plain and not writes[:, :-1].all()
-            if attends:
-                normed = block.attention_norm(x)
-                keys = layout.with_kept(block.project("k", normed, rotation), plain.keys[layer])
-                values = layout.with_kept(block.project("v", normed, rotation), plain.values[layer])
-
-            narrows = layer == self.shape.layers - 1 and not every_token
-            if narrows:
-                x, plain_rows, source_rows = x[layout.last], plain_rows[layout.last], source_rows[layout.last]
-                writes, rotation = writes[layout.last.cpu().numpy()], network.rotation(positions[layout.last])
-
-            if attends:
-                q = block.project("q", normed[layout.last] if narrows else normed, rotation)
-                z = (layout.attend_from_last if narrows else layout.attend)(q, keys, values, block.scale)
-            else:
-                z = plain.z[layer][plain_rows]  # [rows, heads, d_head]
-            if writes[:, :-1].any():
-                row, head = map(self.tensor, writes[:, :-1].nonzero())
-                z[row, head] = source.z[layer][source_rows[row], head]
-            attended = block.matrices["o"](z.flatten(1)).add_(x)
-
-            if writes[:, -1].all() or (network.parallel and layer == start and not neurons):
-                mlp = plain.mlp[layer][plain_rows]
-            else:
-                mlp = block.mlp(x if network.parallel else attended)
-            if writes[:, -1].any():
-                row = self.tensor(writes[:, -1].nonzero()[0])
-                mlp[row] = source.mlp[layer][source_rows[row]]
-            x = attended.add_(mlp)
-        return torch.cat([x, plain.stream[-1][layout.kept]])[layout.keys] if every_token else x
+        if (
+            len(runs) < 3
+            or not few_heads
+            or self.network.parallel
+            or start == self.shape.layers - 1
+            or self.dtype.itemsize < 4
+        ):
+            return None
+        return FirstLayer(self.network.blocks[start], plain.stream[start], plain.z[start])

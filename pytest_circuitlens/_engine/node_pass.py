@@ -1,0 +1,101 @@
+"""One pass of the incremental engine, for runs that write into heads and MLPs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._spec.components import Shape
+from .._spec.run import Run
+from .attention import Layout
+from .batch import Batch, Packing
+from .engine import Outputs, overwritten
+from .network import Block, Network
+from .shortcuts import FirstLayer, attend_from_last
+from .trace import Trace
+
+
+class NodePass:
+    """Its runs start at the same layer, read the same prompts and write from the same source."""
+
+    def __init__(
+        self,
+        network: Network,
+        shape: Shape,
+        batch: Batch,
+        runs: Sequence[tuple[Run, Packing]],
+        plain: Trace,
+        source: Outputs,
+    ) -> None:
+        self.network, self.plain, self.source, self.device = network, plain, source, plain.embed.device
+        self.start, self.neurons = runs[0][0].first_layer(shape), runs[0][0].neurons
+        self.layout = layout = Layout.of([packing for _, packing in runs], plain.rows, self.device)
+        masks = [overwritten(run, shape, batch, packing.prompt, packing.position) for run, packing in runs]
+        # One entry for each row that is computed; `_narrow` cuts them down to the last tokens.
+        self.writes = np.concatenate(masks, 1)  # [layers, rows, heads and then the MLP]
+        self.plain_rows = self._tensor(plain.rows[layout.prompt, layout.position])
+        self.source_rows = self._tensor(source.rows[layout.prompt, layout.position])
+        self.positions = self._tensor(layout.position)
+        self.rotation = network.rotation(self.positions)
+
+    def final_stream(self, shortcut: FirstLayer | None, *, every_token: bool) -> Tensor:
+        """The stream out of the last layer, at each prompt's last token or at every cell."""
+        network, layout = self.network, self.layout
+        x = self.plain.stream[self.start][self.plain_rows]  # [rows, d_model]
+        for layer in range(self.start, len(network.blocks)):
+            block = network.blocks[layer].without(group for group in self.neurons if group.layer == layer)
+            narrows = layer == len(network.blocks) - 1 and not every_token
+            z = self._attend(layer, block, x, narrows)  # [rows, heads, d_head]
+            if narrows:
+                x = x[layout.last]
+            head_writes, mlp_writes = self.writes[layer, :, :-1], self.writes[layer, :, -1]
+            if head_writes.any():
+                row, head = map(self._tensor, head_writes.nonzero())
+                z[row, head] = self.source.z[layer][self.source_rows[row], head]
+
+            if shortcut and layer == self.start:
+                heads = self._tensor(head_writes.any(0).nonzero()[0])
+                attended, mlp = shortcut.finish(self.plain_rows, heads, z[:, heads])
+            else:
+                attended = block.matrices["o"](z.flatten(1)).add_(x)
+                if mlp_writes.all() or (network.parallel and layer == self.start and not self.neurons):
+                    mlp = self.plain.mlp[layer][self.plain_rows]
+                else:
+                    mlp = block.mlp(x if network.parallel else attended)
+            if mlp_writes.any():
+                row = self._tensor(mlp_writes.nonzero()[0])
+                mlp[row] = self.source.mlp[layer][self.source_rows[row]]
+            x = attended.add_(mlp)
+        return torch.cat([x, self.plain.stream[-1][layout.kept]])[layout.keys] if every_token else x
+
+    def _attend(self, layer: int, block: Block, x: Tensor, narrows: bool) -> Tensor:
+        layout, plain, rotation = self.layout, self.plain, self.rotation
+        if narrows:
+            self._narrow()
+        # In the first layer the heads read what they read in the plain run.
+        as_plain = layer == self.start and not any(block.matrices[port].silenced for port in "qkv")
+        if as_plain or self.writes[layer, :, :-1].all():
+            return plain.z[layer][self.plain_rows]
+        normed = block.attention_norm(x)
+        if narrows and rotation is None and not self.neurons:
+            return attend_from_last(
+                block, layout, normed, block.attention_norm(plain.stream[layer][layout.kept])
+            )
+        keys = layout.with_kept(block.project("k", normed, rotation), plain.keys[layer])
+        values = layout.with_kept(block.project("v", normed, rotation), plain.values[layer])
+        if narrows:
+            q = block.project("q", normed[layout.last], self.rotation)
+            return layout.attend_from_last(q, keys, values, block.scale)
+        return layout.attend(block.project("q", normed, rotation), keys, values, block.scale)
+
+    def _narrow(self) -> None:
+        last = self.layout.last
+        self.writes = self.writes[:, last.cpu().numpy()]
+        self.plain_rows, self.source_rows = self.plain_rows[last], self.source_rows[last]
+        self.rotation = self.network.rotation(self.positions[last])
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.as_tensor(array, device=self.device)

@@ -1,0 +1,60 @@
+"""Exact rearrangements that save matrix products in a run's first and last layers."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .attention import Layout
+from .network import Block
+
+
+class FirstLayer:
+    """The rest of a layer in which only a few heads' outputs differ from the plain run's.
+
+    Such a change has low rank, and a norm is linear but for one scale a token. So the MLP's first product
+    is taken once on the plain run, for all runs that start here, and each run adds a thin product to it.
+    """
+
+    def __init__(self, block: Block, stream: Tensor, z: Tensor) -> None:
+        self.block, self.z = block, z
+        self.attended = block.matrices["o"](z.flatten(1)).add_(stream)
+        self.hidden = self._unscaled(self.attended)
+
+    def finish(self, rows: Tensor, heads: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        """The stream after attention and the MLP's output, where these heads output `z` in these plain rows."""
+        block, norm = self.block, self.block.mlp_norm
+        change = (z - self.z[rows[:, None], heads]).flatten(1)  # [rows, changed heads × d_head]
+        directions = block.matrices["o"].weight.T.unflatten(0, self.z.shape[1:])[heads].flatten(0, 1)
+        attended = self.attended[rows].addmm_(change, directions)
+        spread = (
+            attended.var(1, correction=0, keepdim=True) if norm.centres else attended.square().mean(1, True)
+        )
+        scale, hidden = torch.rsqrt(spread + norm.eps), {}
+        for name, lifted in self._unscaled(directions).items():
+            offset = block.matrices[name](
+                (torch.zeros_like(norm.weight) if norm.bias is None else norm.bias)[None]
+            )
+            product = self.hidden[name].index_select(0, rows).addmm_(change, lifted)
+            hidden[name] = torch.addcmul(offset, product, scale, out=product)
+        return attended, block.finish_mlp(hidden)
+
+    def _unscaled(self, x: Tensor) -> dict[str, Tensor]:
+        norm = self.block.mlp_norm
+        x = (x - x.mean(1, keepdim=True) if norm.centres else x) * norm.weight
+        return {name: x @ self.block.matrices[name].weight.T for name in self.block.mlp_inputs}
+
+
+def attend_from_last(block: Block, layout: Layout, normed: Tensor, kept: Tensor) -> Tensor:
+    """z at the last tokens, from the normed stream of the new and the kept rows. Not for rotary models.
+
+    With one query a prompt, the key matrix can move onto the query and the value matrix after the average,
+    so that no key or value is computed. The keys' bias shifts every score alike and drops out.
+    """
+    q = block.project("q", normed[layout.last], None)  # [prompts, heads, d_head]
+    w_k, w_v = (block.matrices[port].weight.unflatten(0, q.shape[1:]) for port in "kv")
+    streams = torch.cat([normed, kept])[layout.keys]  # [prompts, positions, d_model]
+    scores = torch.einsum("bhe,hed->bhd", q * block.scale, w_k) @ streams.mT
+    pattern = scores.masked_fill_(~layout.visible[:, :, -1], -torch.inf).softmax(2)
+    z, bias = torch.einsum("bhd,hed->bhe", pattern @ streams, w_v), block.matrices["v"].bias
+    return z.contiguous() if bias is None else z + bias.view(q.shape[1:])

@@ -1,0 +1,81 @@
+"""What the benchmarks share: the reference prompts, a stopwatch, and plain TransformerLens to compare with."""
+
+import json
+import os
+import platform
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+from pytest_circuitlens import Task
+
+os.environ["CIRCUITLENS_CACHE"] = "off"
+REFERENCE = Path(__file__).parents[1] / "reference"
+IOI_CIRCUIT = json.loads((REFERENCE / "expected.json").read_text())["cases"]["ioi"]["circuit"]
+
+
+def reference_task():
+    return Task.load(REFERENCE / "ioi.jsonl")
+
+
+def timed(work):
+    start = time.perf_counter()
+    result = work()
+    return result, time.perf_counter() - start
+
+
+def machine():
+    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def best_matmul_rate():
+    """Float32 FLOP/s: the best of torch's two kernels on large matrices."""
+    x, weight = torch.randn(2048, 768), torch.randn(3072, 768)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, len(x))
+    kernels = (
+        lambda: F.linear(x, weight),
+        lambda: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], ""),
+    )
+    return 2 * len(x) * weight.numel() / min(timed(kernel)[1] for kernel in kernels for _ in range(5))
+
+
+class PlainLoop:
+    """Mean ablation as a notebook would write it: one padded batch, hooks on z, a whole forward pass a run."""
+
+    def __init__(self, model, prompts):
+        self.model, self.prompts, self.rows = model, prompts, torch.arange(len(prompts))
+        self.clean, self.corrupt = (
+            torch.nn.utils.rnn.pad_sequence(
+                [torch.tensor(getattr(p, field)) for p in prompts], batch_first=True
+            )
+            for field in ("clean_ids", "corrupt_ids")
+        )
+        self.last = torch.tensor([len(prompt.clean_ids) - 1 for prompt in prompts])
+        self.answer = torch.tensor([prompt.answer_ids[0] for prompt in prompts])
+        self.wrong = torch.tensor([prompt.wrong_ids[0] for prompt in prompts])
+
+    def z_of(self, tokens):
+        names = [f"blocks.{layer}.attn.hook_z" for layer in range(self.model.cfg.n_layers)]
+        cache = self.model.run_with_cache(tokens, names_filter=names)[1]
+        return [cache[name] for name in names]
+
+    def means(self):
+        groups = [(prompt.group, len(prompt.clean_ids)) for prompt in self.prompts]
+        same = torch.tensor([[float(one == other) for other in groups] for one in groups])
+        return [torch.tensordot(same / same.sum(1, keepdim=True), z, 1) for z in self.z_of(self.corrupt)]
+
+    def logits(self, tokens, hooks=(), rows=slice(None)):
+        logits = self.model.run_with_hooks(tokens[rows], fwd_hooks=list(hooks))
+        return logits[self.rows[: len(logits)], self.last[rows]]
+
+    def score(self, logits):
+        return logits[self.rows, self.answer] - logits[self.rows, self.wrong]
+
+    def knock_out(self, layer, head, means, rows=slice(None)):
+        def write(z, hook):
+            z[:, :, head] = means[layer][rows, :, head]
+            return z
+
+        return self.logits(self.clean, [(f"blocks.{layer}.attn.hook_z", write)], rows)
