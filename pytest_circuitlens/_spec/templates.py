@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import random
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,10 @@ from .._errors import ClaimError, suggestion
 from .rows import RowFault, field_names, plain, split_named
 
 MAX_TEMPLATES = 1_000
+MAX_SLOTS = 500
 MAX_WORDS = 100_000
+# A small file could otherwise ask for more text than memory holds.
+MAX_ROW_SIZE, MAX_GENERATED_SIZE = 1_000_000, 200_000_000
 _SLOT = re.compile(r"\{\{|\}\}|\{([^\W\d]\w*)(?:\.(\w+))?\}")
 _TOKEN_FIELDS = ("clean", "corrupt", "answer", "wrong")
 _TRIES_FOR_A_NEW_PROMPT = 20
@@ -26,17 +30,18 @@ class Template:
     fields: Mapping[str, Any]
     words: Mapping[str, tuple[Any, ...]]  # the slots that draw a word, those of `clean` first
     repeats: Mapping[str, str]  # a slot -> the slot whose word it takes
+    size: int  # about the most characters that a row can have
 
     @property
     def held_out(self) -> bool:
         return self.fields.get("split") == "test"
 
-    def draw(self, pick: Callable[[str, int], int]) -> dict[str, Any]:
-        """A row. `pick(slot, count)` chooses one of the `count` words that no other slot has taken."""
+    def draw(self, pick: Callable[[int], int]) -> dict[str, Any]:
+        """A row. `pick(count)` chooses one of the `count` words that no other slot has taken."""
         picks: dict[str, int] = {}
         for slot, words in self.words.items():
             taken = sorted(self.taken(slot, picks))
-            index = pick(slot, len(words) - len(taken))
+            index = pick(len(words) - len(taken))
             for other in taken:
                 index += other <= index
             picks[slot] = index
@@ -72,16 +77,18 @@ def checked_templates(templates: Any, words: Any, source: str) -> tuple[Template
             f"{source}: give a list of 1 to {MAX_TEMPLATES:,} templates, each like "
             "{'clean': 'A {pet} is a', 'answer': ' {pet}'}."
         )
-    lists: dict[str, tuple[Any, ...]] = {}
+    lists = _WordLists()
     checked = []
     try:
         place = "words"
-        shared = _word_lists(words, lists)
+        shared = lists.read(words)
         for number, template in enumerate(templates, 1):
             place = f"template {number}"
             checked.append(_template(template, place, shared, lists))
     except RowFault as fault:
         raise ClaimError(f"{source}, {place}: {fault}") from None
+    except RecursionError:
+        raise ClaimError(f"{source}, {place}: its values are nested too deeply. Flatten them.") from None
     if all(template.held_out for template in checked):
         raise ClaimError(f"{source}: every template is held out. Take 'split': 'test' off some of them.")
     return tuple(checked)
@@ -91,6 +98,11 @@ def generate(
     templates: Sequence[Template], n: int, held_out: int, seed: int
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Rows with their places. Each side has its own stream, so a change of `n` keeps the held-out rows."""
+    if (n + held_out) * max(template.size for template in templates) > MAX_GENERATED_SIZE:
+        raise ClaimError(
+            f"{n + held_out:,} rows from these templates could take over {MAX_GENERATED_SIZE:,} characters, "
+            "the limit. Generate fewer, or shorten the templates."
+        )
     for is_held_out, count in ((False, n), (True, held_out)):
         side = [(i, template) for i, template in enumerate(templates, 1) if template.held_out == is_held_out]
         # The mean of a group of one prompt is that prompt, so a template is used twice or not at all.
@@ -137,48 +149,65 @@ class _Dealer:
         return deck.pop(next(at for at in reversed(range(len(deck))) if deck[at] not in taken))
 
 
-def _word_lists(words: Any, lists: dict[str, tuple[Any, ...]]) -> dict[str, Any]:
-    """Each slot's words without repeats, or the slot that it repeats. Equal lists become one tuple."""
-    if not isinstance(words, Mapping):
-        raise RowFault("give each slot a list of words, like {'pet': ['cat', 'dog']}.")
-    found: dict[str, Any] = {}
-    for slot, given in words.items():
-        if isinstance(given, str):
-            found[slot] = given
-            continue
+class _WordLists:
+    """The lists of one task. Equal lists become one tuple, which is how slots come to share it."""
+
+    def __init__(self) -> None:
+        self._lists: dict[frozenset[str], tuple[Any, ...]] = {}
+        self._longest: dict[tuple[int, str | None], int] = {}
+
+    def read(self, words: Any) -> dict[str, Any]:
+        """Each slot's words without repeats, or the slot that it repeats."""
+        if not isinstance(words, Mapping) or len(words) > MAX_SLOTS:
+            raise RowFault(
+                f"give up to {MAX_SLOTS} slots a list of words each, like {{'pet': ['cat', 'dog']}}."
+            )
+        return {
+            slot: given if isinstance(given, str) else self._shared(slot, given)
+            for slot, given in words.items()
+        }
+
+    def longest(self, words: tuple[Any, ...], slot: str, part: str | None) -> int:
+        """The most characters that `{slot}` or `{slot.part}` can stand for, if it fits every word."""
+        if (id(words), part) not in self._longest:
+            for word in words:
+                if isinstance(word, dict) != bool(part) or (part and part not in word):
+                    raise RowFault(
+                        f"{{{slot}{f'.{part}' if part else ''}}} does not fit the word {word!r:.60}. Write "
+                        f"{{{slot}}} for a plain word, and {{{slot}.key}} for a mapping with that key."
+                    )
+            self._longest[id(words), part] = max(len(str(word[part] if part else word)) for word in words)
+        return self._longest[id(words), part]
+
+    def _shared(self, slot: str, given: Any) -> tuple[Any, ...]:
         if isinstance(given, range):
             given = given[: MAX_WORDS + 1]
         listed = plain(sorted(given, key=repr) if isinstance(given, set | frozenset) else given)
         if not isinstance(listed, list) or not 0 < len(listed) <= MAX_WORDS:
             raise RowFault(f"give the slot {slot!r} a list of 1 to {MAX_WORDS:,} words, or a slot to repeat.")
         distinct = {repr(word): word for word in listed}
-        found[slot] = lists.setdefault("\n".join(sorted(distinct)), tuple(distinct.values()))
-    return found
+        return self._lists.setdefault(frozenset(distinct), tuple(distinct.values()))
 
 
-def _template(given: Any, name: str, shared: dict[str, Any], lists: dict[str, tuple[Any, ...]]) -> Template:
+def _template(given: Any, name: str, shared: dict[str, Any], lists: _WordLists) -> Template:
     if not isinstance(given, Mapping):
         raise RowFault(f"{given!r:.60} is not a row. Write {{'clean': ..., 'answer': ...}}.")
     fields = {field: plain(given[key]) for field, key in field_names(list(given), {})}
-    known = shared | _word_lists(fields.pop("words", {}), lists)
+    known = shared | lists.read(fields.pop("words", {}))
     fields.setdefault("group", name)
     if fields.get("split") and not any(_slots(fields["split"])):
         fields["split"] = split_named(fields["split"])
     if "clean" not in fields:
         raise RowFault("it has no 'clean'. Add the prompt, with its slots in braces.")
-    words, repeats = {}, {}
-    for match in _slots(list(fields.values())):
-        slot, part = match.groups()
+    words, repeats, size = {}, {}, len(repr(fields))
+    for (slot, part), count in Counter(match.groups() for match in _slots(list(fields.values()))).items():
         source = _source(slot, known)
         words[source] = known[source]
         if source != slot:
             repeats[slot] = source
-        for word in known[source]:
-            if isinstance(word, dict) != bool(part) or (part and part not in word):
-                raise RowFault(
-                    f"{match[0]} does not fit the word {word!r:.60}. Write {{{slot}}} for a plain word, "
-                    f"and {{{slot}.key}} for a mapping with that key."
-                )
+        size += count * lists.longest(known[source], slot, part)
+    if size > MAX_ROW_SIZE:
+        raise RowFault(f"its longest words make a row of over {MAX_ROW_SIZE:,} characters. Shorten them.")
     for listed in words.values():
         sharing = [slot for slot in words if words[slot] is listed]
         if len(sharing) > len(listed):
@@ -186,7 +215,7 @@ def _template(given: Any, name: str, shared: dict[str, Any], lists: dict[str, tu
                 f"the slots {', '.join(sharing)} share a list and so get different words, but it has only "
                 f"{len(listed)}. Add words."
             )
-    return Template(fields, words, repeats)
+    return Template(fields, words, repeats, size)
 
 
 def _source(slot: str, known: Mapping[str, Any]) -> str:

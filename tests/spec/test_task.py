@@ -156,12 +156,18 @@ def test_words_can_be_numbers_ids_and_mappings():
         ({}, dict.fromkeys(("IO", "S1", "A"), ("Ann", "Bob", "Ann")), "share a list.*only 2"),
         ({"clean": "{IO.__class__}"}, {}, "does not fit the word 'Ann'"),
         ({"split": "test"}, {}, "every template is held out"),
+        ({"clean": "{IO}" * 2000}, {"IO": ["a" * 2000]}, "a row of over 1,000,000 characters"),
         ({"answer": None}, {}, "it has no 'answer'"),
     ],
 )
 def test_bad_templates_are_refused(template, words, message):
     with pytest.raises(ClaimError, match=message):
         Task.from_templates([TEMPLATE | template], WORDS | words)
+
+
+def test_templates_cannot_ask_for_more_text_than_memory_holds():
+    with pytest.raises(ClaimError, match="Generate fewer"):
+        rows_of(Task.from_templates([{"clean": "a" * 9000, "answer": "b"}], {}, n=90_000))
 
 
 def test_building_tasks_and_circuits_imports_nothing_heavy():
