@@ -38,8 +38,8 @@ class Counterexample:
                 *(f"  {name + ':':8}{_shortened(repr(self.prompt[name]))}" for name in fields),
                 f"  The score is {self.full_score:.3g} in the full model and {self.circuit_score:.3g} with "
                 "only the circuit.",
-                f"  Counterexamples among the {self.tried} prompts tried: {self.failures}. This is the simplest "
-                f"found; seed {self.seed} finds it again.",
+                f"  Counterexamples among the {self.tried} prompts tried: {self.failures}. This is the "
+                f"simplest found; seed {self.seed} finds it again.",
             ]
         )
 
@@ -52,7 +52,7 @@ class _Choice(NamedTuple):
 
 
 def find_counterexample(claim: Claim, *, max_examples: int = 200) -> Counterexample | None:
-    """Search the task's templates, or with none its rows, and shrink what is found. Held-out ones stay out."""
+    """Search the task's templates, or with none its rows, but for held-out ones; shrink what is found."""
     whole_number("max_examples", max_examples, 1, MAX_PROMPTS)
     search = _Search(claim)
     with claim._opened():
@@ -98,7 +98,7 @@ class _Search:
         self.prompts: dict[_Choice, Prompt] = {}
 
     def first_failures(self, max_examples: int) -> tuple[list[_Choice], int, int]:
-        """The counterexamples in the first batch with any, the prompts tried, and how many the model got right."""
+        """The first batch's counterexamples, how many prompts were tried, and how many the model got right."""
         found: list[_Choice] = []
         for batch in _batches(itertools.islice(self._candidates(max_examples), max_examples), _SEARCH_BATCH):
             if found := self._failures(batch):

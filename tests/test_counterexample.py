@@ -20,7 +20,7 @@ def task(words, things=THINGS, answers=ANSWERS):
 
 @pytest.fixture
 def with_pets(planted_claim):
-    """The planted heads copy names only. Resampled, the pet head outside them then votes for the wrong pet."""
+    """The planted heads copy names only. Resampled, the pet head outside them votes for the wrong pet."""
     pairs = [{"own": a, "other": b} for words in (NAMES, PETS) for a, b in itertools.pairwise(words)]
     templates = [
         {field: text.replace("{X", "{X.own").replace("{Y", "{X.other") for field, text in template.items()}

@@ -37,7 +37,7 @@ def read_circuit(path: str | os.PathLike[str], *, top_k: int | None = None) -> C
         )
     text = read_text(path)
     is_json = suffix == ".json" or text.lstrip()[0] in "[{"
-    content = parse_json(text, path) if is_json else _lines(text)
+    content: Any = parse_json(text, path) if is_json else _lines(text)
     if isinstance(content, dict) and isinstance(content.get("edges"), dict):
         return _graph(content, path, top_k)
     if top_k is not None:

@@ -59,8 +59,10 @@ def _table_rows(text: str, path: object, field_of: FieldOf) -> Rows:
     table = _unpadded(text.split("\n", skipped - 1)[-1], delimiter, [fields.get(name) for name in header])
     lines = itertools.islice(io.StringIO(table), 1, None)
     # Tab-separated files are often written with no quoting, so that a quotation mark is part of the prompt.
-    quoting = csv.QUOTE_NONE if delimiter == "\t" and not _is_quoted_well(text) else csv.QUOTE_MINIMAL
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, quoting=quoting)
+    unquoted = delimiter == "\t" and not _is_quoted_well(text)
+    reader = csv.reader(
+        lines, delimiter=delimiter, strict=True, quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
+    )
     start = skipped + 1
     try:
         for cells in reader:

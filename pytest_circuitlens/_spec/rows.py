@@ -114,7 +114,8 @@ def checked_rows(
     given: Iterable[tuple[str, Any]], source: str, columns: Mapping[str, str], *, drop: bool = False
 ) -> tuple[tuple[Row, ...], int]:
     """The usable rows, with their fields under our names, and the number dropped."""
-    rows, faults = [], []
+    rows: list[Row] = []
+    faults: list[str] = []
     names_of: dict[tuple[Any, ...], list[tuple[str, Any]]] = {}
     for place, raw in given:
         if len(rows) + len(faults) >= MAX_PROMPTS:
