@@ -98,7 +98,7 @@ class _Search:
         self.prompts: dict[_Choice, Prompt] = {}
 
     def first_failures(self, max_examples: int) -> tuple[list[_Choice], int, int]:
-        """The first batch's counterexamples, how many prompts were tried, and how many the model got right."""
+        """The first counterexamples, how many prompts were tried, and how many the model got right."""
         found: list[_Choice] = []
         for batch in _batches(itertools.islice(self._candidates(max_examples), max_examples), _SEARCH_BATCH):
             if found := self._failures(batch):
