@@ -181,7 +181,7 @@ def _value(config: pytest.Config, option: _Option) -> Any:
         return config.getoption(key)
     try:
         value = config.getini(key)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, pytest.UsageError) as error:
         raise pytest.UsageError(f"{_origin(config, option.name)}: {error}") from None
     return None if value in ("", []) else value
 

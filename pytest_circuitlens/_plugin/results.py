@@ -145,7 +145,7 @@ class Results:
             filter(None, [summary(record | {"results": shown}), "\n".join(map(printable, self._saved))])
         )
         if text:
-            terminalreporter.section("circuit claims")
+            terminalreporter.write_sep("=", "circuit claims")
             for line in text.split("\n"):
                 terminalreporter.write_line(line)
 

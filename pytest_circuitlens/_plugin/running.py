@@ -162,6 +162,7 @@ class RunningTest:
             pytest.skip(f"its task, {claim.task.name!r}, is not among --circuit-tasks")
         if (model := self._model_to_run(claim._given_model)) is not claim._given_model:
             claim = claim._on(model)
+            claim._stated_model = _short(claim._stated_model or "")
         if settings.overrides or settings.prompts:
             claim = claim.replace(**settings.overrides)
             claim._prompt_count = settings.prompts
@@ -179,11 +180,16 @@ class RunningTest:
         if models.blueprint(chosen) != models.blueprint(stated):
             pytest.skip(
                 printable(
-                    f"stated for {name or 'a model in memory'}, and {chosen} has another architecture or "
+                    f"stated for {_short(name or 'a model in memory')}, and {_short(chosen)} has another architecture or "
                     "shape, in which the circuit's names mean nothing"
                 )
             )
         return chosen
+
+
+def _short(model: str) -> str:
+    """Results are shared, so they do not say where a folder lies on this machine."""
+    return os.path.basename(model) if os.path.isabs(model) else model
 
 
 def _name(model: Any) -> str | None:

@@ -112,7 +112,7 @@ class Baseline:
         ):
             names = [n for n in growth if (n in inside) == within and sign * growth[n] > NOTABLE_DAMAGE]
             names.sort(key=lambda name: -abs(growth[name]))
-            if listed := ", ".join(f"{n} ({before[n]:.2f} to {now[n]:.2f})" for n in names[:4]):
+            if listed := ", ".join(f"{n} ({before[n]:z.2f} to {now[n]:z.2f})" for n in names[:4]):
                 yield f"{words} {listed}."
 
 

@@ -42,7 +42,15 @@ def number(value: float | None) -> str:
         return "n/a"
     if isinstance(value, int) or 1000 <= abs(value) < 1e6:
         return f"{value:.0f}"
-    return f"{value + 0.0:.3f}" if value == 0 or 0.001 <= abs(value) < 1000 else f"{value:.1e}"
+    if abs(value) < 1e-9:  # rounding error
+        return "0.000"
+    return f"{value:.3f}" if 0.001 <= abs(value) < 1000 else f"{value:.1e}"
+
+
+def _beside(value: float | None, bound: float) -> str:
+    """The value, with more digits if it would round onto its bound."""
+    text = number(value)
+    return f"{value:.8g}" if text == number(bound) and value != bound else text
 
 
 def interval(quantity: Mapping[str, Any]) -> str:
@@ -71,7 +79,20 @@ def setting(claim: Mapping[str, Any]) -> str:
 def title(entries: Sequence[Entry]) -> str:
     claim, file = entries[0]["claim"], file_of(entries[0])
     name = claim.get("title") or claim["task"]
-    return f"{name} ({file})" if file else str(name)
+    place = "::".join(filter(None, [file, _shared_test(entries)]))
+    return f"{name} ({place})" if file else str(name)
+
+
+def _shared_test(entries: Sequence[Entry]) -> str:
+    """What the entries' tests have in common, which tells one file's claims apart."""
+    keys = (str(entry.get("key")).partition("::")[2] for entry in entries)
+    tests = [key.rpartition("::")[0] if e["metric"] else key for key, e in zip(keys, entries, strict=True)]
+    functions, cases = zip(*(test.removesuffix("]").partition("[")[::2] for test in tests), strict=True)
+    if len(set(functions)) > 1:
+        return ""
+    columns = zip(*(case.split("-") for case in cases), strict=False)
+    shared = "-".join(column[0] for column in columns if len(set(column)) == 1)
+    return f"{functions[0]}[{shared}]" if shared else functions[0]
 
 
 def rows(entries: Sequence[Entry]) -> list[Row]:
@@ -84,10 +105,7 @@ def rows(entries: Sequence[Entry]) -> list[Row]:
         if not quantities and not entry["thresholds"]:
             found.append(Row(name_of(entry), verdict=_word(entry["verdict"])))
             continue
-        own = [
-            _row(t["quantity"], quantities.get(t["quantity"], {}), _bound(t), _verdict_on(t, entry))
-            for t in entry["thresholds"]
-        ]
+        own = [_threshold_row(threshold, entry) for threshold in entry["thresholds"]]
         verdict = "" if own else _word(entry["verdict"])
         for name, quantity in quantities.items():
             if name == "full_score" and entry["metric"] != name:
@@ -148,7 +166,8 @@ def headline(entry: Entry) -> list[str]:
     lines = []
     for threshold in at_fault:
         quantity = entry["quantities"].get(threshold["quantity"], {})
-        line = f"{threshold['quantity']} = {estimate(quantity)}, needs {_bound(threshold)}"
+        figure = f"{_beside(quantity.get('value'), threshold['bound'])} {interval(quantity)}".rstrip()
+        line = f"{threshold['quantity']} = {figure}, needs {_bound(threshold)}"
         if threshold["flags"]:
             line += f" ({', '.join(threshold['flags'])})"
         if number(quantity.get("control")) != "n/a":
@@ -162,7 +181,10 @@ def explain(entry: Entry) -> str:
     reason = [entry["reason"]] if entry["reason"] else []
     if entry["verdict"] in ("inconclusive", "regressed") and reason:
         first = [f"{name_of(entry)} {_OPENINGS[entry['verdict']]}: {reason.pop()}"]
-        rest = headline(entry) if entry["verdict"] == "regressed" else []
+        rest = []
+        if entry["verdict"] == "regressed":
+            cause, stop, where = first[0].partition(". ")
+            first, rest = [cause + stop.strip()], [*filter(None, [where]), *headline(entry)]
     else:
         first, rest = headline(entry) or [f"{name_of(entry)}: {_word(entry['verdict'])}"], []
     flags = [f"{flag}: {meaning}" for flag, meaning in _FLAGS.items() if flag in entry["flags"]]
@@ -198,8 +220,8 @@ def against_baseline(record: Record) -> list[str]:
         return []
     changes = (f"{file_of(e)}: {change}" for e in record["results"] for change in e.get("changed", ()))
     lines = [f"changed: {change}" for change in dict.fromkeys(changes)]
-    lines += [f"{state}: {key}" for state in ("new", "vanished") for key in record["baseline"][state]]
-    return lines
+    states = ("new", "vanished") if record["finished"] else ("new",)
+    return lines + [f"{state}: {key}" for state in states for key in record["baseline"][state]]
 
 
 def tally(record: Record) -> str:
@@ -236,6 +258,12 @@ _OPENINGS = {"inconclusive": "is inconclusive", "regressed": "regressed"}
 def _row(name: str, quantity: Mapping[str, Any], threshold: str = "", verdict: str = "") -> Row:
     control = number(quantity.get("control")).replace("n/a", "")
     return Row(name, number(quantity.get("value")), interval(quantity), threshold, control, verdict)
+
+
+def _threshold_row(threshold: Mapping[str, Any], entry: Entry) -> Row:
+    quantity = entry["quantities"].get(threshold["quantity"], {})
+    row = _row(threshold["quantity"], quantity, _bound(threshold), _verdict_on(threshold, entry))
+    return row._replace(value=_beside(quantity.get("value"), threshold["bound"]))
 
 
 def _bound(threshold: Mapping[str, Any]) -> str:

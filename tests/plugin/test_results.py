@@ -1,0 +1,149 @@
+"""The results file, and the baseline that it becomes."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.models import planted_model, planted_tokenizer
+
+CLAIMS = """
+test_effect = protocol("effect_size")
+test_alone = protocol("output_variants", q.faithfulness > 0.1)
+test_known = protocol("knockout", q.recovery < -5, known_failures={"recovery": "asks too much"})
+"""
+AGAINST = "--circuit-baseline=baseline.json"
+
+
+@pytest.fixture
+def baseline(project):
+    project.write(CLAIMS)
+    assert project.run().ret == 0
+    return (project.path / "last.json").rename(project.path / "baseline.json")
+
+
+def test_unchanged_copy_passes_from_another_folder(project, baseline, monkeypatch):
+    shutil.copytree(project.model, project.path / "elsewhere" / "copy")
+    monkeypatch.chdir("elsewhere")
+    result = project.run("../test_claim.py", "--model=copy", "--rootdir=.", f"--circuit-baseline={baseline}")
+    result.assert_outcomes(passed=2, xfailed=1)
+    assert result.record["baseline"] == {"new": [], "vanished": []}
+    assert "Against the baseline" not in result.text
+
+
+def test_weaker_model_fails_every_test_though_it_meets_the_thresholds(project, baseline, weakened_folder):
+    project.run(f"--model={weakened_folder}").assert_outcomes(passed=2, xfailed=1)
+    result = project.run(f"--model={weakened_folder}", AGAINST)
+    result.assert_outcomes(failed=3)
+    assert set(result.verdicts.values()) == {"regressed"}
+    assert "The model lost the task: " in result.text
+    assert "Damage fell in the circuit at 0.1 (" in result.text
+
+
+def test_circuit_that_moved_is_traced_to_its_new_head(project, baseline):
+    model = planted_model()
+    attention = model.transformer.h[0].attn
+    with torch.no_grad():  # heads 0.1 and 0.6 change places
+        order = torch.arange(64).view(8, 8)[[0, 6, 2, 3, 4, 5, 1, 7]].flatten()
+        attention.c_attn.weight.copy_(attention.c_attn.weight.view(64, 3, 64)[..., order].flatten(1))
+        attention.c_proj.weight.copy_(attention.c_proj.weight[order])
+    model.save_pretrained("moved")
+    planted_tokenizer().save_pretrained("moved")
+    result = project.run("--model=moved", AGAINST, "-k", "test_alone")
+    result.assert_outcomes(failed=1, deselected=2)
+    assert "The circuit moved" in result.text
+    assert "Damage rose outside the circuit at 0.6 (0.00 to" in result.text
+
+
+@pytest.mark.parametrize("flag", ["--circuit-dtype=float64", "--n-prompts=10", "--circuit-ablation=resample"])
+def test_other_method_is_not_comparable(project, baseline, flag):
+    result = project.run(AGAINST, flag)
+    result.assert_outcomes(failed=3)
+    assert "The baseline is not comparable" in result.text
+
+
+def test_new_and_vanished_tests_are_listed_and_no_match_fails(project, baseline):
+    project.write(CLAIMS.replace("test_alone", "test_renamed"))
+    result = project.run(AGAINST)
+    assert result.ret == 0
+    result.stdout.fnmatch_lines(
+        ["  new: test_claim.py::test_renamed*", "  vanished: test_claim.py::test_alone*"]
+    )
+    result = project.run(AGAINST, "-k", "renamed")
+    assert (result.ret, result.record["exit_status"]) == (1, 1)
+    assert "The baseline matches no test" in result.text
+
+
+def test_files_of_one_name_get_keys_of_their_own(project):
+    for folder in "ab":
+        project.write_claim_file('protocols = ["full_score"]', folder=folder)
+    assert [entry["key"].partition("::")[0] for entry in project.run().record["results"]] == [
+        "a/names.claim.toml",
+        "b/names.claim.toml",
+    ]
+    (project.path / ".git").mkdir()
+    assert project.run("a", "--rootdir=a").record["results"][0]["key"].startswith("a/names.claim.toml::")
+
+
+@pytest.mark.parametrize(
+    ("extra", "flags"),
+    [
+        ("def test_stop(): raise KeyboardInterrupt", []),
+        ("def test_stop(): pytest.exit('enough', returncode=0)", []),
+        ("def test_stop(): assert False\ndef test_never(): pass", ["-x"]),
+        ("import no_such_module", ["--continue-on-collection-errors"]),
+        ("", ["-k", "nothing"]),
+        ("", ["--model=./missing"]),
+        ("def test_fails(): assert False", [AGAINST]),
+        ("", [AGAINST, "-k", "test_alone"]),
+    ],
+    ids=["interrupt", "exit", "-x", "collection", "empty", "no model", "failed baseline", "part of baseline"],
+)
+def test_earlier_results_survive(project, baseline, extra, flags):
+    before = baseline.read_bytes()
+    project.write(CLAIMS + extra)
+    result = project.run("--circuit-json=baseline.json", *flags, no_reraise_ctrlc=True)
+    assert baseline.read_bytes() == before
+    assert json.loads((project.path / "baseline.json.new").read_text())["exit_status"] == result.ret
+    assert "Kept the earlier baseline.json" in result.text
+
+
+def test_failures_are_written_and_the_last_success_is_kept_beside_them(project, baseline):
+    before = baseline.read_bytes()
+    project.write(CLAIMS + "def test_fails(): assert False")
+    for _ in range(2):
+        project.run("--circuit-json=baseline.json")
+    assert json.loads(baseline.read_text())["results"][-1]["verdict"] == "failed"
+    assert (project.path / "baseline.json.previous").read_bytes() == before
+
+
+def test_run_that_passes_may_renew_its_baseline(project, baseline):
+    assert project.run("--circuit-json=baseline.json", AGAINST).ret == 0
+    assert json.loads(baseline.read_text())["baseline"] == {"new": [], "vanished": []}
+
+
+def test_empty_run_keeps_the_earlier_page(project):
+    (page := project.path / "page.html").write_text("earlier")
+    assert project.run("--circuit-html=page.html").ret == pytest.ExitCode.NO_TESTS_COLLECTED
+    assert page.read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--circuit-json=test_claim.py/out.json", "--circuit-json: Cannot write"),
+        ("--circuit-json test_claim.py", "the name of a claim"),
+        ("--circuit-html=.", "not a regular file"),
+        ("--circuit-cache=test_claim.py", "not a folder"),
+        ("--circuit-html=last.json", "name one file"),
+        ("--circuit-baseline=missing.json", "There is no results file"),
+        ("--circuit-baseline=test_claim.py", "is not JSON"),
+    ],
+)
+def test_bad_path_is_found_before_any_test(project, flags, message):
+    project.write(CLAIMS)
+    result = project.run(*flags.split())
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    assert message in result.text
+    assert [path.name for path in project.path.iterdir()] == ["test_claim.py"]

@@ -1,0 +1,85 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pytest_circuitlens._plugin import machine
+
+pytest.importorskip("xdist")
+
+CLAIMS = """
+test_d01 = protocol("D01", q.recovery < -5, known_failures={"recovery": "asks too much"})
+
+@pytest.mark.claim(circuit=IDLE)
+def test_idle():
+    assert_holds(q.faithfulness > 0.7)
+"""
+# Listens on a free port of this machine only, and serves one controller.
+SERVER = """
+from execnet.gateway_base import get_execmodel
+from execnet.script import socketserver
+
+socketserver.execmodel = get_execmodel("main_thread_only")
+listener = socketserver.bind_and_listen(("127.0.0.1", 0), socketserver.execmodel)
+print(listener.getsockname()[1], flush=True)
+socketserver.startserver(listener, loop=False)
+"""
+
+
+@pytest.fixture
+def remote_worker(project, tmp_path):
+    """Runs in a folder of its own, with a copy of the claims and no baseline."""
+    project.write(CLAIMS)
+    (tmp_path / "test_claim.py").write_text((project.path / "test_claim.py").read_text())
+    with subprocess.Popen(
+        [sys.executable, "-c", SERVER], cwd=tmp_path, stdout=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            yield f"socket=127.0.0.1:{server.stdout.readline().strip()}//chdir=."
+        finally:
+            server.kill()
+
+
+def summary(result):
+    return re.search(r"= circuit claims =+(.*?)= short test", result.text)[1]
+
+
+def test_local_and_remote_workers_report_as_a_serial_run_does(project, remote_worker, weakened_folder):
+    project.run()
+    (project.path / "last.json").rename("baseline.json")
+    flags = ["--circuit-baseline=baseline.json", f"--model={weakened_folder}", "--circuit-html=page.html"]
+    serial, page = project.run(*flags), Path("page.html").read_text()
+    spread = project.run(*flags, "-v", "--dist=load", "--tx=popen", f"--tx={remote_worker}")
+    assert {"gw0", "gw1"} == set(re.findall(r"\[(gw.)\] \[", spread.text))
+    assert "regressed" in serial.verdicts.values()
+    assert spread.parseoutcomes() == serial.parseoutcomes()
+    assert spread.record == serial.record
+    assert summary(spread) == summary(serial)
+    assert Path("page.html").read_text() == page
+
+
+def test_workers_divide_the_machine_and_share_a_temporary_cache(pytester):
+    pytester.makepyfile("""
+        from pathlib import Path
+        from pytest_circuitlens._engine.workspace import current_workspace
+
+        def test_share():
+            mine = current_workspace()
+            assert mine.cache.is_dir() and mine.progress_file is None
+            Path(f"worker-{mine.worker}").write_text(f"{mine.threads} {mine.cache}")
+    """)
+    pytester.runpytest("-n2", "--dist=each", "--circuit-no-cache").assert_outcomes(passed=2)
+    (shared,) = {(pytester.path / f"worker-{index}").read_text() for index in (0, 1)}
+    threads, cache = shared.split(" ", 1)
+    assert int(threads) == machine._threads(2)
+    assert not Path(cache).exists()
+
+
+@pytest.mark.parametrize(("workers", "asked", "threads"), [(2, "", 8), (5, "", 3), (32, "", 1), (2, "3", 3)])
+def test_threads_are_a_share_of_the_cores(monkeypatch, workers, asked, threads):
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 16)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(32), raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    assert machine._threads(workers) == threads

@@ -1,0 +1,50 @@
+"""Entries with chosen figures, for the reports that are drawn from them."""
+
+from pytest_circuitlens._report.record import blank_entry
+
+CLAIM = {
+    "title": "Names",
+    "source": None,
+    "model": "small",
+    "stated_model": None,
+    "revision": None,
+    "dtype": "float32",
+    "device": "cpu",
+    "engine": "incremental",
+    "engine_note": None,
+    "shape": {"layers": 2, "heads": 4},
+    "task": "names",
+    "score": "logit_diff",
+    "prompts": 64,
+    "held_out": 0,
+    "dropped": 0,
+    "prompts_hash": "abc",
+    "circuit": {"movers": ["1.0@end", "1.1"]},
+    "size": 2,
+    "kind": "heads",
+    "method": {"ablation": "mean", "controls": 10, "seed": 0},
+    "overrides": [],
+}
+
+
+def quantity(value, spread=0.1, control=None):
+    ends = (None, None) if spread is None else (value - spread, value + spread)
+    return {"value": value, "low": ends[0], "high": ends[1], "control": control}
+
+
+def threshold(name, comparison, bound, met=True, flags=()):
+    return {"quantity": name, "comparison": comparison, "bound": bound, "met": met, "flags": list(flags)}
+
+
+def entry(value=0.9, *, full=3.0, spread=0.1, comparison=">", claim=(), **fields):
+    """A pass of `output_variants`."""
+    usual = {
+        "key": "claims/test_names.py::test_it::output_variants",
+        "nodeid": "test_names.py::test_it",
+        "metric": "output_variants",
+        "verdict": "passed",
+        "thresholds": [threshold("output_variants", comparison, 0.5)],
+        "quantities": {"output_variants": quantity(value, spread, 0.02), "full_score": quantity(full)},
+        "claim": CLAIM | dict(claim),
+    }
+    return blank_entry(**usual | fields)

@@ -1,0 +1,114 @@
+import pytest
+
+from pytest_circuitlens._report.baseline import Baseline
+from pytest_circuitlens._report.record import blank_entry, make_record
+from tests.report.made_up import CLAIM, entry, quantity
+
+
+def compare(now, *earlier, **options):
+    return Baseline(make_record(earlier or [entry()])).compare(now, **options)
+
+
+@pytest.mark.parametrize(
+    ("value", "comparison", "regressed"),
+    [
+        (0.79, ">", True),
+        (0.7995, ">", False),
+        (0.85, ">", False),
+        (1.2, ">", False),
+        (1.2, "<", True),
+        (0.1, "<", False),
+    ],
+)
+def test_regression_is_leaving_the_interval_on_the_guarded_side(value, comparison, regressed):
+    changes = compare(entry(value, comparison=comparison))
+    assert (changes.get("verdict") == "regressed") is regressed
+    assert bool(changes["changed"]) is not regressed
+
+
+def test_numerical_noise_is_not_even_a_change():
+    assert compare(entry(0.8999, spread=None), entry(0.9, spread=None))["changed"] == []
+
+
+def test_quantity_with_no_interval_is_compared_with_its_value():
+    assert compare(entry(0.75, spread=None), entry(1.0, spread=None))["verdict"] == "regressed"
+
+
+def test_interval_that_misses_its_own_estimate_is_no_regression():
+    odd = entry()
+    odd["quantities"]["output_variants"]["value"] = 0.7
+    assert "verdict" not in compare(odd, odd)
+
+
+def test_untested_quantity_only_changes():
+    before, now = entry(), entry()
+    before["quantities"]["glass_delta"], now["quantities"]["glass_delta"] = quantity(9.0), quantity(1.0)
+    changes = compare(now, before)
+    assert "verdict" not in changes
+    assert changes["changed"] == ["glass_delta fell from 9.000 [8.900, 9.100] to 1.000"]
+
+
+def test_model_that_got_worse_is_told_from_a_circuit_that_moved():
+    assert compare(entry(full=1.6))["reason"].startswith(
+        "The model lost the task: full_score fell from 3.000"
+    )
+    assert compare(entry(0.6))["reason"].startswith("The circuit moved")
+    assert "another circuit" in compare(entry(0.6, claim={"circuit": {"": ["0.0"]}}))["reason"]
+
+
+def test_failure_says_to_which_heads_the_circuit_moved():
+    damage = {"1.0": 0.5, "1.1": 0.4, "0.2": 0.0, "0.3": 0.1}
+    effect = entry(
+        key="claims/test_names.py::other::effect_size", metric="effect_size", details={"damage": damage}
+    )
+    reason = compare(entry(0.6), entry(), effect, measure_damage=lambda: damage | {"1.0": 0.1, "0.2": 0.4})[
+        "reason"
+    ]
+    assert "Damage fell in the circuit at 1.0 (0.50 to 0.10)." in reason
+    assert "Damage rose outside the circuit at 0.2 (0.00 to 0.40)." in reason
+
+
+@pytest.mark.parametrize(
+    ("claim", "word"),
+    [
+        ({"prompts_hash": "other"}, "other prompts"),
+        ({"dtype": "bfloat16"}, "dtype was float32"),
+        ({"score": "prob"}, "score was logit_diff"),
+        ({"method": CLAIM["method"] | {"ablation": "zero"}}, "ablation was mean"),
+        ({"method": CLAIM["method"] | {"seed": 1}}, "seed was 0"),
+    ],
+)
+def test_baseline_of_another_measurement_fails(claim, word):
+    changes = compare(entry(claim=claim))
+    assert changes["verdict"] == "failed"
+    assert "not comparable" in changes["reason"]
+    assert word in changes["reason"]
+
+
+def test_device_engine_and_model_may_differ():
+    assert "verdict" not in compare(entry(claim={"device": "cuda:0", "engine": "hooks", "model": "tuned"}))
+
+
+def test_among_several_models_the_same_one_is_preferred_and_then_the_stated_one():
+    a, b = (entry(v, claim={"model": name, "stated_model": "small"}) for name, v in (("a", 0.6), ("b", 0.7)))
+    other = entry(0.6, claim={"model": "c"})
+    assert "verdict" not in compare(a, entry(), a)
+    assert compare(other, a, entry())["verdict"] == "regressed"
+    assert "not comparable" in compare(other, a, b)["reason"]
+
+
+def test_claim_that_was_copied_out_of_its_project_still_matches():
+    key = "test_names.py::test_it::output_variants"
+    assert compare(entry(0.6, key=key))["verdict"] == "regressed"
+    assert compare(entry(0.6, key=key, claim={"prompts_hash": "other"})) == {}
+
+
+def test_overview_lists_new_and_vanished_tests_but_not_skipped_ones():
+    baseline = Baseline(make_record([entry(key=f"f::{name}::m") for name in ("kept", "gone", "skipped")]))
+    now = [
+        entry(key="f::kept::m"),
+        entry(key="f::added::m"),
+        blank_entry(key="f::skipped", verdict="skipped"),
+    ]
+    now = [result | baseline.compare(result) for result in now]
+    assert baseline.overview(now) == {"new": ["f::added::m"], "vanished": ["f::gone::m"]}

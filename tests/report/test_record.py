@@ -1,0 +1,102 @@
+import copy
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pytest_circuitlens import ClaimError
+from pytest_circuitlens._report import terminal
+from pytest_circuitlens._report.baseline import Baseline
+from pytest_circuitlens._report.markdown import render_markdown
+from pytest_circuitlens._report.record import make_record, merge, read_record, succeeded, to_json
+from tests.report.made_up import entry
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "results-format-1.json"
+
+
+def test_file_is_strict_json_whatever_the_metric_gave():
+    details = {"a": np.float64("nan"), "b": np.array([1.0, np.inf]), "c": (np.int64(2), np.bool_(True))}
+    text = to_json(make_record([entry(details=details)]))
+    written = json.loads(text, parse_constant=pytest.fail)
+    assert written["results"][0]["details"] == {"a": None, "b": [1.0, None], "c": [2, True]}
+
+
+def test_format_1_is_still_read():
+    record = read_record(SAMPLE)
+    assert succeeded(record)
+    assert "cohens_d" in terminal.summary(record)
+    baseline = Baseline(record)
+    assert all("verdict" not in baseline.compare(result) for result in record["results"])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is not JSON"),
+        ("[" * 100_000, "is not JSON"),
+        ("[]", "the file is"),
+        ('{"format": 2}', "Upgrade pytest-circuitlens"),
+        ('{"format": 1}', "has no 'results'"),
+        (json.dumps(make_record([entry(verdict="fine")])), r"results\[0\].verdict is 'fine'"),
+        (json.dumps(make_record([entry(quantities={"d": {"value": "1"}})])), "quantities.d.value is '1'"),
+    ],
+    ids=range(7),
+)
+def test_refusal_names_the_file_and_the_fault(tmp_path, content, message):
+    (path := tmp_path / "bad.json").write_text(content)
+    with pytest.raises(ClaimError, match=rf"bad\.json.*{message}"):
+        read_record(path)
+
+
+def _places(data):
+    for name in list(data) if isinstance(data, dict) else range(len(data)):
+        yield data, name
+        if isinstance(data[name], dict | list):
+            yield from _places(data[name])
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=250)
+@given(data=st.data(), junk=st.sampled_from([..., None, "x", 1, 1.5, True, [], [1], {}, {"x": 1}]))
+def test_damaged_file_is_refused_or_can_be_reported(tmp_path_factory, data, junk):
+    record = copy.deepcopy(make_record([entry()], versions={}))
+    places = list(_places(record))
+    holder, name = places[data.draw(st.integers(0, len(places) - 1))]
+    if junk is ...:
+        del holder[name]
+    else:
+        holder[name] = junk
+    (path := tmp_path_factory.getbasetemp() / "damaged.json").write_text(json.dumps(record))
+    try:
+        read = read_record(path)
+    except ClaimError as error:
+        refusal = str(error)
+    else:
+        assert render_markdown(merge([read])).startswith("## Circuit claims")
+        assert isinstance(Baseline(read).compare(entry(0.6)), dict)
+        return
+    assert "damaged.json" in refusal
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        make_record([entry(verdict="regressed")]),
+        make_record([entry(verdict="inconclusive")]),
+        make_record([], exit_status=5),
+        make_record([entry()], finished=False),
+    ],
+)
+def test_merged_record_fails_if_any_shard_did(bad):
+    good = make_record(
+        [entry(), entry(verdict="known_failure"), entry(verdict="inconclusive", expected=True)]
+    )
+    assert succeeded(merge([good, good]))
+    assert not succeeded(merge([good, bad]))
+
+
+def test_a_test_has_vanished_only_if_no_shard_ran_it():
+    shards = [make_record([], baseline={"new": [], "vanished": gone}) for gone in (["a", "c"], ["b", "c"])]
+    assert merge(shards)["baseline"]["vanished"] == ["c"]

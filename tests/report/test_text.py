@@ -1,0 +1,74 @@
+from markdown_it import MarkdownIt
+
+from pytest_circuitlens._report import terminal
+from pytest_circuitlens._report.markdown import render_markdown
+from pytest_circuitlens._report.record import make_record
+from tests.report.made_up import entry, quantity, threshold
+
+HOSTILE = "</script><b>$x$ | [a](b) `c` *d* _e_ \x1b[2J\u202e\n# f"
+
+
+def test_table_has_a_row_a_threshold_and_the_models_own_score():
+    assert terminal.table([entry(notes=["Few prompts."])]).splitlines() == [
+        "Names (claims/test_names.py::test_it)",
+        "small, 64 prompts, mean ablation, 2 heads, incremental engine",
+        "  quantity         value  95% interval    threshold  control  verdict",
+        "  output_variants  0.900  [0.800, 1.000]  > 0.5        0.020  passed",
+        "  full_score       3.000  [2.900, 3.100]",
+        "  - Few prompts.",
+    ]
+
+
+def test_title_tells_one_files_claims_apart():
+    cases = [entry(key=f"a.py::test_d01[idle-{name}]::output_variants") for name in ("one", "two")]
+    assert terminal.title(cases) == "Names (a.py::test_d01[idle])"
+    assert terminal.title([*cases, entry(key="a.py::test_other::output_variants")]) == "Names (a.py)"
+
+
+def test_table_says_what_the_flags_changed():
+    text = terminal.table([entry(claim={"stated_model": "gpt2", "overrides": ["seed"], "dropped": 3})])
+    assert "stated for gpt2, run on small" in text
+    assert "Flags override the claim's method: seed = 0." in text
+    assert "3 rows" in text
+
+
+def test_a_met_threshold_is_not_shown_as_missed():
+    both = entry(
+        verdict="failed",
+        thresholds=[threshold("monotonicity", ">=", 0.8), threshold("selectivity", ">", 2, met=False)],
+        quantities={"monotonicity": quantity(1.0, None), "selectivity": quantity(0.5)},
+    )
+    assert [row.verdict for row in terminal.rows([both])] == ["met", "failed"]
+
+
+def test_failure_gives_the_figure_its_meaning_and_the_setting():
+    missed = [threshold("output_variants", ">", 0.7, met=False)]
+    failed = entry(-0.69, verdict="failed", thresholds=missed, explanation=["Alone, it does worse."])
+    assert terminal.explain(failed).splitlines() == [
+        "output_variants = -0.690 [-0.790, -0.590], needs > 0.7; random circuits: 0.020",
+        "  Alone, it does worse.",
+        "  small, 64 prompts, mean ablation, 2 heads, incremental engine",
+    ]
+
+
+def test_value_that_just_misses_is_not_rounded_onto_its_threshold():
+    missed = [threshold("output_variants", ">=", 0.7, met=False)]
+    failed = entry(0.69996, verdict="failed", thresholds=missed)
+    assert terminal.explain(failed).startswith("output_variants = 0.69996 ")
+    assert terminal.rows([failed])[0].value == "0.69996"
+
+
+def test_users_text_cannot_steer_the_terminal():
+    hostile = entry(claim={"title": HOSTILE, "model": HOSTILE}, reason=HOSTILE, explanation=[HOSTILE])
+    for text in (terminal.summary(make_record([hostile])), terminal.explain(hostile)):
+        assert r"\x1b[2J\u202e\n" in text
+        assert all(line.isprintable() for line in text.split("\n"))
+
+
+def test_users_text_is_text_in_markdown():
+    hostile = entry(claim={"title": HOSTILE, "model": f"1. {HOSTILE}"}, notes=[f"- {HOSTILE}"])
+    tokens = MarkdownIt("commonmark").enable("table").parse(render_markdown(make_record([hostile])))
+    inline = [child for token in tokens for child in token.children or ()]
+    assert {child.type for child in inline} == {"text"}
+    assert sum(terminal.printable(HOSTILE) in child.content for child in inline) == 3
+    assert [token.type for token in tokens].count("td_open") == 12
