@@ -122,7 +122,7 @@ def _check_counts(names: list[str], counts: Counter[str], variable: object, task
         )
     if scarce := [f"{name!r:.40} has {counts[name]}" for name in names if counts[name] < FEWEST_A_LABEL]:
         raise ClaimError(
-            f"In the task {task!r}, {len(scarce):,} of the {len(names):,} values of {variable!r} have too few "
-            f"prompts to train on: {first_few(scarce)}. Each needs {FEWEST_A_LABEL} distinct prompts that are "
-            "not held out. Add prompts, or merge rare values."
+            f"In the task {task!r}, {len(scarce):,} of the {len(names):,} values of {variable!r} have too "
+            f"few prompts to train on: {first_few(scarce)}. Each needs {FEWEST_A_LABEL} distinct prompts "
+            "that are not held out. Add prompts, or merge rare values."
         )

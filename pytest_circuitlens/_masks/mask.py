@@ -122,6 +122,16 @@ class NeuronMask:
             )
         return tuple(Neurons(self._block.layer, name, units) for name, units in self.neurons.items() if units)
 
+    def _check_matrices(self, sizes: Mapping[str, int]) -> None:
+        """`sizes` are the output units of each matrix in the mask's layer of the model to be run."""
+        own = {name: len(chosen) for name, chosen in self._chosen.items()}
+        theirs = {name: sizes[name] for name in _MATRICES[self._block.kind] if name in sizes}
+        if own != theirs:
+            raise ClaimError(
+                f"The mask was found in a model whose {self.block} has the matrices {own}, and this one's "
+                f"has {theirs}. Use it on the model that it was found in, or find a mask in this one."
+            )
+
     def _whole_block(self) -> NeuronMask:
         return self._with({name: np.ones_like(chosen) for name, chosen in self._chosen.items()})
 

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._engine.linear import Linear
+from .._engine.network import matrix_components
 from .._engine.store import Arrays
 from .._errors import ClaimError
 from .._masks.blocks import gated_block
@@ -62,8 +64,8 @@ class _Question:
         with model.opened("auto", max(len(prompt.clean_ids) for prompt in prompts)) as runner:
             if runner.engine_note:
                 raise ClaimError(
-                    f"Probing works on a block's plain weights, and cannot on {model.name}: {runner.engine_note}. "
-                    "Use a GPT-2, Pythia or Llama-like model with no hooks on it."
+                    f"Probing works on a block's plain weights, and cannot on {model.name}: "
+                    f"{runner.engine_note}. Use a GPT-2, Pythia or Llama-like model with no hooks on it."
                 )
             return Streams(model.network(), prompts, runner.workspace.store, runner.key)
 
@@ -86,12 +88,9 @@ def circuit_probe(study: Study, *, variable: str, epochs: int, penalty: float) -
     draws, notes = _controls(study, mask)
 
     right = _answered_right(study, sample, [mask, mask._whole_block(), *draws], f"ablating in {block}")
-    drops = sample.mean(right[0] - right[1:])  # [circuit, block and then controls, bootstrap draws]
-    knn, drop, whole = (
-        quantity(sample.mean(fit["hits"])),
-        quantity(drops[0], drops[2:, 0]),
-        quantity(drops[1]),
-    )
+    # Rounded, so that 30 prompts in 1,000 are 0.03 and not a hair more. Each mask has a row of drops.
+    sorted_rightly, drops = (sample.mean(values).round(12) for values in (fit["hits"], right[0] - right[1:]))
+    knn, drop, whole = quantity(sorted_rightly), quantity(drops[0], drops[2:, 0]), quantity(drops[1])
     accuracy, chance, unmasked = right[0].mean(), 1 / len(examples.names), fit["unmasked_hits"].mean()
     if drop.low is not None and drop.low > 0 and whole.value < drop.value / 2:
         notes.append(
@@ -99,9 +98,9 @@ def circuit_probe(study: Study, *, variable: str, epochs: int, penalty: float) -
             "those neurons can disturb the task, which does not show that the block is needed."
         )
     explanation = [
-        f"{len(mask):,} neurons of {block} were found for {variable!r}. Their output sorts {knn.value:.1%} of "
-        f"{len(examples.held_out):,} held-out prompts rightly; the unmasked block's sorts {unmasked:.1%}, and "
-        f"chance is {chance:.1%}.",
+        f"{len(mask):,} neurons of {block} were found for {variable!r}. Their output sorts {knn.value:.1%} "
+        f"of {len(examples.held_out):,} held-out prompts rightly; the unmasked block's sorts {unmasked:.1%}, "
+        f"and chance is {chance:.1%}.",
         f"The model answers {accuracy:.1%} of them rightly, {right[1].mean():.1%} without those neurons, and "
         f"{right[2].mean():.1%} without the whole block.",
     ]
@@ -161,8 +160,9 @@ def residual_probe(study: Study, *, variable: str, hidden: int) -> Finding:
             "accuracy_by_label": _by_label(examples, unseen),
         },
         explanation=[
-            f"{kind} after {question.block} reads {variable!r} on {unseen.mean():.1%} of {len(unseen):,} held-out "
-            f"prompts and {seen.mean():.1%} of those it was trained on. The commonest value has {commonest:.1%}."
+            f"{kind} after {question.block} reads {variable!r} on {unseen.mean():.1%} of {len(unseen):,} "
+            f"held-out prompts and {seen.mean():.1%} of those it was trained on. "
+            f"The commonest value has {commonest:.1%}."
         ],
         notes=examples.notes,
     )
@@ -171,6 +171,19 @@ def residual_probe(study: Study, *, variable: str, hidden: int) -> Finding:
 def fitted_mask(study: Study, *, variable: str, epochs: int, penalty: float) -> NeuronMask:
     """The mask that `circuit_probe` judges, without its ablation runs."""
     return _fit(_Question.of(study, variable), epochs, penalty)[0]
+
+
+def run_without(study: Study, mask: NeuronMask) -> Run:
+    """The run that ablates a mask which may have been found in another model."""
+    run = Run(neurons=mask._neurons(study.shape))
+    parts = matrix_components(study.model.bridge().blocks[mask._block.layer])
+    try:
+        mask._check_matrices({name: len(Linear.of(part).weight) for name, part in parts.items()})
+    except TypeError as error:
+        raise ClaimError(
+            f"A mask cannot be ablated in {study.model.name}: {error}. Use a model with plain weights."
+        ) from None
+    return run
 
 
 def _fit(question: _Question, epochs: int, penalty: float) -> tuple[NeuronMask, Arrays]:
@@ -187,7 +200,7 @@ def _fit(question: _Question, epochs: int, penalty: float) -> tuple[NeuronMask, 
 
 
 def _train(question: _Question, epochs: int, penalty: float) -> Arrays:
-    """Each matrix's chosen neurons, the loss by epoch, and each held-out prompt's hits with and without them."""
+    """Each matrix's chosen neurons, the loss by epoch, and the held-out hits with and without the mask."""
     study, examples, streams = question.study, question.examples, question.streams()
     with question.progress() as bar:
         stream = streams.into(question.block.layer, _part_of(bar, _STREAM_SHARE))
@@ -222,8 +235,8 @@ def _controls(study: Study, mask: NeuronMask) -> tuple[list[NeuronMask], list[st
     count = DEFAULT_DRAWS if study.method.controls is None else study.method.controls
     if count and (crowded := mask._crowded()):
         return [], [
-            f"There are no controls: the circuit holds over half of the matrix {' and '.join(crowded)}, so too "
-            "few other neurons are left to draw as many. A higher penalty gives a smaller circuit."
+            f"There are no controls: the circuit holds over half of the matrix {' and '.join(crowded)}, "
+            "so too few other neurons are left to draw as many. A higher penalty gives a smaller circuit."
         ]
     return [mask._control(study.rng("neuron controls", number)) for number in range(count)], []
 

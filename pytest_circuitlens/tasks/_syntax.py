@@ -79,7 +79,7 @@ def _complements(endings: list[str]) -> Iterator[_Prefix]:
 def _task(
     name: str, prefixes: list[_Prefix], answers: tuple[str, str], n: int, held_out: int, seed: int
 ) -> Task:
-    """Deal the prompts in turn from each sentence form and pair of numbers, so that both sides are balanced."""
+    """Deal the prompts in turn from each sentence form and pair of numbers, to balance both sides."""
     n, held_out = whole_number("n", n, 1, len(prefixes)), whole_number("held_out", held_out, 0, len(prefixes))
     rng = random.Random(whole_number("seed", seed, 0, 2**63 - 1))
     piles: dict[tuple[str, str, str], list[_Prefix]] = {}

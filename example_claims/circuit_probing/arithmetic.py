@@ -1,0 +1,94 @@
+"""The arithmetic problems of experiments 1 to 3, and how a model is trained on each. Plain data: no torch."""
+
+import itertools
+import random
+from dataclasses import dataclass
+from typing import Any
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that decides a toy model's weights. A trained model is cached under its recipe."""
+
+    problem: str
+    epochs: int
+    modulus: int = 113
+    train_share: float = 0.6
+    learning_rate: float = 1e-3
+    weight_decay: float = 1.0
+    width: int = 128
+    checkpoint_every: int | None = None
+    seed: int = 0
+
+    def rows(self) -> list[Row]:
+        """Every prompt as token ids, with its answer, its variables and its split, in a seeded order."""
+        rng = random.Random(self.seed)
+        if self.problem == "difference_of_squares":
+            rows = _difference_of_squares(self.modulus)
+        elif self.problem == "square_plus":
+            rows = _square_plus(self.modulus)
+        elif self.problem in ("two_tasks_independent", "two_tasks_permuted"):
+            rows = _two_tasks(self.modulus, rng, permuted=self.problem == "two_tasks_permuted")
+        else:
+            raise ValueError(f"There is no problem called {self.problem!r}.")
+        rng.shuffle(rows)
+        n_train = round(self.train_share * len(rows))
+        return [row | {"split": "train" if i < n_train else "test"} for i, row in enumerate(rows)]
+
+
+DIFFERENCE_OF_SQUARES = Recipe("difference_of_squares", epochs=700)
+# The operand that a task does not use is drawn at random, or is a fixed permutation of the one that it uses.
+TWO_TASKS = {
+    kind: Recipe(f"two_tasks_{kind}", epochs=1400, weight_decay=2.0) for kind in ("independent", "permuted")
+}
+SQUARE_PLUS = Recipe(
+    "square_plus", epochs=2200, train_share=1 / 3, learning_rate=3e-3, weight_decay=2.0, checkpoint_every=100
+)
+
+SHARED_MODULUS = 29
+FREE_MODULUS = {1: 31, 2: 23}
+
+
+def _difference_of_squares(p: int) -> list[Row]:
+    return [
+        {
+            "clean": [a, b, p],
+            "answer": (a * a - b * b) % p,
+            "a_squared": a * a % p,
+            "minus_b_squared": -b * b % p,
+            "a_plus_b": (a + b) % p,
+            "a_minus_b": (a - b) % p,
+        }
+        for a, b in itertools.product(range(p), repeat=2)
+    ]
+
+
+def _square_plus(p: int) -> list[Row]:
+    return [
+        {"clean": [a, b, p], "answer": (a * a + b) % p, "a_squared": a * a % p, "b_squared": b * b % p}
+        for a, b in itertools.product(range(p), repeat=2)
+    ]
+
+
+def _two_tasks(p: int, rng: random.Random, *, permuted: bool) -> list[Row]:
+    """Prompts are `task, a, x, y, p`. Task 1 is a mod 29 + y mod 31; task 2 is a mod 29 + x mod 23."""
+    rows = []
+    for task, other_task in ((1, 2), (2, 1)):
+        permutation = rng.sample(range(p), p)
+        for a, used in itertools.product(range(p), repeat=2):
+            unused = permutation[used] if permuted else rng.randrange(p)
+            x, y = (unused, used) if task == 1 else (used, unused)
+            shared, free = a % SHARED_MODULUS, used % FREE_MODULUS[task]
+            rows.append(
+                {
+                    "clean": [p + task, a, x, y, p],
+                    "answer": shared + free,
+                    "task": task,
+                    "shared": shared,
+                    "free": free,
+                    "unused": unused % FREE_MODULUS[other_task],
+                }
+            )
+    return rows

@@ -1,0 +1,155 @@
+"""Two causal methods that the paper compares with: counterfactual embeddings and boundless DAS.
+
+Both edit a toy model's residual stream at the last token, after one block, so that a prompt takes a
+variable's value from a partner prompt. Then they ask whether the model gives the answer which that implies.
+"""
+
+import copy
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import GPT2LMHeadModel
+
+from .arithmetic import Row
+from .toy_models import after_attention, after_mlp, tensors, unembed
+
+# The answer for a row if the variable had the given value and all else stayed.
+Implied = Callable[[Row, int], int]
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Prompts and their partners, as vectors at the site."""
+
+    own: Tensor
+    partner: Tensor
+    partner_value: Tensor
+    implied_answer: Tensor
+
+
+class Site:
+    """The residual stream after "attn0" or "m0", in a frozen copy of the model."""
+
+    def __init__(self, model: GPT2LMHeadModel, block: str, rows: list[Row], *, seed: int = 0) -> None:
+        self.model = copy.deepcopy(model).requires_grad_(False)
+        self.before_mlp = {"attn0": True, "m0": False}[block]
+        self.rows = rows
+        self.seed = seed
+
+    def vectors(self, rows: list[Row]) -> Tensor:
+        residual = after_attention(self.model, tensors(rows)[0])
+        return residual if self.before_mlp else after_mlp(self.model, residual)
+
+    def logits(self, vectors: Tensor) -> Tensor:
+        return unembed(self.model, after_mlp(self.model, vectors) if self.before_mlp else vectors)
+
+    def pairs(self, variable: str, implied: Implied, split: str, n: int) -> Pairs:
+        """Only pairs that imply another answer than the prompt's own: doing nothing must not score."""
+        rng = random.Random(self.seed)
+        rows = [row for row in self.rows if row["split"] == split]
+        chosen: list[tuple[Row, Row]] = []
+        while len(chosen) < n:
+            row, partner = rng.sample(rows, 2)
+            if implied(row, partner[variable]) != row["answer"]:
+                chosen.append((row, partner))
+        return Pairs(
+            own=self.vectors([row for row, _ in chosen]),
+            partner=self.vectors([partner for _, partner in chosen]),
+            partner_value=torch.tensor([partner[variable] for _, partner in chosen]),
+            implied_answer=torch.tensor([implied(row, partner[variable]) for row, partner in chosen]),
+        )
+
+
+def counterfactual_embeddings(
+    site: Site, variable: str, implied: Implied, *, hidden: int
+) -> dict[str, float]:
+    """Tucker et al. 2021: move each vector until a frozen probe reads the partner's value; patch it in."""
+    probe = _trained_probe(site, variable, hidden)
+    pairs = site.pairs(variable, implied, "test", 1000)
+    moved = pairs.own.clone().requires_grad_()
+    optimizer = torch.optim.AdamW([moved], lr=0.1)
+    for _ in range(100):
+        optimizer.zero_grad()
+        F.cross_entropy(probe(moved), pairs.partner_value).backward()
+        optimizer.step()
+    return {
+        "probe_flips": _share_right(probe(moved), pairs.partner_value),
+        "model_flips": _share_right(site.logits(moved), pairs.implied_answer),
+    }
+
+
+def boundless_das(site: Site, variable: str, implied: Implied, *, steps: int = 5000) -> dict[str, float]:
+    """Wu et al. 2023: learn a rotation, and the share of the rotated coordinates to take from the partner."""
+    seen, unseen = site.pairs(variable, implied, "train", 2500), site.pairs(variable, implied, "test", 1000)
+    width = seen.own.shape[1]
+    generator = torch.Generator().manual_seed(site.seed)
+    start = nn.init.orthogonal_(torch.empty(width, width), generator=generator)
+    turn = torch.zeros(width, width, requires_grad=True)
+    boundary = torch.tensor(0.5, requires_grad=True)
+    optimizer = torch.optim.Adam(
+        [{"params": [turn], "lr": 0.01}, {"params": [boundary], "lr": 0.005}], fused=True
+    )
+    identity, coordinates = torch.eye(width), torch.arange(width) + 0.5
+
+    def patched(own: Tensor, partner: Tensor, gate: Tensor) -> Tensor:
+        skew = (turn - turn.T) / 2
+        rotation = start @ (2 * torch.linalg.inv(identity + skew) - identity)  # Cayley: always orthogonal
+        return site.logits(own + ((partner - own) @ rotation * gate) @ rotation.T)
+
+    for temperature in torch.linspace(50, 0.1, steps):
+        batch = torch.randint(len(seen.own), (128,), generator=generator)
+        gate = torch.sigmoid((boundary * width - coordinates) / temperature)
+        logits = patched(seen.own[batch], seen.partner[batch], gate)
+        optimizer.zero_grad()
+        (F.cross_entropy(logits, seen.implied_answer[batch]) + boundary).backward()
+        optimizer.step()
+        boundary.detach().clamp_(0, 1)
+
+    hard = (coordinates < boundary * width).float()
+    return {
+        "accuracy": _share_right(patched(unseen.own, unseen.partner, hard), unseen.implied_answer),
+        "train_accuracy": _share_right(patched(seen.own, seen.partner, hard), seen.implied_answer),
+        "dimensions": float(hard.sum()),
+    }
+
+
+def oblique_swap(site: Site, variable: str, implied: Implied) -> float:
+    """DAS's accuracy with any linear map in place of its orthogonal projection. This is not in the paper.
+
+    The map is fitted by least squares, from a vector to the mean of the vectors that share its value.
+    """
+    rows = [row for row in site.rows if row["split"] == "train"]
+    vectors = site.vectors(rows).double()
+    vectors -= vectors.mean(0)
+    members = F.one_hot(tensors(rows, variable)[1]).double()  # [prompts, values]
+    means = members.T @ vectors / members.sum(0).clamp(min=1)[:, None]
+    extract = torch.linalg.lstsq(vectors, members @ means, driver="gelsd").solution.float()
+    pairs = site.pairs(variable, implied, "test", 1000)
+    return _share_right(site.logits(pairs.own + (pairs.partner - pairs.own) @ extract), pairs.implied_answer)
+
+
+def _trained_probe(site: Site, variable: str, hidden: int) -> nn.Module:
+    """A probe to differentiate through: linear, or with `hidden` ReLUs."""
+    rows = [row for row in site.rows if row["split"] == "train"]
+    vectors, values = site.vectors(rows), tensors(rows, variable)[1]
+    width, classes = vectors.shape[1], max(row[variable] for row in site.rows) + 1
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(site.seed)
+        probe: nn.Module = nn.Linear(hidden or width, classes)
+        if hidden:
+            probe = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), probe)
+        optimizer = torch.optim.AdamW(probe.parameters(), lr=0.01, fused=True)
+        for _ in range(40):
+            for batch in torch.randperm(len(rows)).split(500):
+                optimizer.zero_grad()
+                F.cross_entropy(probe(vectors[batch]), values[batch]).backward()
+                optimizer.step()
+    return probe.requires_grad_(False)
+
+
+def _share_right(logits: Tensor, wanted: Tensor) -> float:
+    return float((logits.argmax(-1) == wanted).double().mean())

@@ -1,0 +1,21 @@
+"""Experiment 4's search: of all the blocks of GPT-2 small, ablation singles out layer 6's attention."""
+
+from dataclasses import asdict
+
+import pytest
+
+from pytest_circuitlens import probing, tasks
+
+# Two random draws a block, not five: the ablation runs are half of the search's time.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.claim(model="gpt2", task=tasks.agreement(), circuit=[], controls=2),
+]
+
+
+def test_layer_6_has_the_circuit_whose_ablation_costs_most(claim, figures):
+    search = probing.search_blocks(claim, variable="label")
+    print(search)
+    for block, found in search.items():
+        figures[block] = {name: asdict(quantity) for name, quantity in found.items()}
+    assert search.strongest == "attn6"

@@ -1,0 +1,52 @@
+"""Experiment 4: layer 6's attention in GPT-2 small computes the number of a sentence's subject."""
+
+import random
+
+import pytest
+
+from pytest_circuitlens import Task, assert_computes, probing, q, tasks
+
+TASKS = {
+    "agreement": tasks.agreement(),
+    "himself": tasks.reflexives(pronoun="himself"),
+    "herself": tasks.reflexives(pronoun="herself"),
+}
+
+pytestmark = [pytest.mark.slow, pytest.mark.claim(model="gpt2", circuit=["attn6"])]
+
+
+@pytest.fixture
+def task(request):
+    return TASKS[getattr(request, "param", "agreement")]
+
+
+every_task = pytest.mark.parametrize("task", TASKS, indirect=True)
+
+
+@every_task
+def test_layer_6_sorts_prompts_by_the_subjects_number(claim):
+    assert_computes("label", q.knn_accuracy >= 0.97)
+
+
+@every_task
+def test_ablating_its_circuit_costs_more_than_every_random_draw(claim):
+    found = assert_computes("label", q.ablation_drop >= 0.03)
+    assert found["ablation_drop"].value > max(found.details["control_drops"])
+
+
+def test_the_circuit_for_agreement_also_serves_reflexives(claim, figures):
+    on_reflexives = claim.replace(task=TASKS["himself"])
+    mask, other = probing.find_mask(claim), probing.find_mask(on_reflexives)
+    figures["overlap"] = mask.overlap(other)
+    held_apart = claim.replace(task=tasks.reflexives(n=400, held_out=0, seed=1))
+    figures["accuracy"] = float((held_apart.scores() > 0).mean())
+    figures["ablated_accuracy"] = float((held_apart.scores(without=mask) > 0).mean())
+    assert figures["accuracy"] - figures["ablated_accuracy"] >= 0.03
+
+
+def test_layer_6_does_not_compute_shuffled_labels(claim):
+    labels = [prompt.label for prompt in claim.prompts]
+    random.Random(0).shuffle(labels)
+    rows = [{**prompt.fields, "label": label} for prompt, label in zip(claim.prompts, labels, strict=True)]
+    shuffled = claim.replace(task=Task(rows, name="shuffled", bos=False))
+    assert_computes("label", q.knn_accuracy < 0.6, claim=shuffled)
