@@ -45,7 +45,7 @@ class Outcomes:
         given = getattr(item, "funcargs", {})
         if is_claim(given.get("claim")):
             given["claim"] = test.claim()  # the flags apply to a claim from the user's own fixture too
-        elif test.is_claim_test:
+        elif test.is_claim_test and sources.has_circuit(item):
             test.claim()  # a test on another task or network is skipped before it starts
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

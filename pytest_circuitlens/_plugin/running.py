@@ -67,11 +67,6 @@ class RunningTest:
     def claim(self) -> Claim:
         """The claim that helpers judge."""
         if self._own_claim is None and self._has_own_claim():
-            if len(self.settings.models) > 1 and sources.MODEL not in sources.parameters(self.item):
-                raise ClaimError(
-                    "This test's claim comes from a `claim` fixture of your own, which hides it from "
-                    "several --model values. Mark the test with @pytest.mark.claim(model=...), or give one."
-                )
             own = self._fixture("claim")
             self._own_claim = self.claim_in_use = own if own is self._claim else self._with_flags(own)
         return self._own_claim or self.claim_from_parts()
@@ -102,10 +97,10 @@ class RunningTest:
         )
 
     def loaded_model(self) -> Any:
-        if not any(sources.is_users(self.item, name) for name in ("task", "circuit")):
+        if {"task", "circuit"} <= self._arguments.keys():
             _ = self.claim_from_parts().prompts  # bad input is refused before the weights load
             return self.claim_from_parts().model
-        # The user's task or circuit may be made from the model, so the claim cannot be built yet.
+        # A fixture may make the task or circuit from the model, so the claim cannot be built yet.
         self._lender = current_workspace().models.get(self._model_to_run(self.part("model")))
         return self._lender.lend()
 
@@ -131,7 +126,7 @@ class RunningTest:
     def _build(self) -> Claim:
         from .._claim import Claim
 
-        if not self.is_claim_test:
+        if not (self.is_claim_test or self.item.get_closest_marker("claim")):
             raise ClaimError(
                 "There is no claim to judge. Mark the test with @pytest.mark.claim(model=..., task=..., "
                 "circuit=...), let it take the `claim` fixture, or pass claim=Claim(...)."
@@ -174,14 +169,19 @@ class RunningTest:
         from .._report.terminal import printable
 
         chosen, name = sources.chosen_model(self.item), _name(stated)
+        if len(self.settings.models) > 1 and sources.MODEL not in sources.parameters(self.item):
+            raise ClaimError(
+                "This test cannot be repeated for several --model values: it is a unittest method, or has a "
+                "`claim` fixture of your own. Use a function with the claim marker, or give one model a run."
+            )
         if chosen is None or chosen == name:
             return stated
         models = current_workspace().models
         if models.blueprint(chosen) != models.blueprint(stated):
             pytest.skip(
                 printable(
-                    f"stated for {_short(name or 'a model in memory')}, and {_short(chosen)} has another architecture or "
-                    "shape, in which the circuit's names mean nothing"
+                    f"stated for {_short(name or 'a model in memory')}, and {_short(chosen)} has another "
+                    "architecture or shape, in which the circuit's names mean nothing"
                 )
             )
         return chosen

@@ -48,21 +48,23 @@ def takes(node: Node, name: str) -> bool:
 def is_claim_test(node: Node) -> bool:
     """Other projects have markers and fixtures named `claim` too, so the name alone does not decide."""
     if not node.get_closest_marker("claim"):
-        return _takes_our_claim(node)
-    arguments = marker_arguments(node)
+        return _takes_ours(node, "claim")
     return (
-        CHECK in _parametrised(node)
-        or bool({"model", "circuit"} & arguments.keys())
-        or is_users(node, "circuit")
-        or _takes_our_claim(node)
+        has_circuit(node)
+        or CHECK in _parametrised(node)
+        or any(_takes_ours(node, name) for name in ("claim", "prompts", *PARTS))
     )
+
+
+def has_circuit(node: Node) -> bool:
+    return "circuit" in marker_arguments(node) or is_users(node, "circuit")
 
 
 def is_users(node: Node, name: str) -> bool:
     """Whether a fixture or parameter of the user's own gives this part of the claim."""
     if not hasattr(node, "_fixtureinfo"):
         return False  # a claim file's test, which uses no fixtures
-    if name in _parametrised(node) or (isinstance(node, pytest.Item) and name in parameters(node)):
+    if _is_parameter(node, name):
         return True
     found = definitions(node, name)
     return bool(found) and not _is_ours(found) and not gives_way(node, name)
@@ -104,13 +106,15 @@ def substitute(metafunc: pytest.Metafunc, name: str, stand_in: str) -> None:
     metafunc._arg2fixturedefs[name] = definitions(metafunc.definition, stand_in)
 
 
-def _takes_our_claim(node: Node) -> bool:
-    if not takes(node, "claim") or "claim" in _parametrised(node):
+def _takes_ours(node: Node, name: str) -> bool:
+    if not takes(node, name) or _is_parameter(node, name):
         return False
-    if isinstance(node, pytest.Item) and "claim" in parameters(node):
-        return False
-    # A user's `claim` fixture may ask for the one that it overrides.
-    return _is_ours([found for found in definitions(node, "claim") if "claim" not in found.argnames])
+    # A user's fixture may ask for the one that it overrides.
+    return _is_ours([found for found in definitions(node, name) if name not in found.argnames])
+
+
+def _is_parameter(node: Node, name: str) -> bool:
+    return name in _parametrised(node) or (isinstance(node, pytest.Item) and name in parameters(node))
 
 
 def _is_ours(found: Sequence[Any]) -> bool:

@@ -39,12 +39,18 @@ def test_users_fixtures_can_give_the_parts_and_build_on_ours(project):
         def test_bare_marker():
             assert_holds(q.faithfulness > 0.9)
 
+        @pytest.mark.claim
+        class TestInClass:
+            @pytest.mark.parametrize("task", [TASK])
+            def test_parameter(self, task, prompts):
+                assert len(prompts) == 48
+
         def test_takes_claim(claim, model):
             assert claim.circuit == PLANTED and claim.model is model
         """,
         marked=False,
     )
-    project.run(f"--model={project.model}", "-m", "claim").assert_outcomes(passed=2)
+    project.run(f"--model={project.model}", "-m", "claim").assert_outcomes(passed=3)
 
 
 def test_parametrised_parts_need_the_test_to_take_claim(project):
@@ -105,7 +111,8 @@ def test_flags_reach_a_claim_fixture_of_the_users_own(project):
     ("body", "message"),
     [
         (
-            "@pytest.fixture\ndef task(): return TASK\n@pytest.mark.claim(MODEL, TASK, IDLE)\ndef test_it(): pass",
+            "@pytest.fixture\ndef task(): return TASK\n"
+            "@pytest.mark.claim(MODEL, TASK, IDLE)\ndef test_it(): pass",
             "The task is given twice",
         ),
         ("@pytest.mark.claim(MODEL, TASK, IDLE, sead=1)\ndef test_it(): pass", "Did you mean 'seed'?"),
@@ -123,6 +130,27 @@ def test_mistake_is_explained(project, body, message):
     assert message in result.text
 
 
+def test_model_fixture_needs_no_task_or_circuit(project):
+    project.write(
+        "@pytest.mark.claim(MODEL)\ndef test_it(model): assert model.cfg.n_layers == 3", marked=False
+    )
+    project.run().assert_outcomes(passed=1)
+
+
+def test_test_that_cannot_be_repeated_refuses_several_models(project, weakened_folder):
+    project.write("""
+        import unittest
+
+        class TestOldStyle(unittest.TestCase):
+            def test_it(self):
+                assert_holds(q.faithfulness > 0.5)
+    """)
+    project.run().assert_outcomes(passed=1)
+    result = project.run(f"--model={project.model}", f"--model={weakened_folder}")
+    assert result.ret == 1
+    assert "cannot be repeated for several --model values" in result.text
+
+
 def test_claim_is_shared_by_neighbours_and_dropped_with_its_file(project):
     project.write("""
         import weakref
@@ -134,7 +162,7 @@ def test_claim_is_shared_by_neighbours_and_dropped_with_its_file(project):
             assert seen[0]() is claim
     """)
     project.pytester.makepyfile(
-        test_later="import gc, test_claim\ndef test_gone():\n    gc.collect()\n    assert not test_claim.seen[0]()"
+        test_later="import gc, test_claim\ndef test_gone(): gc.collect(); assert not test_claim.seen[0]()"
     )
     project.run().assert_outcomes(passed=3)
 

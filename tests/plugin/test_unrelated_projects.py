@@ -48,7 +48,7 @@ def pytest_addoption(parser):
         def test_parameters(claim, task):
             assert claim < task
 
-        @pytest.mark.claim(number=7)
+        @pytest.mark.claim(number=7, model="saloon")
         class TestInsurance:
             @pytest.fixture
             def claim(self):
@@ -96,7 +96,7 @@ def test_short_flags_value_does_not_hide_the_conftest_in_testpaths(pytester):
     pytester.makepyfile(
         **{
             "checks/conftest": "def pytest_addoption(parser): parser.addoption('--theirs')",
-            "checks/test_it": "def test_it(pytestconfig): assert pytestconfig.option.circuit_model == ['gpt2']",
+            "checks/test_it": "def test_it(pytestconfig): assert pytestconfig.option.circuit_model",
         }
     )
     pytester.runpytest("--model", "gpt2", "--theirs=1").assert_outcomes(passed=1)

@@ -167,7 +167,8 @@ def test_junit_has_the_values_and_hostile_text_stays_text(project):
     project.write(r"""
         HOSTILE = "</testcase>\x1b[2J$x$"
         mark = pytest.mark.claim(title=HOSTILE, circuit={HOSTILE: ["0.3"]})
-        test_it = mark(protocol("output_variants", q.recovery < 0, known_failures={"recovery": HOSTILE}))
+        known = {"recovery": HOSTILE}
+        test_it = mark(protocol("output_variants", q.recovery < 0, known_failures=known))
     """)
     result = project.run("--junitxml=junit.xml", "-ra", "-W", "error")
     result.assert_outcomes(failed=1, xfailed=1)

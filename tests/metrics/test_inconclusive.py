@@ -1,0 +1,130 @@
+"""Claims that cannot be judged must fail, say why, and never pass by accident."""
+
+import numpy as np
+import pytest
+
+from pytest_circuitlens import Circuit, ClaimError, Inconclusive, Task, q
+from tests.models import IDLE, PLANTED
+
+EVERY_HEAD = [f"{layer}.{head}" for layer in range(3) for head in range(8)]
+
+
+@pytest.fixture
+def with_rows(planted_claim):
+    """The planted claim on its own rows, each changed by `change`."""
+
+    def build(change=dict, count=None, **options):
+        rows = [change(dict(prompt.fields)) for prompt in planted_claim.prompts[:count]]
+        return planted_claim.replace(task=Task(rows, **options))
+
+    return build
+
+
+def lacking(*fields):
+    return lambda row: {name: value for name, value in row.items() if name not in fields}
+
+
+def test_swapped_answers_never_pass_by_a_ratio_of_two_negatives(with_rows):
+    claim = with_rows(lambda row: row | {"answer": row["wrong"], "wrong": row["answer"]})
+    verdicts = claim.judge("D01", "D02", "D03", "hypothesis_tests")
+    assert {verdict.outcome for verdict in verdicts} == {"inconclusive", "reported"}
+    assert all("does not do the task" in verdict.reason for verdict in verdicts)
+    assert verdicts[0].measurement["full_score"].value < 0
+    with pytest.raises(Inconclusive, match="swapped") as caught:
+        claim.measure("output_variants")
+    assert not isinstance(caught.value, AssertionError)
+
+
+def test_with_no_wrong_answer_the_answer_must_be_the_top_token(with_rows):
+    assert with_rows(lacking("wrong")).judge("output_variants", "calibration", "normative_account")
+    with pytest.raises(Inconclusive, match="top token on only 0 of 48"):
+        with_rows(lambda row: lacking("wrong")(row | {"answer": row["wrong"]})).measure("output_variants")
+
+
+def test_a_thousand_copies_of_one_prompt_are_one_prompt(planted_claim):
+    claim = planted_claim.replace(task=Task([dict(planted_claim.prompts[0].fields)] * 1000))
+    with pytest.raises(Inconclusive, match=r"too few distinct prompts.*: 1\."):
+        claim.measure("effect_size")
+
+
+def test_few_prompts_get_a_caution(with_rows):
+    notes = with_rows(count=12).measure("output_variants").notes
+    assert any("intervals are too narrow" in note for note in notes)
+
+
+@pytest.mark.parametrize("circuit", [[], EVERY_HEAD])
+@pytest.mark.parametrize(
+    "metric", ["effect_size", "dose_response", "sufficiency", "partial_necessity", "minimality"]
+)
+def test_a_comparison_with_the_rest_needs_both_sides(planted_claim, circuit, metric):
+    with pytest.raises(Inconclusive, match=r"empty|nothing is left"):
+        planted_claim.replace(circuit=circuit).measure(metric)
+
+
+@pytest.mark.parametrize("circuit", [[], EVERY_HEAD])
+def test_the_empty_circuit_and_the_whole_model_compress_nothing(planted_claim, circuit):
+    measured = planted_claim.replace(circuit=circuit).measure("mdl_compression")["mdl_compression"]
+    assert (measured.value, measured.control) == (pytest.approx(0, abs=1e-6), None)
+
+
+def test_small_controls_are_reported(planted_claim):
+    notes = planted_claim.replace(circuit=EVERY_HEAD[:20]).measure("output_variants").notes
+    assert any("controls have 4 components, not 20" in note for note in notes)
+
+
+@pytest.mark.parametrize(
+    ("change", "metric", "cure"),
+    [
+        (lacking("corrupt"), "corrupt_restore_behavioral", "Add a `corrupt` field"),
+        (dict, "cross_task_generalization", "related="),
+        (lambda row: row | {"answer": [row["answer"], " cat"]}, "subnetwork_probe", "Add a `label` field"),
+        (lambda row: row | {"label": "same"}, "subnetwork_probe", "needs 2 labels"),
+        (lambda row: row | {"corrupt": row["clean"]}, "corrupt_restore_behavioral", "Write corrupt prompts"),
+    ],
+)
+def test_a_missing_input_is_named(with_rows, change, metric, cure):
+    (verdict,) = with_rows(change).judge(metric)
+    assert verdict.outcome == "inconclusive"
+    assert cure in verdict.reason
+
+
+def test_an_ablation_that_removes_nothing_gives_no_faithfulness(with_rows):
+    claim = with_rows(lambda row: row | {"corrupt": row["clean"]}).replace(ablation="resample")
+    with pytest.raises(Inconclusive, match="not clearly above 0"):
+        claim.measure("output_variants")
+    assert any("leaves most of the behaviour in place" in note for note in claim.measure("knockout").notes)
+
+
+def test_without_corrupt_prompts_the_default_is_clean_mean(with_rows):
+    claim = with_rows(lacking("corrupt"))
+    assert claim.ablation == "clean_mean"
+    assert claim.judge("output_variants")
+    with pytest.raises(ClaimError, match="needs corrupt prompts"):
+        claim.replace(ablation="mean").scores(without=PLANTED)
+    reported, judged = claim.judge("robustness")[0], claim.judge(q.worst_faithfulness > 0.5)[0]
+    assert (reported.outcome, judged.outcome) == ("reported", "inconclusive")
+
+
+def test_a_group_of_one_warns_under_mean_and_is_refused_under_clean_mean(with_rows):
+    claim = with_rows(lambda row: row | {"group": row["clean"]})
+    with pytest.warns(UserWarning, match="equals resample"):
+        scores = claim.scores(without=PLANTED)
+    np.testing.assert_allclose(scores, claim.replace(ablation="resample").scores(without=PLANTED), atol=1e-5)
+    with pytest.raises(ClaimError, match="would ablate nothing"):
+        claim.replace(ablation="clean_mean").scores(without=PLANTED)
+
+
+def test_an_unfaithful_circuit_has_nothing_to_generalise(planted_claim):
+    with pytest.raises(Inconclusive, match="nothing to generalise"):
+        planted_claim.replace(circuit=IDLE).measure("generalization_gap")
+
+
+@pytest.mark.parametrize("metric", ["sufficiency", "partial_necessity", "minimality"])
+def test_too_few_controls_can_never_reach_significance(planted_claim, metric):
+    assert planted_claim.replace(controls=28).judge(metric)[0].outcome == "inconclusive"
+
+
+def test_a_report_only_metric_says_why_it_has_no_value(planted_claim):
+    (verdict,) = planted_claim.replace(circuit=Circuit("0.1")).judge("epistemic_gradient")
+    assert (verdict.outcome, bool(verdict)) == ("reported", True)
+    assert "one layer" in verdict.reason
