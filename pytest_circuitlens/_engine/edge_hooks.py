@@ -80,7 +80,7 @@ class EdgeHooks:
         return stream
 
     def _earlier_turns(self, attention: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        """Query heads that share keys and values need their own here, so they take turns; the real call is the last."""
+        """Query heads that share keys and values need their own here, so they take turns. The real call is last."""
         self.z_by_turn = []
         for turn in range(self.turns):
             self.turn = turn
@@ -142,6 +142,8 @@ class EdgeHooks:
     @staticmethod
     def _unsupported() -> ClaimError:
         return ClaimError(
-            "Edges are not defined in this model: its heads and MLPs do not simply read the sum of what earlier "
-            "ones wrote, because of its architecture or a hook on it. Remove the hook, or test circuit.nodes()."
+            "Edges are not defined in this model: its heads and MLPs do not simply read the sum of what "
+            "earlier "
+            "ones wrote, because of its architecture or a hook on it. Remove the hook, or test "
+            "circuit.nodes()."
         )

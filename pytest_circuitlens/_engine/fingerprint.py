@@ -19,7 +19,7 @@ def of_weights(model: Any) -> str:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         content.update(repr((name, tensor.shape, tensor.dtype, tensor.device.type)).encode())
         if tensor.numel():
-            content.update(_bits(tensor.detach()).cpu().numpy())
+            content.update(_bits(tensor.detach()).cpu().numpy().data)
     settings = {key: value for key, value in model.config.to_dict().items() if key != "_name_or_path"}
     return digest(content.hexdigest(), settings, [type(module).__qualname__ for module in model.modules()])
 

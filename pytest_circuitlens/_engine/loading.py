@@ -107,7 +107,8 @@ class Source:
             return cls(str(folder.resolve()), None)
         if not isinstance(given, str) or text.startswith((".", "/", "~")) or not text:
             raise ModelUnavailable(
-                f"There is no model in {text!r}: it has no config.json. Give a folder that save_pretrained wrote."
+                f"There is no model in {text!r}: it has no config.json. Give a folder that save_pretrained "
+                "wrote."
             )
         name, _, revision = text.partition("@")
         with _explained(text):
@@ -154,7 +155,8 @@ class Source:
             if report["missing_keys"]:
                 # transformers would fill them with random numbers.
                 raise ModelUnavailable(
-                    f"The model {self.name} lacks weights such as {min(report['missing_keys'])}. Save it again, whole."
+                    f"The model {self.name} lacks weights such as {min(report['missing_keys'])}. Save it "
+                    "again, whole."
                 )
             return _bridge(model.to(device), tokenizer, self.name)
 
@@ -178,7 +180,8 @@ def wrap(
 
     if not hasattr(model, "config") or not hasattr(model, "get_output_embeddings"):
         raise ClaimError(
-            f"A model is a hub name, a folder, a Hugging Face model or a TransformerBridge, not {model!r:.60}."
+            "A model is a hub name, a folder, a Hugging Face model or a TransformerBridge, not "
+            f"{model!r:.60}."
         )
     if model.get_output_embeddings() is None:
         raise ClaimError(f"A {type(model).__name__} gives no logits. Load it with AutoModelForCausalLM.")
@@ -231,8 +234,10 @@ def _check_plain_weights(folder: Path, config: Any, name: str) -> None:
     redirected = any(getattr(config, key, None) for key in ("transformers_weights", "quantization_config"))
     if not plain or redirected or (folder / "adapter_config.json").exists():
         raise ModelUnavailable(
-            f"The model {name} has no plain safetensors weights, and only those are loaded by name. If you trust it, "
-            "load it with load_model or transformers and give the claim that model, or save it again with save_pretrained."
+            f"The model {name} has no plain safetensors weights, and only those are loaded by name. If you "
+            "trust it, "
+            "load it with load_model or transformers and give the claim that model, or save it again with "
+            "save_pretrained."
         )
 
 
@@ -252,7 +257,8 @@ def _check_room(config: Any, name: str, device: str, itemsize: int) -> None:
     )
     if needed > free:
         raise ModelUnavailable(
-            f"The model {name} needs {needed / 1e9:.1f} GB of memory, and {device} has {free / 1e9:.1f} GB free. "
+            f"The model {name} needs {needed / 1e9:.1f} GB of memory, and {device} has {free / 1e9:.1f} GB "
+            "free. "
             "Free some, or use --circuit-dtype bfloat16, another --circuit-device or a smaller model."
         )
 
@@ -267,8 +273,10 @@ def _explained(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise ModelUnavailable(
-            f"Cannot load the model {name!r}: {_gist(error)} Check its name or folder, that the network is up or the "
-            "model is already downloaded, and that there is memory for it. A private model needs `hf auth login`."
+            f"Cannot load the model {name!r}: {_gist(error)} Check its name or folder, that the network is "
+            "up or the "
+            "model is already downloaded, and that there is memory for it. A private model needs `hf auth "
+            "login`."
         ) from None
 
 

@@ -118,7 +118,8 @@ class Model:
     def address(self) -> str | Path:
         """How a claim file names this model."""
         raise ClaimError(
-            "A claim file cannot hold a model that exists only in memory. Save the model with save_pretrained, "
+            "A claim file cannot hold a model that exists only in memory. Save the model with "
+            "save_pretrained, "
             "or push it to the hub, and give the claim that folder or name."
         )
 

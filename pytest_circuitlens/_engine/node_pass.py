@@ -57,7 +57,7 @@ class NodePass:
                 z[row, head] = self.source.z[layer][self.source_rows[row], head]
 
             if shortcut and layer == self.start:
-                heads = self._tensor(head_writes.any(0).nonzero()[0])
+                heads = self._tensor(np.flatnonzero(head_writes.any(0)))
                 attended, mlp = shortcut.finish(self.plain_rows, heads, z[:, heads])
             else:
                 attended = block.matrices["o"](z.flatten(1)).add_(x)

@@ -57,7 +57,8 @@ class Runner:
         missing = {key: run for key, run in ordered if key not in found}
         if len(missing) >= ANNOUNCED_RUNS:
             self.workspace.announce(
-                f"{label}: {len(missing):,} model runs on {len(prompts.prompts):,} prompts ({len(found):,} already done)"
+                f"{label}: {len(missing):,} model runs on {len(prompts.prompts):,} prompts ({len(found):,} "
+                "already done)"
             )
         if missing:
             with self.workspace.progress(label, sum(map(self._cost, missing.values()))) as bar:
@@ -98,7 +99,8 @@ class Runner:
             # Outside the handler, whose traceback holds the tensors that did not fit.
             if engine.memory < 2 * SMALLEST_MEMORY:
                 raise ClaimError(
-                    f"There is too little memory on {engine.device} to run even one prompt. Free some, or use "
+                    f"There is too little memory on {engine.device} to run even one prompt. Free some, or "
+                    "use "
                     "shorter prompts, another --circuit-device or --circuit-dtype bfloat16."
                 )
             engine.set_memory(engine.memory // 2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -71,9 +72,11 @@ class Workspace:
 
     def announce(self, line: str) -> None:
         """Say what long work is about to cost, where the progress bar is shown."""
-        with self.progress("", 0) as bar:
-            if not bar.disable:
-                bar.write(line, file=None if self.progress_file == "auto" else self.progress_file)
+        stream = self.progress_file
+        if stream == "auto":
+            stream = sys.stderr if sys.stderr.isatty() or "ipykernel" in sys.modules else None
+        if stream is not None:
+            print(line, file=stream, flush=True)
 
     @contextmanager
     def active(self) -> Iterator[None]:

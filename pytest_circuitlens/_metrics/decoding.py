@@ -33,7 +33,8 @@ class _Probe:
         distinct = [sample.prompts[row] for row in sample.bootstrap.first_rows]
         if any(prompt.label is None and len(prompt.answer_ids) > 1 for prompt in distinct):
             raise Inconclusive(
-                "A list of answers does not say what a probe should read. Add a `label` field to each row, or skip this test."
+                "A list of answers does not say what a probe should read. Add a `label` field to each row, "
+                "or skip this test."
             )
         labels = [repr(prompt.answer_ids if prompt.label is None else prompt.label) for prompt in distinct]
         counts = Counter(labels)
@@ -41,7 +42,8 @@ class _Probe:
         names, self.labels = np.unique(np.array(labels)[usable], return_inverse=True)
         if len(names) < 2 or usable.sum() < FEWEST_PROMPTS:
             raise Inconclusive(
-                f"A probe needs 2 labels and {FEWEST_PROMPTS} distinct prompts, counting only labels with {FEWEST_A_LABEL} prompts or more; "
+                f"A probe needs 2 labels and {FEWEST_PROMPTS} distinct prompts, counting only labels with "
+                f"{FEWEST_A_LABEL} prompts or more; "
                 f"there are {len(names)} and {usable.sum()}. Add prompts, or a coarser `label` field."
             )
         if not len(study.circuit):
@@ -49,7 +51,8 @@ class _Probe:
         self.left_out = int((~usable).sum())
         if self.left_out:
             study.caution(
-                f"The probe leaves out {self.left_out} prompts whose labels have under {FEWEST_A_LABEL} prompts."
+                f"The probe leaves out {self.left_out} prompts whose labels have under {FEWEST_A_LABEL} "
+                "prompts."
             )
         self.rows, self.chance = sample.bootstrap.first_rows[usable], 1 / len(names)
         self.outputs = sample.outputs([sender for circuit in circuits for sender in _senders(circuit)])
@@ -105,13 +108,15 @@ def subnetwork_probe(study: Study) -> Finding:
         and measured.control - probe.chance > (measured.value - probe.chance) / 2 > 0
     ):
         notes.append(
-            f"Random circuits reach a probe accuracy of {measured.control:.2f}, so much of what the probe reads is not special to this circuit."
+            f"Random circuits reach a probe accuracy of {measured.control:.2f}, so much of what the probe "
+            "reads is not special to this circuit."
         )
     return Finding(
         {"subnetwork_probe": measured},
         {"chance": probe.chance, "shuffled_accuracy": shuffled, "left_out": probe.left_out},
         [
-            f"A probe reads the label from the circuit with an accuracy of {measured.value:.2f}. Chance is {probe.chance:.2f}, and shuffled labels give {shuffled:.2f}."
+            f"A probe reads the label from the circuit with an accuracy of {measured.value:.2f}. Chance is "
+            f"{probe.chance:.2f}, and shuffled labels give {shuffled:.2f}."
         ],
         notes,
     )
@@ -124,7 +129,8 @@ def boundary_sweep(study: Study) -> Finding:
     gain = np.array([probe.accuracy(order[:size]) for size in sizes]) - probe.chance
     if not (interval(gain[0])[0] or 0) > 0:
         raise Inconclusive(
-            "The probe on the whole circuit is not clearly above chance, so there is no accuracy to keep. Check the labels."
+            "The probe on the whole circuit is not clearly above chance, so there is no accuracy to keep. "
+            "Check the labels."
         )
     shares = np.array(sizes) / len(order)
     smallest = np.where(gain >= KEPT_ACCURACY * gain[0], shares[:, None], 1).min(0)
@@ -132,7 +138,8 @@ def boundary_sweep(study: Study) -> Finding:
         {"boundary_sweep": quantity(smallest)},
         {"shares": shares.tolist(), "accuracy": (gain[:, 0] + probe.chance).tolist(), "chance": probe.chance},
         [
-            f"The first {round(smallest[0] * len(order))} of {len(order)} components, in dose order, keep {KEPT_ACCURACY:.0%} of the probe's accuracy above chance."
+            f"The first {round(smallest[0] * len(order))} of {len(order)} components, in dose order, keep "
+            f"{KEPT_ACCURACY:.0%} of the probe's accuracy above chance."
         ],
     )
 
@@ -151,6 +158,7 @@ def epistemic_gradient(study: Study) -> Finding:
         {"epistemic_gradient": slope},
         {"layers": layers, "accuracy": accuracy[:, 0].tolist(), "chance": probe.chance},
         [
-            f"The probe's accuracy goes from {accuracy[0, 0]:.2f} at layer {layers[0]} to {accuracy[-1, 0]:.2f} with the circuit up to layer {layers[-1]}."
+            f"The probe's accuracy goes from {accuracy[0, 0]:.2f} at layer {layers[0]} to "
+            f"{accuracy[-1, 0]:.2f} with the circuit up to layer {layers[-1]}."
         ],
     )

@@ -29,7 +29,8 @@ def _answer_loss_rise(study: Study) -> np.ndarray:
 def ce_delta(study: Study) -> Finding:
     sample, rise = study.sample, _answer_loss_rise(study)
     explanation = [
-        f"Without the circuit the answer's loss changes by {rise[0].mean():+.2f} nats, so its probability is typically {np.exp(-rise[0].mean()):.2g} times what it was.",
+        f"Without the circuit the answer's loss changes by {rise[0].mean():+.2f} nats, so its probability "
+        f"is typically {np.exp(-rise[0].mean()):.2g} times what it was.",
         f"It rises least on {sample.worst(rise[0])}.",
     ]
     return Finding({"ce_delta": quantity(sample.mean(rise))}, explanation=explanation)
@@ -50,7 +51,8 @@ def per_token_nll(study: Study) -> Finding:
         {"per_token_nll": quantity(sample.mean(on_answer - on_prompt))},
         {"rise_by_token": by_token.tolist(), "rise_on_answer": float(on_answer[0].mean())},
         [
-            f"Without the circuit the loss changes by {on_answer[0].mean():+.2f} nats on the answer and {on_prompt[0].mean():+.2f} on the prompt's own tokens."
+            f"Without the circuit the loss changes by {on_answer[0].mean():+.2f} nats on the answer and "
+            f"{on_prompt[0].mean():+.2f} on the prompt's own tokens."
         ],
     )
 
@@ -72,7 +74,8 @@ def calibration(study: Study) -> Finding:
         {"calibration": quantity(draws, [_calibration_error(control, full) for control in controls])},
         {"bins": bins},
         [
-            f"On the {worst['count']} prompts where the circuit alone gives the answer about {worst['only']:.2f}, the full model gives it {worst['full']:.2f}.",
+            f"On the {worst['count']} prompts where the circuit alone gives the answer about "
+            f"{worst['only']:.2f}, the full model gives it {worst['full']:.2f}.",
             f"They differ most on {study.sample.worst(-np.abs(own - full))}.",
         ],
     )
@@ -92,7 +95,8 @@ def generalization_gap(study: Study) -> Finding:
     overall = faithfulness_draws(study, study.sample, circuits)
     if not overall[0, 0] > GENERALISABLE:
         raise Inconclusive(
-            f"The circuit's faithfulness is {overall[0, 0]:.2f}, so there is nothing to generalise. Find a circuit above {GENERALISABLE}, or skip this test."
+            f"The circuit's faithfulness is {overall[0, 0]:.2f}, so there is nothing to generalise. Find a "
+            f"circuit above {GENERALISABLE}, or skip this test."
         )
     eligible = overall[:, 0] > GENERALISABLE
     chosen, notes = [circuit for circuit, counts in zip(circuits, eligible, strict=True) if counts], []
@@ -101,7 +105,8 @@ def generalization_gap(study: Study) -> Finding:
     else:
         first, second, how = _halves(study)
         notes.append(
-            f'There are no held-out prompts, so two halves split by {how} were compared. Mark some rows split="test".'
+            f"There are no held-out prompts, so two halves split by {how} were compared. Mark some rows "
+            'split="test".'
         )
     here, there = (_faithfulness_on(study, sample, chosen) for sample in (first, second))
     gaps = np.full_like(overall, np.nan)
@@ -154,7 +159,8 @@ def mdl_compression(study: Study) -> Finding:
         {"mdl_compression": quantity(explained * saved)},
         {"explained": float(explained[0, 0]), "saved": float(saved[0, 0])},
         [
-            f"The circuit explains {explained[0, 0]:.0%} of the divergence from the full model, with {len(study.circuit)} of the {study.scope_size} components in scope."
+            f"The circuit explains {explained[0, 0]:.0%} of the divergence from the full model, with "
+            f"{len(study.circuit)} of the {study.scope_size} components in scope."
         ],
     )
 
@@ -166,7 +172,8 @@ def normative_account(study: Study) -> Finding:
         {"normative_account": study.sample.bootstrap.share(right[0], right[1:].mean(1))},
         {"full_share": float(model_right.mean()), "model_mistakes": mistakes, "repeated_mistakes": repeated},
         [
-            f"The circuit alone is right on {right[0].mean():.0%} of the prompts and the full model on {model_right.mean():.0%}. It repeats {repeated} of the model's {mistakes} mistakes."
+            f"The circuit alone is right on {right[0].mean():.0%} of the prompts and the full model on "
+            f"{model_right.mean():.0%}. It repeats {repeated} of the model's {mistakes} mistakes."
         ],
     )
 
@@ -176,7 +183,8 @@ def error_boundary(study: Study) -> Finding:
     (own, *controls), full, empty = alone(study)["score"], sample.full, sample.scores([study.empty])[0]
     if min(np.ptp(own), np.ptp(full)) <= sample.noise:
         raise Inconclusive(
-            "Every prompt gets the same score, so there are no ranks to compare. Use prompts that differ in difficulty."
+            "Every prompt gets the same score, so there are no ranks to compare. Use prompts that differ "
+            "in difficulty."
         )
     groups = np.array([str(prompt.group or "all") for prompt in sample.prompts])
     spans = {str(group): float((full - empty)[groups == group].mean()) for group in np.unique(groups)}
@@ -214,7 +222,8 @@ def _spearman(first: np.ndarray, second: np.ndarray) -> float:
 def cross_task_generalization(study: Study) -> Finding:
     if not study.related:
         raise Inconclusive(
-            f"The task {study.task.name} has no related task. Give it one with related=[...], or skip this test."
+            f"The task {study.task.name} has no related task. Give it one with related=[...], or skip this "
+            "test."
         )
     draws = np.stack([_faithfulness_on(study, sample, study.circuits) for _, sample in study.related])
     names, values = [task.name for task, _ in study.related], draws[:, 0, 0].tolist()

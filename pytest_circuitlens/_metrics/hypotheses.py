@@ -39,7 +39,8 @@ def _reference_count(study: Study) -> int:
     count = REFERENCE_CIRCUITS if study.method.controls is None else study.method.controls
     if count < FEWEST_REFERENCES:
         raise Inconclusive(
-            f"With {count} controls this test can never reach significance. Use at least {FEWEST_REFERENCES}, or leave controls unset for {REFERENCE_CIRCUITS}."
+            f"With {count} controls this test can never reach significance. Use at least "
+            f"{FEWEST_REFERENCES}, or leave controls unset for {REFERENCE_CIRCUITS}."
         )
     return count
 
@@ -63,7 +64,8 @@ def equivalence(study: Study) -> Finding:
         {"win_rate_gap": Quantity(abs(rate.value - 0.5), low, high, median(np.abs(wins[1:].mean(1) - 0.5)))},
         {"win_rate": rate.value, "mean_absolute_difference": size},
         [
-            f"The circuit alone outscores the full model on {rate.value:.0%} of the prompts, with ties as half. They differ by {size:.2f} on average."
+            f"The circuit alone outscores the full model on {rate.value:.0%} of the prompts, with ties as "
+            f"half. They differ by {size:.2f} on average."
         ],
     )
 
@@ -76,10 +78,12 @@ def independence(study: Study) -> Finding:
     return Finding(
         {"independence_p": Quantity(p, control=median(controls))},
         explanation=[
-            f"Without the circuit, each prompt's score {'still depends' if p <= ALPHA else 'shows no dependence'} on its score in the full model."
+            "Without the circuit, each prompt's score "
+            f"{'still depends' if p <= ALPHA else 'shows no dependence'} on its score in the full model."
         ],
         notes=[
-            f"A pass only means that independence was not rejected, which few prompts make easy; there are {len(rows)}."
+            "A pass only means that independence was not rejected, which few prompts make easy; there are "
+            f"{len(rows)}."
         ],
     )
 
@@ -125,8 +129,10 @@ def _beats_references(
             "median_control_gap": float(np.median(gaps[1:])),
         },
         [
-            f"{claim} than {beaten} of {count} random circuits; it has to beat clearly more than nine in ten. "
-            f"Its mean squared gap to the full model is {gaps[0]:.3g}, and their median {np.median(gaps[1:]):.3g}."
+            f"{claim} than {beaten} of {count} random circuits; it has to beat clearly more than nine in "
+            "ten. "
+            f"Its mean squared gap to the full model is {gaps[0]:.3g}, and their median "
+            f"{np.median(gaps[1:]):.3g}."
         ],
     )
 
@@ -152,7 +158,8 @@ def minimality(study: Study) -> Finding:
             "controls": count,
         },
         [
-            f"{len(redundant)} of {len(members)} members change the circuit's scores no more than random outsiders can: {first_few(redundant, 12) or 'none'}."
+            f"{len(redundant)} of {len(members)} members change the circuit's scores no more than random "
+            f"outsiders can: {first_few(redundant, 12) or 'none'}."
         ],
         [f"A seeded sample of {len(members)} of the {len(circuit)} edges was tested."]
         * (len(members) < len(circuit)),

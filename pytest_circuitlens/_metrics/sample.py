@@ -70,7 +70,7 @@ class Sample:
         for readout, chosen in (("score", single), ("summary", ~single)):
             if chosen.any():
                 scores[chosen] = self._measure(
-                    [runs[index] for index in chosen.nonzero()[0]], readout, label
+                    [runs[index] for index in chosen.nonzero()[0].tolist()], readout, label
                 )["score"]
         return scores
 
@@ -95,11 +95,13 @@ class Sample:
     def require_enough_prompts(self) -> None:
         if (count := self.bootstrap.distinct) < FEWEST_PROMPTS:
             raise Inconclusive(
-                f"There are too few distinct prompts among {self.name}: {count}. Give at least {FEWEST_PROMPTS}, and better {TRUSTED_PROMPTS} or more."
+                f"There are too few distinct prompts among {self.name}: {count}. Give at least "
+                f"{FEWEST_PROMPTS}, and better {TRUSTED_PROMPTS} or more."
             )
         if count < TRUSTED_PROMPTS:
             self._caution(
-                f"With only {count} distinct prompts among {self.name}, the intervals are too narrow. Use {TRUSTED_PROMPTS} or more."
+                f"With only {count} distinct prompts among {self.name}, the intervals are too narrow. Use "
+                f"{TRUSTED_PROMPTS} or more."
             )
 
     def require_behaviour(self) -> None:
@@ -107,13 +109,14 @@ class Sample:
         self.require_enough_prompts()
         score, right = self.full_score, self.figures([Run()])["margin"][0] > 0
         if score.low is None or score.low <= 0:
-            found = f"its mean score is {score.value:.3g} [{score.low:.3g}, {score.high:.3g}], which is not clearly above 0"
+            found = f"its mean score, {score.value:.3g} [{score.low:.3g}, {score.high:.3g}], is not clearly above 0"
         elif not self.prompts[0].wrong_ids and right.mean() <= 0.5:
             found = f"the answer is its top token on only {right.sum()} of {len(right)} prompts"
         else:
             return
         raise Inconclusive(
-            f"The model does not do the task on {self.name}: {found}. It does worst on {self.worst(self.full, 1)}. "
+            f"The model does not do the task on {self.name}: {found}. It does worst on "
+            f"{self.worst(self.full, 1)}. "
             "Check the answers (are answer and wrong swapped?), or use a model that does the task."
         )
 
@@ -122,7 +125,8 @@ class Sample:
         low, high = interval(draws)
         if low is None or low <= self.noise:
             raise Inconclusive(
-                f"On {self.name}, {meaning} is {draws[0]:.3g} [{low:.3g}, {high:.3g}], which is not clearly above 0, so a share of it means nothing. {cure}"
+                f"On {self.name}, {meaning} is {draws[0]:.3g} [{low:.3g}, {high:.3g}], which is not clearly "
+                f"above 0, so a share of it means nothing. {cure}"
             )
         return draws
 
@@ -145,7 +149,8 @@ class Sample:
                 else ("The ablation " + min(filter(None, ablations)), ", or use ablation='clean_mean'")
             )
             raise MissingInput(
-                f"{use} needs corrupt prompts, and {self.name} have none. Add a `corrupt` field to each row{cure}."
+                f"{use} needs corrupt prompts, and {self.name} have none. Add a `corrupt` field to each "
+                f"row{cure}."
             )
         for ablation in sorted(ablations & {"mean", "clean_mean"}, key=str):
             self._check_groups(ablation)
@@ -157,7 +162,8 @@ class Sample:
                 known = not position.name or position.name in names
                 cure = "It falls outside the prompt." if known else suggestion(position.name, names)
                 raise ClaimError(
-                    f"The circuit names the position @{position}, which {len(lacking)} of {self.name} lack, such as "
+                    f"The circuit names the position @{position}, which {len(lacking)} of {self.name} lack, "
+                    "such as "
                     f"{quoted(lacking[0])}. {cure} Correct it, or name it in the rows' `positions`."
                 )
 
@@ -165,7 +171,8 @@ class Sample:
         groups = self._set.groups
         if strangers := [quoted(prompt) for prompt in self.prompts if group_key(prompt) not in groups]:
             raise ClaimError(
-                f"The task has no mean for {first_few(strangers, 3)}: none of its prompts has that `group` and token count. "
+                f"The task has no mean for {first_few(strangers, 3)}: none of its prompts has that `group` "
+                "and token count. "
                 "Use prompts from the task's templates, with their group, or ablation='resample'."
             )
         used = [groups[key].prompts for key in dict.fromkeys(map(group_key, self.prompts))]
@@ -182,9 +189,10 @@ class Sample:
         )
         if ablation == "clean_mean":
             raise MissingInput(
-                f"{found}, so clean_mean would ablate nothing there. Add prompts of that length, merge groups, or add corrupt prompts."
+                f"{found}, so clean_mean would ablate nothing there. Add prompts of that length, merge "
+                "groups, or add corrupt prompts."
             )
-        message = f"{found}, so for such a group of one prompt the mean ablation equals resample. Add prompts or merge groups."
+        message = f"{found}, and in a group of one prompt, mean equals resample. Add prompts or merge groups."
         self._caution(message)
         if not self._warned:
             self._warned = True

@@ -85,6 +85,7 @@ def completeness(study: Study) -> Finding:
             "subsets": len(gaps),
         },
         [
-            f"With {first_few(list(worst), 8) or 'nothing'} taken out, the circuit scores {only:.2f} and the full model {without:.2f}."
+            f"With {first_few(list(worst), 8) or 'nothing'} taken out, the circuit scores {only:.2f} and "
+            f"the full model {without:.2f}."
         ],
     )

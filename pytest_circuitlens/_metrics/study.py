@@ -152,7 +152,8 @@ class Study:
         """The claim's circuit, and then its controls."""
         if short := [len(control) for control in self._controls if len(control) < len(self.circuit)]:
             self.caution(
-                f"Too little is left outside the circuit, so its controls have {min(short)} components, not {len(self.circuit)}."
+                f"Too little is left outside the circuit, so its controls have {min(short)} components, not "
+                f"{len(self.circuit)}."
             )
         return [self.circuit, *self._controls]
 
@@ -192,7 +193,8 @@ class Study:
             and (left := self.sample.scores([self.empty])[0].mean() / self.sample.full.mean()) > 0.5
         ):
             self.caution(
-                f"With every {self.unit} ablated, {left:.0%} of the score is left: the ablation {self.ablation} leaves most "
+                f"With every {self.unit} ablated, {left:.0%} of the score is left: the ablation "
+                f"{self.ablation} leaves most "
                 "of the behaviour in place. Try corrupt prompts that remove it, or put the MLPs in scope."
             )
 
@@ -228,6 +230,7 @@ class Study:
     def _usable(self, ablation: str) -> str:
         if ablation == "zero" and self.model.processed:
             raise ClaimError(
-                "Zero ablation is defined on unprocessed weights, and this bridge is in compatibility mode. Load the model with load_model."
+                "Zero ablation is defined on unprocessed weights, and this bridge is in compatibility "
+                "mode. Load the model with load_model."
             )
         return ablation

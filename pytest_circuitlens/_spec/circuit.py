@@ -23,6 +23,9 @@ class Circuit:
     component that is listed at several positions counts once.
     """
 
+    _roles: dict[str, tuple[Member, ...]]
+    _mlps: bool
+
     def __init__(self, components: Any = (), *, mlps: bool = False) -> None:
         # What a graph file says beyond its edges: their order of importance and the model it was made for.
         self._ranked = False

@@ -1,0 +1,58 @@
+"""The examples in the README and the docs run, and their links lead somewhere.
+
+A page's Python blocks run in order in one namespace, in an empty folder. A block that begins `# some/name.py`,
+or is fenced with title="name", is written to that file instead, and the claims among those files go through pytest.
+"""
+
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from pytest_circuitlens._engine.workspace import Workspace
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(\w+)([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def cases():
+    for page in PAGES:
+        blocks = BLOCK.findall(page.read_text())
+        quick = [block for block in blocks if "slow" not in block[1].split()]
+        if any(language in ("python", "toml") for language, _, _ in quick):
+            yield pytest.param(quick, id=page.name)
+        if quick != blocks:
+            yield pytest.param(blocks, id=f"{page.name}-whole", marks=pytest.mark.slow)
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("blocks", list(cases()))
+def test_the_examples_run(blocks, pytester, tmp_path):
+    namespace = {}
+    for language, attributes, text in blocks:
+        if named := re.search(r'title="(.+?)"', attributes) or re.match(r"# (\S+\.py)\n", text):
+            Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
+            Path(named[1]).write_text(text)
+        elif language == "python":
+            with Workspace(cache=tmp_path).active():
+                exec(text, namespace)
+        elif language == "toml":
+            assert tomllib.loads(text)
+    if [*Path().rglob("test_*.py"), *Path().rglob("*.claim.toml")]:
+        result = pytester.runpytest_subprocess(f"--circuit-cache={tmp_path}")
+        assert result.ret == pytest.ExitCode.OK
+        assert result.parseoutcomes().get("passed")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)$", linked.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
