@@ -156,7 +156,8 @@ def test_each_claim_that_a_test_judges_has_its_entry(project):
         """
         def test_two():
             for ablation in ("mean", "resample"):
-                assert_holds(q.faithfulness > 0.5, claim=Claim(MODEL, TASK, PLANTED, ablation=ablation, controls=1))
+                claim = Claim(MODEL, TASK, PLANTED, ablation=ablation, controls=1)
+                assert_holds(q.faithfulness > 0.5, claim=claim)
         """,
         marked=False,
     )
