@@ -289,7 +289,7 @@ class Claim:
 
     def _description(self, study: Study) -> dict[str, Any]:
         """What is needed to repeat a measurement."""
-        model, score = study.model, self._task.score
+        model, score, reason = study.model, self._task.score, study.runner.engine_note
         return {
             "title": self._title,
             "source": self._source,
@@ -299,7 +299,7 @@ class Claim:
             "dtype": model.dtype,
             "device": model.device,
             "engine": study.runner.engine_name,
-            "engine_note": study.runner.engine_note,
+            "engine_note": reason and f"The slower hooks engine ran, because {reason}.",
             "shape": {"layers": study.shape.layers, "heads": study.shape.heads},
             "task": self._task.name,
             "score": score if isinstance(score, str) else getattr(score, "__name__", "callable"),

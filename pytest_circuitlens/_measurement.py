@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from ._errors import ClaimError
+from ._report import terminal
+from ._report.record import blank_entry, plain
 from ._spec.catalogue import quantity_named
 from ._spec.results import Finding, Quantity
 from ._spec.threshold import Threshold, flags_of_pass, meets
@@ -48,8 +49,6 @@ class Measurement(Mapping[str, Quantity]):
         return len(self._finding.quantities)
 
     def __repr__(self) -> str:
-        from ._report import terminal
-
         return terminal.table([self._entry()])
 
     def plot(self) -> Figure:
@@ -72,7 +71,7 @@ class Measurement(Mapping[str, Quantity]):
             "notes": [*finding.notes, *finding.unjudged.values()],
             "options": self._options,
         }
-        return _blank_entry(self.metric, self._claim) | _plain(measured)
+        return blank_entry(metric=self.metric, claim=self._claim, **plain(measured))
 
 
 @dataclass(frozen=True, repr=False)
@@ -101,7 +100,7 @@ class Verdict:
         return repr(Verdicts([self]))
 
     def _entry(self) -> dict[str, Any]:
-        entry = _blank_entry(self.metric, None) if self.measurement is None else self.measurement._entry()
+        entry = blank_entry(metric=self.metric) if self.measurement is None else self.measurement._entry()
         entry.update(verdict=self.outcome, flags=list(self.flags), reason=self.reason)
         if self.threshold is not None:
             met = None if self.outcome == "inconclusive" else self.outcome == "passed"
@@ -120,8 +119,6 @@ class Verdicts(tuple[Verdict, ...]):
         return self.passed
 
     def __repr__(self) -> str:
-        from ._report import terminal
-
         return terminal.table([verdict._entry() for verdict in self])
 
 
@@ -138,30 +135,3 @@ def verdict_on(measurement: Measurement, threshold: Threshold | None) -> Verdict
         return Verdict(metric, threshold, "failed", measurement=measurement)
     flags = flags_of_pass(measurement[name], threshold, uninformative=name in finding.uninformative)
     return Verdict(metric, threshold, "passed", flags, measurement=measurement)
-
-
-def _blank_entry(metric: str, claim: dict[str, Any] | None) -> dict[str, Any]:
-    return {
-        "metric": metric,
-        "verdict": None,
-        "flags": [],
-        "reason": None,
-        "thresholds": [],
-        "quantities": {},
-        "details": {},
-        "explanation": [],
-        "notes": [],
-        "options": {},
-        "claim": claim,
-    }
-
-
-def _plain(value: Any) -> Any:
-    """Strict JSON data: no NumPy types, and null for a number that is not finite."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -186,8 +186,6 @@ class Study:
             self._cautions = []
 
     def caution_on_method(self) -> None:
-        if dropped := self.resolved(self.task).dropped:
-            self.caution(f"{dropped} rows of {self.task.name} could not be used and were dropped.")
         if (
             self.sample.ablated
             and (left := self.sample.scores([self.empty])[0].mean() / self.sample.full.mean()) > 0.5
