@@ -104,6 +104,15 @@ class Block:
             return self.matrices["out"](self.activation(hidden["gate"]) * hidden["in"])
         return self.matrices["out"](self.activation(hidden["in"]))
 
+    def with_heads(self, heads: Tensor, key_heads: Tensor) -> Block:
+        """A block whose q, k and v give only these query heads, and for each the key head that it reads."""
+        within = torch.arange(self.d_head, device=heads.device)
+        units = {"q": heads, "k": key_heads, "v": key_heads}
+        parts = {
+            p: self.matrices[p].part((units[p][:, None] * self.d_head + within).flatten()) for p in units
+        }
+        return replace(self, matrices=self.matrices | parts)
+
     def without(self, neurons: Iterable[Neurons]) -> Block:
         silenced = {group.matrix: self.matrices[group.matrix].without(group.units) for group in neurons}
         return replace(self, matrices=self.matrices | silenced) if silenced else self

@@ -13,7 +13,7 @@ from .._spec.run import Run
 from .attention import Layout
 from .batch import Batch, Packing
 from .engine import Outputs, overwritten
-from .network import Block, Network
+from .network import Block, Network, Rotation
 from .shortcuts import FirstLayer, attend_from_last
 from .trace import Trace
 
@@ -72,24 +72,40 @@ class NodePass:
         return torch.cat([x, self.plain.stream[-1][layout.kept]])[layout.keys] if every_token else x
 
     def _attend(self, layer: int, block: Block, x: Tensor, narrows: bool) -> Tensor:
-        layout, plain, rotation = self.layout, self.plain, self.rotation
+        """z, which may be anything for a head that is overwritten in every row."""
+        plain, rotation = self.plain, self.rotation
         if narrows:
             self._narrow()
+        heads = self._tensor(np.flatnonzero(~self.writes[layer, :, :-1].all(0)))
         # In the first layer the heads read what they read in the plain run.
         as_plain = layer == self.start and not any(block.matrices[port].silenced for port in "qkv")
-        if as_plain or self.writes[layer, :, :-1].all():
+        if as_plain or not len(heads):
             return plain.z[layer][self.plain_rows]
-        normed = block.attention_norm(x)
+        normed, keys, values = block.attention_norm(x), plain.keys[layer], plain.values[layer]
         if narrows and rotation is None and not self.neurons:
-            return attend_from_last(
-                block, layout, normed, block.attention_norm(plain.stream[layer][layout.kept])
-            )
-        keys = layout.with_kept(block.project("k", normed, rotation), plain.keys[layer])
-        values = layout.with_kept(block.project("v", normed, rotation), plain.values[layer])
-        if narrows:
-            q = block.project("q", normed[layout.last], self.rotation)
-            return layout.attend_from_last(q, keys, values, block.scale)
-        return layout.attend(block.project("q", normed, rotation), keys, values, block.scale)
+            kept = block.attention_norm(plain.stream[layer][self.layout.kept])
+            return attend_from_last(block, self.layout, normed, kept)
+        if len(heads) > keys.shape[1] / 2:
+            return self._heads(block, normed, rotation, keys, values, narrows)
+        z, shared = plain.z[layer][self.plain_rows], heads * keys.shape[1] // self.network.heads
+        few = block.with_heads(heads, shared)
+        z[:, heads] = self._heads(few, normed, rotation, keys[:, shared], values[:, shared], narrows)
+        return z
+
+    def _heads(
+        self,
+        block: Block,
+        normed: Tensor,
+        rotation: Rotation | None,
+        keys: Tensor,
+        values: Tensor,
+        narrows: bool,
+    ) -> Tensor:
+        layout = self.layout
+        keys = layout.with_kept(block.project("k", normed, rotation), keys)
+        values = layout.with_kept(block.project("v", normed, rotation), values)
+        q = block.project("q", normed[layout.last] if narrows else normed, self.rotation)
+        return (layout.attend_from_last if narrows else layout.attend)(q, keys, values, block.scale)
 
     def _narrow(self) -> None:
         last = self.layout.last

@@ -65,7 +65,7 @@ def dose_orders(study: Study, circuits: Sequence[Circuit]) -> list[list[Componen
 def listing(damage: Mapping[Component, float], *, most: bool = True, count: int = 3) -> str:
     """The components with the most or the least damage, whatever its sign, each with its figure."""
     chosen = sorted(damage, key=lambda component: abs(damage[component]), reverse=most)[:count]
-    return ", ".join(f"{component} ({damage[component]:.2f})" for component in chosen)
+    return ", ".join(f"{component} ({damage[component]:z.2f})" for component in chosen)
 
 
 def missing_heads(study: Study) -> list[str]:

@@ -84,8 +84,8 @@ def _effect_size_over(study: Study, kind: str) -> Finding:
         },
         [
             f"{reading} Ablated alone, one of the circuit's {kind}s changes the score by "
-            f"{ours_abs.mean():.1%} on average, "
-            f"and one of the others by {theirs_abs.mean():.1%} (permutation p = {p:.2g}).",
+            f"{ours_abs.mean():z.1%} on average, "
+            f"and one of the others by {theirs_abs.mean():z.1%} (permutation p = {p:.2g}).",
             f"Least damage inside the circuit: {listing(ours, most=False)}. Most outside it: "
             f"{listing(theirs)}.",
         ],
@@ -152,9 +152,9 @@ def dose_response(study: Study) -> Finding:
     explanation = [
         f"{reading} With {', '.join(map(str, steps))} components ablated, the share of the score that is "
         "left is "
-        f"{', '.join(f'{value:.2f}' for value in curve)}.",
+        f"{', '.join(f'{value:z.2f}' for value in curve)}.",
         *[
-            f"Random circuits of this size change the score by {np.abs(lost[1:, 0]).mean():.0%}."
+            f"Random circuits of this size change the score by {np.abs(lost[1:, 0]).mean():z.0%}."
             for _ in lost[1:2]
         ],
     ]
@@ -207,7 +207,9 @@ def knockout(study: Study) -> Finding:
     sample = study.sample
     scores = sample.mean(sample.scores([study.without(circuit) for circuit in study.circuits], "knockout"))
     full = sample.mean(sample.full)
-    explanation = f"The score is {full[0]:.2f} in the full model and {scores[0, 0]:.2f} without the circuit."
+    explanation = (
+        f"The score is {full[0]:z.2f} in the full model and {scores[0, 0]:z.2f} without the circuit."
+    )
     return Finding(
         {"recovery": quantity(ratio(scores, full))}, {"without": float(scores[0, 0])}, [explanation]
     )

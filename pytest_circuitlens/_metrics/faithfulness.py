@@ -51,7 +51,7 @@ def output_variants(study: Study) -> Finding:
     gist = (
         "does worse than no circuit at all"
         if faithfulness.value < 0
-        else f"keeps {faithfulness.value:.0%} of the behaviour"
+        else f"keeps {faithfulness.value:z.0%} of the behaviour"
     )
     listed = slice(None, None, len(full) // MOST_LISTED + 1)
     return Finding(
@@ -65,9 +65,9 @@ def output_variants(study: Study) -> Finding:
             "prompts": [quoted(prompt)[1:-1] for prompt in sample.prompts[listed]],
         },
         [
-            f"Alone, the circuit {gist}: the score is {full.mean():.2f} in the full model, "
-            f"{only.mean():.2f} with only "
-            f"the circuit, and {empty.mean():.2f} with every {study.unit} ablated.",
+            f"Alone, the circuit {gist}: the score is {full.mean():z.2f} in the full model, "
+            f"{only.mean():z.2f} with only "
+            f"the circuit, and {empty.mean():z.2f} with every {study.unit} ablated.",
             f"It falls furthest short on {sample.worst(only - full)}.",
         ],
         ["Faithfulness is above 1.2, so the circuit probably lacks components that oppose the answer."]
@@ -82,8 +82,8 @@ def output_variants_kl(study: Study) -> Finding:
         {"output_variants_kl": quantity(sample.mean(kl))},
         {"empty": empty},
         [
-            f"The circuit's prediction is {kl[0].mean():.2f} nats from the full model's; with every "
-            f"{study.unit} ablated it is {empty:.2f}.",
+            f"The circuit's prediction is {kl[0].mean():z.2f} nats from the full model's; with every "
+            f"{study.unit} ablated it is {empty:z.2f}.",
             f"It is furthest off on {sample.worst(-kl[0])}.",
         ],
     )
@@ -96,8 +96,8 @@ def output_variants_topk(study: Study) -> Finding:
         {"output_variants_topk": quantity(sample.mean(overlap))},
         {"top1_agreement": agreement},
         [
-            f"Alone, the circuit keeps {overlap[0].mean():.0%} of the full model's five likeliest tokens, "
-            f"and has the same top token on {agreement:.0%} of the prompts.",
+            f"Alone, the circuit keeps {overlap[0].mean():z.0%} of the full model's five likeliest tokens, "
+            f"and has the same top token on {agreement:z.0%} of the prompts.",
             f"It keeps fewest on {sample.worst(overlap[0])}.",
         ],
     )
@@ -105,7 +105,7 @@ def output_variants_topk(study: Study) -> Finding:
 
 def mean_centered_logit(study: Study) -> Finding:
     measured = quantity(faithfulness_draws(study, study.sample, study.circuits, figure="centred"))
-    explanation = f"Alone, the circuit keeps {measured.value:.0%} of the answer's lead over the mean logit."
+    explanation = f"Alone, the circuit keeps {measured.value:z.0%} of the answer's lead over the mean logit."
     return Finding({"mean_centered_logit": measured}, explanation=[explanation])
 
 
@@ -122,8 +122,8 @@ def corrupt_restore_behavioral(study: Study) -> Finding:
         {"corrupt_restore_behavioral": quantity(ratio(sample.mean(scores) - corrupt, span))},
         {"corrupt": float(corrupt[0]), "restored": float(scores[0].mean())},
         [
-            f"The score is {full[0]:.2f} on the clean prompts, {corrupt[0]:.2f} on the corrupt ones, and "
-            f"{scores[0].mean():.2f} once the circuit gets its clean outputs back.",
+            f"The score is {full[0]:z.2f} on the clean prompts, {corrupt[0]:z.2f} on the corrupt ones, and "
+            f"{scores[0].mean():z.2f} once the circuit gets its clean outputs back.",
             f"Least comes back on {sample.worst(scores[0] - sample.full)}.",
         ],
     )

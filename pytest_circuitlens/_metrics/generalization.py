@@ -75,7 +75,7 @@ def calibration(study: Study) -> Finding:
         {"bins": bins},
         [
             f"On the {worst['count']} prompts where the circuit alone gives the answer about "
-            f"{worst['only']:.2f}, the full model gives it {worst['full']:.2f}.",
+            f"{worst['only']:z.2f}, the full model gives it {worst['full']:z.2f}.",
             f"They differ most on {study.sample.worst(-np.abs(own - full))}.",
         ],
     )
@@ -95,7 +95,7 @@ def generalization_gap(study: Study) -> Finding:
     overall = faithfulness_draws(study, study.sample, circuits)
     if not overall[0, 0] > GENERALISABLE:
         raise Inconclusive(
-            f"The circuit's faithfulness is {overall[0, 0]:.2f}, so there is nothing to generalise. Find a "
+            f"The circuit's faithfulness is {overall[0, 0]:z.2f}, so there is nothing to generalise. Find a "
             f"circuit above {GENERALISABLE}, or skip this test."
         )
     eligible = overall[:, 0] > GENERALISABLE
@@ -116,7 +116,7 @@ def generalization_gap(study: Study) -> Finding:
         {"generalization_gap": quantity(gaps)},
         {"faithfulness": float(here[0, 0]), "held_out_faithfulness": float(there[0, 0])},
         [
-            f"Faithfulness is {here[0, 0]:.2f} on {first.name} and {there[0, 0]:.2f} on {second.name}.",
+            f"Faithfulness is {here[0, 0]:z.2f} on {first.name} and {there[0, 0]:z.2f} on {second.name}.",
             f"There the circuit is furthest from the full model on {second.worst(-np.abs(shortfall))}.",
         ],
         notes,
@@ -159,7 +159,7 @@ def mdl_compression(study: Study) -> Finding:
         {"mdl_compression": quantity(explained * saved)},
         {"explained": float(explained[0, 0]), "saved": float(saved[0, 0])},
         [
-            f"The circuit explains {explained[0, 0]:.0%} of the divergence from the full model, with "
+            f"The circuit explains {explained[0, 0]:z.0%} of the divergence from the full model, with "
             f"{len(study.circuit)} of the {study.scope_size} components in scope."
         ],
     )
@@ -172,8 +172,8 @@ def normative_account(study: Study) -> Finding:
         {"normative_account": study.sample.bootstrap.share(right[0], right[1:].mean(1))},
         {"full_share": float(model_right.mean()), "model_mistakes": mistakes, "repeated_mistakes": repeated},
         [
-            f"The circuit alone is right on {right[0].mean():.0%} of the prompts and the full model on "
-            f"{model_right.mean():.0%}. It repeats {repeated} of the model's {mistakes} mistakes."
+            f"The circuit alone is right on {right[0].mean():z.0%} of the prompts and the full model on "
+            f"{model_right.mean():z.0%}. It repeats {repeated} of the model's {mistakes} mistakes."
         ],
     )
 
@@ -231,7 +231,7 @@ def cross_task_generalization(study: Study) -> Finding:
         {"cross_task_generalization": quantity(draws.min(0))},
         {"faithfulness": dict(zip(names, values, strict=True))},
         [
-            f"Alone, the circuit keeps {value:.0%} of the behaviour on {name}."
+            f"Alone, the circuit keeps {value:z.0%} of the behaviour on {name}."
             for name, value in zip(names, values, strict=True)
         ],
     )

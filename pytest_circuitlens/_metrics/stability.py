@@ -35,7 +35,7 @@ def robustness(study: Study) -> Finding:
     ]
     explanation = [
         "Faithfulness by ablation: "
-        + ", ".join(f"{ablation} {values[ablation]:.2f}" for ablation in draws)
+        + ", ".join(f"{ablation} {values[ablation]:z.2f}" for ablation in draws)
         + ".",
         f"The verdict on {threshold} "
         + (f"flips under {', '.join(flips)}." if flips else "is the same under each."),
@@ -85,7 +85,7 @@ def completeness(study: Study) -> Finding:
             "subsets": len(gaps),
         },
         [
-            f"With {first_few(list(worst), 8) or 'nothing'} taken out, the circuit scores {only:.2f} and "
-            f"the full model {without:.2f}."
+            f"With {first_few(list(worst), 8) or 'nothing'} taken out, the circuit scores {only:z.2f} and "
+            f"the full model {without:z.2f}."
         ],
     )
