@@ -35,6 +35,12 @@ def task(recipe, own):
     return Task([row for row in recipe.rows() if row["task"] == own], name=f"task{own}", bos=False)
 
 
+@pytest.fixture
+def fails_on(recipe, known_failure):
+    """Marks the running test as a known failure on one kind of data."""
+    return lambda kind, reason: recipe == TWO_TASKS[kind] and known_failure(reason)
+
+
 def probing_for(claim, variable, hidden):
     return claim.replace(options={"residual_probe": {"variable": variable, "hidden": hidden}})
 
@@ -60,7 +66,8 @@ def accuracy_without(claim, recipe, own):
 
 
 @pytest.mark.parametrize("variable", ["shared", "free"])
-def test_attention_computes_the_variables_that_the_task_uses(claim, variable):
+def test_attention_computes_the_variables_that_the_task_uses(claim, fails_on, variable):
+    fails_on("permuted", "no subset of the neurons separates the variables: accuracy is 0.2 to 0.4")
     assert_computes(variable, q.knn_accuracy >= 0.9, q.ablation_drop > 0.03)
 
 
@@ -68,7 +75,9 @@ def test_attention_does_not_compute_the_unused_variable(claim):
     assert_computes("unused", q.knn_accuracy < 0.5)
 
 
-def test_the_mlp_scores_lower_than_attention(claim):
+def test_the_mlp_scores_lower_than_attention(claim, fails_on, own):
+    if own == 2:
+        fails_on("permuted", "both blocks score low, and attention the lower")
     in_attention = claim.measure("circuit_probe", variable="free")["knn_accuracy"].value
     assert_computes("free", q.knn_accuracy < in_attention, claim=claim.replace(circuit=["m0"]))
 
@@ -78,7 +87,8 @@ def test_ablating_the_shared_circuit_breaks_both_tasks(accuracy_without, figures
     assert max(figures["own"], figures["other"]) <= 0.1
 
 
-def test_ablating_a_free_circuit_breaks_its_own_task_alone(accuracy_without, figures):
+def test_ablating_a_free_circuit_breaks_its_own_task_alone(accuracy_without, fails_on, figures):
+    fails_on("permuted", "the ablation breaks the other task too")
     figures.update(accuracy_without("free"))
     assert figures["own"] <= 0.1
     assert figures["other"] >= 0.25
@@ -90,9 +100,11 @@ def test_probes_read_the_variables_that_the_task_uses(claim, variable, hidden):
     assert_holds(q.probe_accuracy >= 0.9, claim=probing_for(claim, variable, hidden))
 
 
-def test_a_linear_probe_does_not_read_the_unused_variable(claim):
+def test_a_linear_probe_does_not_read_the_unused_variable(claim, fails_on):
+    fails_on("permuted", "the unused operand is a function of the used one, so even a linear probe reads it")
     assert_holds(q.probe_accuracy < 0.5, claim=probing_for(claim, "unused", hidden=0))
 
 
-def test_a_nonlinear_probe_reads_even_the_unused_variable(claim):
+def test_a_nonlinear_probe_reads_even_the_unused_variable(claim, fails_on):
+    fails_on("independent", "the paper's false positive needs an unused operand that follows the used one")
     assert_holds(q.probe_accuracy >= 0.5, claim=probing_for(claim, "unused", hidden=256))

@@ -29,12 +29,15 @@ def test_layer_6_sorts_prompts_by_the_subjects_number(claim):
 
 
 @every_task
-def test_ablating_its_circuit_costs_more_than_every_random_draw(claim):
+def test_ablating_its_circuit_costs_more_than_every_random_draw(claim, known_failure):
+    if claim.task.name != "agreement":
+        known_failure("with these words, ablating the circuit costs under 1 point; the paper has 8 and 10")
     found = assert_computes("label", q.ablation_drop >= 0.03)
     assert found["ablation_drop"].value > max(found.details["control_drops"])
 
 
-def test_the_circuit_for_agreement_also_serves_reflexives(claim, figures):
+def test_the_circuit_for_agreement_also_serves_reflexives(claim, figures, known_failure):
+    known_failure("the two circuits share a third of their neurons, yet the ablation costs about 1 point")
     on_reflexives = claim.replace(task=TASKS["himself"])
     mask, other = probing.find_mask(claim), probing.find_mask(on_reflexives)
     figures["overlap"] = mask.overlap(other)
