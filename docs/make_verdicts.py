@@ -11,7 +11,7 @@ from pytest_circuitlens._report.terminal import number, setting
 
 ROOT = Path(__file__).parents[1]
 COLUMNS = {
-    "ioi/test_ioi.py": "IOI",
+    "ioi/test_ioi": "IOI",
     "ioi/test_wrong_circuit.py": "Name movers alone",
     "greater_than/": "Greater-than",
     "acronyms/": "Acronyms",

@@ -215,18 +215,12 @@ class Claim:
                 error.measurement,
             )
 
-    def _same_network(self, model: str) -> bool:
-        """Whether `model` has this claim's architecture and shape. Reads only their configurations."""
-        models = self._workspace.models
-        return models.blueprint(model) == models.blueprint(self._given_model)
-
     def _on(self, model: str) -> Claim:
         """This claim, run on another checkpoint of its network."""
         if model == self._given_model:
             return self
         moved = self.replace(model=model)
-        given = self._given_model
-        moved._stated_model = os.fspath(given) if isinstance(given, str | os.PathLike) else self._model.name
+        moved._stated_model = self._model.name
         return moved
 
     def _margins(self, *, only: Any = None, prompts: Iterable[Any] | None = None) -> np.ndarray:

@@ -8,9 +8,21 @@ pytestmark = pytest.mark.claim(
     model="gpt2", task=tasks.ioi(), circuit=circuits.ioi()["name movers"], title="The name movers alone"
 )
 
-test_d01 = protocol("D01")
+BACKED_UP = "backup name movers take over when these are ablated"
+MISLED = "with no S-inhibition they copy the repeated name"
+
+test_d01 = protocol(
+    "D01",
+    known_failures={
+        "monotonicity": BACKED_UP,
+        "selectivity": BACKED_UP,
+        "output_variants": MISLED,
+        "output_variants_kl": MISLED,
+        "output_variants_topk": MISLED,
+    },
+)
 
 
-@pytest.mark.xfail(raises=ClaimFailed, strict=True, reason="with no S-inhibition they copy the repeated name")
+@pytest.mark.xfail(raises=ClaimFailed, strict=True, reason=MISLED)
 def test_no_counterexample():
     assert_no_counterexample()

@@ -76,7 +76,8 @@ def interval(draws: np.ndarray) -> tuple[float | None, float | None]:
     if not np.isfinite(draws[0]) or not len(resampled):
         return None, None
     low, high = np.percentile(resampled, [2.5, 97.5])
-    return float(low), float(high)
+    # Resampling inflates an absolute value near 0, so the percentiles can both lie to one side of the estimate.
+    return float(min(low, draws[0])), float(max(high, draws[0]))
 
 
 def median(controls: np.ndarray | Sequence[float]) -> float | None:

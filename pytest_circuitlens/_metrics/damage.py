@@ -72,5 +72,5 @@ def missing_heads(study: Study) -> list[str]:
     """A pointer for a circuit that is not enough. It costs the knockouts, which every circuit on the task shares."""
     if study.scope == "edges" or study.shape.layers * study.shape.heads > MOST_MEASURED:
         return []
-    damage = damages(study, rest(study, "head"))
+    damage = {head: value for head, value in damages(study, rest(study, "head")).items() if value > 0}
     return [f"Heads outside the circuit with the most damage: {listing(damage)}."] if damage else []

@@ -157,7 +157,6 @@ class RunningTest:
             pytest.skip(f"its task, {claim.task.name!r}, is not among --circuit-tasks")
         if (model := self._model_to_run(claim._given_model)) is not claim._given_model:
             claim = claim._on(model)
-            claim._stated_model = _short(claim._stated_model or "")
         if settings.overrides or settings.prompts:
             claim = claim.replace(**settings.overrides)
             claim._prompt_count = settings.prompts

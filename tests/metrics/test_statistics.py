@@ -76,6 +76,11 @@ def test_the_interval_of_a_ratio_of_means_matches_scipy():
     assert bootstrap.apply(np.mean, top) == pytest.approx(bootstrap.mean(top))
 
 
+def test_an_interval_holds_its_estimate():
+    gap = quantity(np.abs(Bootstrap(range(64), [0]).mean(np.linspace(-1, 1, 64))))
+    assert gap.low == gap.value < gap.high
+
+
 def test_repeating_prompts_does_not_narrow_the_interval():
     values = np.random.default_rng(0).normal(size=10)
     once = Bootstrap(range(10), [0]).mean(values)
