@@ -1,0 +1,35 @@
+"""What a user installs, and the example that the README shows."""
+
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest_circuitlens
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_wheel_holds_the_whole_package_and_its_entry_point(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT],
+        check=True,
+        capture_output=True,
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        names = set(wheel.namelist())
+        entry_points = wheel.read(next(name for name in names if name.endswith("entry_points.txt"))).decode()
+    sources = (path for path in (ROOT / "pytest_circuitlens").rglob("*.*") if "__pycache__" not in path.parts)
+    assert {name for name in names if "dist-info" not in name} == {
+        path.relative_to(ROOT).as_posix() for path in sources
+    }
+    assert "pytest_circuitlens/py.typed" in names
+    assert "[pytest11]\ncircuitlens = pytest_circuitlens._plugin" in entry_points
+
+
+def test_every_public_name_resolves():
+    assert [name for name in pytest_circuitlens.__all__ if not hasattr(pytest_circuitlens, name)] == []
+
+
+def test_the_readme_shows_the_example_as_it_is():
+    assert (ROOT / "example_claims/ioi/test_ioi.py").read_text() in (ROOT / "README.md").read_text()
