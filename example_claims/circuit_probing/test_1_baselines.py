@@ -77,7 +77,10 @@ def test_the_trained_model_learns_a_squared_sooner_than_a_fresh_one(network, toy
     assert figures["trained"] < figures["fresh"]
 
 
-def test_the_trained_model_learns_a_plus_b_later_than_a_fresh_one(network, toy_models, figures):
+def test_the_trained_model_learns_a_plus_b_later_than_a_fresh_one(
+    network, toy_models, figures, known_failure
+):
+    known_failure("the trained model is the quicker here too: 45 epochs against 73")
     figures["trained"] = toy_models.epochs_to_learn(network, RECIPE, "a_plus_b")
     figures["fresh"] = toy_models.epochs_to_learn(toy_models.fresh_model(RECIPE), RECIPE, "a_plus_b")
     assert figures["trained"] > figures["fresh"]

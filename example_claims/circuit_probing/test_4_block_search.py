@@ -1,4 +1,4 @@
-"""Experiment 4's search: of all the blocks of GPT-2 small, ablation singles out layer 6's attention."""
+"""Experiment 4's search: of all the blocks of GPT-2 small, layer 6's attention has the costliest circuit."""
 
 from dataclasses import asdict
 
@@ -6,7 +6,7 @@ import pytest
 
 from pytest_circuitlens import probing, tasks
 
-# Two random draws a block, not five: the ablation runs are half of the search's time.
+# Two random draws a block, not five: each is a run of the model.
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.claim(model="gpt2", task=tasks.agreement(), circuit=[], controls=2),

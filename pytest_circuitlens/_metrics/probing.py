@@ -88,8 +88,10 @@ def circuit_probe(study: Study, *, variable: str, epochs: int, penalty: float) -
     draws, notes = _controls(study, mask)
 
     right = _answered_right(study, sample, [mask, mask._whole_block(), *draws], f"ablating in {block}")
-    # Rounded, so that 30 prompts in 1,000 are 0.03 and not a hair more. Each mask has a row of drops.
-    sorted_rightly, drops = (sample.mean(values).round(12) for values in (fit["hits"], right[0] - right[1:]))
+    # Rounded, so that 30 prompts in 1,000 are 0.03 and not a hair more; + 0 turns −0 into 0.
+    sorted_rightly, drops = (
+        sample.mean(values).round(12) + 0 for values in (fit["hits"], right[0] - right[1:])
+    )
     knn, drop, whole = quantity(sorted_rightly), quantity(drops[0], drops[2:, 0]), quantity(drops[1])
     accuracy, chance, unmasked = right[0].mean(), 1 / len(examples.names), fit["unmasked_hits"].mean()
     if drop.low is not None and drop.low > 0 and whole.value < drop.value / 2:
