@@ -264,7 +264,9 @@ class Claim:
 
     @property
     def _model(self) -> Model:
-        return self._workspace.models.get(self._given_model)
+        # Held, since the workspace forgets a loaded model, and the bridge made for it, when no claim has it.
+        self._held = self._workspace.models.get(self._given_model)
+        return self._held
 
     @property
     def _study(self) -> Study:

@@ -42,6 +42,6 @@ def test_imports_point_down(source):
 
 
 def test_collecting_the_examples_imports_no_torch():
-    script = "import pytest, sys; print(int(pytest.main(['--collect-only', '-q', 'example_claims'])), 'torch' in sys.modules)"
+    script = "import pytest, sys; print(int(pytest.main(['--co', 'example_claims'])), 'torch' in sys.modules)"
     output = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stdout
     assert output.splitlines()[-1] == "0 False", output

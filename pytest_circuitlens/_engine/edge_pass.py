@@ -22,6 +22,8 @@ from .network import Network
 from .trace import Trace
 
 Input = tuple[Node, str]  # a receiver and its port
+Places = frozenset[Position | None]  # of one edge, which counts once where two of them are the same token
+EVERYWHERE: Places = frozenset([None])
 MIXED_AT_ONCE = 2**21  # numbers; few enough to stay in the processor's cache until they are projected
 
 
@@ -31,12 +33,13 @@ class EdgePass:
         self.only = run.kind == "only"
         self.device = plain.embed.device
         edges = [(edge, position) for edge, position in run.members if isinstance(edge, Edge)]
-        self.into: dict[Input, list[tuple[Node, Position | None]]] = defaultdict(list)
+        self.into: dict[Input, dict[Node, Places]] = defaultdict(dict)
         heard = {LOGITS}
         for edge, position in sorted(edges, key=lambda member: -member[0].receiver.depth):
             # Under `only`, a receiver that no kept edge leads on from cannot matter.
             if edge.receiver in heard or not self.only:
-                self.into[edge.receiver, edge.port].append((edge.sender, position))
+                senders = self.into[edge.receiver, edge.port]
+                senders[edge.sender] = senders.get(edge.sender, frozenset()) | {position}
                 heard.add(edge.sender)
         self.senders = {node: row for row, node in enumerate(n for n in shape.senders() if n in heard)}
 
@@ -53,10 +56,11 @@ class EdgePass:
         cells = layout.prompt, layout.position
         plain_rows, self.source_rows = self._tensor(plain.rows[cells]), self._tensor(source.rows[cells])
         self.rotation = network.rotation(self._tensor(layout.position))
-        positions = {
-            position for edges in self.into.values() for _, position in edges if position is not None
+        self.rows_at = {
+            places: self._tensor(np.flatnonzero(np.any([batch.cells_at(p)[cells] for p in places], 0)))
+            for places in {places for senders in self.into.values() for places in senders.values()}
+            - {EVERYWHERE}
         }
-        self.rows_at = {p: self._tensor(batch.cells_at(p)[cells].nonzero()[0]) for p in sorted(positions)}
         self.gaps = plain.embed.new_empty(len(self.senders), len(plain_rows), plain.embed.shape[1])
         self.sent = 0  # how many senders' (live − written) are in `gaps`
 
@@ -135,25 +139,24 @@ class EdgePass:
     def _read(self, inputs: list[Input], x: Tensor) -> Tensor:
         return self._mix(self._mixing(inputs), x, slice(0, len(x)))
 
-    def _mixing(self, inputs: list[Input]) -> dict[Position | None, Tensor]:
-        """For each position, the sign with which each input takes each sender's gap: [inputs, senders so far]."""
-        signs: dict[Position | None, np.ndarray] = {None: np.zeros((len(inputs), self.sent))}
+    def _mixing(self, inputs: list[Input]) -> dict[Places, Tensor]:
+        """For each set of places, the sign with which each input takes each sender's gap: [inputs, senders so far]."""
+        signs: dict[Places, np.ndarray] = {EVERYWHERE: np.zeros((len(inputs), self.sent))}
         for row, key in enumerate(inputs):
-            for sender, position in self.into.get(key, ()):
-                signs.setdefault(position, np.zeros_like(signs[None]))[row, self.senders[sender]] = 1
+            for sender, places in self.into.get(key, {}).items():
+                signs.setdefault(places, np.zeros_like(signs[EVERYWHERE]))[row, self.senders[sender]] = 1
         return {
-            position: self._tensor(sign if self.only else -sign).to(self.gaps)
-            for position, sign in signs.items()
+            places: self._tensor(sign if self.only else -sign).to(self.gaps) for places, sign in signs.items()
         }
 
-    def _mix(self, mixing: dict[Position | None, Tensor], x: Tensor, rows: slice) -> Tensor:
+    def _mix(self, mixing: dict[Places, Tensor], x: Tensor, rows: slice) -> Tensor:
         """What each input reads at these rows: [inputs, rows, d_model]."""
         gaps, x = self.gaps[: self.sent, rows], x[rows]
-        mixed = torch.addmm(x.flatten(), mixing[None], gaps.flatten(1)).unflatten(1, x.shape)
-        for position, at in self.rows_at.items():
-            if position in mixing:
+        mixed = torch.addmm(x.flatten(), mixing[EVERYWHERE], gaps.flatten(1)).unflatten(1, x.shape)
+        for places, at in self.rows_at.items():
+            if places in mixing:
                 at = at[(at >= rows.start) & (at < rows.stop)] - rows.start
-                mixed[:, at] += torch.tensordot(mixing[position], gaps[:, at], 1)
+                mixed[:, at] += torch.tensordot(mixing[places], gaps[:, at], 1)
         return mixed
 
     def _sending_heads(self, layer: int) -> list[int]:

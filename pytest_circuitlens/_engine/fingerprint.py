@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,12 @@ from .store import digest
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def of_weights(model: Any) -> str:
-    """Reads every tensor, because a change through `.data` leaves no other trace."""
+def of_weights(model: Any, skipped: Container[int] = ()) -> str:
+    """Reads every tensor, as a change through `.data` leaves no other trace, but for those stored at `skipped`."""
     content = xxhash.xxh3_128()
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         content.update(repr((name, tensor.shape, tensor.dtype, tensor.device.type)).encode())
-        if tensor.numel():
+        if tensor.numel() and tensor.untyped_storage().data_ptr() not in skipped:
             content.update(_bits(tensor.detach()).cpu().numpy().data)
     settings = {key: value for key, value in model.config.to_dict().items() if key != "_name_or_path"}
     return digest(content.hexdigest(), settings, [type(module).__qualname__ for module in model.modules()])

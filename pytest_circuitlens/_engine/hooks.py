@@ -15,25 +15,30 @@ from .._errors import ClaimError, first_few
 from .._spec.components import Shape
 from .._spec.run import Run
 from .batch import Batch
-from .edge_hooks import EdgeHooks
+from .edge_hooks import EdgeHooks, Hook
 from .engine import KEPT_SHARE, WORK_SHARE, Engine, Outputs, overwritten
 from .linear import Linear
 from .network import matrix_components
 
-Hook = tuple[str, Callable[[Tensor], Tensor]]
-
 
 def foreign_hooks(model: torch.nn.Module) -> list[int]:
-    """The ids of the forward hooks that TransformerLens and transformers did not add for their own use."""
+    """The ids of the forward hooks, and of the replaced `forward` methods, that are the user's own."""
     found = list(
         torch.nn.modules.module._global_forward_hooks | torch.nn.modules.module._global_forward_pre_hooks
     )
     for module in model.modules():
         for number, hook in (module._forward_hooks | module._forward_pre_hooks).items():
-            internal = str(getattr(hook, "__module__", "")).startswith(("transformer_lens.", "transformers."))
-            if not internal or type(module).__name__ == "HookPoint":
+            if type(module).__name__ == "HookPoint" or not _is_a_librarys(hook):
                 found.append(number)
+        if "forward" in vars(module) and not _is_a_librarys(module.forward):
+            found.append(id(module.forward))
     return found
+
+
+def _is_a_librarys(function: Any) -> bool:
+    # By where its code lives, since functools.wraps gives a user's wrapper the library's __module__.
+    home = getattr(getattr(function, "func", function), "__globals__", {}).get("__name__", "")
+    return home.startswith(("transformer_lens.", "transformers.", "torch.", "accelerate."))
 
 
 class HooksEngine(Engine):

@@ -19,6 +19,7 @@ from .._spec.components import Shape
 from .._spec.method import HubName
 from . import fingerprint
 from .engine import Engine
+from .exactness import exact_arithmetic
 from .hooks import HooksEngine, foreign_hooks
 from .incremental import IncrementalEngine
 from .loading import Source, choose_device, dtype_name, is_bridge, wrap
@@ -60,7 +61,9 @@ class Model:
         self._bridge: Any = given if is_bridge(given) else None
         self._engines: dict[str, Engine] = {}
         self._state = ""  # of the weights and hooks that the engines were built on
-        self._wrapped = ""  # of the Hugging Face model when it was wrapped
+        self._addresses: list[int] = []  # of the tensors that the engines hold views of
+        self._wrapped = ""  # of what the bridge does not share with the Hugging Face model that it wraps
+        self._lent: weakref.ref[Any] | None = None
         self._open = 0
 
     @property
@@ -108,11 +111,13 @@ class Model:
 
     def bridge(self) -> Any:
         if self._bridge is None:
-            self._wrapped, self._bridge = self._given_state(), wrap(self._given, None)
+            self._bridge = wrap(self._given, None)
+            self._wrapped = self._unshared_state()
         return self._bridge
 
     def lend(self) -> Any:
         """The bridge, for the user to hold."""
+        self._lent = weakref.ref(self.bridge())
         return self.bridge()
 
     def address(self) -> str | Path:
@@ -134,44 +139,49 @@ class Model:
 
     @contextmanager
     def opened(self, engine: str, longest_prompt: int) -> Iterator[Runner]:
-        """A runner for the weights as they are now. Dropout is off inside the block, and restored after it."""
+        """A runner for the weights as they are now."""
         if not self._open:
             weights, self._hooked = self._inspect()
             # A hook can do anything, and something else next time, so its results serve one call only.
             state = uuid.uuid4().hex if self._hooked else weights
-            if state != self._state:
+            if state != self._state or (self._engines and self._addresses != _addresses(self._bridge)):
                 self._state, self._engines = state, {}
-        roots = () if self._bridge is None else (self._bridge, self._bridge.original_model)
-        training = [part for root in roots for part in root.modules() if part.training]
         self._open += 1
         try:
-            for part in training:
-                part.training = False
-            note = self._why_hooks(longest_prompt) if engine == "auto" else None
-            name = "hooks" if note or engine == "hooks" else "incremental"
-            yield Runner(
-                self._workspace,
-                self.shape,
-                self._key(name),
-                not self._hooked,
-                name,
-                note,
-                partial(self._engine, name),
-            )
+            with exact_arithmetic(self._bridge, self.device):
+                note = self._why_hooks(longest_prompt) if engine == "auto" else None
+                name = "hooks" if note or engine == "hooks" else "incremental"
+                yield Runner(
+                    self._workspace,
+                    self.shape,
+                    self._key(name),
+                    not self._hooked,
+                    name,
+                    note,
+                    partial(self._engine, name),
+                )
         finally:
             self._open -= 1
-            for part in training:
-                part.training = True
 
     def _tokenizer(self) -> Any:
         return self.bridge().tokenizer
 
-    def _given_state(self) -> str:
-        return digest(fingerprint.of_weights(self._given), foreign_hooks(self._given))
+    def _unshared_state(self) -> str:
+        # A fused matrix is shared, but the bridge computes with its own split of it.
+        used = (
+            tensor for name, tensor in self._bridge.original_model.named_parameters() if ".qkv." not in name
+        )
+        shared = {tensor.untyped_storage().data_ptr() for tensor in used}
+        return digest(fingerprint.of_weights(self._given, shared), foreign_hooks(self._given))
 
     def _inspect(self) -> tuple[str, bool]:
         """A hash of the weights, and whether the user has hooks on them."""
-        if not is_bridge(self._given) and self._wrapped != self._given_state():
+        if self.bridge() is not self._given and self._wrapped != self._unshared_state():
+            if self._lent is not None:
+                raise ClaimError(
+                    "The Hugging Face model changed after its bridge was handed out as the claim's model, so they "
+                    "no longer agree. Wrap it once with load_model, and make every change through that bridge."
+                )
             self._bridge = None
             self.release()
         return _inspect_bridge(self.bridge())
@@ -216,7 +226,10 @@ class Model:
                     if self.device.startswith("cuda")
                     else CPU_MEMORY
                 )
-            self._engines[name] = ENGINES[name](bridge, self.shape, memory)
+            self._engines[name], self._addresses = (
+                ENGINES[name](bridge, self.shape, memory),
+                _addresses(bridge),
+            )
         for other in self._engines.keys() - {name}:
             self._engines[other].set_memory(self._engines[other].memory)  # the budget is for both together
         return self._engines[name]
@@ -227,10 +240,9 @@ class NamedModel(Model):
 
     def __init__(self, workspace: Workspace, source: Source, name: str) -> None:
         super().__init__(workspace, None)
-        self._source, self._name, self.revision = source, name, source.revision
+        self._source, self._name, self.revision = source, _shown(name), source.revision
         self._config, self._device = source.config(), choose_device(workspace.device, workspace.worker)
         self._stamp = self._stamp_now()
-        self._lent: weakref.ref[Any] | None = None
         self._as_loaded = ""
         self._failure: ModelUnavailable | None = None
 
@@ -314,61 +326,11 @@ def _shown(name: str) -> str:
     return Path(name).name if os.path.isabs(name) else name
 
 
+def _addresses(bridge: Any) -> list[int]:
+    return [tensor.data_ptr() for tensor in bridge.original_model.parameters()]
+
+
 def _inspect_bridge(bridge: Any) -> tuple[str, bool]:
     return fingerprint.of_weights(bridge.original_model), bool(
         foreign_hooks(bridge) or foreign_hooks(bridge.original_model)
     )
-
-
-class Models:
-    """A workspace's models. Only the one in use keeps its activations, and its weights unless the user holds them."""
-
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
-        self._sources: dict[tuple[type, str, str], Source | ModelUnavailable] = {}
-        self._named: dict[Source, NamedModel] = {}
-        self._loaded: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
-        if workspace.threads:
-            torch.set_num_threads(workspace.threads)
-
-    def get(self, given: Any) -> Model:
-        if not isinstance(given, str | os.PathLike):
-            for named in self._named.values():
-                if named._lent is not None and named._lent() is given:
-                    return named
-            return self._loaded.setdefault(id(given), Model(self._workspace, given))
-        source = self._source(given)
-        if source not in self._named or self._named[source].outdated:
-            name = os.fspath(given) if source.revision is None else source.name
-            self.make_room(None)
-            self._named[source] = NamedModel(self._workspace, source, _shown(name))
-        return self._named[source]
-
-    def blueprint(self, given: Any) -> tuple[Any, ...]:
-        """Equal for models in which a component's name means the same: one architecture and one shape."""
-        config = (
-            self._source(given).config() if isinstance(given, str | os.PathLike) else self.get(given).config
-        )
-        return config.model_type, shape_of(config), getattr(config, "num_key_value_heads", None)
-
-    def make_room(self, needed: Model | None) -> None:
-        for model in (*self._named.values(), *self._loaded.values()):
-            if model is not needed and not model._open:
-                model.release()
-
-    def _source(self, given: str | os.PathLike[str]) -> Source:
-        """Asks the hub once for each name, also when the answer is no."""
-        key = (type(given), os.fspath(given), os.getcwd())
-        if key not in self._sources:
-            try:
-                found = Source.find(given)
-            except ModelUnavailable as error:
-                self._sources[key] = error
-            else:
-                self._sources[key] = found
-        source = self._sources[key]
-        if isinstance(source, ModelUnavailable):
-            if Path(given, "config.json").is_file() and not isinstance(given, HubName):
-                return Source.find(given)
-            raise source.with_traceback(None)
-        return source

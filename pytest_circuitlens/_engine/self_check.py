@@ -12,6 +12,7 @@ from .._spec.prompt import Prompt
 from .._spec.run import Run
 from .batch import Batch
 from .engine import Engine
+from .runner import is_out_of_memory
 
 PROMPTS, LENGTH = 2, 8
 
@@ -29,7 +30,7 @@ def disagreement(incremental: Callable[[], Engine], hooks: Engine, context: int 
         try:
             found = torch.cat(list(incremental().logits(batch, runs))).double()
         except (AttributeError, KeyError, TypeError, RuntimeError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
+            if is_out_of_memory(error):
                 raise
             return f"the incremental engine cannot read this model ({error})"
     gap = float((found.log_softmax(1) - expected.log_softmax(1)).abs().max())

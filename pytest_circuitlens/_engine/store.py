@@ -41,8 +41,8 @@ class Store:
     """An entry is its checksum and then its arrays as safetensors. The least recently used go first."""
 
     def __init__(self, folder: Path | None, limit: int | None = None) -> None:
-        self.engine_version = code_version("_engine")
-        self.fitting_version = code_version("_masks")
+        self.engine_version = code_version("_engine", "_spec")
+        self.fitting_version = code_version("_masks", "_metrics")
         self._folder = folder / "runs-1" if folder else None
         self._limit = limit or parse_size(os.environ.get("CIRCUITLENS_CACHE_SIZE") or "1GB")
         self._written_since_trim = self._limit

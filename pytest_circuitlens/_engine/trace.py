@@ -22,15 +22,15 @@ class Trace(Outputs):
     values: list[Tensor]
 
 
-def trace(network: Network, batch: Batch, which: str, layers: int | None = None) -> Trace:
-    """Run the clean or the corrupt prompts through the first `layers` blocks, or through all."""
+def trace(network: Network, batch: Batch, which: str) -> Trace:
+    """Run the clean or the corrupt prompts ."""
     device, packing = network.final_norm.weight.device, batch.prefixes(which)
     layout = Layout.of([packing], packing.rows, device)
     positions = torch.as_tensor(packing.position, device=device)
     tokens = torch.as_tensor(batch.tokens(which)[packing.prompt, packing.position], device=device)
     x, rotation = network.embed(tokens, positions), network.rotation(positions)  # [rows, d_model]
     kept = Trace(packing.rows, x, z=[], mlp=[], stream=[x], keys=[], values=[])
-    for block in network.blocks[:layers]:
+    for block in network.blocks:
         normed = block.attention_norm(x)
         q, k, v = (block.project(port, normed, rotation) for port in "qkv")
         z = layout.attend(q, layout.with_kept(k, None), layout.with_kept(v, None), block.scale)

@@ -17,7 +17,7 @@ import platformdirs
 from .._spec.method import parse_size
 
 if TYPE_CHECKING:
-    from .model import Models
+    from .models import Models
     from .store import Store
 
 
@@ -50,7 +50,7 @@ class Workspace:
 
     @cached_property
     def models(self) -> Models:
-        from .model import Models
+        from .models import Models
 
         return Models(self)
 

@@ -5,7 +5,7 @@ Arithmetic on draws gives draws, so a ratio of means needs no code of its own fo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +14,7 @@ from scipy import stats
 from .._spec.results import Quantity
 
 RESAMPLES = 2000
-WEIGHTS_AT_ONCE = 2**22
+WEIGHTS_AT_ONCE, WEIGHTS_KEPT = 2**22, 2**25
 
 
 class Bootstrap:
@@ -25,6 +25,7 @@ class Bootstrap:
         self.distinct = len(numbers)
         self._prompt_of_row = np.array([numbers[identity] for identity in identities])
         self._seed = seed
+        self._kept: list[np.ndarray] | None = None
 
     @cached_property
     def first_rows(self) -> np.ndarray:
@@ -51,7 +52,12 @@ class Bootstrap:
         low, high = np.clip((share + z_squared / 2 + np.array([-reach, reach])) / (1 + z_squared), 0, 1)
         return Quantity(share, min(float(low), share), max(float(high), share), median(controls))
 
-    def _weights(self) -> Iterator[np.ndarray]:
+    def _weights(self) -> Iterable[np.ndarray]:
+        if self._kept is None and len(self._prompt_of_row) * RESAMPLES <= WEIGHTS_KEPT:
+            self._kept = [block.astype(np.uint8) for block in self._drawn_weights()]
+        return self._kept or self._drawn_weights()
+
+    def _drawn_weights(self) -> Iterator[np.ndarray]:
         """How often each row is in each draw, in blocks of bounded size."""
         yield np.ones((1, len(self._prompt_of_row)), np.int64)
         rng, block = np.random.default_rng(self._seed), max(1, WEIGHTS_AT_ONCE // len(self._prompt_of_row))

@@ -22,13 +22,12 @@ from .study import Study
 FOLDS, SHUFFLES = 5, 5
 FEWEST_A_LABEL, FEWEST_PROMPTS = 3, 20
 KEPT_ACCURACY = 0.9
-RECIPE = "ridge 1"  # part of the key under which a fit is kept
 
 
 class _Probe:
     """The distinct prompts whose labels are common enough, and balanced accuracy on them."""
 
-    def __init__(self, study: Study, circuits: Sequence[Sequence[Component]]) -> None:
+    def __init__(self, study: Study) -> None:
         self.study, sample = study, study.sample
         distinct = [sample.prompts[row] for row in sample.bootstrap.first_rows]
         if any(prompt.label is None and len(prompt.answer_ids) > 1 for prompt in distinct):
@@ -55,14 +54,12 @@ class _Probe:
                 "prompts."
             )
         self.rows, self.chance = sample.bootstrap.first_rows[usable], 1 / len(names)
-        self.outputs = sample.outputs([sender for circuit in circuits for sender in _senders(circuit)])
 
     def accuracy(self, components: Sequence[Component], *, shuffled: bool = False) -> np.ndarray:
         """Its draws. Resamples reweight each prompt's cross-validated result; nothing is refitted."""
         study, senders = self.study, sorted(_senders(components))
         labels = study.rng("shuffled labels").permutation(self.labels) if shuffled else self.labels
         key = (
-            RECIPE,
             sklearn.__version__,
             study.sample.digest,
             senders,
@@ -77,7 +74,10 @@ class _Probe:
         return ratio(np.nansum(recalls, 0), np.isfinite(recalls).sum(0))
 
     def _hits(self, senders: list[Node], labels: np.ndarray) -> np.ndarray:
-        features = np.concatenate([self.outputs[sender][self.rows] for sender in senders], 1)
+        # Parts of the claim's circuit share one reading of it.
+        own = _senders(self.study.circuit._components)
+        outputs = self.study.sample.outputs(own if set(senders) <= set(own) else senders)
+        features = np.concatenate([outputs[sender][self.rows] for sender in senders], 1)
         hits, folds = np.zeros(len(labels)), min(FOLDS, np.bincount(labels).min())
         with sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
             for seed in self.study.rng("folds").integers(2**31, size=SHUFFLES):
@@ -98,10 +98,13 @@ def _senders(components: Sequence[Component]) -> list[Node]:
 
 def subnetwork_probe(study: Study) -> Finding:
     circuits = [circuit._components for circuit in study.circuits]
-    probe = _Probe(study, circuits)
+    probe = _Probe(study)
     with study.runner.workspace.progress("probing", len(circuits)) as bar:
-        draws = np.array([(probe.accuracy(circuit), bar.update())[0] for circuit in circuits])
-    measured, shuffled = quantity(draws), float(probe.accuracy(circuits[0], shuffled=True)[0])
+        draws = []
+        for circuit in circuits:
+            draws.append(probe.accuracy(circuit))
+            bar.update()
+    measured, shuffled = quantity(np.array(draws)), float(probe.accuracy(circuits[0], shuffled=True)[0])
     notes = []
     if (
         measured.control is not None
@@ -123,7 +126,7 @@ def subnetwork_probe(study: Study) -> Finding:
 
 
 def boundary_sweep(study: Study) -> Finding:
-    probe = _Probe(study, [study.circuit._components])
+    probe = _Probe(study)
     (order,) = dose_orders(study, [study.circuit])
     sizes = sorted({1, *(math.ceil(quarter * len(order) / 4) for quarter in range(1, 5))}, reverse=True)
     gain = np.array([probe.accuracy(order[:size]) for size in sizes]) - probe.chance
@@ -145,7 +148,7 @@ def boundary_sweep(study: Study) -> Finding:
 
 
 def epistemic_gradient(study: Study) -> Finding:
-    probe, senders = _Probe(study, [study.circuit._components]), _senders(study.circuit._components)
+    probe, senders = _Probe(study), _senders(study.circuit._components)
     layers = sorted({max(sender.layer, 0) for sender in senders})
     if len(layers) < 2:
         raise Inconclusive("The circuit lies in one layer, so accuracy has no slope against depth.")

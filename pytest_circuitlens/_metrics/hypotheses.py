@@ -23,7 +23,7 @@ ALPHA, SHARE_TO_BEAT = 0.05, 0.9
 REFERENCE_CIRCUITS = 100
 FEWEST_REFERENCES = 29  # 0.9 ** 28 is above ALPHA
 TIE = 0.01  # of the full model's mean score
-PERMUTATIONS, MOST_HSIC_PROMPTS = 1000, 1000
+PERMUTATIONS, CONTROL_PERMUTATIONS, MOST_HSIC_PROMPTS = 1000, 99, 1000
 
 
 def _references(study: Study, count: int) -> list[Circuit]:
@@ -74,7 +74,8 @@ def independence(study: Study) -> Finding:
     sample, rng = study.sample, study.rng("independence")
     rows = rng.permutation(sample.bootstrap.first_rows)[:MOST_HSIC_PROMPTS]
     scores, full = _with_controls(study, study.without)[:, rows], sample.full[rows]
-    p, *controls = (_hsic_p(ablated, full, sample.noise, rng) for ablated in scores)
+    p = _hsic_p(scores[0], full, sample.noise, rng)
+    controls = [_hsic_p(ablated, full, sample.noise, rng, CONTROL_PERMUTATIONS) for ablated in scores[1:]]
     return Finding(
         {"independence_p": Quantity(p, control=median(controls))},
         explanation=[
@@ -88,7 +89,13 @@ def independence(study: Study) -> Finding:
     )
 
 
-def _hsic_p(first: np.ndarray, second: np.ndarray, noise: float, rng: np.random.Generator) -> float:
+def _hsic_p(
+    first: np.ndarray,
+    second: np.ndarray,
+    noise: float,
+    rng: np.random.Generator,
+    permutations: int = PERMUTATIONS,
+) -> float:
     kernels = []
     for values in (first, second):
         distances = np.abs(values[:, None] - values)
@@ -96,7 +103,7 @@ def _hsic_p(first: np.ndarray, second: np.ndarray, noise: float, rng: np.random.
             return 1.0
         kernel = np.exp(-0.5 * (distances / np.median(distances[distances > noise])) ** 2)
         kernels.append(kernel - kernel.mean(0) - kernel.mean(1, keepdims=True) + kernel.mean())
-    orders = [np.arange(len(first)), *(rng.permutation(len(first)) for _ in range(PERMUTATIONS))]
+    orders = [np.arange(len(first)), *(rng.permutation(len(first)) for _ in range(permutations))]
     statistics = np.array([np.vdot(kernels[0], kernels[1][order][:, order]) for order in orders])
     return float((statistics >= statistics[0]).mean())
 

@@ -138,7 +138,7 @@ class Sample:
 
     def check(self, runs: Sequence[Run]) -> None:
         """Refuse runs that these prompts cannot give. Needs no weights."""
-        self.check_positions({member.position for run in runs for member in run.members if member.position})
+        self.check_positions({m.position for run in runs for m in run.members if m.position}, MissingInput)
         ablations = {run.ablation for run in runs} - {None}
         self.ablated |= bool(ablations)
         restores = any(run.reads == "corrupt" for run in runs)
@@ -155,13 +155,13 @@ class Sample:
         for ablation in sorted(ablations & {"mean", "clean_mean"}, key=str):
             self._check_groups(ablation)
 
-    def check_positions(self, positions: set[Position]) -> None:
+    def check_positions(self, positions: set[Position], error: type[ClaimError]) -> None:
         for position in sorted(positions):
             if lacking := [prompt for prompt in self.prompts if prompt._token_at(position) is None]:
                 names = [*lacking[0].named_tokens, "end"]
                 known = not position.name or position.name in names
                 cure = "It falls outside the prompt." if known else suggestion(position.name, names)
-                raise ClaimError(
+                raise error(
                     f"The circuit names the position @{position}, which {len(lacking)} of {self.name} lack, "
                     "such as "
                     f"{quoted(lacking[0])}. {cure} Correct it, or name it in the rows' `positions`."

@@ -44,7 +44,9 @@ class Study:
         self._resolved: dict[Task, TaskPrompts] = {}
         self._cautions: list[str] = []
         self.sample = self._sample(f"the prompts of {task.name}", task, self.resolved(task).prompts)
-        self.sample.check_positions({member.position for member in circuit._members if member.position})
+        self.sample.check_positions(
+            {member.position for member in circuit._members if member.position}, ClaimError
+        )
         self.ablation = method.ablation or ("mean" if self.sample.prompts[0].corrupt_ids else "clean_mean")
 
     # Prompts

@@ -35,7 +35,8 @@ def run(label, folder, *arguments):
     if os.waitstatus_to_exitcode(status) > 1:
         raise SystemExit(output)
     print(
-        f"{label}: {seconds:.1f} s ({usage.ru_utime + usage.ru_stime:.1f} s of CPU), peak memory {usage.ru_maxrss * 1024 / 1e9:.2f} GB",
+        f"{label}: {seconds:.1f} s ({usage.ru_utime + usage.ru_stime:.1f} s of CPU), peak memory "
+        f"{usage.ru_maxrss * 1024 / 1e9:.2f} GB",
         flush=True,
     )
     return seconds, output

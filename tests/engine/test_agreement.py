@@ -213,3 +213,13 @@ def test_a_variant_that_fails_the_self_check_runs_on_the_hooks_engine():
     claim = claim_on(model)
     assert claim.engine_name == "hooks"
     assert "off on this model" in claim.measure("full_score")._claim["engine_note"]
+
+
+@pytest.mark.parametrize("name", ["1.1", "1.1->logits", "0.1->2.3:v"])
+@pytest.mark.parametrize("kind", ["only", "without", "restore"])
+def test_two_positions_on_one_token_count_once(name, kind):
+    claim, rest = claim_on(bridge("gpt2"), random_rows(lengths=(4,))), ["2.3->logits"] * ("->" in name)
+    assert_close(
+        claim.scores(**{kind: [f"{name}@end", f"{name}@3", *rest]}),
+        claim.scores(**{kind: [f"{name}@end", *rest]}),
+    )

@@ -1,5 +1,6 @@
 """Loading models, and leaving the user's as it was while noticing every change that the user makes."""
 
+import functools
 import gc
 import json
 import shutil
@@ -279,3 +280,47 @@ def test_loading_prints_nothing(planted_folder, capfd):
 def test_a_bad_device_or_dtype_is_named(planted_folder, option, message):
     with pytest.raises(ClaimError, match=message):
         load_model(planted_folder, **option)
+
+
+def test_an_engine_never_reads_weights_that_were_swapped_out():
+    model = load_model(tiny_model("gpt2"))
+    claim, weight = claim_on(model), model.blocks[1].mlp.out.original_component.weight
+    claim.scores()
+    kept = weight.data.clone()
+    weight.data.zero_()
+    weight.data = kept
+    expected = claim.replace(engine="hooks").scores(without="0.0")
+    np.testing.assert_allclose(claim.scores(without="0.0"), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_bridge_of_a_hugging_face_model_keeps_what_the_user_does_to_it(architecture):
+    model = tiny_model(architecture)
+    claim, zeroed = claim_on(model), claim_on(tiny_model(architecture), ablation="zero").scores(without="m1")
+    claim.model.add_hook("blocks.1.hook_mlp_out", lambda output, hook: output * 0)
+    gc.collect()
+    claim.model.blocks[0].attn.o.original_component.weight.data.add_(1e-7)
+    np.testing.assert_allclose(claim.scores(), zeroed, atol=1e-3)
+    model.register_forward_hook(lambda *_: None)
+    with pytest.raises(ClaimError, match="no longer agree"):
+        claim.scores()
+
+
+def test_a_replaced_forward_counts_as_a_hook():
+    model = load_model(tiny_model("llama"))
+    claim, mlp = claim_on(model), model.blocks[1].mlp.original_component
+    before, forward = claim.scores(), mlp.forward
+    mlp.forward = functools.wraps(forward)(lambda x: 2 * forward(x))
+    assert_differ(claim.scores(), before)
+
+
+def test_the_precision_settings_of_the_process_do_not_reach_a_run():
+    expected = claim_on(tiny_model("gpt2"), engine="hooks").scores()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu", torch.bfloat16), claim_on(tiny_model("gpt2"))._opened() as study:
+            assert torch.get_float32_matmul_precision() == "highest"
+            np.testing.assert_allclose(study.sample.full, expected, atol=1e-4)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -128,3 +128,14 @@ def test_a_report_only_metric_says_why_it_has_no_value(planted_claim):
     (verdict,) = planted_claim.replace(circuit=Circuit("0.1")).judge("epistemic_gradient")
     assert (verdict.outcome, bool(verdict)) == ("reported", True)
     assert "one layer" in verdict.reason
+
+
+def test_held_out_prompts_that_lack_a_position_cost_only_their_own_test(planted_claim):
+    verdicts = {
+        verdict.quantity: verdict for verdict in planted_claim.replace(circuit=PLANTED | "0.3@X").judge("D02")
+    }
+    assert (verdicts["ce_delta"].outcome, verdicts["generalization_gap"].outcome) == (
+        "passed",
+        "inconclusive",
+    )
+    assert "position @X" in verdicts["generalization_gap"].reason
