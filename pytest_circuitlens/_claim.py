@@ -220,7 +220,7 @@ class Claim:
         if model == self._given_model:
             return self
         moved = self.replace(model=model)
-        moved._stated_model = self._model.name
+        moved._stated_model = None if moved._model is self._model else self._model.name
         return moved
 
     def _margins(self, *, only: Any = None, prompts: Iterable[Any] | None = None) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from pytest_circuitlens import Circuit, Claim, ClaimError, Task, d
+from pytest_circuitlens import Circuit, Claim, ClaimError, Task, d, protocol
 from pytest_circuitlens._engine.loading import Source
 from pytest_circuitlens._engine.workspace import Workspace
 from tests.models import IDLE, PLANTED, planted_model, planted_task, random_rows, tiny_model
@@ -129,3 +129,9 @@ def test_long_work_says_its_cost_first(planted_folder):
     with Workspace(cache=None, progress_file=(shown := io.StringIO())).active():
         Claim(planted_folder, planted_task(), PLANTED | IDLE).measure("sufficiency")
     assert shown.getvalue().startswith("sufficiency: 101 model runs on 48 prompts")
+
+
+@pytest.mark.claim(model="never loaded", task=planted_task(), circuit=PLANTED)
+def test_a_protocol_inside_a_test_is_refused():
+    with pytest.raises(ClaimError, match="checks nothing"):
+        protocol("D01")

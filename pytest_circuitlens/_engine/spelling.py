@@ -73,6 +73,11 @@ class Speller:
                 f"{self.shown(self.ids(_tail(prompt) + answer))}. Write {' ' + answer!r}; a spreadsheet may "
                 "have stripped the space. If it does continue the word, give its token id."
             )
+        if answer.startswith("  ") and answer.strip() and self._single(answer) is None:
+            raise RowFault(
+                f"the answer {answer!r:.60} begins with two spaces. Leave the space out of the words, or of "
+                "the template."
+            )
         ids = self._after(prompt, answer)
         if not ids or (ids[0] == self._tokenizer.unk_token_id and answer != self._tokenizer.unk_token):
             raise RowFault(f"the tokenizer has no token for the answer {answer!r:.60}. Use another word.")

@@ -64,7 +64,7 @@ class Workspace:
         """A tqdm bar that appears once the work has taken two seconds."""
         from tqdm import auto, std
 
-        layout = "{desc}: {percentage:3.0f}%|{bar:24}| {elapsed} gone, {remaining} left"
+        layout = "{desc}: {percentage:3.0f}%|{bar:20}| {remaining} left"
         options = {"desc": label, "total": total, "delay": 2, "leave": False, "bar_format": layout}
         if self.progress_file == "auto":
             return auto.tqdm(disable=None, **options)  # type: ignore[call-overload]

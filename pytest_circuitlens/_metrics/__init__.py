@@ -27,7 +27,7 @@ def measure(study: Study, metric: Metric, options: Mapping[str, Any]) -> Finding
             if metric.needs_behaviour:
                 study.sample.require_behaviour()
             finding = _function(metric.name)(study, **options)
-            study.caution_on_method()
+            study.review_ablation()
         except Inconclusive as error:
             raise Inconclusive(str(error), own) from None
     quantities = {**finding.quantities, **own.quantities}

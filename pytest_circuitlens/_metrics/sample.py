@@ -95,12 +95,12 @@ class Sample:
     def require_enough_prompts(self) -> None:
         if (count := self.bootstrap.distinct) < FEWEST_PROMPTS:
             raise Inconclusive(
-                f"There are too few distinct prompts among {self.name}: {count}. Give at least "
+                f"There are too few distinct prompts: {count} among {self.name}. Give at least "
                 f"{FEWEST_PROMPTS}, and better {TRUSTED_PROMPTS} or more."
             )
         if count < TRUSTED_PROMPTS:
             self._caution(
-                f"With only {count} distinct prompts among {self.name}, the intervals are too narrow. Use "
+                f"Only {count} of {self.name} are distinct, so the intervals are too narrow. Use "
                 f"{TRUSTED_PROMPTS} or more."
             )
 

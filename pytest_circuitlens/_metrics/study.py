@@ -20,6 +20,7 @@ from .._errors import ClaimError, Inconclusive
 from .._spec.circuit import Circuit
 from .._spec.method import Method
 from .._spec.prompt import Prompt, TaskPrompts
+from .._spec.rows import warn_of_lookalikes
 from .._spec.run import Run
 from .._spec.task import Task
 from .controls import random_circuit
@@ -54,6 +55,7 @@ class Study:
     def resolved(self, task: Task) -> TaskPrompts:
         if task not in self._resolved:
             self._resolved[task] = resolve_task(task, self.model.vocabulary, n=self._prompt_count)
+            warn_of_lookalikes(self._resolved[task].prompts[0].fields, task.name)
         return self._resolved[task]
 
     @cached_property
@@ -187,11 +189,19 @@ class Study:
         finally:
             self._cautions = []
 
-    def caution_on_method(self) -> None:
-        if (
-            self.sample.ablated
-            and (left := self.sample.scores([self.empty])[0].mean() / self.sample.full.mean()) > 0.5
+    def review_ablation(self) -> None:
+        """After a metric that ablated: an ablation that does little lets any circuit look faithful, or idle."""
+        sample = self.sample
+        if not sample.ablated:
+            return
+        if self.ablation == "resample" and all(
+            prompt.corrupt_ids == prompt.clean_ids for prompt in sample.prompts
         ):
+            raise Inconclusive(
+                "Each corrupt prompt equals its clean one, so resample ablates nothing. Write corrupt "
+                "prompts that differ."
+            )
+        if (left := sample.scores([self.empty])[0].mean() / sample.full.mean()) > 0.5:
             self.caution(
                 f"With every {self.unit} ablated, {left:.0%} of the score is left: the ablation "
                 f"{self.ablation} leaves most "

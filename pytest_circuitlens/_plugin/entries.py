@@ -142,6 +142,8 @@ class Ending:
             return self._blank("inconclusive", str(error))
         first, *rest = (str(error or self._report.longrepr).strip() or type(error).__name__).split("\n")
         if error is None or _is_failed_assertion(error):
+            # A first line that ends in a colon says little without the next.
+            first += f" {' '.join(rest[0].split())}" if first.endswith(":") and rest else ""
             return self._blank("failed", first) | {"explanation": rest[:20]}
         named = first if isinstance(error, ClaimError) else f"{type(error).__name__}: {first}"
         return self._blank("error", named)

@@ -121,7 +121,7 @@ class _LineBelow(io.TextIOBase):
         if self._terminal.closed:
             return 0
         if text.startswith("\r"):
-            bar = text.strip()[: shutil.get_terminal_size().columns - 1]
+            bar = text.strip()[: (os.get_terminal_size(self._terminal.fileno()).columns or 80) - 1]
             self._terminal.write(self._FRAME.format(bar))
         else:
             self._terminal.write(f"\n{text}" if text.strip() else text)

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from .._errors import ClaimFailed
+from .._errors import ClaimError, ClaimFailed
 from .._report.terminal import printable
 from .._spec.protocol import Check, plan
 from .._spec.threshold import Threshold
+from .running import RUNNING_TEST
 from .sources import CHECK
 
 if TYPE_CHECKING:
@@ -32,6 +33,16 @@ def protocol(
     result fails it.
     """
     checks = plan([name], thresholds, known_failures=known_failures, skip=skip)
+    caller, running = sys._getframe(1), RUNNING_TEST.get()
+    if (
+        running
+        and running.is_claim_test
+        and caller.f_code.co_name == getattr(running.item, "originalname", None)
+    ):
+        raise ClaimError(
+            f"protocol() makes tests, so inside one it checks nothing. Write test_it = protocol({name!r}) at the "
+            f"top of the file, or here, assert claim.judge({name!r})."
+        )
     cases = [pytest.param(check, id=check.name, marks=marks_of(check)) for check in checks]
 
     @pytest.mark.claim
@@ -42,7 +53,6 @@ def protocol(
         assert_check(_circuitlens_check)
 
     # Reports and editors then point at the user's line, not at this file.
-    caller = sys._getframe(1)
     test.place_as = SimpleNamespace(__code__=caller.f_code.replace(co_firstlineno=caller.f_lineno))
     return test
 

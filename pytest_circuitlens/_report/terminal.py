@@ -67,11 +67,12 @@ def setting(claim: Mapping[str, Any]) -> str:
     """What a claim was measured on, in one line."""
     stated = claim.get("stated_model")
     model = f"stated for {stated}, run on {claim['model']}" if stated else claim["model"]
+    score = "" if claim["score"] == "logit_diff" else f" scored by {claim['score']}"
     kind = (
         claim["kind"].removesuffix("s") if claim["size"] == 1 and " " not in claim["kind"] else claim["kind"]
     )
     return (
-        f"{model}, {claim['prompts']} prompts, {claim['method']['ablation']} ablation, "
+        f"{model}, {claim['prompts']} prompts{score}, {claim['method']['ablation']} ablation, "
         f"{claim['size']} {kind}, {claim['engine']} engine"
     )
 

@@ -6,6 +6,7 @@ import copy
 import math
 import re
 import unicodedata
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,21 @@ OTHER_NAMES = {
     "word_idxs": (),
 }
 ID_NAMES = {"answer": "correct_idx", "wrong": "incorrect_idx"}
+
+
+_LOOKALIKES = {"wrong": ("wrong", "incorrect"), "corrupt": ("corrupt", "counterfactual")}
+
+
+def warn_of_lookalikes(fields: Mapping[str, Any], task: str) -> None:
+    """A field that was meant as `wrong` or `corrupt` and is not read would change the score or the ablation."""
+    for field, stems in _LOOKALIKES.items():
+        alike = [name for name in fields if name != field and any(stem in spelling(name) for stem in stems)]
+        if alike and fields.get(field) is None and ID_NAMES.get(field) not in fields:
+            warnings.warn(
+                f"The task {task} has no `{field}` field, and {alike[0]!r} is not read as one. "
+                f"If it should be, rename it or give columns={{{field!r}: {alike[0]!r}}}.",
+                stacklevel=2,
+            )
 
 
 class Row(NamedTuple):

@@ -43,7 +43,7 @@ def test_with_no_wrong_answer_the_answer_must_be_the_top_token(with_rows):
 
 def test_a_thousand_copies_of_one_prompt_are_one_prompt(planted_claim):
     claim = planted_claim.replace(task=Task([dict(planted_claim.prompts[0].fields)] * 1000))
-    with pytest.raises(Inconclusive, match=r"too few distinct prompts.*: 1\."):
+    with pytest.raises(Inconclusive, match=r"too few distinct prompts: 1 among"):
         claim.measure("effect_size")
 
 
@@ -88,11 +88,25 @@ def test_a_missing_input_is_named(with_rows, change, metric, cure):
     assert cure in verdict.reason
 
 
-def test_an_ablation_that_removes_nothing_gives_no_faithfulness(with_rows):
+def test_an_ablation_that_removes_nothing_gives_no_verdict(with_rows):
     claim = with_rows(lambda row: row | {"corrupt": row["clean"]}).replace(ablation="resample")
     with pytest.raises(Inconclusive, match="not clearly above 0"):
         claim.measure("output_variants")
-    assert any("leaves most of the behaviour in place" in note for note in claim.measure("knockout").notes)
+    assert {verdict.outcome for verdict in claim.judge(q.recovery > 0.9, "output_variants_kl")} == {
+        "inconclusive"
+    }
+
+
+def test_an_ablation_that_removes_little_gets_a_caution(with_rows):
+    claim = with_rows(lambda row: row if row["answer"] == " Ann" else row | {"corrupt": row["clean"]})
+    notes = claim.replace(ablation="resample").measure("knockout").notes
+    assert any("leaves most of the behaviour in place" in note for note in notes)
+
+
+@pytest.mark.parametrize(("field", "slip"), [("wrong", "wrong_answer"), ("corrupt", "corrupt_prompt")])
+def test_a_field_that_only_looks_like_ours_gets_a_warning(with_rows, field, slip):
+    with pytest.warns(UserWarning, match=f"'{slip}' is not read as one"):
+        with_rows(lambda row: lacking(field)(row) | {slip: row[field]}).scores()
 
 
 def test_without_corrupt_prompts_the_default_is_clean_mean(with_rows):
@@ -117,6 +131,11 @@ def test_a_group_of_one_warns_under_mean_and_is_refused_under_clean_mean(with_ro
 def test_an_unfaithful_circuit_has_nothing_to_generalise(planted_claim):
     with pytest.raises(Inconclusive, match="nothing to generalise"):
         planted_claim.replace(circuit=IDLE).measure("generalization_gap")
+
+
+def test_a_doubled_space_in_an_answer_is_named(with_rows):
+    with pytest.raises(ClaimError, match="begins with two spaces"):
+        with_rows(lambda row: row | {"answer": " " + row["answer"]}).scores()
 
 
 @pytest.mark.parametrize("metric", ["sufficiency", "partial_necessity", "minimality"])
