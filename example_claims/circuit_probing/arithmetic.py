@@ -17,6 +17,7 @@ class Recipe:
     modulus: int = 113
     train_share: float = 0.6
     learning_rate: float = 1e-3
+    warm_up: int = 1  # epochs over which the rate rises
     weight_decay: float = 1.0
     width: int = 128
     checkpoint_every: int | None = None
@@ -43,8 +44,15 @@ DIFFERENCE_OF_SQUARES = Recipe("difference_of_squares", epochs=700)
 TWO_TASKS = {
     kind: Recipe(f"two_tasks_{kind}", epochs=1400, weight_decay=2.0) for kind in ("independent", "permuted")
 }
+# Without the warm-up, the heads mix a and b from the start, and the circuit for a² forms late.
 SQUARE_PLUS = Recipe(
-    "square_plus", epochs=2200, train_share=1 / 3, learning_rate=3e-3, weight_decay=2.0, checkpoint_every=100
+    "square_plus",
+    epochs=1500,
+    train_share=1 / 3,
+    learning_rate=3e-3,
+    warm_up=200,
+    weight_decay=2.0,
+    checkpoint_every=100,
 )
 
 SHARED_MODULUS = 29

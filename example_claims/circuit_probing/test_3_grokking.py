@@ -11,7 +11,7 @@ pytestmark = [
     pytest.mark.claim(circuit=["attn0"], options={"circuit_probe": {"penalty": 1e-6}}),
 ]
 
-CHECKPOINTS = [100, 300, 500, 700, 900, 1100, 1200, 1300, 1400, 1600, RECIPE.epochs]
+CHECKPOINTS = [100, 300, 500, 600, 700, 800, 900, RECIPE.epochs]
 
 
 @pytest.fixture(scope="module")
@@ -36,10 +36,7 @@ def test_the_model_groks(training, figures):
     assert min(accuracies[-1]) > 0.99
 
 
-def test_the_circuit_for_a_squared_forms_before_the_model_generalises(
-    claim, training, figures, known_failure
-):
-    known_failure("in this short training the circuit reaches only 0.54 while test accuracy is under 0.35")
+def test_the_circuit_for_a_squared_forms_before_the_model_generalises(claim, training, figures):
     for epoch in CHECKPOINTS:
         then = claim.replace(model=load_model(training.model(epoch)), controls=0)
         found = then.measure("circuit_probe", variable="a_squared")
