@@ -99,6 +99,11 @@ def circuit_probe(study: Study, *, variable: str, epochs: int, penalty: float) -
             f"Ablating all of {block} costs {whole.value:.3f}, less than its circuit's {drop.value:.3f}: "
             "those neurons can disturb the task, which does not show that the block is needed."
         )
+    if unmasked - knn.value > (1 - chance) / 2:
+        notes.append(
+            f"The unmasked block sorts {unmasked:.1%} of the prompts rightly and the mask only {knn.value:.1%}. "
+            "The fit lost what is there, so this does not show that the block lacks the variable."
+        )
     explanation = [
         f"{len(mask):,} neurons of {block} were found for {variable!r}. Their output sorts {knn.value:.1%} "
         f"of {len(examples.held_out):,} held-out prompts rightly; the unmasked block's sorts {unmasked:.1%}, "
@@ -107,7 +112,7 @@ def circuit_probe(study: Study, *, variable: str, epochs: int, penalty: float) -
         f"{right[2].mean():.1%} without the whole block.",
     ]
     if not len(mask):
-        explanation.append(f"No neuron was worth the penalty of {penalty:g}. A lower one keeps more.")
+        explanation.append(f"No neuron was worth the penalty of {penalty:g}. A lower one may keep more.")
     return Finding(
         {
             "knn_accuracy": knn,

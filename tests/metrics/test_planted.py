@@ -167,3 +167,9 @@ def test_minimality_names_the_idle_edges(edge_claim):
         "minimality"
     )
     assert sorted(measured.details["redundant"]) == ["0.3->logits", "0.3->m1"]
+
+
+def test_a_mask_that_loses_what_the_block_holds_is_no_negative_result(planted_claim):
+    task = Task([dict(prompt.fields) | {"label": prompt.answer} for prompt in planted_claim.prompts])
+    measured = planted_claim.replace(task=task, circuit="attn0").measure("circuit_probe", epochs=3)
+    assert any("does not show that the block lacks the variable" in note for note in measured.notes)
