@@ -23,7 +23,8 @@ def tiny_model(architecture, seed=0, **settings):
     if architecture == "gpt_neox":
         sizes["rotary_pct"] = 0.5
     elif architecture not in ("gpt2", "opt", "gptj"):
-        sizes |= {"num_key_value_heads": 2, "head_dim": 8}
+        # Zero ablation of edges can leave a receiver nothing but rounding, which a tiny eps would magnify.
+        sizes |= {"num_key_value_heads": 2, "head_dim": 8, "rms_norm_eps": 0.01}
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         config = transformers.AutoConfig.for_model(architecture, **sizes | settings)

@@ -18,4 +18,7 @@ class TestIoi:
     model="gpt2", task=tasks.greater_than(n=40), circuit=circuits.greater_than(), title="Greater-than"
 )
 class TestGreaterThan:
-    test_hypotheses = protocol("hypothesis_tests")
+    test_hypotheses = protocol(
+        "hypothesis_tests",
+        known_failures={"win_rate_gap": "alone it scores a little under the model on most prompts"},
+    )

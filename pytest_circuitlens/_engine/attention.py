@@ -11,12 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .batch import Packing
+from .scratch import Scratch
 
 
 @dataclass(frozen=True)
 class Layout:
     """Where a pass's rows lie in its prompts. Several runs stack as if they were further prompts."""
 
+    scratch: Scratch
     prompt: np.ndarray  # [rows]: each row's cell in the batch
     position: np.ndarray  # [rows]
     last: Tensor  # [prompts]: the row of each prompt's last token
@@ -27,7 +29,9 @@ class Layout:
     results: Tensor  # [rows]: each row's place among prompts × window
 
     @classmethod
-    def of(cls, packings: Sequence[Packing], plain_rows: np.ndarray, device: torch.device) -> Layout:
+    def of(
+        cls, packings: Sequence[Packing], plain_rows: np.ndarray, device: torch.device, scratch: Scratch
+    ) -> Layout:
         starts = np.cumsum([0, *map(len, packings)])
         rows = np.concatenate(
             [np.where(p.rows < 0, -1, p.rows + start) for p, start in zip(packings, starts, strict=False)]
@@ -46,30 +50,35 @@ class Layout:
         results = np.unique(queries, return_index=True)[1]
         indices = (queries[:, -1], kept, keys, queries, steps <= window[:, None, :, None], results)
         return cls(
+            scratch,
             np.concatenate([packing.prompt for packing in packings]),
             np.concatenate([packing.position for packing in packings]),
             *(torch.as_tensor(index, device=device) for index in indices),
         )
 
-    def with_kept(self, new: Tensor, plain: Tensor | None) -> Tensor:
+    def with_kept(self, port: str, new: Tensor, plain: Tensor | None) -> Tensor:
         """Keys or values by cell, from the new rows and the plain run's: [prompts, heads, positions, d_head]."""
         if plain is not None and len(self.kept):
             kept = plain[self.kept].repeat_interleave(new.shape[1] // plain.shape[1], 1)
-            new = torch.cat([new, kept])
-        return _by_cell(new, self.keys)
+            new = torch.cat(
+                [new, kept], out=self.scratch.take("joined", new, len(new) + len(kept), *new.shape[1:])
+            )
+        return self._by_cell(port, new, self.keys)
 
     def attend(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         """z for every row: [rows, heads, d_head]."""
-        z = _attention(_by_cell(q, self.queries), keys, values, self.visible, scale)
+        z = _attention(self._by_cell("q", q, self.queries), keys, values, self.visible, scale)
         return z.transpose(1, 2).flatten(0, 1).index_select(0, self.results)
 
     def attend_from_last(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         """z for the last tokens alone, given their queries: [prompts, heads, d_head]."""
         return _attention(q[:, :, None], keys, values, self.visible[:, :, -1:], scale)[:, :, 0]
 
-
-def _by_cell(rows: Tensor, index: Tensor) -> Tensor:
-    return rows.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
+    def _by_cell(self, port: str, rows: Tensor, index: Tensor) -> Tensor:
+        room = self.scratch.take(port, rows, index.numel(), *rows.shape[1:])
+        return (
+            torch.index_select(rows, 0, index.flatten(), out=room).unflatten(0, index.shape).transpose(1, 2)
+        )
 
 
 def _attention(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Tensor:

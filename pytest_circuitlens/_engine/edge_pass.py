@@ -52,7 +52,9 @@ class EdgePass:
 
     def _part(self, batch: Batch, prompts: slice, every_token: bool) -> Tensor:
         network, plain, source = self.network, self.plain, self.source
-        self.layout = layout = Layout.of([batch.changed_by(self.run, prompts)], plain.rows, self.device)
+        self.layout = layout = Layout.of(
+            [batch.changed_by(self.run, prompts)], plain.rows, self.device, network.scratch
+        )
         cells = layout.prompt, layout.position
         plain_rows, self.source_rows = self._tensor(plain.rows[cells]), self._tensor(source.rows[cells])
         self.rotation = network.rotation(self._tensor(layout.position))
@@ -61,7 +63,9 @@ class EdgePass:
             for places in {places for senders in self.into.values() for places in senders.values()}
             - {EVERYWHERE}
         }
-        self.gaps = plain.embed.new_empty(len(self.senders), len(plain_rows), plain.embed.shape[1])
+        self.gaps = network.scratch.take(
+            "gaps", plain.embed, len(self.senders), len(plain_rows), plain.embed.shape[1]
+        )
         self.sent = 0  # how many senders' (live − written) are in `gaps`
 
         start = self.run.first_layer(self.shape)
@@ -85,13 +89,22 @@ class EdgePass:
                 attended = x + block.matrices["o"](source.z[layer][needed].flatten(1))[place]
             else:
                 attended = x + block.matrices["o"](z.flatten(1))
+            if layer == self.shape.layers - 1 and not every_token:
+                x, attended = x[layout.last], attended[layout.last]
+                self._narrow()
             if mlp in self.senders or not self.only:
                 output = block.mlp(self._read([(mlp, "")], x if network.parallel else attended)[0])
                 self._send(mlp, output, source.mlp[layer])
             x = attended + (source.mlp[layer][self.source_rows] if self.only else output)
 
         x = self._read([(LOGITS, "")], x)[0]
-        return torch.cat([x, plain.stream[-1][layout.kept]])[layout.keys] if every_token else x[layout.last]
+        return torch.cat([x, plain.stream[-1][layout.kept]])[layout.keys] if every_token else x.clone()
+
+    def _narrow(self) -> None:
+        """After the last attention, only each prompt's last token matters."""
+        last = self.layout.last
+        self.gaps, self.source_rows = self.gaps[:, last], self.source_rows[last]
+        self.rows_at = {places: torch.isin(last, at).nonzero()[:, 0] for places, at in self.rows_at.items()}
 
     def _attend(self, layer: int, x: Tensor) -> Tensor:
         """z, [rows, heads, d_head]. Under `only` it is right just for the heads that send."""
@@ -107,25 +120,27 @@ class EdgePass:
             # Each query head gets keys and values of its own, since an edge feeds that head alone.
             projected = {port: y.repeat_interleave(heads // y.shape[1], 1) for port, y in shared.items()}
         if own:
-            weights, biases = zip(*(self._head_matrix(layer, *key) for key in own), strict=True)
-            weight, bias = torch.stack(weights).mT, torch.stack(biases)[:, None]  # [inputs, d_model, d_head]
-            mixing = self._mixing(own)
-            step = (
-                max(1, MIXED_AT_ONCE // (len(own) * x.shape[1]))
-                if self.device.type == "cpu"
-                else len(x) // 8 + 1
-            )
-            pieces = [
-                torch.baddbmm(
-                    bias, block.attention_norm(self._mix(mixing, x, slice(row, row + step))), weight
-                )
-                for row in range(0, len(x), step)
-            ]
-            for (node, port), y in zip(own, torch.cat(pieces, 1), strict=True):
+            for (node, port), y in zip(own, self._project(layer, own, x), strict=True):
                 projected[port][:, node.head] = y
         q, k, v = (block.position(port, projected[port], self.rotation) for port in "qkv")
-        keys = self.layout.with_kept(k, self.plain.keys[layer])
-        return self.layout.attend(q, keys, self.layout.with_kept(v, self.plain.values[layer]), block.scale)
+        keys = self.layout.with_kept("k", k, self.plain.keys[layer])
+        return self.layout.attend(
+            q, keys, self.layout.with_kept("v", v, self.plain.values[layer]), block.scale
+        )
+
+    def _project(self, layer: int, inputs: list[Input], x: Tensor) -> Tensor:
+        """Each input's own stream through the norm and its head's matrix: [inputs, rows, d_head]."""
+        norm, mixing = self.network.blocks[layer].attention_norm, self._mixing(inputs)
+        weights, biases = zip(*(self._head_matrix(layer, *key) for key in inputs), strict=True)
+        weight, bias = torch.stack(weights), torch.stack(biases)  # [inputs, d_head, d_model]
+        bias = (bias if norm.bias is None else bias + weight @ norm.bias)[:, None]
+        weight = norm.folded_into(weight).mT
+        projected = self.network.scratch.take("projected", x, len(inputs), len(x), weight.shape[2])
+        step = max(1, MIXED_AT_ONCE // (len(inputs) * x.shape[1])) if x.is_cpu else len(x) // 8 + 1
+        for rows in (slice(start, start + step) for start in range(0, len(x), step)):
+            mixed = self._mix(mixing, x, rows)
+            projected[:, rows] = torch.addcmul(bias, mixed @ weight, norm.scale(mixed))
+        return projected
 
     def _head_matrix(self, layer: int, node: Node, port: str) -> tuple[Tensor, Tensor]:
         block = self.network.blocks[layer]
@@ -144,15 +159,18 @@ class EdgePass:
         signs: dict[Places, np.ndarray] = {EVERYWHERE: np.zeros((len(inputs), self.sent))}
         for row, key in enumerate(inputs):
             for sender, places in self.into.get(key, {}).items():
-                signs.setdefault(places, np.zeros_like(signs[EVERYWHERE]))[row, self.senders[sender]] = 1
+                if places not in signs:
+                    signs[places] = np.zeros_like(signs[EVERYWHERE])
+                signs[places][row, self.senders[sender]] = 1
         return {
             places: self._tensor(sign if self.only else -sign).to(self.gaps) for places, sign in signs.items()
         }
 
     def _mix(self, mixing: dict[Places, Tensor], x: Tensor, rows: slice) -> Tensor:
-        """What each input reads at these rows: [inputs, rows, d_model]."""
+        """What each input reads at these rows, until the next call: [inputs, rows, d_model]."""
         gaps, x = self.gaps[: self.sent, rows], x[rows]
-        mixed = torch.addmm(x.flatten(), mixing[EVERYWHERE], gaps.flatten(1)).unflatten(1, x.shape)
+        room = self.network.scratch.take("mixed", x, len(mixing[EVERYWHERE]), x.numel())
+        mixed = torch.addmm(x.flatten(), mixing[EVERYWHERE], gaps.flatten(1), out=room).unflatten(1, x.shape)
         for places, at in self.rows_at.items():
             if places in mixing:
                 at = at[(at >= rows.start) & (at < rows.stop)] - rows.start

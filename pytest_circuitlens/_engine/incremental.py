@@ -24,16 +24,20 @@ from .shortcuts import FirstLayer
 from .trace import Trace, trace
 
 # On a CPU, larger passes only push the activations out of the processor's cache.
-CPU_PASS_ROWS = 1024
+CPU_PASS_ROWS = 512
 
 
 class IncrementalEngine(Engine):
     pads = True
 
     def __init__(self, bridge: Any, shape: Shape, memory: int) -> None:
-        super().__init__(bridge, shape, memory)
         self.network = Network(bridge)
+        super().__init__(bridge, shape, memory)
         self.pass_rows = CPU_PASS_ROWS if self.device.type == "cpu" else float("inf")
+
+    def set_memory(self, memory: int) -> None:
+        super().set_memory(memory)
+        self.network.scratch.clear()
 
     def logits(self, batch: Batch, runs: Sequence[Run], columns: Tensor | None = None) -> Iterator[Tensor]:
         unembed = self.network.unembed if columns is None else self.network.unembed.part(columns)

@@ -35,13 +35,18 @@ class Linear:
         weight = module.weight.detach().T if kind == "Conv1D" else module.weight.detach()
         return cls(weight, None if module.bias is None else module.bias.detach(), packed)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, room: Tensor | None = None) -> Tensor:
+        """The result may be written into `room`."""
         if self.packed and not x.requires_grad:
             y = torch.ops.mkldnn._linear_pointwise(
                 x.contiguous(), self._packed_weight, self.bias, "none", [], ""
             )
-        else:
+        elif room is None:
             y = F.linear(x, self.weight, self.bias)
+        elif self.bias is None:
+            y = torch.mm(x, self.weight.T, out=room)
+        else:
+            y = torch.addmm(self.bias, x, self.weight.T, out=room)
         return self.silence(y)
 
     def silence(self, y: Tensor) -> Tensor:

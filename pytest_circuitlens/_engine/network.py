@@ -12,11 +12,13 @@ from torch import Tensor
 
 from .._spec.run import Neurons
 from .linear import Linear, worth_packing
+from .scratch import Scratch
 
 # Each model_type that the incremental engine knows, and the config key that names its activation.
 FAMILIES = {"gpt2": "activation_function"} | dict.fromkeys(
     ("gpt_neox", "llama", "mistral", "qwen2", "qwen3"), "hidden_act"
 )
+ACTIVATED_AT_ONCE = 2**17  # numbers; few enough to stay in a core's own cache
 
 
 def longest_exact_prompt(config: Any) -> float:
@@ -50,9 +52,24 @@ class Norm:
     def __call__(self, x: Tensor) -> Tensor:
         if self.centres:
             return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+        return (x * self.scale(x)).to(x.dtype) * self.weight
+
+    # A norm is `linear_part(x) * scale(x) + bias`, which lets a product be taken before the scaling.
+
+    def scale(self, x: Tensor) -> Tensor:
         wide = torch.promote_types(x.dtype, torch.float32)
-        mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide).square() / x.shape[-1]
-        return (x * torch.rsqrt(mean_square + self.eps)).to(x.dtype) * self.weight
+        spread = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide).square() / x.shape[-1]
+        if self.centres:
+            spread -= x.mean(-1, keepdim=True, dtype=wide).square()
+        return torch.rsqrt(spread.clamp_(min=0) + self.eps)
+
+    def linear_part(self, x: Tensor) -> Tensor:
+        return (x - x.mean(-1, keepdim=True) if self.centres else x) * self.weight
+
+    def folded_into(self, weight: Tensor) -> Tensor:
+        """The matrices, [..., outputs, inputs], that do the linear part and then `weight`."""
+        weight = weight * self.weight
+        return weight.sub_(weight.mean(-1, keepdim=True)) if self.centres else weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +96,7 @@ class Block:
     activation: Callable[[Tensor], Tensor]
     d_head: int
     scale: float  # of the attention scores
+    scratch: Scratch  # shared by all of a network's blocks
 
     def project(self, port: str, normed: Tensor, rotation: Rotation | None) -> Tensor:
         """Queries, keys or values: [tokens, heads, d_head]. Keys and values may have fewer heads."""
@@ -92,17 +110,27 @@ class Block:
 
     def mlp(self, x: Tensor) -> Tensor:
         normed = self.mlp_norm(x)
-        return self.finish_mlp({name: self.matrices[name](normed) for name in self.mlp_inputs})
+        return self.finish_mlp(
+            {name: self.matrices[name](normed, self.hidden_room(name, x)) for name in self.mlp_inputs}
+        )
+
+    def hidden_room(self, name: str, x: Tensor) -> Tensor:
+        return self.scratch.take(name, x, len(x), len(self.matrices[name].weight))
 
     @property
     def mlp_inputs(self) -> tuple[str, ...]:
         return ("in", "gate") if "gate" in self.matrices else ("in",)
 
     def finish_mlp(self, hidden: dict[str, Tensor]) -> Tensor:
-        """The MLP's output, from the outputs of its `mlp_inputs`."""
-        if "gate" in hidden:
-            return self.matrices["out"](self.activation(hidden["gate"]) * hidden["in"])
-        return self.matrices["out"](self.activation(hidden["in"]))
+        """The MLP's output, from the outputs of its `mlp_inputs`, which it overwrites."""
+        values = hidden["in"]
+        step = max(1, ACTIVATED_AT_ONCE // values.shape[1]) if values.device.type == "cpu" else len(values)
+        for rows in (slice(start, start + step) for start in range(0, len(values), step)):
+            if "gate" in hidden:
+                values[rows].mul_(self.activation(hidden["gate"][rows]))
+            else:
+                values[rows] = self.activation(values[rows])
+        return self.matrices["out"](values)
 
     def with_heads(self, heads: Tensor, key_heads: Tensor) -> Block:
         """A block whose q, k and v give only these query heads, and for each the key head that it reads."""
@@ -125,7 +153,10 @@ class Network:
             size = sum(parameter.nbytes for parameter in bridge.original_model.parameters())
             packed = worth_packing(Linear.of(bridge.blocks[0].mlp.out), size)
         activation = _activation(getattr(config, FAMILIES[config.model_type]))
-        self.blocks = [_block(block, activation, bridge.cfg.d_head, packed) for block in bridge.blocks]
+        self.scratch = Scratch()
+        self.blocks = [
+            _block(block, activation, bridge.cfg.d_head, packed, self.scratch) for block in bridge.blocks
+        ]
         self.heads: int = bridge.cfg.n_heads
         self.parallel = bool(getattr(config, "use_parallel_residual", False))
         self.final_norm = Norm.of(bridge.ln_final)
@@ -155,7 +186,9 @@ def matrix_components(block: Any) -> dict[str, Any]:
     return {name: owner._modules[name] for owner, name in names if name in owner._modules}
 
 
-def _block(block: Any, activation: Callable[[Tensor], Tensor], d_head: int, packed: bool) -> Block:
+def _block(
+    block: Any, activation: Callable[[Tensor], Tensor], d_head: int, packed: bool, scratch: Scratch
+) -> Block:
     attention = block.attn.original_component
     return Block(
         attention_norm=Norm.of(block.ln1),
@@ -169,6 +202,7 @@ def _block(block: Any, activation: Callable[[Tensor], Tensor], d_head: int, pack
         activation=activation,
         d_head=d_head,
         scale=attention.scaling,
+        scratch=scratch,
     )
 
 

@@ -32,7 +32,9 @@ class NodePass:
     ) -> None:
         self.network, self.plain, self.source, self.device = network, plain, source, plain.embed.device
         self.start, self.neurons = runs[0][0].first_layer(shape), runs[0][0].neurons
-        self.layout = layout = Layout.of([packing for _, packing in runs], plain.rows, self.device)
+        self.layout = layout = Layout.of(
+            [packing for _, packing in runs], plain.rows, self.device, network.scratch
+        )
         masks = [overwritten(run, shape, batch, packing.prompt, packing.position) for run, packing in runs]
         # One entry for each row that is computed; `_narrow` cuts them down to the last tokens.
         self.writes = np.concatenate(masks, 1)  # [layers, rows, heads and then the MLP]
@@ -102,8 +104,8 @@ class NodePass:
         narrows: bool,
     ) -> Tensor:
         layout = self.layout
-        keys = layout.with_kept(block.project("k", normed, rotation), keys)
-        values = layout.with_kept(block.project("v", normed, rotation), values)
+        keys = layout.with_kept("k", block.project("k", normed, rotation), keys)
+        values = layout.with_kept("v", block.project("v", normed, rotation), values)
         q = block.project("q", normed[layout.last] if narrows else normed, self.rotation)
         return (layout.attend_from_last if narrows else layout.attend)(q, keys, values, block.scale)
 

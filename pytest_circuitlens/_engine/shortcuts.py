@@ -27,21 +27,18 @@ class FirstLayer:
         change = (z - self.z[rows[:, None], heads]).flatten(1)  # [rows, changed heads × d_head]
         directions = block.matrices["o"].weight.T.unflatten(0, self.z.shape[1:])[heads].flatten(0, 1)
         attended = self.attended[rows].addmm_(change, directions)
-        spread = (
-            attended.var(1, correction=0, keepdim=True) if norm.centres else attended.square().mean(1, True)
-        )
-        scale, hidden = torch.rsqrt(spread + norm.eps), {}
+        scale, hidden = norm.scale(attended), {}
         for name, lifted in self._unscaled(directions).items():
             offset = block.matrices[name](
                 (torch.zeros_like(norm.weight) if norm.bias is None else norm.bias)[None]
             )
-            product = self.hidden[name].index_select(0, rows).addmm_(change, lifted)
+            product = torch.index_select(self.hidden[name], 0, rows, out=block.hidden_room(name, change))
+            product.addmm_(change, lifted)
             hidden[name] = torch.addcmul(offset, product, scale, out=product)
         return attended, block.finish_mlp(hidden)
 
     def _unscaled(self, x: Tensor) -> dict[str, Tensor]:
-        norm = self.block.mlp_norm
-        x = (x - x.mean(1, keepdim=True) if norm.centres else x) * norm.weight
+        x = self.block.mlp_norm.linear_part(x)
         return {name: x @ self.block.matrices[name].weight.T for name in self.block.mlp_inputs}
 
 

@@ -25,7 +25,7 @@ class Trace(Outputs):
 def trace(network: Network, batch: Batch, which: str) -> Trace:
     """Run the clean or the corrupt prompts ."""
     device, packing = network.final_norm.weight.device, batch.prefixes(which)
-    layout = Layout.of([packing], packing.rows, device)
+    layout = Layout.of([packing], packing.rows, device, network.scratch)
     positions = torch.as_tensor(packing.position, device=device)
     tokens = torch.as_tensor(batch.tokens(which)[packing.prompt, packing.position], device=device)
     x, rotation = network.embed(tokens, positions), network.rotation(positions)  # [rows, d_model]
@@ -33,7 +33,7 @@ def trace(network: Network, batch: Batch, which: str) -> Trace:
     for block in network.blocks:
         normed = block.attention_norm(x)
         q, k, v = (block.project(port, normed, rotation) for port in "qkv")
-        z = layout.attend(q, layout.with_kept(k, None), layout.with_kept(v, None), block.scale)
+        z = layout.attend(q, layout.with_kept("k", k, None), layout.with_kept("v", v, None), block.scale)
         attended = x + block.matrices["o"](z.flatten(1))
         mlp = block.mlp(x if network.parallel else attended)
         x = attended + mlp

@@ -80,7 +80,7 @@ class Streams:
         """One batch's rows into the layer, and its last tokens after that layer's attention."""
         network, packing = self.network, batch.prefixes("clean")
         device = network.final_norm.weight.device
-        layout = Layout.of([packing], packing.rows, device)
+        layout = Layout.of([packing], packing.rows, device, network.scratch)
         positions = torch.as_tensor(packing.position, device=device)
         tokens = torch.as_tensor(batch.tokens("clean")[packing.prompt, packing.position], device=device)
         x, rotation = network.embed(tokens, positions), network.rotation(positions)
@@ -113,5 +113,5 @@ def widened(x: Tensor) -> Tensor:
 def _attention(block: Block, x: Tensor, layout: Layout, rotation: Rotation | None) -> Tensor:
     normed = block.attention_norm(x)
     q, k, v = (block.project(port, normed, rotation) for port in "qkv")
-    z = layout.attend(q, layout.with_kept(k, None), layout.with_kept(v, None), block.scale)
+    z = layout.attend(q, layout.with_kept("k", k, None), layout.with_kept("v", v, None), block.scale)
     return block.matrices["o"](z.flatten(1))

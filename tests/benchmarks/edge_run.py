@@ -1,5 +1,6 @@
-"""One run of the 3,963 reference edges, beside the same run through TransformerLens's split q, k and v hooks."""
+"""One run of the reference edges, beside the same run through TransformerLens's split q, k and v hooks."""
 
+import argparse
 import json
 import statistics
 from functools import partial
@@ -58,16 +59,22 @@ class SplitHooks:
 
 @torch.no_grad()
 def main():
-    circuit = Circuit(json.loads((REFERENCE / "ioi_edges.json").read_text())["edges"])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--edges", type=int, help="keep only this many, the most important; default: all 3,963"
+    )
+    circuit = Circuit(
+        json.loads((REFERENCE / "ioi_edges.json").read_text())["edges"][: parser.parse_args().edges]
+    )
     with Workspace().active():
         claim = Claim("gpt2", reference_task(), circuit, ablation="resample")
     hooks, ours, theirs = SplitHooks(claim.prompts, circuit), [], []
-    claim.scores(restore=[])  # each side has its corrupt run at hand
-    for _ in range(ROUNDS):
-        claim._workspace.store._memory.clear()
-        assert claim.engine_name == "incremental"
-        ours.append(timed(lambda: claim.scores(only=circuit)))
-        theirs.append(timed(hooks.scores))
+    with claim._opened() as study:
+        claim.scores(restore=[])  # the plain runs, made once for a task, are outside both timings
+        for _ in range(ROUNDS):
+            study.runner.workspace.store._memory.clear()
+            ours.append(timed(lambda: study.sample.scores([study.only(circuit)])[0]))
+            theirs.append(timed(hooks.scores))
     gap = np.abs(ours[-1][0] - theirs[-1][0]).max()
     fast, slow = (statistics.median(seconds for _, seconds in side) for side in (ours, theirs))
     print(f"{len(circuit)} edges, {len(claim.prompts)} prompts, median of {ROUNDS}; {machine()}")
