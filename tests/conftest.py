@@ -25,3 +25,8 @@ def planted_claim(planted_folder):
     from tests.models import PLANTED, planted_task
 
     return Claim(planted_folder, planted_task(), PLANTED)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest file starts first, so that with two workers the others run beside it."""
+    items.sort(key=lambda item: item.path.name != "test_reference.py")

@@ -8,9 +8,11 @@ live one and an edge adds (written − live). Either way the cost follows the li
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._spec.components import EMBED, LOGITS, Edge, Node, Position, Shape
@@ -23,7 +25,6 @@ from .trace import Trace
 
 Input = tuple[Node, str]  # a receiver and its port
 Places = frozenset[Position | None]  # of one edge, which counts once where two of them are the same token
-EVERYWHERE: Places = frozenset([None])
 MIXED_AT_ONCE = 2**21  # numbers; few enough to stay in the processor's cache until they are projected
 
 
@@ -41,7 +42,12 @@ class EdgePass:
                 senders = self.into[edge.receiver, edge.port]
                 senders[edge.sender] = senders.get(edge.sender, frozenset()) | {position}
                 heard.add(edge.sender)
-        self.senders = {node: row for row, node in enumerate(n for n in shape.senders() if n in heard)}
+        # Slot 0 of `gaps` is for the common stream.
+        self.senders = {node: slot for slot, node in enumerate((n for n in shape.senders() if n in heard), 1)}
+        listed = (places for senders in self.into.values() for places in senders.values())
+        self.places = {
+            places: index for index, places in enumerate(dict.fromkeys([frozenset([None]), *listed]))
+        }
 
     def final_stream(self, batch: Batch, memory: float, *, every_token: bool) -> Tensor:
         """What the logits read at each prompt's last token, or at every cell."""
@@ -58,15 +64,12 @@ class EdgePass:
         cells = layout.prompt, layout.position
         plain_rows, self.source_rows = self._tensor(plain.rows[cells]), self._tensor(source.rows[cells])
         self.rotation = network.rotation(self._tensor(layout.position))
-        self.rows_at = {
-            places: self._tensor(np.flatnonzero(np.any([batch.cells_at(p)[cells] for p in places], 0)))
-            for places in {places for senders in self.into.values() for places in senders.values()}
-            - {EVERYWHERE}
-        }
+        at = [np.any([batch.cells_at(p)[cells] for p in places], 0) for places in self.places]
+        self.present = self._tensor(np.stack(at, 1)).to(plain.embed)  # [rows, places]
+        # Each sender's live output less its written one: [slots, rows, d_model].
         self.gaps = network.scratch.take(
-            "gaps", plain.embed, len(self.senders), len(plain_rows), plain.embed.shape[1]
+            "gaps", plain.embed, 1 + len(self.senders), len(plain_rows), plain.embed.shape[1]
         )
-        self.sent = 0  # how many senders' (live − written) are in `gaps`
 
         start = self.run.first_layer(self.shape)
         self._send(EMBED, plain.embed[plain_rows], source.embed)
@@ -75,9 +78,7 @@ class EdgePass:
                 self._send_heads(layer, plain.z[layer][plain_rows])
             if Node("mlp", layer) in self.senders:
                 self._send(Node("mlp", layer), plain.mlp[layer][plain_rows], source.mlp[layer])
-        x = (
-            source.embed[self.source_rows] if self.only else plain.stream[start][plain_rows]
-        )  # [rows, d_model]
+        x = source.embed[self.source_rows] if self.only else plain.stream[start][plain_rows]
         needed, place = self.source_rows.unique(return_inverse=True)
 
         for layer, block in list(enumerate(network.blocks))[start:]:
@@ -93,18 +94,21 @@ class EdgePass:
                 x, attended = x[layout.last], attended[layout.last]
                 self._narrow()
             if mlp in self.senders or not self.only:
-                output = block.mlp(self._read([(mlp, "")], x if network.parallel else attended)[0])
+                output = block.mlp(self._read(mlp, x if network.parallel else attended))
                 self._send(mlp, output, source.mlp[layer])
             x = attended + (source.mlp[layer][self.source_rows] if self.only else output)
 
-        x = self._read([(LOGITS, "")], x)[0]
-        return torch.cat([x, plain.stream[-1][layout.kept]])[layout.keys] if every_token else x.clone()
+        x = self._read(LOGITS, x)
+        return torch.cat([x, plain.stream[-1][layout.kept]])[layout.keys] if every_token else x
 
     def _narrow(self) -> None:
         """After the last attention, only each prompt's last token matters."""
         last = self.layout.last
-        self.gaps, self.source_rows = self.gaps[:, last], self.source_rows[last]
-        self.rows_at = {places: torch.isin(last, at).nonzero()[:, 0] for places, at in self.rows_at.items()}
+        self.gaps, self.source_rows, self.present = (
+            self.gaps[:, last],
+            self.source_rows[last],
+            self.present[last],
+        )
 
     def _attend(self, layer: int, x: Tensor) -> Tensor:
         """z, [rows, heads, d_head]. Under `only` it is right just for the heads that send."""
@@ -130,16 +134,16 @@ class EdgePass:
 
     def _project(self, layer: int, inputs: list[Input], x: Tensor) -> Tensor:
         """Each input's own stream through the norm and its head's matrix: [inputs, rows, d_head]."""
-        norm, mixing = self.network.blocks[layer].attention_norm, self._mixing(inputs)
+        norm = self.network.blocks[layer].attention_norm
         weights, biases = zip(*(self._head_matrix(layer, *key) for key in inputs), strict=True)
         weight, bias = torch.stack(weights), torch.stack(biases)  # [inputs, d_head, d_model]
         bias = (bias if norm.bias is None else bias + weight @ norm.bias)[:, None]
-        weight = norm.folded_into(weight).mT
+        weight = norm.folded_into(weight).mT.contiguous()
         projected = self.network.scratch.take("projected", x, len(inputs), len(x), weight.shape[2])
         step = max(1, MIXED_AT_ONCE // (len(inputs) * x.shape[1])) if x.is_cpu else len(x) // 8 + 1
-        for rows in (slice(start, start + step) for start in range(0, len(x), step)):
-            mixed = self._mix(mixing, x, rows)
-            projected[:, rows] = torch.addcmul(bias, mixed @ weight, norm.scale(mixed))
+        for rows, mixed in self._mixed(inputs, x, step):
+            mixed, scale = mixed.transpose(0, 1), norm.scale(mixed).transpose(0, 1)
+            projected[:, rows] = torch.addcmul(bias, torch.bmm(mixed, weight), scale)
         return projected
 
     def _head_matrix(self, layer: int, node: Node, port: str) -> tuple[Tensor, Tensor]:
@@ -147,52 +151,48 @@ class EdgePass:
         matrix = block.matrices[port]
         head = node.head * (len(matrix.weight) // block.d_head) // self.shape.heads
         units = slice(head * block.d_head, (head + 1) * block.d_head)
-        return matrix.weight[units], matrix.weight.new_zeros(
-            block.d_head
-        ) if matrix.bias is None else matrix.bias[units]
+        bias = matrix.weight.new_zeros(block.d_head) if matrix.bias is None else matrix.bias[units]
+        return matrix.weight[units], bias
 
-    def _read(self, inputs: list[Input], x: Tensor) -> Tensor:
-        return self._mix(self._mixing(inputs), x, slice(0, len(x)))
+    def _read(self, receiver: Node, x: Tensor) -> Tensor:
+        return next(self._mixed([(receiver, "")], x, len(x)))[1][:, 0]
 
-    def _mixing(self, inputs: list[Input]) -> dict[Places, Tensor]:
-        """For each set of places, the sign with which each input takes each sender's gap: [inputs, senders so far]."""
-        signs: dict[Places, np.ndarray] = {EVERYWHERE: np.zeros((len(inputs), self.sent))}
-        for row, key in enumerate(inputs):
-            for sender, places in self.into.get(key, {}).items():
-                if places not in signs:
-                    signs[places] = np.zeros_like(signs[EVERYWHERE])
-                signs[places][row, self.senders[sender]] = 1
-        return {
-            places: self._tensor(sign if self.only else -sign).to(self.gaps) for places, sign in signs.items()
-        }
-
-    def _mix(self, mixing: dict[Places, Tensor], x: Tensor, rows: slice) -> Tensor:
-        """What each input reads at these rows, until the next call: [inputs, rows, d_model]."""
-        gaps, x = self.gaps[: self.sent, rows], x[rows]
-        room = self.network.scratch.take("mixed", x, len(mixing[EVERYWHERE]), x.numel())
-        mixed = torch.addmm(x.flatten(), mixing[EVERYWHERE], gaps.flatten(1), out=room).unflatten(1, x.shape)
-        for places, at in self.rows_at.items():
-            if places in mixing:
-                at = at[(at >= rows.start) & (at < rows.stop)] - rows.start
-                mixed[:, at] += torch.tensordot(mixing[places], gaps[:, at], 1)
-        return mixed
+    def _mixed(self, inputs: list[Input], x: Tensor, step: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """`step` rows at a time, those rows and what each input reads there: [rows, inputs, d_model]."""
+        terms, starts, sign = list[tuple[int, int, int]](), [], 1 if self.only else -1
+        for key in inputs:
+            starts.append(len(terms))
+            edges = self.into.get(key, {}).items()
+            terms += [
+                (0, 0, 1),
+                *sorted((self.senders[node], self.places[places], sign) for node, places in edges),
+            ]
+        (slots, places, signs), offsets = self._tensor(np.array(terms).T), self._tensor(np.array(starts))
+        self.gaps[0] = x
+        for rows in torch.arange(len(x), device=self.device).split(step):
+            # A sparse sum of rows of a table, which is what an embedding bag is.
+            mixed = F.embedding_bag(
+                (slots * len(x) + rows[:, None]).flatten(),
+                self.gaps.flatten(0, 1),
+                (offsets + len(terms) * (rows - rows[0])[:, None]).flatten(),
+                mode="sum",
+                per_sample_weights=(self.present[rows][:, places] * signs).flatten(),
+            )
+            yield rows, mixed.unflatten(0, (len(rows), -1))
 
     def _sending_heads(self, layer: int) -> list[int]:
         return [head for head in range(self.shape.heads) if Node("head", layer, head) in self.senders]
 
     def _send_heads(self, layer: int, z: Tensor) -> None:
         if heads := self._sending_heads(layer):
-            gap = (z - self.source.z[layer][self.source_rows])[:, heads].transpose(
-                0, 1
-            )  # [heads, rows, d_head]
+            gap = (z - self.source.z[layer][self.source_rows])[:, heads]  # [rows, heads, d_head]
             w_o = self.network.blocks[layer].matrices["o"].weight.T.unflatten(0, z.shape[1:])[heads]
-            torch.bmm(gap, w_o, out=self.gaps[self.sent : self.sent + len(heads)])
-            self.sent += len(heads)
+            first = self.senders[Node("head", layer, heads[0])]
+            torch.bmm(gap.transpose(0, 1), w_o, out=self.gaps[first : first + len(heads)])
 
     def _send(self, sender: Node, live: Tensor, written: Tensor) -> None:
         if sender in self.senders:
-            torch.sub(live, written[self.source_rows], out=self.gaps[self.sent])
-            self.sent += 1
+            torch.sub(live, written[self.source_rows], out=self.gaps[self.senders[sender]])
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self.device)
