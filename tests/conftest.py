@@ -5,6 +5,9 @@ from hypothesis import HealthCheck, settings
 
 # No test may read or fill the user's own cache.
 os.environ["CIRCUITLENS_CACHE"] = "off"
+# Workers, and the processes that their tests start, would otherwise each take every core.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
