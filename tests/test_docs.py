@@ -5,6 +5,8 @@ or is fenced with title="name", is written to that file instead, and the claims 
 """
 
 import re
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -29,7 +31,10 @@ def cases():
 
 @pytest.mark.real_model
 @pytest.mark.parametrize("blocks", list(cases()))
-def test_the_examples_run(blocks, pytester, tmp_path):
+def test_the_examples_run(blocks, tmp_path, monkeypatch):
+    # Not in pytester, which afterwards unloads the modules that the examples imported, and torch cannot reload.
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
     namespace = {}
     for language, attributes, text in blocks:
         if named := re.search(r'title="(.+?)"', attributes) or re.match(r"# (\S+\.py)\n", text):
@@ -41,9 +46,10 @@ def test_the_examples_run(blocks, pytester, tmp_path):
         elif language == "toml":
             assert tomllib.loads(text)
     if [*Path().rglob("test_*.py"), *Path().rglob("*.claim.toml")]:
-        result = pytester.runpytest_subprocess(f"--circuit-cache={tmp_path}")
-        assert result.ret == pytest.ExitCode.OK
-        assert result.parseoutcomes().get("passed")
+        command = [sys.executable, "-m", "pytest", f"--circuit-cache={tmp_path}"]
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout
+        assert " passed" in result.stdout.splitlines()[-1]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
