@@ -13,6 +13,12 @@ class ModelUnavailable(ClaimError):
     """A model cannot be loaded, so no claim on it can run."""
 
 
+class UnknownKey(ClaimError, KeyError):
+    """Also a KeyError, which a Mapping's `in` and `get` rely on, but its message is shown unquoted."""
+
+    __str__ = ClaimError.__str__
+
+
 class ClaimFailed(AssertionError):
     """A quantity missed its threshold. `measurement` holds the figures."""
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from ._errors import ClaimError
+from ._errors import ClaimError, UnknownKey
 from ._report import terminal
 from ._report.record import blank_entry, plain
 from ._spec.catalogue import quantity_named
@@ -15,10 +15,6 @@ from ._spec.threshold import Threshold, flags_of_pass, meets
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-class _OtherQuantity(ClaimError, KeyError):
-    __str__ = ClaimError.__str__
 
 
 class Measurement(Mapping[str, Quantity]):
@@ -38,9 +34,7 @@ class Measurement(Mapping[str, Quantity]):
         try:
             return self._finding.quantities[quantity_named(name)]
         except (ClaimError, KeyError):
-            raise _OtherQuantity(
-                f"{self.metric} has no quantity {name!r}. It has: {', '.join(self)}."
-            ) from None
+            raise UnknownKey(f"{self.metric} has no quantity {name!r}. It has: {', '.join(self)}.") from None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._finding.quantities)

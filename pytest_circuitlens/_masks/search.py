@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from .._errors import ClaimError, suggestion
+from .._errors import UnknownKey, suggestion
 from .._spec.results import Quantity
 
 if TYPE_CHECKING:
@@ -13,10 +13,6 @@ if TYPE_CHECKING:
 
 Measured = Mapping[str, Quantity]
 _KINDS = {"attn": ("attention", "#0072b2", -0.12), "m": ("MLP", "#d55e00", 0.12)}  # label, colour, offset
-
-
-class _OtherBlock(ClaimError, KeyError):
-    __str__ = ClaimError.__str__
 
 
 class BlockSearch(Mapping[str, Measured]):
@@ -68,7 +64,7 @@ class BlockSearch(Mapping[str, Measured]):
 
     def __getitem__(self, block: str) -> Measured:
         if block not in self._found:
-            raise _OtherBlock(f"The search has no block {block!r:.40}. {suggestion(block, self._found)}")
+            raise UnknownKey(f"The search has no block {block!r:.40}. {suggestion(block, self._found)}")
         return self._found[block]
 
     def __iter__(self) -> Iterator[str]:
