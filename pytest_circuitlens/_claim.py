@@ -194,11 +194,13 @@ class Claim:
         return f"<Claim: {counted(size, 'component')} of {model!r} {verb} {self._task.name!r}>"
 
     def _verdict(self, metric: str, threshold: Threshold | None, **options: Any) -> Verdict:
-        """A test's verdict, which on a failure of faithfulness also looks for the heads that are missing."""
+        """A test's verdict, which when faithfulness is too low also looks for the heads that are missing."""
         from ._metrics.damage import missing_heads
 
         verdict = self._judged(metric, threshold, **options)
-        if verdict.outcome != "failed" or metric != "output_variants" or verdict.measurement is None:
+        # A negative claim fails because the circuit does too much, so nothing is missing from it.
+        too_low = verdict.outcome == "failed" and threshold is not None and threshold.comparison[0] == ">"
+        if not too_low or verdict.quantity != "output_variants" or verdict.measurement is None:
             return verdict
         with self._opened() as study:
             return verdict_on(verdict.measurement._explained_by(missing_heads(study)), threshold)
@@ -308,6 +310,7 @@ class Claim:
             "circuit": study.circuit._listing(),
             "size": len(study.circuit),
             "kind": study.scope,
-            "method": {"ablation": study.ablation, "controls": study.control_count, "seed": self.seed},
+            "method": {"ablation": study.ablation, "controls": self._method.controls, "seed": self.seed},
+            "stated_controls": self._method.controls,  # a measurement puts the number that ran in `method`
             "overrides": list(self._overrides),
         }

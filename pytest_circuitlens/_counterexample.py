@@ -58,7 +58,7 @@ def find_counterexample(claim: Claim, *, max_examples: int = 200) -> Counterexam
     with claim._opened():
         found, tried, right = search.first_failures(max_examples)
         if not found:
-            _check_tested(tried, right, has_wrong=bool(claim.prompts[0].wrong_ids))
+            _check_tested(claim, search.tried, right)
             return None
         prompt = search.prompts[search.shrunk(min(found, key=search.complexity))]
         full, alone = claim.scores(prompts=[prompt]), claim.scores(only=claim.circuit, prompts=[prompt])
@@ -73,20 +73,20 @@ def searchable_templates(claim: Claim) -> list[Template]:
     return [t for t in templates_of(claim.task, claim._model.vocabulary) if not t.held_out]
 
 
-def _check_tested(tried: int, right: int, *, has_wrong: bool) -> None:
+def _check_tested(claim: Claim, prompts: list[Prompt], right: int) -> None:
     """Finding nothing means something only if there was something to find."""
     from ._metrics.sample import FEWEST_PROMPTS
 
-    if tried < FEWEST_PROMPTS:
+    if (tried := len(prompts)) < FEWEST_PROMPTS:
         raise Inconclusive(
             f"The search for a counterexample could try only {tried} distinct prompts, and it needs "
             f"{FEWEST_PROMPTS}. Give the task more words or rows, or raise max_examples."
         )
     if right <= tried / 2:
-        swapped = " (are answer and wrong swapped?)" if has_wrong else ""
+        predictions = claim._study.subset("the prompts tried", prompts).predictions
         raise Inconclusive(
             f"The full model gets only {right} of {tried} prompts right, so it does not do the task and the "
-            f"circuit has little to get wrong. Check the answers{swapped}."
+            f"circuit has little to get wrong. {predictions.advice()}"
         )
 
 
@@ -97,6 +97,10 @@ class _Search:
         self._failed: dict[_Choice, bool] = {}
         self._right = 0
         self.prompts: dict[_Choice, Prompt] = {}
+
+    @property
+    def tried(self) -> list[Prompt]:
+        return [self.prompts[choice] for choice in self._failed]
 
     def first_failures(self, max_examples: int) -> tuple[list[_Choice], int, int]:
         """The first counterexamples, how many prompts were tried, and how many the model got right."""

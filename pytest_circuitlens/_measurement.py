@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
-from ._errors import ClaimError, NotANumber, UnknownKey
+from ._errors import ClaimError, NotANumber, UnknownKey, first_few
 from ._report import terminal
 from ._report.record import blank_entry, plain
-from ._spec.catalogue import quantity_named
+from ._spec.catalogue import LOW, METRICS, quantity_named
 from ._spec.results import Finding, Quantity
 from ._spec.threshold import Threshold, flags_of_pass, meets
 
@@ -81,7 +81,8 @@ class Measurement(Mapping[str, Quantity]):
             "notes": [*finding.notes, *finding.unjudged.values()],
             "options": self._options,
         }
-        return blank_entry(metric=self.metric, claim=self._claim, **plain(measured))
+        claim = self._claim | {"method": self._claim["method"] | {"controls": finding.controls}}
+        return blank_entry(metric=self.metric, claim=claim, **plain(measured))
 
 
 @dataclass(frozen=True, repr=False)
@@ -119,10 +120,20 @@ class Verdict:
 
 
 class Verdicts(tuple[Verdict, ...]):
-    """What `Claim.judge` gives. It is true only if every verdict is, so `assert claim.judge(...)` can fail."""
+    """What `Claim.judge` gives. It is true only if every verdict is, so `assert claim.judge(...)` can fail.
+
+    With no threshold among them it could not, so asking for its truth is then an error.
+    """
 
     @property
     def passed(self) -> bool:
+        if all(verdict.threshold is None for verdict in self):
+            metrics = list(dict.fromkeys(verdict.metric for verdict in self))
+            name, direction = next(iter(METRICS[metrics[0]].quantities.items()))
+            raise ClaimError(
+                f"With no threshold, {first_few(metrics)} can neither pass nor fail. Give one, as in "
+                f"claim.judge(q.{name} {'<' if direction == LOW else '>'} 0.5)."
+            )
         return all(self)
 
     def __bool__(self) -> bool:

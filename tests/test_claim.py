@@ -100,7 +100,7 @@ def test_other_prompts_are_ablated_with_the_tasks_own_means(planted_claim):
         planted_claim.scores(only="0.1", prompts=[chosen[0] | {"group": "new"}])
 
 
-@pytest.mark.parametrize("score", ["logit_diff", "prob_diff", "prob", "callable"])
+@pytest.mark.parametrize("score", ["logit_diff", "mean_logit_diff", "prob_diff", "prob", "callable"])
 def test_each_score_is_what_its_definition_says(planted_claim, score):
     rows = [dict(prompt.fields) | {"answer": [prompt.answer, " cat"]} for prompt in planted_claim.prompts[:6]]
     own = (
@@ -115,6 +115,9 @@ def test_each_score_is_what_its_definition_says(planted_claim, score):
             float(logits.softmax(0)[list(ids)].sum()) for ids in (prompt.answer_ids, prompt.wrong_ids)
         )
         expected = {"logit_diff": np.log(answer / wrong), "prob_diff": answer - wrong, "prob": answer}
+        expected["mean_logit_diff"] = float(
+            logits[list(prompt.answer_ids)].mean() - logits[prompt.wrong_ids[0]]
+        )
         assert found == pytest.approx(expected.get(score, float(logits[prompt.wrong_ids[0]])), abs=1e-4)
 
 

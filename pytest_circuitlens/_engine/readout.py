@@ -68,10 +68,9 @@ class _Scorer:
 
     def read(self, runs: Sequence[Run], *, summary: bool) -> Iterator[dict[str, Tensor]]:
         engine, batch = self.engine, self.batch
-        if not summary and self.score == "logit_diff":
+        if not summary and self.score in ("logit_diff", "mean_logit_diff"):
             for logits in engine.logits(batch, runs, self.columns):
-                answer, wrong = self._sides(logits)
-                yield {"score": answer - wrong}
+                yield {"score": self._difference(logits)}
             return
         if not summary:
             yield from (self._scored(logits)[0] for logits in engine.logits(batch, runs))
@@ -87,6 +86,7 @@ class _Scorer:
                 "log_wrong": wrong,
                 "centred": answer - log_probs.mean(1),
                 "kl": (full - log_probs).mul_(full_probs).nan_to_num_(0, torch.inf).sum(1).clamp_(min=0),
+                "top": top[:, 0],
                 "top_overlap": (top[:, :, None] == full_top[:, None]).any(2).double().mean(1),
                 "same_top": top[:, 0] == full_top[:, 0],
             }
@@ -96,11 +96,26 @@ class _Scorer:
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         log_probs = logits.log_softmax(1)
         _refuse_nan(log_probs[:, 0].cpu().numpy(), self.batch, "logits")
-        answer, wrong = self._sides(log_probs[:, self.columns])
         if callable(self.score):
             return {"score": self._users_score(self.score, logits)}, log_probs
-        scores = {"logit_diff": answer - wrong, "prob_diff": answer.exp() - wrong.exp(), "prob": answer.exp()}
-        return {"score": scores[self.score]}, log_probs
+        listed = log_probs[:, self.columns]
+        answer, wrong = (side.exp() for side in self._sides(listed))
+        by_probability = {"prob_diff": answer - wrong, "prob": answer}
+        score = by_probability[self.score] if self.score in by_probability else self._difference(listed)
+        return {"score": score}, log_probs
+
+    def _difference(self, logits: Tensor) -> Tensor:
+        """Of the answers and the wrong ones. It needs only their columns, since the softmax's sum cancels."""
+        answer, wrong = self._means(logits) if self.score == "mean_logit_diff" else self._sides(logits)
+        return answer - wrong
+
+    def _means(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The answers' mean logit, and the wrong answers'."""
+        answer, wrong = (
+            torch.where(side, logits.double(), 0).sum(1) / side.sum(1)
+            for side in (self.is_answer, self.is_wrong)
+        )
+        return answer, wrong
 
     def _sides(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The answers' and the wrong answers' logits, each summed as probabilities."""

@@ -11,7 +11,7 @@ from .._errors import ClaimError, brief, counted, first_few
 from .._spec.method import whole_number
 from .._spec.prompt import Prompt, TaskPrompts
 from .._spec.rows import MAX_PROMPTS, Row, RowFault, checked_rows, refusal
-from .._spec.task import Split, Task
+from .._spec.task import DIFFERENCES, Split, Task
 from .._spec.templates import Template
 from .spelling import Speller
 
@@ -58,7 +58,7 @@ def resolve_rows(rows: Iterable[Any], task: Task, vocabulary: Vocabulary) -> tup
     prompts, faults = _Resolver(task, vocabulary).resolve(checked)
     if faults:
         raise refusal(f"The list of prompts, on {vocabulary.model}", faults, len(checked), droppable=False)
-    if task.score in ("logit_diff", "prob_diff") and not prompts[0].wrong_ids:
+    if task.score in DIFFERENCES and not prompts[0].wrong_ids:
         raise ClaimError(f"The prompts have no wrong answer, which {task.score} needs. Give each a 'wrong'.")
     return tuple(prompts)
 

@@ -26,12 +26,14 @@ def measure(study: Study, metric: Metric, options: Mapping[str, Any]) -> Finding
             own = replace(own, quantities={"full_score": study.sample.full_score})
             if metric.needs_behaviour:
                 study.sample.require_behaviour()
+                own = replace(own, notes=[*own.notes, *study.sample.origin_notes])
             finding = _function(metric.name)(study, **options)
             study.review_ablation()
         except Inconclusive as error:
             raise Inconclusive(str(error), own) from None
     quantities = {**finding.quantities, **own.quantities}
-    return replace(finding, quantities=quantities, notes=[*own.notes, *finding.notes, *cautions])
+    notes = [*own.notes, *finding.notes, *cautions]
+    return replace(finding, quantities=quantities, notes=notes, controls=study.controls_run)
 
 
 def _function(name: str) -> Callable[..., Finding]:

@@ -20,7 +20,7 @@ def damage_draws(study: Study, components: Sequence[Component]) -> np.ndarray:
     """[components, draws]."""
     runs = [study.without(Circuit(Member(component))) for component in components]
     changes = study.sample.changes(runs, study.sample.full, "ablating one component at a time")
-    return ratio(-study.sample.mean(changes), study.sample.mean(study.sample.full))
+    return ratio(-study.sample.mean(changes), study.sample.height)
 
 
 def damages(study: Study, components: Sequence[Component]) -> dict[Component, float]:

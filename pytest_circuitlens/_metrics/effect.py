@@ -72,7 +72,8 @@ def _effect_size_over(study: Study, kind: str) -> Finding:
     ours_abs, theirs_abs = np.abs(list(ours.values())), np.abs(list(theirs.values()))
     p = _permutation_p(ours_abs, theirs_abs, study.rng("permutations"))
     reading = _effect_reading(quantities["cohens_d"].value, quantities["glass_delta"].value)
-    is_sample = MOST_MEASURED in (len(inside), len(outside))
+    in_model = {"head": study.shape.layers * study.shape.heads, "mlp": study.shape.layers}
+    is_sample = len(inside) + len(outside) < in_model.get(kind, study.scope_size)
     return Finding(
         quantities,
         {
@@ -134,12 +135,13 @@ def dose_response(study: Study) -> Finding:
         for circuit, order, steps in zip(circuits, orders, doses, strict=True)
         for dose in steps
     ]
-    full = sample.mean(sample.full)
-    recovery = 1 + ratio(sample.mean(sample.changes(runs, sample.full, "dose-response")), full)
+    height = sample.height
+    recovery = 1 + ratio(sample.mean(sample.changes(runs, sample.full, "dose-response")), height)
     curves = np.split(recovery, np.cumsum([len(steps) for steps in doses])[:-1])  # [doses, draws] each
-    floor = float(sample.scores([study.empty])[0].mean() / full[0])
+    floor = float(sample.share(sample.scores([study.empty])[0])[0])
 
-    falls = [_steps_down(curve[:, 0], floor, sample.noise / full[0]) for curve in curves]
+    rounding = sample.noise / height[0]
+    falls = [_steps_down(curve[:, 0], floor, rounding) for curve in curves]
     monotonic = [float(np.mean(steps)) for steps in falls]
     lost = np.array([1 - curve[-1] for curve in curves])
     background = np.abs(lost[1:]).mean(0) if len(lost) > 1 else np.nan
@@ -197,11 +199,7 @@ def _dose_reading(monotonicity: float, selectivity: float, curve: np.ndarray) ->
 
 def knockout(study: Study) -> Finding:
     sample = study.sample
-    scores = sample.mean(sample.scores([study.without(circuit) for circuit in study.circuits], "knockout"))
-    full = sample.mean(sample.full)
-    explanation = (
-        f"The score is {full[0]:z.2f} in the full model and {scores[0, 0]:z.2f} without the circuit."
-    )
-    return Finding(
-        {"recovery": quantity(ratio(scores, full))}, {"without": float(scores[0, 0])}, [explanation]
-    )
+    scores = sample.scores([study.without(circuit) for circuit in study.circuits], "knockout")
+    full, without = sample.full.mean(), float(scores[0].mean())
+    explanation = f"The score is {full:z.2f} in the full model and {without:z.2f} without the circuit."
+    return Finding({"recovery": quantity(sample.share(scores))}, {"without": without}, [explanation])

@@ -10,7 +10,8 @@ from .._spec.circuit import Circuit
 from .._spec.results import Finding
 from .._spec.run import Run
 from .bootstrap import quantity, ratio
-from .sample import Sample, excerpt
+from .predictions import excerpt
+from .sample import Sample
 from .study import Study
 
 MOST_LISTED = 2000  # prompts in a finding's details
@@ -41,7 +42,12 @@ def alone(study: Study) -> dict[str, np.ndarray]:
 
 
 def full_score(study: Study) -> Finding:
-    return Finding({}, explanation=[f"The model does worst on {study.sample.worst(study.sample.full)}."])
+    predictions = study.sample.predictions
+    if not predictions.mostly_right:
+        return Finding(
+            {}, explanation=[f"The model errs on half the prompts or more. {predictions.advice()}"]
+        )
+    return Finding({}, explanation=[f"The model does worst here. {predictions.examples(study.sample.full)}"])
 
 
 def output_variants(study: Study) -> Finding:
@@ -68,7 +74,7 @@ def output_variants(study: Study) -> Finding:
             f"Alone, the circuit {gist}: the score is {full.mean():z.2f} in the full model, "
             f"{only.mean():z.2f} with only the circuit, "
             f"and {empty.mean():z.2f} with every {study.unit} ablated.",
-            f"It falls furthest short on {sample.worst(only - full)}.",
+            sample.shortfall("It", only),
         ],
         ["Faithfulness is above 1.2, so the circuit probably lacks components that oppose the answer."]
         * (faithfulness.value > 1.2),

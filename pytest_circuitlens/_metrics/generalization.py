@@ -7,13 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special, stats
 
+from .._engine.prompt_set import group_key
 from .._errors import Inconclusive, counted
 from .._spec.circuit import Circuit
 from .._spec.results import Finding
 from .._spec.run import Run
 from .bootstrap import quantity, ratio
 from .faithfulness import alone, faithfulness_draws
-from .sample import Sample, excerpt
+from .predictions import excerpt
+from .sample import Sample
 from .study import Study
 
 BINS = 5
@@ -186,9 +188,11 @@ def error_boundary(study: Study) -> Finding:
             "Every prompt gets the same score, so there are no ranks to compare. "
             "Use prompts that differ in difficulty."
         )
-    groups = np.array([str(prompt.group or "all") for prompt in sample.prompts])
+    names = [group_key(prompt)[0] for prompt in sample.prompts]
+    ungrouped = "no group" if any(names) else "all"
+    groups = np.array([name or ungrouped for name in names])
     spans = {str(group): float((full - empty)[groups == group].mean()) for group in np.unique(groups)}
-    worst = np.argsort(own - full, kind="stable")[:5]
+    worst, noise = np.argsort(own - full, kind="stable")[:5], sample.noise
     return Finding(
         {
             "error_boundary": quantity(
@@ -197,7 +201,7 @@ def error_boundary(study: Study) -> Finding:
         },
         {
             "faithfulness_by_group": {
-                group: float((own - empty)[groups == group].mean()) / span if span > sample.noise else None
+                group: float((own - empty)[groups == group].mean()) / span if span > noise else None
                 for group, span in spans.items()
             },
             "worst_prompts": [
@@ -205,7 +209,7 @@ def error_boundary(study: Study) -> Finding:
                 for row in worst
             ],
         },
-        [f"The circuit falls furthest short of the full model on {sample.worst(own - full)}."],
+        [sample.shortfall("The circuit", own)],
     )
 
 

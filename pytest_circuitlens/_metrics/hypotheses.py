@@ -28,6 +28,7 @@ PERMUTATIONS, CONTROL_PERMUTATIONS, MOST_HSIC_PROMPTS = 1000, 99, 1000
 
 def _references(study: Study, count: int) -> list[Circuit]:
     """Drawn from the whole scope: against circuits from outside it, a random one passes too often."""
+    study.controls_run = count
     return [
         random_circuit(study.circuit, study.shape, study.rng("references", n), overlap=True)
         for n in range(count)
@@ -54,7 +55,7 @@ def _with_controls(study: Study, intervention: Callable[[Circuit], Run]) -> np.n
 def equivalence(study: Study) -> Finding:
     sample = study.sample
     difference = _with_controls(study, study.only) - sample.full
-    wins = np.where(np.abs(difference) < TIE * sample.full.mean(), 0.5, difference > 0)
+    wins = np.where(np.abs(difference) < TIE * sample.height[0], 0.5, difference > 0)
     rate = sample.bootstrap.share(wins[0])
     assert rate.low is not None
     assert rate.high is not None
@@ -187,6 +188,7 @@ def _outsiders(study: Study, count: int) -> list[Member]:
         raise Inconclusive(
             "No edge outside the circuit leads into it, so its members have no rivals. Claim less."
         )
+    study.controls_run = count
     positions = [member.position for member in sorted(circuit._members, key=str)]
     return [
         Member(pool[rng.integers(len(pool))], positions[rng.integers(len(positions))]) for _ in range(count)

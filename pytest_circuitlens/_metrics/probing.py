@@ -100,6 +100,7 @@ def circuit_probe(study: Study, *, variable: str, epochs: int, penalty: float) -
     examples, block, sample = question.examples, question.block, question.held_out()
     mask, fit = _fit(question, epochs, penalty)
     draws, notes = _controls(study, mask)
+    study.controls_run = len(draws)
 
     right = _answered_right(study, sample, [mask, mask._whole_block(), *draws], f"ablating in {block}")
     # Rounded, so that 30 prompts in 1,000 are 0.03 and not a hair more; + 0 turns −0 into 0.
@@ -128,6 +129,8 @@ def circuit_probe(study: Study, *, variable: str, epochs: int, penalty: float) -
         f"The model answers {accuracy:.1%} of them rightly, {right[1].mean():.1%} without those neurons, and "
         f"{right[2].mean():.1%} without the whole block.",
     ]
+    if accuracy <= 0.5:
+        explanation.append(sample.predictions.advice())
     if not len(mask):
         explanation.append(f"No neuron was worth the penalty of {penalty:g}. A lower one may keep more.")
     return Finding(

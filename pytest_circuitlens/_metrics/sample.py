@@ -11,25 +11,25 @@ import numpy as np
 from .._engine.prompt_set import PromptSet, group_key
 from .._errors import ClaimError, Inconclusive, MissingInput, first_few, suggestion
 from .._spec.components import Node, Position
-from .._spec.prompt import Prompt
 from .._spec.results import Quantity
 from .._spec.run import Run
-from .bootstrap import Bootstrap, interval, quantity
+from .bootstrap import Bootstrap, interval, quantity, ratio
+from .predictions import Predictions, quoted
 
 if TYPE_CHECKING:
     from .._engine.runner import Runner
+    from .._engine.tokenising import Vocabulary
 
 FEWEST_PROMPTS, TRUSTED_PROMPTS = 5, 30
 ROUNDING = 1e-5  # as a share of the score: a smaller change is the arithmetic's, not the model's
 
 
-def excerpt(prompt: Prompt) -> str:
-    text = str(prompt.clean if isinstance(prompt.clean, str) else list(prompt.clean_ids))
-    return text if len(text) <= 100 else f"...{text[-97:]}"
-
-
-def _quoted(prompt: Prompt) -> str:
-    return f'"{excerpt(prompt)}"'
+def _doubt(subject: str, draws: np.ndarray) -> str | None:
+    """Why a mean is not clearly above 0, or None if it is."""
+    low, high = interval(draws)
+    if low is not None and low > 0:
+        return None
+    return f"{subject}, {draws[0]:.3g} [{low:.3g}, {high:.3g}], is not clearly above 0"
 
 
 class Sample:
@@ -40,6 +40,8 @@ class Sample:
         seed: Sequence[int],
         runner: Callable[[], Runner],
         caution: Callable[[str], None],
+        vocabulary: Vocabulary,
+        empty: Callable[[], Run],
     ) -> None:
         self.name = name  # as it reads in a sentence: "the held-out prompts of ioi"
         self.prompts = prompts.prompts
@@ -47,6 +49,7 @@ class Sample:
         self.mean = self.bootstrap.mean
         self.ablated = False  # whether a run has used an ablation since this was last reset
         self._set, self._runner, self._caution = prompts, runner, caution
+        self._vocabulary, self._empty = vocabulary, empty
         self._warned = False
 
     @property
@@ -64,7 +67,36 @@ class Sample:
 
     @property
     def noise(self) -> float:
-        return ROUNDING * float(np.abs(self.full).mean())
+        return ROUNDING * float(np.maximum(np.abs(self.full), np.abs(self.origin)).mean())
+
+    @property
+    def origin(self) -> np.ndarray:
+        """Each prompt's score without the behaviour, from which shares of the score are measured."""
+        run = self._origin_run()
+        return np.zeros(len(self.prompts)) if run is None else self.scores([run])[0]
+
+    @property
+    def height(self) -> np.ndarray:
+        """The draws of the full model's score above the origin. Divide by this, never by the score."""
+        return self.mean(self.full - self.origin)
+
+    def share(self, scores: np.ndarray) -> np.ndarray:
+        """[..., prompts] of scores to the draws of their share of the full model's."""
+        return ratio(self.mean(scores - self.origin), self.height)
+
+    @property
+    def origin_notes(self) -> list[str]:
+        if self._origin_run() is None:
+            return []
+        return [
+            f"The score function is not clearly above 0 in the full model ({self.full.mean():.3g}), so shares "
+            f"of the score are measured from {self._origin_name}, {self.origin.mean():.3g}."
+        ]
+
+    @property
+    def predictions(self) -> Predictions:
+        figures = self.figures([Run()])
+        return Predictions(self.prompts, figures["top"][0], figures["margin"][0], self._vocabulary)
 
     def scores(self, runs: Sequence[Run], label: str = "running") -> np.ndarray:
         """[runs, prompts]."""
@@ -84,7 +116,7 @@ class Sample:
         return np.where(np.abs(changes) > self.noise, changes, 0)
 
     def figures(self, runs: Sequence[Run], label: str = "running") -> dict[str, np.ndarray]:
-        """[runs, prompts] of score, log_answer, log_wrong, margin, centred, kl, top_overlap and same_top."""
+        """[runs, prompts] of score, log_answer, log_wrong, margin, centred, kl, top, top_overlap and same_top."""
         return self._measure(runs, "summary", label)
 
     def margins(self, runs: Sequence[Run], label: str) -> np.ndarray:
@@ -104,9 +136,11 @@ class Sample:
 
     def require_enough_prompts(self) -> None:
         if (count := self.bootstrap.distinct) < FEWEST_PROMPTS:
+            predictions = self.predictions
+            mistakes = "" if predictions.mostly_right else f" The model also errs. {predictions.advice()}"
             raise Inconclusive(
                 f"There are too few distinct prompts: {count} among {self.name}. Give at least "
-                f"{FEWEST_PROMPTS}, and better {TRUSTED_PROMPTS} or more."
+                f"{FEWEST_PROMPTS}, and better {TRUSTED_PROMPTS} or more.{mistakes}"
             )
         if count < TRUSTED_PROMPTS:
             self._caution(
@@ -117,19 +151,28 @@ class Sample:
     def require_behaviour(self) -> None:
         """A circuit cannot carry what the model does not do, and a ratio of two negatives must never pass."""
         self.require_enough_prompts()
-        score, right = self.full_score, self.figures([Run()])["margin"][0] > 0
-        if score.low is None or score.low <= 0:
-            found = f"its mean score, {score.value:.3g} [{score.low:.3g}, {score.high:.3g}], is not clearly above 0"
-        elif not self.prompts[0].wrong_ids and right.mean() <= 0.5:
-            found = f"the answer is its top token on only {right.sum()} of {len(right)} prompts"
-        else:
-            return
-        swapped = " (are answer and wrong swapped?)" if self.prompts[0].wrong_ids else ""
-        raise Inconclusive(
-            f"The model does not do the task on {self.name}: {found}. "
-            f"It does worst on {self.worst(self.full, 1)}. "
-            f"Check the answers{swapped}, or use a model that does the task."
-        )
+        predictions, has_wrong = self.predictions, bool(self.prompts[0].wrong_ids)
+        # A score function with no zero of its own cannot say whether the answers are right. The margin can.
+        shifted = self._origin_run() is not None
+        found = None
+        if not shifted:
+            found = _doubt("its mean score", self.mean(self.full))
+        elif has_wrong:
+            found = _doubt("the answer's mean lead over the wrong one", self.mean(predictions.margins))
+        if not found and not has_wrong and not predictions.mostly_right:
+            right = (predictions.margins > 0).sum()
+            found = f"the answer is its top token on only {right} of {len(self.prompts)} prompts"
+        if found:
+            raise Inconclusive(
+                f"The model does not do the task on {self.name}: {found}. {predictions.advice()}"
+            )
+        if shifted:
+            self.denominator(
+                self.height,
+                f"the score function less {self._origin_name}",
+                "Make the function higher for a better answer, and use corrupt prompts that remove the "
+                "behaviour.",
+            )
 
     def denominator(self, draws: np.ndarray, meaning: str, cure: str) -> np.ndarray:
         """These draws, if it is safe to divide by them."""
@@ -144,8 +187,15 @@ class Sample:
     def worst(self, values: np.ndarray, count: int = 2) -> str:
         """The prompts with the lowest values."""
         return " and ".join(
-            dict.fromkeys(_quoted(self.prompts[row]) for row in np.argsort(values, kind="stable")[:count])
+            dict.fromkeys(quoted(self.prompts[row]) for row in np.argsort(values, kind="stable")[:count])
         )
+
+    def shortfall(self, subject: str, scores: np.ndarray) -> str:
+        """A sentence on the prompts where these scores are furthest under the full model's."""
+        gaps = scores - self.full
+        if not (short := int((gaps < -self.noise).sum())):
+            return f"{subject} falls short of the full model on no prompt."
+        return f"{subject} falls furthest short of the full model on {self.worst(gaps, min(short, 2))}."
 
     def check(self, runs: Sequence[Run]) -> None:
         """Refuse runs that these prompts cannot give. Needs no weights."""
@@ -174,12 +224,22 @@ class Sample:
                 cure = "It falls outside the prompt." if known else suggestion(position.name, names)
                 raise error(
                     f"The circuit names the position @{position}, which {len(lacking)} of {self.name} lack, "
-                    f"such as {_quoted(lacking[0])}. {cure} Correct it, or name it in the rows' `positions`."
+                    f"such as {quoted(lacking[0])}. {cure} Correct it, or name it in the rows' `positions`."
                 )
+
+    def _origin_run(self) -> Run | None:
+        """None where 0 means no behaviour: for a built-in score, and for a function that is above it."""
+        if not callable(self._set.score) or not _doubt("the score", self.mean(self.full)):
+            return None
+        return Run("restore") if self.prompts[0].corrupt_ids else self._empty()
+
+    @property
+    def _origin_name(self) -> str:
+        return "the corrupt run's score" if self.prompts[0].corrupt_ids else "the empty circuit's score"
 
     def _check_groups(self, ablation: str | None) -> None:
         groups = self._set.groups
-        if strangers := [_quoted(prompt) for prompt in self.prompts if group_key(prompt) not in groups]:
+        if strangers := [quoted(prompt) for prompt in self.prompts if group_key(prompt) not in groups]:
             raise ClaimError(
                 f"The task has no mean for {first_few(strangers, 3)}: "
                 "none of its prompts has that `group` and token count. "
@@ -187,10 +247,10 @@ class Sample:
             )
         used = [groups[key].prompts for key in dict.fromkeys(map(group_key, self.prompts))]
         if ablation == "mean":
-            alone = [_quoted(group[0]) for group in used if len(group) == 1]
+            alone = [quoted(group[0]) for group in used if len(group) == 1]
         else:
             alone = [
-                _quoted(group[0]) for group in used if all(p.clean_ids == group[0].clean_ids for p in group)
+                quoted(group[0]) for group in used if all(p.clean_ids == group[0].clean_ids for p in group)
             ]
         if not alone:
             return

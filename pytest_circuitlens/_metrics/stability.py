@@ -58,9 +58,7 @@ def completeness(study: Study) -> Finding:
     def worst_of(subsets: list[Circuit]) -> Circuit:
         runs = [run for subset in subsets for run in (study.only(circuit - subset), study.without(subset))]
         scores = sample.mean(sample.scores(runs, "completeness"))
-        gaps.update(
-            zip(subsets, ratio(np.abs(scores[::2] - scores[1::2]), sample.mean(sample.full)), strict=True)
-        )
+        gaps.update(zip(subsets, ratio(np.abs(scores[::2] - scores[1::2]), sample.height), strict=True))
         return max(subsets, key=lambda subset: gaps[subset][0])
 
     # Roles can share a component at different positions, so each is taken out whole.

@@ -42,6 +42,7 @@ class Study:
             "edges" if circuit._has_edges else "heads and MLPs" if circuit.mlps else "heads"
         )
         self.control_count = DEFAULT_CONTROLS if method.controls is None else method.controls
+        self.controls_run = 0  # by the metric that is being measured
         self._prompt_count = prompt_count
         self._resolved: dict[Task, TaskPrompts] = {}
         self._cautions: list[str] = []
@@ -165,6 +166,7 @@ class Study:
                 f"Too little is left outside the circuit, so its controls have "
                 f"{counted(min(short), 'component')}, not {len(self.circuit)}."
             )
+        self.controls_run = len(self._controls)
         return [self.circuit, *self._controls]
 
     def require_rest(self) -> None:
@@ -189,7 +191,7 @@ class Study:
 
     @contextmanager
     def collecting_cautions(self) -> Iterator[list[str]]:
-        self._cautions, self.sample.ablated = [], False
+        self._cautions, self.sample.ablated, self.controls_run = [], False, 0
         try:
             yield self._cautions
         finally:
@@ -207,7 +209,7 @@ class Study:
                 "Each corrupt prompt equals its clean one, so resample ablates nothing. Write corrupt "
                 "prompts that differ."
             )
-        if (left := sample.scores([self.empty])[0].mean() / sample.full.mean()) > 0.5:
+        if (left := sample.share(sample.scores([self.empty])[0])[0]) > 0.5:
             self.caution(
                 f"With every {self.unit} ablated, {left:.0%} of the score is left: "
                 f"the ablation {self.ablation} leaves most of the behaviour in place. "
@@ -238,6 +240,8 @@ class Study:
             self._seed(str([p.clean_ids for p in prompts[:8]])),
             lambda: self.runner,
             self.caution,
+            self.model.vocabulary,
+            lambda: self.empty,
         )
 
     def _seed(self, purpose: str) -> list[int]:

@@ -9,7 +9,17 @@ from typing import Any
 from .._errors import ClaimError
 from .._spec.catalogue import HIGH, LOW
 from .._spec.circuit import Circuit
-from .record import Entry, Record, file_of, key_in_file, not_run, was_judged
+from .record import (
+    Entry,
+    Record,
+    controls_run,
+    controls_stated,
+    file_of,
+    key_in_file,
+    not_run,
+    same_claim,
+    was_judged,
+)
 from .terminal import as_typed, estimate, number
 
 # Batching, threads and devices move a figure by about this much, absolutely and in proportion.
@@ -93,7 +103,7 @@ class Baseline:
 
     def _where(self, old: Entry, entry: Entry, measure_damage: Callable[[], Damage]) -> Iterator[str]:
         """Which components matter more than they did, and which less."""
-        of_claim = (e for e in self._entries if e["metric"] == "effect_size" and e["claim"] == old["claim"])
+        of_claim = (e for e in self._entries if e["metric"] == "effect_size" and same_claim(e, old))
         before = next(map(damage_in, of_claim), {})
         if not before:
             yield "To see which heads changed, test effect_size too and make the baseline again."
@@ -143,9 +153,19 @@ def _differences(candidates: Sequence[Entry], entry: Entry) -> Iterator[str]:
         {"dtype": claim["dtype"], "score": claim["score"], **claim["method"], **options}
         for claim, options in ((then, candidates[0]["options"]), (now, entry["options"]))
     )
+    before["controls"], after["controls"] = _controls(candidates[0], entry)
     for name in after:
         if name in before and before[name] != after[name]:
             yield f"its {name} was {before[name]}, and this run's is {after[name]}"
+
+
+def _controls(old: Entry, new: Entry) -> tuple[Any, Any]:
+    """Equal if the setting or the number that ran is the same: a model can change how many can be drawn."""
+    then, now = (controls_stated(entry["claim"]) for entry in (old, new))
+    unset_then = "stated_controls" not in old["claim"] and then == 10
+    if then == now or (unset_then and now is None) or controls_run(old) == controls_run(new):
+        return None, None
+    return controls_run(old), controls_run(new) if now is None else now
 
 
 def _noise(value: float) -> float:

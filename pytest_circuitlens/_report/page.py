@@ -17,7 +17,7 @@ from .._spec.catalogue import METRIC_OF, METRICS
 from .._spec.circuit import NO_ROLE
 from . import plots, terminal
 from .chart import HEIGHT
-from .record import Entry, Record, by_claim, file_of, is_failure, succeeded
+from .record import Entry, Record, by_claim, controls_run, file_of, is_failure, succeeded
 
 MAX_NAMES = 60  # of one role; the results file has the rest
 _SIGNS = {
@@ -185,6 +185,17 @@ def _figures(entries: Sequence[Entry], place: int) -> Iterator[dict[str, Any]]:
         yield {"name": name, "title": chart.title, "caption": caption, "svg": drawn, "tall": tall}
 
 
+def _controls(entries: Sequence[Entry]) -> str:
+    """How many ran, and for which metrics if they differ in that."""
+    metrics = defaultdict(list)
+    for entry in entries:
+        if entry["metric"] and (count := controls_run(entry)):
+            metrics[str(count)].append(entry["metric"])
+    if len(metrics) < 2:
+        return next(iter(metrics), "none")
+    return "\n".join(f"{count} for {', '.join(dict.fromkeys(names))}" for count, names in metrics.items())
+
+
 def _method(entries: Sequence[Entry]) -> dict[str, Any]:
     claim = entries[0]["claim"]
     options = (f"{e['metric']}: {name} = {value!r}" for e in entries for name, value in e["options"].items())
@@ -198,6 +209,7 @@ def _method(entries: Sequence[Entry]) -> dict[str, Any]:
         "prompts": f"{claim['prompts']}, and {claim.get('held_out') or 'none'} held out",
         "prompts hash": claim["prompts_hash"],
         **({"seed": claim["method"]["seed"]} if terminal.only_probes(entries) else claim["method"]),
+        "controls": _controls(entries),
         "options": "\n".join(dict.fromkeys(options)) or None,
     }
     return {name: value for name, value in facts.items() if value is not None}

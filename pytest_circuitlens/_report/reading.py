@@ -50,7 +50,7 @@ _CLAIM = {
     **dict.fromkeys(("model", "task", "score", "kind"), _TEXT),
     **dict.fromkeys(("title?", "source?", "stated_model?", "revision?", "engine_note?"), _TEXT),
     **dict.fromkeys(("dtype", "device", "engine", "prompts_hash"), _TEXT),
-    **dict.fromkeys(("prompts", "size", "held_out?", "dropped?"), _NUMBER),
+    **dict.fromkeys(("prompts", "size", "held_out?", "dropped?", "stated_controls?"), _NUMBER),
     "circuit": {"*": [str]},
     "method": {"ablation": _TEXT, "controls": _NUMBER, "seed": _NUMBER},
     "overrides?": [str],

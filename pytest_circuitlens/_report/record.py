@@ -96,12 +96,34 @@ def key_in_file(entry: Entry) -> str:
     return str(entry.get("key")).partition("::")[2]
 
 
+def same_claim(one: Entry, other: Entry) -> bool:
+    """Whether the entries are of one claim, whose metrics may run different numbers of controls."""
+    first, second = (
+        claim and claim | {"method": claim["method"] | {"controls": controls_stated(claim)}}
+        for claim in (one["claim"], other["claim"])
+    )
+    return bool(first == second)
+
+
+def controls_stated(claim: Mapping[str, Any]) -> Any:
+    """The claim's own setting, or None. A record without the field has it in `method`, with 10 for None."""
+    return claim.get("stated_controls", claim["method"]["controls"])
+
+
+def controls_run(entry: Entry) -> Any:
+    """In a record without `stated_controls`, only the details have the number, where it was not 10."""
+    details = entry["details"]
+    if isinstance(drops := details.get("control_drops"), list):
+        return len(drops)
+    return details.get("controls", entry["claim"]["method"]["controls"])
+
+
 def by_claim(entries: Iterable[Entry]) -> list[list[Entry]]:
     """The entries that have a claim, one list a claim and file, in the order in which they first appear."""
     groups: list[list[Entry]] = []
     for entry in entries:
         if entry.get("claim"):
-            same = (g for g in groups if file_of(g[0]) == file_of(entry) and g[0]["claim"] == entry["claim"])
+            same = (g for g in groups if file_of(g[0]) == file_of(entry) and same_claim(g[0], entry))
             if group := next(same, None):
                 group.append(entry)
             else:

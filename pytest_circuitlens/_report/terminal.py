@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._errors import counted, first_few
-from .record import VERDICTS, Entry, Record, by_claim, file_of, key_in_file
+from .record import VERDICTS, Entry, Record, by_claim, controls_stated, file_of, key_in_file
 
 WIDTH = 100
 _UNPRINTABLE = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")  # controls, direction overrides, lone surrogates
@@ -133,7 +133,7 @@ def remarks(entries: Sequence[Entry]) -> list[str]:
     claim = entries[0].get("claim") or {}
     found = []
     if claim.get("overrides"):
-        values = {**claim["method"], "engine": claim["engine"]}
+        values = {**claim["method"], "controls": controls_stated(claim), "engine": claim["engine"]}
         settings = (f"{name} = {values[name]}" if name in values else name for name in claim["overrides"])
         found.append(f"Flags override the claim's method: {', '.join(settings)}.")
     if claim.get("dropped"):

@@ -56,3 +56,4 @@ class Finding:
     notes: Sequence[str] = ()  # cautions; always shown
     unjudged: Mapping[str, str] = field(default_factory=dict)  # a quantity that is NaN -> the cause and cure
     uninformative: Sequence[str] = ()  # quantities whose pass means little, whatever the control says
+    controls: int = 0  # how many random circuits, outsiders or masks were run

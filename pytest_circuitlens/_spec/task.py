@@ -12,7 +12,8 @@ from .method import check_choice, checked_seed, whole_number
 from .rows import MAX_PROMPTS, OTHER_NAMES, Row, checked_columns, checked_rows, spelling
 from .templates import Template, checked_templates, generate
 
-SCORES = ("logit_diff", "prob_diff", "prob")
+DIFFERENCES = ("logit_diff", "mean_logit_diff", "prob_diff")  # the scores that need wrong answers
+SCORES = (*DIFFERENCES, "prob")
 
 Score = str | Callable[..., Any]
 Split = Callable[[str], list[str]]  # a text -> its tokens, as text
@@ -33,8 +34,9 @@ class Task:
     Each row is a mapping with `clean` and `answer`, and optionally `corrupt`, `wrong`, `group`, `split`,
     `label` and `positions`. `columns` gives the names that those fields have in the rows.
 
-    `score` is "logit_diff", "prob_diff", "prob" or a callable `score(logits, prompts)`; by default the
-    first, or "prob" with no wrong answers. `bos` begins each prompt with exactly one start token.
+    `score` is "logit_diff", "mean_logit_diff", "prob_diff", "prob" or a callable `score(logits, prompts)`;
+    by default the first, or "prob" with no wrong answers.
+    `bos` begins each prompt with exactly one start token.
     `invalid="drop"` leaves out rows that cannot be used, and `answer_tokens="first"` scores an answer
     of several tokens by its first. `related` are the tasks that the circuit should also carry.
     """
@@ -228,7 +230,7 @@ class Task:
         has_wrong = "wrong" in rows[0].fields
         if self.score is None:
             vars(self)["score"] = "logit_diff" if has_wrong else "prob"
-        elif self.score in ("logit_diff", "prob_diff") and not has_wrong:
+        elif self.score in DIFFERENCES and not has_wrong:
             raise ClaimError(
                 f"{self._source} has no wrong answers, which the score {self.score!r} needs. "
                 "Give each row a 'wrong', or use score='prob'."

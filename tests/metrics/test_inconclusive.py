@@ -11,17 +11,6 @@ from tests.models import IDLE, PLANTED
 EVERY_HEAD = [f"{layer}.{head}" for layer in range(3) for head in range(8)]
 
 
-@pytest.fixture
-def with_rows(planted_claim):
-    """The planted claim on its own rows, each changed by `change`."""
-
-    def build(change=dict, count=None, **options):
-        rows = [change(dict(prompt.fields)) for prompt in planted_claim.prompts[:count]]
-        return planted_claim.replace(task=Task(rows, **options))
-
-    return build
-
-
 def lacking(*fields):
     return lambda row: {name: value for name, value in row.items() if name not in fields}
 
@@ -193,3 +182,22 @@ def test_held_out_prompts_that_lack_a_position_cost_only_their_own_test(planted_
         "inconclusive",
     )
     assert "position @X" in verdicts["generalization_gap"].reason
+
+
+@pytest.mark.parametrize(
+    ("metrics", "cure"),
+    [(["knockout"], "q.recovery <"), (["normative_account", "knockout"], "q.normative_account >")],
+)
+def test_verdicts_with_no_threshold_have_no_truth_value(planted_claim, metrics, cure):
+    verdicts = planted_claim.judge(*metrics)
+    for ask in (bool, lambda verdicts: verdicts.passed):
+        with pytest.raises(ClaimError, match=f"neither pass nor fail.*{cure}"):
+            ask(verdicts)
+    assert "reported" in repr(verdicts)
+
+
+def test_one_threshold_gives_verdicts_a_truth_value(planted_claim):
+    verdicts = planted_claim.judge("D01")
+    assert "reported" in {verdict.outcome for verdict in verdicts}
+    assert [bool(verdicts), verdicts.passed, all(verdicts), all(v.passed for v in verdicts)] == [True] * 4
+    assert not planted_claim.judge("robustness", q.recovery > 0.9)

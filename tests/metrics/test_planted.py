@@ -76,6 +76,20 @@ def test_a_failure_of_faithfulness_names_the_missing_head(planted_claim):
     assert "Heads outside the circuit with the most damage: 0.1" in verdict._entry()["explanation"][-1]
 
 
+def test_a_failed_negative_claim_is_not_told_of_missing_heads(planted_claim):
+    verdict = planted_claim.replace(circuit=["1.2", "2.0"])._verdict("output_variants", q.faithfulness < 0.1)
+    assert verdict.outcome == "failed"
+    assert "outside the circuit" not in " ".join(verdict._entry()["explanation"])
+
+
+@pytest.mark.parametrize("metric", ["output_variants", "error_boundary"])
+def test_a_circuit_that_matches_the_model_is_not_said_to_fall_short(planted_claim, metric):
+    assert planted_claim.measure(metric)._entry()["explanation"][-1].endswith("on no prompt.")
+    assert (
+        "furthest short" in planted_claim.replace(circuit="0.1").measure(metric)._entry()["explanation"][-1]
+    )
+
+
 def test_minimality_names_exactly_the_idle_heads(planted_claim):
     measured = planted_claim.replace(circuit=PLANTED | IDLE).measure("minimality")
     assert sorted(measured.details["redundant"]) == sorted(IDLE)

@@ -25,6 +25,8 @@ NODES = [str(node) for node in SHAPE.all_heads() + SHAPE.all_mlps()]
 class SimulatedSample(Sample):
     """64 prompts whose figures are drawn, skewed and correlated as real ones are, in place of a model's."""
 
+    origin = 0
+
     def __init__(self, seed):
         rng = np.random.default_rng(seed)
         difficulty = rng.gamma(4, 0.75, 64)  # mean 3

@@ -83,6 +83,7 @@ def test_a_task_is_immutable_and_can_be_copied():
         ([ROW | {"corrupt": "c"}, ROW], {}, "row 2: it has no 'corrupt', and other rows have"),
         ([ROW | {"split": "test"}], {}, "every prompt is held out"),
         ([ROW], {"score": "logit_diff"}, "no wrong answers"),
+        ([ROW], {"score": "mean_logit_diff"}, "no wrong answers"),
         ([ROW], {"score": "probs"}, "Did you mean 'prob'"),
         ([ROW], {"bos": "no"}, "true or false"),
         ([ROW], {"invalid": "dropp"}, "Did you mean 'drop'"),
