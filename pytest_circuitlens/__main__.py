@@ -10,7 +10,7 @@ from itertools import combinations
 from pathlib import Path
 
 from ._errors import ClaimError
-from ._files import write_atomically
+from ._files import MARKDOWN, PAGE, RESULTS, write_output
 from ._report.markdown import render_markdown
 from ._report.outputs import check_writable, is_whole, same_file, save_results
 from ._report.reading import read_record
@@ -39,28 +39,29 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _report(given: argparse.Namespace) -> int:
-    files = [path for path in (given.html, given.markdown, given.json) if path]
-    for path in files:
-        check_writable(path)
-    if given.svg:
-        check_writable(given.svg, folder=True)
+    outputs = [(given.html, PAGE), (given.markdown, MARKDOWN), (given.json, RESULTS)]
+    files = [path for path, _ in outputs if path]
     for one, other in [*combinations(files, 2), *((a, b) for a in files for b in given.results)]:
         if same_file(one, other):
             raise ClaimError(f"{one} is named twice. Give each output a path of its own.")
+    for path, kind in (*outputs, (given.svg, None)):
+        if path:
+            check_writable(path, kind)
     record = merge([read_record(path) for path in given.results])
 
-    if given.html:
-        from ._report.page import render_page
-
-        write_atomically(given.html, render_page(record))
+    # First, since the plots' names are known, and can be refused, only now.
     if given.svg:
         from ._report.plots import save_plots
 
         save_plots(record, given.svg)
+    if given.html:
+        from ._report.page import render_page
+
+        write_output(given.html, render_page(record), PAGE)
     if given.markdown:
-        write_atomically(given.markdown, render_markdown(record))
+        write_output(given.markdown, render_markdown(record), MARKDOWN)
     if given.json:
-        print(printable(save_results(record, given.json, keep_earlier=not is_whole(record))))
+        print(printable(save_results(record, given.json, keep_earlier=not is_whole(record), merged=True)))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     print(f"{tally(record)}\n" if files or given.svg else render_markdown(record), end="")

@@ -1,20 +1,100 @@
-"""Writing a file so that a reader, or a crash, never sees half of it."""
+"""Writing files: in one step, with the mode kept, and only over a file of the same kind.
 
+A new output is a `Kind` below. `write_output` writes it, and `check_output` refuses its path beforehand.
+"""
+
+from __future__ import annotations
+
+import json
 import os
+import re
+import shutil
 import uuid
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ._errors import ClaimError
 
+MAX_RESULTS_BYTES = 256 * 10**6
+_HEAD = 2 * 10**6  # bytes; a page has its title, which may be as long as a claim file, above its heading
 
-def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
-    """Replace `path` with `content`, making its folder if need be."""
+
+class Kind(NamedTuple):
+    """A kind of output. It is told by its content, as any release wrote it: a name proves nothing."""
+
+    noun: str
+    start: bytes  # a pattern that the file begins with
+    rearranged: Callable[[Path], bool] = lambda _: False  # tells one whose start another tool has changed
+
+    def recognises(self, path: Path) -> bool:
+        with path.open("rb") as file:
+            head = file.read(_HEAD).removeprefix(b"\xef\xbb\xbf")
+        return bool(re.match(self.start, head, re.DOTALL)) or self.rearranged(path)
+
+
+def _holds_results(path: Path) -> bool:
+    try:
+        data = json.loads(path.read_bytes()) if path.stat().st_size <= MAX_RESULTS_BYTES else {}
+        verdicts = [entry["verdict"] for entry in data["results"]]
+        return isinstance(data["format"], int) and bool(verdicts or "exit_status" in data)
+    except (LookupError, RecursionError, TypeError, ValueError):
+        return False
+
+
+RESULTS = Kind("a results file", rb'\{\s*"format": \d+,\s*"command": ', _holds_results)
+PAGE = Kind("a report page", rb'\s*<!doctype html>.*?<h1>Circuit claims <span class="verdict ')
+MARKDOWN = Kind("a Markdown report", rb"## Circuit claims: (passed|failed)\r?\n")
+PLOT = Kind("a plot of a report", rb'<svg [^>]*><defs><style type="text/css">.*?fill: #1d232b')
+CLAIM_FILE = Kind("a claim file", rb"""(.*?\n)?[ \t]*["']?format["']?[ \t]*=[ \t]*\d""")
+MASK = Kind("a mask file", rb'.{8}\{"__metadata__":\{"circuitlens_mask":')
+
+
+def obstacle(path: str | os.PathLike[str], kind: Kind) -> str | None:
+    """Why what is at `path` must not be replaced. An empty file, as `mktemp` makes, holds nothing to lose."""
+    target = Path(os.path.realpath(path))
+    try:
+        if not target.exists():
+            return None
+        if not target.is_file():
+            return "it is not a regular file"
+        if not os.access(target, os.W_OK):
+            return "it is read-only"
+        if target.stat().st_size and not kind.recognises(target):
+            return f"it exists and does not look like {kind.noun}, so its content would be lost"
+    except OSError as error:
+        return str(error.strerror)
+    return None
+
+
+def check_output(path: str | os.PathLike[str], kind: Kind) -> None:
+    if cause := obstacle(path, kind):
+        raise ClaimError(f"Cannot write {path}: {cause}. Choose another path, or move it away.")
+
+
+def write_output(
+    path: str | os.PathLike[str], content: str | bytes, kind: Kind, *, like: Path | None = None
+) -> None:
+    """Write to a path that the user chose."""
+    check_output(path, kind)
+    write_atomically(path, content, like=like)
+
+
+def write_atomically(path: str | os.PathLike[str], content: str | bytes, *, like: Path | None = None) -> None:
+    """Replace whatever is at `path`, making its folder if need be. A new file gets the mode of `like`."""
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        earlier = next((p for p in (target, like) if p and p.exists()), None)
         try:
+            draft.touch(
+                0o600 if earlier else 0o666, exist_ok=False
+            )  # private content is never open to others
             draft.write_bytes(content.encode() if isinstance(content, str) else content)
+            if earlier:
+                _copy_access(earlier, draft)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
@@ -22,3 +102,12 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
         raise ClaimError(
             f"Cannot write {path}: {error.strerror}. Choose a path that can be written."
         ) from None
+
+
+def _copy_access(source: Path, draft: Path) -> None:
+    """The mode, and the group and owner that it speaks of, as far as this user and file system allow."""
+    with suppress(OSError, AttributeError):  # Windows has no chown
+        os.chown(draft, -1, source.stat().st_gid)
+        os.chown(draft, source.stat().st_uid, -1)
+    with suppress(OSError):
+        shutil.copymode(source, draft)

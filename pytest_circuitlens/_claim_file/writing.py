@@ -13,7 +13,7 @@ from typing import Any
 import tomli_w
 
 from .._errors import ClaimError
-from .._files import write_atomically
+from .._files import CLAIM_FILE, check_output, write_atomically, write_output
 from .._readers.text import MAX_BYTES as MAX_DATA_BYTES
 from .._spec.circuit import NO_ROLE, Circuit
 from .._spec.prompt import TaskPrompts
@@ -37,12 +37,13 @@ def write_claim_file(
     skip: Mapping[str, str],
     prompts: Mapping[Task, TaskPrompts],
 ) -> None:
-    """Nothing is written until all is known to fit, and no file but the claim file itself is replaced."""
+    """Nothing is written until all is known to fit, and no file but an earlier claim file is replaced."""
     path = Path(path)
     if not path.name.endswith(SUFFIX) or path.name == SUFFIX:
         raise ClaimError(f"pytest would not collect {path}. End its name in {SUFFIX}, as in ioi{SUFFIX}.")
     if path.is_symlink():
         raise ClaimError(f"{path} is a link, and saving would replace another file. Choose another name.")
+    check_output(path, CLAIM_FILE)
     if not isinstance(known_failures, Mapping) or not isinstance(skip, Mapping):
         raise ClaimError("known_failures and skip map each quantity to a reason.")
     beside = _Companions(path)
@@ -79,8 +80,9 @@ def write_claim_file(
         raise ClaimError(f"{path} would have over {MAX_BYTES:,} bytes, the limit. Shorten its text.")
     # The claim file goes last, so an interrupted save leaves the earlier claim with its own files.
     for companion, data in beside.files.items():
-        write_atomically(companion, data)
-    write_atomically(path, text)
+        if not companion.exists():  # one that does has this content already
+            write_atomically(companion, data, like=path)
+    write_output(path, text, CLAIM_FILE)
 
 
 class _Companions:

@@ -13,7 +13,7 @@ import safetensors
 import safetensors.numpy
 
 from .._errors import ClaimError, brief, counted, suggestion
-from .._files import write_atomically
+from .._files import MASK, write_output
 from .._spec.components import Node, Shape, parse
 from .._spec.run import Neurons
 
@@ -61,7 +61,7 @@ class NeuronMask:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file with one vector of booleans a matrix."""
         header = {"format": FORMAT, "block": self.block, "shape": asdict(self._shape)}
-        write_atomically(path, safetensors.numpy.save(self._chosen, metadata={_KEY: json.dumps(header)}))
+        write_output(path, safetensors.numpy.save(self._chosen, metadata={_KEY: json.dumps(header)}), MASK)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> NeuronMask:

@@ -108,8 +108,6 @@ class Ending:
         for entry in self._entries:
             claim = claims.get(id(entry))
             changes = baseline.compare(entry, lambda claim=claim: _damage(claim))  # type: ignore[misc]
-            if "verdict" in changes and entry["verdict"] == "known_failure":
-                changes["reason"] = changes["reason"].removesuffix(entry["reason"]).rstrip()
             entry.update(changes)
             faults += [entry] if "verdict" in changes else []
         if faults:
@@ -119,9 +117,8 @@ class Ending:
                 for e in faults
             ]
             # A regression's explanation has the missed threshold in it already.
-            told = isinstance(self._error, _JUDGED) and all(
-                e in faults for e in filter(is_failure, self._entries)
-            )
+            ours = self._error is None or isinstance(self._error, _JUDGED)  # None: a known failure passed
+            told = ours and all(e in faults for e in filter(is_failure, self._entries))
             texts += [str(report.longrepr)] if report.failed and not told else []
             self._fail()
             report.longrepr = "\n".join(dict.fromkeys(texts))

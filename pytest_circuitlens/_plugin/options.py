@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,7 +42,7 @@ _OPTIONS = (
     _Option("data_only", "bool", "", "Collect only *.claim.toml files, and import nothing beside them"),
 )
 _SHORT = {"--model": "model", "--device": "device", "--n-prompts": "prompts", "--tasks": "tasks"}
-_DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:[0-9]+)?")
+_DEVICE = re.compile(r"(cpu|cuda|xpu)(:[0-9]+)?")
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ SETTINGS = pytest.StashKey[Settings]()
 
 def declare(parser: pytest.Parser) -> None:
     for option in _OPTIONS:
-        _add_flag(parser, _flag(option.name), option)
+        _add_flag(parser, flag_of(option.name), option)
         default: list[str] | None = [] if option.kind == "args" else None
         parser.addini(f"circuit_{option.name}", option.help, type=option.kind, default=default)
 
@@ -123,28 +122,7 @@ def read_settings(config: pytest.Config) -> Settings:
     )
 
 
-def rerun_command(config: pytest.Config) -> str:
-    """The command that gives these results again. It names nothing that belongs to one machine."""
-    settings, here = config.stash[SETTINGS], config.invocation_params.dir
-
-    def portable(argument: str) -> str:
-        name, separator, test = argument.partition("::")
-        if (path := Path(name)).is_absolute():
-            name = path.relative_to(here).as_posix() if path.is_relative_to(here) else path.name
-        return name + separator + test
-
-    words = ["pytest", *(path for path in map(portable, config.args) if path != ".")]
-    for flag, expression in (("-k", config.option.keyword), ("-m", config.option.markexpr)):
-        words += [flag, expression] if expression else []
-    words += [f"--circuit-model={portable(model)}" for model in settings.models]
-    values = {"tasks": ",".join(settings.tasks) or None, "prompts": settings.prompts, "dtype": settings.dtype}
-    words += [
-        f"{_flag(n)}={value}" for n, value in (values | settings.overrides).items() if value is not None
-    ]
-    return shlex.join(words + ["--circuit-strict"] * settings.strict)
-
-
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return f"--circuit-{name.replace('_', '-')}"
 
 
@@ -165,7 +143,7 @@ def _typed(config: pytest.Config, name: str) -> bool:
 
 
 def _origin(config: pytest.Config, name: str) -> str:
-    return _flag(name) if _typed(config, name) else f"circuit_{name} in pytest's configuration"
+    return flag_of(name) if _typed(config, name) else f"circuit_{name} in pytest's configuration"
 
 
 def _folder(config: pytest.Config, name: str) -> Path:
@@ -197,8 +175,12 @@ def _check(name: str, value: Any) -> None:
     elif name == "dtype":
         check_choice(name, value, DTYPES)
     elif name == "prompts":
-        whole_number("the number of prompts", value, 1, 1_000_000)
+        from .._spec.rows import MAX_PROMPTS
+
+        whole_number("the number of prompts", value, 1, MAX_PROMPTS)
     elif name == "memory":
         parse_size(value)
+    elif name == "device" and value.partition(":")[0] == "mps":
+        raise ClaimError("mps has no float64, in which scores and means are computed. Use cpu.")
     elif name == "device" and not _DEVICE.fullmatch(value):
         raise ClaimError(f"{value!r} is not a device. Write one like cpu, cuda or cuda:1.")

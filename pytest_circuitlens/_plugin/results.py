@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from .._errors import ClaimError
+from .crashes import crash_entry
 from .machine import to_worker
-from .options import SETTINGS, Settings, rerun_command
+from .options import SETTINGS, Settings
+from .rerun import rerun_command
 from .selection import LEFT_OUT
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ def check_files(settings: Settings) -> Record | None:
     files = {"json": settings.json, "html": settings.html, "baseline": settings.baseline}
     if not (any(files.values()) or settings.cache):
         return None
+    from .._files import PAGE, RESULTS
     from .._report.outputs import check_writable, same_file
     from .._report.reading import read_record
     from .._report.terminal import printable
@@ -33,9 +36,9 @@ def check_files(settings: Settings) -> Record | None:
                 f"--circuit-{one} and --circuit-{other} name one file. Give each its own."
             )
     try:
-        for name in ("json", "html", "cache"):
+        for name, kind in (("json", RESULTS), ("html", PAGE), ("cache", None)):
             if path := getattr(settings, name):
-                check_writable(path, folder=name == "cache")
+                check_writable(path, kind)
         name = "baseline"
         return read_record(settings.baseline) if settings.baseline else None
     except ClaimError as error:
@@ -52,6 +55,8 @@ class Results:
         self._entries: list[tuple[int, Entry]] = []
         self._unavailable: set[str] = set()
         self._cut_short = False
+        self._collected: Sequence[str] = ()  # by xdist's workers
+        self._crashed: list[str] = []
         self._record: Record | None = None
         self._saved: list[str] = []
 
@@ -67,8 +72,15 @@ class Results:
         self._cut_short = True
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_handlecrashitem(self) -> None:
+    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+        self._collected = ids
+
+    @pytest.hookimpl(optionalhook=True, wrapper=True)
+    def pytest_handlecrashitem(self, report: pytest.TestReport) -> Generator[None, object, object]:
+        answer = yield  # another plugin may have the test run again
         self._cut_short = True
+        self._crashed += [report.nodeid] * report.failed
+        return answer
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -107,7 +119,8 @@ class Results:
         from .._report.baseline import Baseline
         from .._report.record import make_record
 
-        entries = [entry for _, entry in sorted(self._entries, key=lambda placed: placed[0])]
+        crashes = [crash_entry(self._config, nodeid, self._collected) for nodeid in self._crashed]
+        entries = [entry for _, entry in sorted(self._entries + crashes, key=lambda placed: placed[0])]
         stopped = self._cut_short or session.shouldstop or session.shouldfail
         finished = not stopped and session.exitstatus in _ORDINARY_ENDS
         problems = list(self._problems(entries)) if finished else []
@@ -168,7 +181,7 @@ class Results:
             )
 
     def _save(self, record: Record, *, covers_baseline: bool) -> Iterator[str]:
-        from .._files import write_atomically
+        from .._files import PAGE, write_output
         from .._report.outputs import is_whole, same_file, save_results
         from .._report.record import succeeded
 
@@ -182,7 +195,7 @@ class Results:
         elif settings.html:
             from .._report.page import render_page
 
-            write_atomically(settings.html, render_page(record))
+            write_output(settings.html, render_page(record), PAGE)
             yield f"The report is in {settings.html}"
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from .._errors import ClaimError
 from .._spec.catalogue import HIGH, LOW
 from .._spec.circuit import Circuit
+from .._spec.threshold import is_p_value, meets_recorded
 from .record import (
     Entry,
     Record,
@@ -25,6 +26,8 @@ from .terminal import as_typed, estimate, number
 # Batching, threads and devices move a figure by about this much, absolutely and in proportion.
 NOISE = 1e-3
 NOTABLE_DAMAGE = 0.01  # a smaller change in a component's damage is not worth naming
+
+_CURE = "Undo the change or, if it is meant, make a new baseline with --circuit-json."
 
 Damage = Mapping[str, float]
 
@@ -63,10 +66,14 @@ class Baseline:
             if before["value"] is None or now["value"] is None:
                 changed.append(f"{shown} went from {estimate(before)} to {estimate(now)}")
                 continue
-            if side := _side_left(before, now["value"]):
+            if is_p_value(name) and _crossed(name, before["value"], entry):
+                worse[name] = (
+                    f"{shown} crossed its threshold, from {estimate(before)} to {number(now['value'])}"
+                )
+            elif side := _side_left(before, now["value"]):
                 verb = "rose" if side == HIGH else "fell"
                 move = f"{shown} {verb} from {estimate(before)} to {number(now['value'])}"
-                if side in _bad_sides(name, entry):
+                if side in _bad_sides(name, entry) and not is_p_value(name):
                     worse[name] = move
                 else:
                     changed.append(move)
@@ -74,8 +81,8 @@ class Baseline:
                 changed.append(f"{shown} moved from {estimate(before)} to {number(now['value'])}")
         if not worse:
             return matched | {"changed": changed}
-        sentences = [_cause(worse, old, entry), *self._where(old, entry, measure_damage), entry["reason"]]
-        reason = " ".join(filter(None, sentences))
+        # The entry's own reason goes. Its cure, such as to check the answers, doubts what the baseline proved.
+        reason = " ".join([_cause(worse, old, entry), *self._where(old, entry, measure_damage), _CURE])
         return matched | {"verdict": "regressed", "reason": reason, "changed": changed}
 
     def overview(self, entries: Sequence[Entry], left_out: Collection[str] = ()) -> dict[str, list[str]]:
@@ -106,7 +113,7 @@ class Baseline:
         of_claim = (e for e in self._entries if e["metric"] == "effect_size" and same_claim(e, old))
         before = next(map(damage_in, of_claim), {})
         if not before:
-            yield "To see which heads changed, test effect_size too and make the baseline again."
+            yield "The baseline has no effect_size, so it cannot show which heads changed."
             return
         now = damage_in(entry) if entry["metric"] == "effect_size" else measure_damage()
         growth = {name: abs(now[name]) - abs(before[name]) for name in before if name in now}
@@ -178,6 +185,13 @@ def _side_left(before: Mapping[str, Any], value: float) -> int:
     ends = [before[name] for name in ("value", "low", "high") if before[name] is not None]
     low, high = min(ends), max(ends)
     return LOW if value < low - _noise(low) else HIGH if value > high + _noise(high) else 0
+
+
+def _crossed(name: str, before: float, entry: Entry) -> bool:
+    """A p-value is no effect size, and wanders far on either side of its threshold with nothing changed."""
+    now = entry["quantities"][name]["value"]
+    own = (threshold for threshold in entry["thresholds"] if threshold["quantity"] == name)
+    return any(meets_recorded(before, threshold) and not meets_recorded(now, threshold) for threshold in own)
 
 
 def _bad_sides(name: str, entry: Entry) -> set[int]:

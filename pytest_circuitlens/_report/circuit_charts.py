@@ -173,7 +173,8 @@ def _graph(axes: Axes, entry: Entry) -> None:
     axes.set(xlim=(-0.06, 1.06), ylim=(-0.2, _heights(edges)[-1] + 0.2))
     axes.set_axis_off()
     if len(edges) < len(circuit):
-        axes.set_title(f"the first {len(edges)} of {len(circuit):,} edges", loc="right", size=9, weight=400)
+        shown = f"the first {len(edges)} of {len(circuit):,} edges"
+        axes.set_title(shown, loc="right", fontsize=9, fontweight="normal")
     labels = {"q": "query", "k": "key", "v": "value", "": "to an MLP or the logits"}
     used = {edge.port for edge in edges}
     handles = [Line2D([], [], color=c, ls=ls, label=labels[p]) for p, (c, ls) in _PORTS.items() if p in used]

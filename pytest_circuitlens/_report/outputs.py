@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 from .._errors import ClaimError
-from .._files import write_atomically
+from .._files import RESULTS, Kind, check_output, obstacle, write_output
 from .reading import read_record
 from .record import Record, succeeded, to_json
 
 
-def check_writable(path: Path, *, folder: bool = False) -> None:
-    """Refuse a path that could not be written later. Leaves nothing behind."""
+def check_writable(path: Path, kind: Kind | None) -> None:
+    """Refuse a path that could not be written later; with no kind, a folder. Leaves nothing behind."""
     try:
         target = Path(os.path.realpath(path))
-        if target.exists() and not (target.is_dir() if folder else target.is_file()):
-            cause = f"it is not a {'folder' if folder else 'regular file'}"
-        elif target.exists() and not os.access(target, os.W_OK):
-            cause = "it is read-only"
-        elif target.suffix in (".py", ".toml", ".jsonl") and not folder:
+        if kind is None and target.exists() and not target.is_dir():
+            cause = "it is not a folder"
+        elif kind and target.suffix in (".py", ".toml", ".jsonl"):
             # A flag whose value was forgotten takes the next argument, which is a test.
             cause = "that is the name of a claim or of its prompts"
         else:
-            start = target if folder else target.parent
+            if kind:
+                check_output(path, kind)
+            start = target.parent if kind else target
             tempfile.TemporaryFile(dir=next(p for p in (start, *start.parents) if p.exists())).close()
             return
     except OSError as error:
@@ -47,22 +48,36 @@ def is_whole(record: Record) -> bool:
     return bool(record["finished"] and verdicts - {"skipped", "error"})
 
 
-def save_results(record: Record, path: Path, *, keep_earlier: bool) -> str:
+def save_results(record: Record, path: Path, *, keep_earlier: bool, merged: bool = False) -> str:
     """Write the record and say where. A file that a run must not replace gets the record beside it."""
     if path.exists() and keep_earlier:
-        aside = path.with_name(f"{path.name}.new")
-        write_atomically(aside, to_json(record))
+        aside = _write_beside(path, "new", to_json(record))
         return f"Kept the earlier {path.name}. This run's results are in {aside}"
     kept = ""
-    if not succeeded(record) and _holds_a_success(path):
-        write_atomically(path.with_name(f"{path.name}.previous"), path.read_bytes())
-        kept = f", and those of the last run that passed in {path.name}.previous"
-    write_atomically(path, to_json(record))
+    if worth := _worth_keeping(path, record, merged=merged):
+        kept = f", and {worth} in {_write_beside(path, 'previous', path.read_bytes()).name}"
+    write_output(path, to_json(record), RESULTS)
     return f"Results are in {path}{kept}"
 
 
-def _holds_a_success(path: Path) -> bool:
+def _write_beside(path: Path, ending: str, content: str | bytes) -> Path:
+    """The user did not choose this name, so if another file has it, it gets a number."""
+    names = (path.with_name(f"{path.name}.{ending}" + f"-{n}" * (n > 1)) for n in itertools.count(1))
+    aside = next(p for p in names if not os.path.lexists(p) or not (p.is_symlink() or obstacle(p, RESULTS)))
+    write_output(aside, content, RESULTS, like=path)
+    return aside
+
+
+def _worth_keeping(path: Path, record: Record, *, merged: bool) -> str | None:
+    """What the file holds that the record does not make up for."""
+    if succeeded(record) and not merged:
+        return None
     try:
-        return succeeded(read_record(path))
+        earlier = read_record(path)
     except ClaimError:
-        return False
+        return None
+    if succeeded(earlier) and not succeeded(record):
+        return "those of the last run that passed"
+    # In `report --json shard*.json`, the shell makes the first shard the output.
+    lost = {entry["key"] for entry in earlier["results"]} - {entry["key"] for entry in record["results"]}
+    return "the earlier ones, which have other tests," if merged and lost else None

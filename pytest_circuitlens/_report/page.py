@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib import resources
 from typing import Any
 
@@ -44,8 +46,10 @@ def render_page(record: Record) -> str:
     )
     results, script = record["results"], _template("save.js")
     measured = dict.fromkeys(entry["metric"] for entry in results if entry.get("claim"))
+    commands = [_to_paste(line) for line in record.get("command", "").split("\n") if line]
     return templates.get_template("page.html").render(
         record=record,
+        commands=commands,
         succeeded=succeeded(record),
         tally=terminal.tally(record),
         claims=[_claim(entries, place) for place, entries in enumerate(by_claim(results), 1)],
@@ -59,6 +63,14 @@ def render_page(record: Record) -> str:
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
+
+
+def _to_paste(command: str) -> str:
+    """A results file may be a stranger's, so anything but one plain call of pytest is shown as a comment."""
+    with suppress(ValueError):
+        if command.partition(" ")[0] == "pytest" and shlex.join(shlex.split(command)) == command:
+            return command
+    return f"# not a pytest command: {shlex.quote(command)}"
 
 
 def _template(name: str) -> str:
@@ -118,14 +130,9 @@ def _tests(entries: Sequence[Entry]) -> list[tuple[str, str, tuple[str, ...]]]:
 
 
 def _rows(entries: Sequence[Entry]) -> Iterator[dict[str, Any]]:
-    measured = {
-        (name, terminal.number(quantity["value"])): quantity
-        for entry in entries
-        for name, quantity in entry["quantities"].items()
-    }
     explained = {entry["metric"] for entry in entries}
     own_names = {terminal.as_typed(t): t["quantity"] for entry in entries for t in entry["thresholds"]}
-    for row in terminal.rows(entries):
+    for row, quantity in terminal.rows_with_figures(entries).items():
         name = own_names.get(row.quantity, row.quantity)
         word, _, flags = row.verdict.partition(" (")
         metric = METRIC_OF[name].name if name in METRIC_OF else None
@@ -135,7 +142,7 @@ def _rows(entries: Sequence[Entry]) -> Iterator[dict[str, Any]]:
             "verdict": "passed" if word == "met" else word.replace(" ", "_"),
             "flags": flags.removesuffix(")"),
             "metric": metric if metric in explained else None,
-            "gauge": _gauge(measured.get((name, row.value), {}), row.threshold),
+            "gauge": _gauge(quantity, row.threshold),
         }
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from .._errors import ClaimError
-from .._files import write_atomically
+from .._files import PLOT, check_output, write_output
 from . import circuit_charts, metric_charts
 from .chart import Chart, Plot, look, short, to_svg
 from .record import Entry, Record, by_claim
@@ -46,12 +46,16 @@ def of_claim(entries: Sequence[Entry], place: int) -> Iterator[tuple[str, Chart,
 
 def save_plots(record: Record, folder: str | os.PathLike[str]) -> list[Path]:
     """Write each plot of the page as an SVG file, and give their paths."""
-    written = []
-    for place, entries in enumerate(by_claim(record["results"]), 1):
-        for name, chart, entry in of_claim(entries, place):
-            written.append(Path(folder, f"{name}.svg"))
-            write_atomically(written[-1], svg(chart, entry))
-    return written
+    plots = {
+        Path(folder, f"{name}.svg"): (chart, entry)
+        for place, entries in enumerate(by_claim(record["results"]), 1)
+        for name, chart, entry in of_claim(entries, place)
+    }
+    for path in plots:
+        check_output(path, PLOT)
+    for path, (chart, entry) in plots.items():
+        write_output(path, svg(chart, entry), PLOT)
+    return list(plots)
 
 
 def _chart_of(entry: Entry) -> Chart | None:

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import ClaimError, brief
+from .._files import MAX_RESULTS_BYTES as MAX_BYTES
 from .record import FORMAT, VERDICTS, Record, blank_entry, plain
-
-MAX_BYTES = 256 * 10**6
 
 
 def read_record(path: str | os.PathLike[str]) -> Record:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._errors import counted, first_few
+from .._spec.threshold import meets_recorded
 from .record import VERDICTS, Entry, Record, by_claim, controls_stated, file_of, key_in_file
 
 WIDTH = 100
@@ -107,25 +108,27 @@ def _shared_test(entries: Sequence[Entry]) -> str:
 
 def rows(entries: Sequence[Entry]) -> list[Row]:
     """One row a threshold, one for each other quantity, and the full model's score last."""
+    return list(rows_with_figures(entries))
+
+
+def rows_with_figures(entries: Sequence[Entry]) -> dict[Row, Mapping[str, Any]]:
     tested = {threshold["quantity"] for entry in entries for threshold in entry["thresholds"]}
-    found: list[Row] = []
-    last: list[Row] = []
+    found: dict[Row, Mapping[str, Any]] = {}
+    last = {}
     for entry in entries:
         quantities = entry["quantities"]
         if not quantities and not entry["thresholds"]:
-            found.append(Row(name_of(entry), verdict=_word(shown_verdict(entry))))
+            found[Row(name_of(entry), verdict=_word(shown_verdict(entry)))] = {}
             continue
-        own = [_threshold_row(threshold, entry) for threshold in entry["thresholds"]]
+        own = {_threshold_row(t, entry): quantities.get(t["quantity"], {}) for t in entry["thresholds"]}
         verdict = "" if own else _word(entry["verdict"])
         for name, quantity in quantities.items():
             if name == "full_score" and entry["metric"] != name:
-                last.append(_row(name, quantity))
+                last[_row(name, quantity)] = quantity
             elif name not in tested or not entry["thresholds"]:
-                own.append(_row(name, quantity, verdict=verdict))
-        found += own or [Row(name_of(entry), verdict=verdict)]
-    if any(row.quantity == "full_score" for row in found):
-        last = []
-    return list(dict.fromkeys(found + last))
+                own[_row(name, quantity, verdict=verdict)] = quantity
+        found |= own or {Row(name_of(entry), verdict=verdict): {}}
+    return found if any(row.quantity == "full_score" for row in found) else found | last
 
 
 def remarks(entries: Sequence[Entry]) -> list[str]:
@@ -269,17 +272,30 @@ def _sections(record: Record) -> Iterator[str]:
         yield "\n".join(map(printable, record["problems"]))
 
 
-_FLAGS = {
-    "borderline": "the interval contains the threshold, so other prompts could give the other verdict.",
-    "uninformative": "random circuits do about as well, so the pass says little about this one.",
-}
+_BORDERLINE = (
+    "borderline: the interval contains the threshold, so other prompts could give the other verdict."
+)
 _OPENINGS = {"inconclusive": "is inconclusive", "regressed": "regressed"}
 
 
 def _flag_meanings(entries: Sequence[Entry]) -> list[str]:
-    return [
-        f"{flag}: {meaning}" for flag, meaning in _FLAGS.items() if any(flag in e["flags"] for e in entries)
+    doubted = defaultdict(list)
+    for entry in entries:
+        for threshold in entry["thresholds"]:
+            if "uninformative" in threshold["flags"]:
+                doubted[_why_uninformative(threshold, entry)].append(as_typed(threshold))
+    return [_BORDERLINE] * any("borderline" in entry["flags"] for entry in entries) + [
+        f"uninformative: on {', '.join(dict.fromkeys(names))}, {why}, so the pass says little about this circuit."
+        for why, names in doubted.items()
     ]
+
+
+def _why_uninformative(threshold: Mapping[str, Any], entry: Entry) -> str:
+    if meets_recorded(entry["quantities"].get(threshold["quantity"], {}).get("control"), threshold):
+        return "random circuits meet the threshold too"
+    if isinstance(p := entry["details"].get("permutation_p"), int | float):
+        return f"chance could give as large a gap (permutation p = {number(p)})"
+    return "the metric doubts its own figure"
 
 
 def _row(name: str, quantity: Mapping[str, Any], threshold: str = "", verdict: str = "") -> Row:

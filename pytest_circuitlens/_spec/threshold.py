@@ -6,7 +6,7 @@ import math
 import numbers
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -72,6 +72,16 @@ def as_threshold(given: object) -> Threshold:
 
 def meets(value: float | None, threshold: Threshold) -> bool:
     return value is not None and bool(_COMPARISONS[threshold.comparison](value, threshold.bound))
+
+
+def meets_recorded(value: float | None, threshold: Mapping[str, Any]) -> bool:
+    """Whether `value` meets a threshold as the results record holds it."""
+    return value is not None and bool(_COMPARISONS[threshold["comparison"]](value, threshold["bound"]))
+
+
+def is_p_value(quantity: str) -> bool:
+    """The catalogue ends the name of every p-value, and of nothing else, in `_p`."""
+    return quantity.endswith("_p")
 
 
 def flags_of_pass(

@@ -44,6 +44,8 @@ def test_configuration_keys_yield_to_flags_and_start_from_their_file(project, mo
     [
         ("--circuit-ablation=meen", "--circuit-ablation: There is no ablation 'meen'. Did you mean 'mean'?"),
         ("--n-prompts=0", "--circuit-prompts: the number of prompts is 0"),
+        ("--n-prompts=100001", "--circuit-prompts: the number of prompts is 100001"),
+        ("--device=mps", "--circuit-device: mps has no float64"),
         ("--circuit-memory=lots", "not an amount of memory"),
         ("--device=gpu", "'gpu' is not a device"),
         ("--circuit-baseline=", "the value is empty"),

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+from pytest_circuitlens._report.page import render_page
 from pytest_circuitlens._report.record import make_record, to_json
 from tests.models import planted_model, planted_tokenizer
 from tests.report.made_up import entry
@@ -41,6 +42,43 @@ def test_weaker_model_fails_every_test_though_it_meets_the_thresholds(project, b
     assert set(result.verdicts.values()) == {"regressed"}
     assert "The model lost the task: " in result.text
     assert "Damage fell in the circuit at 0.1 (" in result.text
+
+
+def test_model_that_lost_the_task_altogether_is_given_one_cure(project):
+    project.write("""
+        test_alone = protocol("output_variants")
+        test_reported = protocol("knockout")
+    """)
+    project.run("--circuit-json=baseline.json")
+    model = planted_model()
+    with torch.no_grad():
+        model.transformer.ln_f.weight.neg_()
+    model.save_pretrained("lost")
+    planted_tokenizer().save_pretrained("lost")
+    result = project.run("--model=lost", AGAINST)
+    assert set(result.verdicts.values()) == {"regressed"}
+    assert "The model lost the task" in result.text
+    assert "Undo the change or, if it is meant, make a new baseline" in result.text
+    for other_cure in ("Check the answers", "swapped", "use a model", "make the baseline again"):
+        assert other_cure not in result.text
+
+
+def test_known_failure_that_passes_on_a_worse_model_is_not_to_be_taken_off_the_list(project, weakened_folder):
+    project.write('test_it = protocol("full_score")')
+    scores = [project.run(f"--model={m}").record["results"][0] for m in (project.model, weakened_folder)]
+    between = sum(e["quantities"]["full_score"]["value"] for e in scores) / 2
+    project.write(
+        f"""
+        @pytest.mark.xfail(strict=True)
+        def test_it(claim):
+            assert_holds(q.faithfulness > 0.1)
+            assert claim.scores().mean() < {between}
+        """
+    )
+    project.run("--circuit-json=baseline.json")
+    result = project.run(f"--model={weakened_folder}", AGAINST)
+    assert "The model lost the task" in result.text
+    assert "off the list" not in result.text
 
 
 def test_circuit_that_moved_is_traced_to_its_new_head(project, baseline):
@@ -167,9 +205,10 @@ def test_run_that_passes_may_renew_its_baseline(project, baseline):
 
 
 def test_empty_run_keeps_the_earlier_page(project):
-    (page := project.path / "page.html").write_text("earlier")
+    earlier = render_page(make_record([entry()])).encode()
+    (page := project.path / "page.html").write_bytes(earlier)
     assert project.run("--circuit-html=page.html").ret == pytest.ExitCode.NO_TESTS_COLLECTED
-    assert page.read_text() == "earlier"
+    assert page.read_bytes() == earlier
 
 
 @pytest.mark.parametrize(
@@ -190,6 +229,16 @@ def test_bad_path_is_found_before_any_test(project, flags, message):
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     assert message in result.text
     assert [path.name for path in project.path.iterdir()] == ["test_claim.py"]
+
+
+@pytest.mark.parametrize("flag", ["--circuit-html", "--circuit-json"])
+def test_input_that_is_taken_for_the_output_is_kept(pytester, flag):
+    for name, text in (("prompts.csv", "clean,answer\na,b"), ("circuit.json", '["9.9"]')):
+        (pytester.path / name).write_text(text)
+        result = pytester.runpytest(flag, name)
+        assert result.ret == pytest.ExitCode.USAGE_ERROR
+        result.stderr.fnmatch_lines([f"*{flag}: Cannot write *{name}: it exists and does not look like a *"])
+        assert (pytester.path / name).read_text() == text
 
 
 def test_last_failed_leaves_tests_out_without_their_vanishing(pytester):

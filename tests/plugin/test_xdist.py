@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from pytest_circuitlens._plugin import machine
+from pytest_circuitlens._plugin.crashes import crash_entry
 from pytest_circuitlens._report.record import make_record, to_json
 from tests.report.made_up import entry
 
@@ -85,6 +87,38 @@ def test_threads_are_a_share_of_the_cores(monkeypatch, workers, asked, threads):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(32), raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
     assert machine._threads(workers) == threads
+
+
+def test_test_that_kills_its_worker_is_an_error_entry(pytester):
+    pytester.makeini("[pytest]")
+    pytester.makepyfile(**{"claims/test_it": """
+        import os, pytest
+
+        @pytest.fixture
+        def too_large():
+            os._exit(1)
+
+        @pytest.mark.parametrize("case", ["a"])
+        def test_call(case):
+            os._exit(1)
+
+        def test_setup(too_large): pass
+        def test_fine(): pass
+    """})  # fmt: skip
+    pytester.runpytest("-n1", "--circuit-json=out.json").assert_outcomes(failed=2, passed=1)
+    results = json.loads(Path("out.json").read_text())["results"]
+    assert [(e["key"], e["verdict"]) for e in results] == [
+        ("claims/test_it.py::test_call[a]", "error"),
+        ("claims/test_it.py::test_setup", "error"),
+    ]
+    assert "worker died" in results[0]["reason"]
+
+
+def test_crashed_tests_key_names_no_model(pytester):
+    config = pytester.parseconfigure("--circuit-model=gpt2", "--circuit-model=distilgpt2")
+    ids = ["test_a.py::test_it[gpt2-d]", "test_a.py::test_it[d-distilgpt2]"]
+    placed = [crash_entry(config, nodeid, ids) for nodeid in ids]
+    assert [(place, e["key"]) for place, e in placed] == [(n, "test_a.py::test_it[d]") for n in (0, 1)]
 
 
 def test_controller_learns_what_was_deselected(pytester):

@@ -2,7 +2,7 @@ import pytest
 
 from pytest_circuitlens._report.baseline import Baseline
 from pytest_circuitlens._report.record import blank_entry, make_record
-from tests.report.made_up import CLAIM, entry, quantity
+from tests.report.made_up import CLAIM, entry, quantity, threshold
 
 
 def compare(now, *earlier, **options):
@@ -38,6 +38,28 @@ def test_interval_that_misses_its_own_estimate_is_no_regression():
     odd = entry()
     odd["quantities"]["output_variants"]["value"] = 0.7
     assert "verdict" not in compare(odd, odd)
+
+
+@pytest.mark.parametrize(
+    ("name", "comparison", "bound", "before", "now", "regressed"),
+    [
+        ("independence_p", ">", 0.05, 0.503, 0.500, False),
+        ("independence_p", ">", 0.05, 0.9, 0.06, False),
+        ("independence_p", ">", 0.05, 0.06, 0.04, True),
+        ("independence_p", ">", 0.05, 0.04, 0.001, False),  # missed already
+        ("sufficiency_p", "<", 0.05, 0.001, 0.04, False),
+        ("sufficiency_p", "<", 0.05, 0.3, 0.01, False),
+        ("necessity_p", "<", 0.001, 0.0008, 0.0012, True),  # less than the noise of other quantities
+    ],
+)
+def test_p_value_regresses_only_by_crossing_its_threshold(name, comparison, bound, before, now, regressed):
+    old, new = (
+        entry(quantities={name: quantity(p, None)}, thresholds=[threshold(name, comparison, bound)])
+        for p in (before, now)
+    )
+    changes = compare(new, old)
+    assert (changes.get("verdict") == "regressed") is regressed
+    assert bool(changes["changed"]) is not regressed
 
 
 def test_untested_quantity_only_changes():

@@ -34,6 +34,26 @@ def test_a_pass_shows_its_figures_its_limits_and_how_to_rerun_it():
     assert "baseline" not in text
 
 
+@pytest.mark.parametrize("value", [1.9999, 2.0, 2.0001, 2.5])
+def test_gauge_is_drawn_however_near_the_threshold(value):
+    figures = {"ce_delta": {"value": value, "low": None, "high": None, "control": None}}
+    page = render_page(make_record([entry("ce_delta", thresholds=MISSED, quantities=figures)]))
+    assert '<circle cx="89.0"' in page
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["touch ran", "pytest; touch ran", "pytest $(touch ran)", "pytest '\ntouch ran\n'", "pytest\rtouch ran"],
+)
+def test_command_of_a_strangers_results_does_nothing_but_call_pytest_when_pasted(command, tmp_path):
+    page = render_page(make_record([], command=f"pytest -k 'a or b'\n{command}"))
+    pasted = html.unescape(re.search("<pre>(.*?)</pre>", page, re.DOTALL)[1])
+    script = f'pytest() {{ echo "$2"; }}\n{pasted}'
+    assert subprocess.check_output(["sh", "-c", script], cwd=tmp_path, text=True) == "a or b\n"
+    assert not list(tmp_path.iterdir())
+    assert "--circuit-data-only" in page
+
+
 def test_tests_that_say_the_same_share_a_chip():
     same = [entry("ce_delta", key=f"a.py::{name}::ce_delta") for name in ("test_one", "test_two")]
     assert words(*same).count("✓ ce_delta") == 1

@@ -87,3 +87,19 @@ def test_a_table_of_probes_names_the_block_and_not_the_claims_ablation():
     )
     assert "residual stream after attn1" in terminal.table([plain])
     assert "mean ablation, 2 heads" in terminal.table([probe, entry()])
+
+
+def test_uninformative_pass_names_its_own_reason():
+    def said(control):
+        doubted = entry(
+            flags=["uninformative"],
+            thresholds=[threshold("cohens_d", ">", 0.8, flags=["uninformative"])],
+            quantities={"cohens_d": quantity(2.0, control=control)},
+            details={"permutation_p": 0.125},
+        )
+        (remark,) = terminal.remarks([doubted])
+        return remark
+
+    assert "on cohens_d, random circuits meet the threshold too" in said(0.9)
+    assert "permutation p = 0.125" in said(-0.3)
+    assert "random circuits" not in said(-0.3)

@@ -1,0 +1,36 @@
+"""Tests that killed their xdist worker. They send no entry, so the controller makes one from the test's id."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+from .naming import file_names, model_ids, without_model
+from .options import SETTINGS
+
+if TYPE_CHECKING:
+    from .._report.record import Entry
+
+_REASON = (
+    "Its xdist worker died during this test. If memory ran out, use fewer workers: each holds a copy of the "
+    "model. Otherwise run the test without -n to see why."
+)
+
+
+def crash_entry(config: pytest.Config, nodeid: str, collected: Sequence[str]) -> tuple[int, Entry]:
+    """The test's place among the ids that were `collected`, and its entry."""
+    from .._report.record import blank_entry
+
+    def path_of(test: str) -> Path:
+        return config.rootpath / test.partition("::")[0]
+
+    file = file_names({path_of(test) for test in (*collected, nodeid)})[path_of(nodeid)]
+    name = nodeid.partition("::")[2]
+    if len(models := config.stash[SETTINGS].models) > 1:
+        # The shortest, since one model's id may end in another's.
+        name = min((without_model(name, model) for model in model_ids(models).values()), key=len)
+    place = collected.index(nodeid) if nodeid in collected else len(collected)
+    return place, blank_entry(key=f"{file}::{name}", nodeid=nodeid, verdict="error", reason=_REASON)

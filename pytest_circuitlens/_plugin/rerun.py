@@ -1,0 +1,112 @@
+"""The command that gives a run's results again. It runs no code that the run did not, and names no machine."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from .options import SETTINGS, flag_of
+
+# pytest's own options that choose the tests, their outcomes, or the code that is loaded.
+_SWITCHES = {
+    "noconftest": "--noconftest",
+    "disable_plugin_autoload": "--disable-plugin-autoload",
+    "pyargs": "--pyargs",
+}
+_PATH_LISTS = {"ignore": "--ignore", "ignore_glob": "--ignore-glob", "deselect": "--deselect"}
+# Keys that change no result, and whose values belong to one machine.
+_LOCAL_KEYS = ("cache_dir", *(f"circuit_{name}" for name in ("cache", "device", "html", "json", "memory")))
+
+
+def rerun_command(config: pytest.Config) -> str:
+    data_only = config.stash[SETTINGS].data_only
+    loading = _data_only(config) if data_only else _loading(config)
+    return shlex.join(["pytest", *loading, *_selection(config), *_method(config)])
+
+
+def _data_only(config: pytest.Config) -> Iterator[str]:
+    """No settings file, and no plugin that one may have named. Its keys for the method become flags."""
+    yield from (
+        "-c",
+        os.devnull,
+        f"--rootdir={_nearby(config, config.rootpath) or '.'}",
+        "--circuit-data-only",
+    )
+    for plugin in _plugins(config):
+        yield from ("-p", plugin) if plugin.startswith("no:") else ()
+
+
+def _loading(config: pytest.Config) -> Iterator[str]:
+    option = config.option
+
+    def place(given: str) -> str:
+        # Cut to its last part, the path could name somebody else's pytest.ini.
+        path = config.invocation_params.dir / given
+        return given if given == os.devnull else _nearby(config, path) or f"/path/to/{path.name}"
+
+    yield from ("-c", place(option.inifilename)) if option.inifilename else ()
+    for name in ("rootdir", "confcutdir"):
+        yield from [f"--{name}={place(str(given))}"] if (given := getattr(option, name)) else ()
+    yield from (flag for name, flag in _SWITCHES.items() if getattr(option, name))
+    yield from [f"--import-mode={option.importmode}"] if option.importmode != "prepend" else ()
+    for plugin in _plugins(config):
+        yield from ("-p", plugin)
+    for key, value in dict(pair.partition("=")[::2] for pair in option.override_ini or ()).items():
+        yield from ("-o", f"{key}={_portable(config, value)}") if key not in _LOCAL_KEYS else ()
+
+
+def _plugins(config: pytest.Config) -> list[str]:
+    return [name for name in dict.fromkeys(config.option.plugins) if name != "no:cacheprovider"]
+
+
+def _selection(config: pytest.Config) -> Iterator[str]:
+    option = config.option
+    if config.args_source != pytest.Config.ArgsSource.INVOCATION_DIR:
+        yield from (_not_a_flag(_portable(config, argument)) for argument in config.args)
+    for flag, expression in (("-k", option.keyword), ("-m", option.markexpr)):
+        yield from (flag, expression) if expression else ()
+    for name, flag in _PATH_LISTS.items():
+        yield from (f"{flag}={_portable(config, path)}" for path in getattr(option, name) or ())
+    yield from ["--runxfail"] * getattr(option, "runxfail", False)
+    yield from [f"--maxfail={option.maxfail}"] if option.maxfail else ()
+
+
+def _method(config: pytest.Config) -> Iterator[str]:
+    settings = config.stash[SETTINGS]
+    yield from (f"--circuit-model={_portable(config, model)}" for model in settings.models)
+    values = {
+        "tasks": ",".join(settings.tasks) or None,
+        "prompts": settings.prompts,
+        "dtype": settings.dtype,
+        **settings.overrides,
+        "baseline": settings.baseline and _portable(config, str(settings.baseline)),
+    }
+    yield from (f"{flag_of(name)}={value}" for name, value in values.items() if value is not None)
+    yield from ["--circuit-strict"] * settings.strict
+
+
+def _portable(config: pytest.Config, argument: str) -> str:
+    """Results get published, so an absolute path becomes a relative one, or else its last part."""
+    name, separator, test = argument.partition("::")
+    if (path := Path(name)).is_absolute():
+        name = _nearby(config, path) or path.name
+    return name + separator + test
+
+
+def _nearby(config: pytest.Config, path: Path) -> str | None:
+    """The way from the working folder to a path below it, above it, or in the same project."""
+    here, root = config.invocation_params.dir, config.rootpath
+    has_settings = config.inipath is not None and config.inipath.parent == root
+    in_project = has_settings and here.is_relative_to(root) and path.is_relative_to(root)
+    if in_project or path.is_relative_to(here) or here.is_relative_to(path):
+        return _not_a_flag(Path(os.path.relpath(path, here)).as_posix())
+    return None
+
+
+def _not_a_flag(path: str) -> str:
+    """pytest would read a folder named `-pNAME` as a plugin to load, and `@NAME` as a file of flags."""
+    return f"./{path}" if path.startswith(("-", "@")) else path
