@@ -129,7 +129,9 @@ class Claim:
 
         entry, chosen = metric_named(metric), self._method.options_of(metric, options)
         with self._opened() as study:
-            key = (metric, repr(chosen), study.runner.key)
+            # A score function may read any state, so what it gave serves one call.
+            is_function = any(callable(task.score) for task in (self._task, *self._task.related))
+            key = (metric, repr(chosen), study.runner.call if is_function else study.runner.key)
             if key not in self._measured:
                 description = self._description(study)
                 try:
@@ -259,7 +261,7 @@ class Claim:
                 raise ClaimError(f"A neuron mask can only be ablated. Give it as without=, not as {kind}=.")
         sample = study.sample if rows is None else study.sample_of(rows)
         sample.check([run])
-        with self._opened():
+        with study.opened(sample.prompts):
             return (sample.scores([run]) if name == "score" else sample.figures([run])[name])[0]
 
     def _arguments(self) -> dict[str, Any]:
@@ -278,9 +280,15 @@ class Claim:
         from ._metrics.study import Study
 
         model = self._model
-        if self._bound is None or self._bound.model is not model:
-            self._bound = Study(model, self._task, self._circuit, self._method, self._prompt_count)
-        return self._bound
+        study = self._bound
+        if (
+            study is None
+            or (study.model, study.shape) != (model, model.shape)
+            or study.vocabulary is not model.vocabulary()
+        ):
+            study = self._bound = Study(model, self._task, self._circuit, self._method, self._prompt_count)
+            self._measured = {}
+        return study
 
     @contextmanager
     def _opened(self) -> Iterator[Study]:

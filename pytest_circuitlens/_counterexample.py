@@ -70,7 +70,7 @@ def searchable_templates(claim: Claim) -> list[Template]:
     # A claim that can run no prompt at all should say why, not look like a search that found nothing.
     study = claim._study
     study.sample.check([study.only(study.circuit)])
-    return [t for t in templates_of(claim.task, claim._model.vocabulary) if not t.held_out]
+    return [t for t in templates_of(claim.task, claim._model.vocabulary()) if not t.held_out]
 
 
 def _check_tested(claim: Claim, prompts: list[Prompt], right: int) -> None:

@@ -22,7 +22,7 @@ def tiny_model(architecture, seed=0, **settings):
         sizes["intermediate_size"] = 48
     if architecture == "gpt_neox":
         sizes["rotary_pct"] = 0.5
-    elif architecture not in ("gpt2", "opt", "gptj"):
+    elif architecture not in ("gpt2", "opt", "gptj", "falcon", "bloom", "mpt", "codegen", "gpt_bigcode"):
         # Zero ablation of edges can leave a receiver nothing but rounding, which a tiny eps would magnify.
         sizes |= {"num_key_value_heads": 2, "head_dim": 8, "rms_norm_eps": 0.01}
     with torch.random.fork_rng():

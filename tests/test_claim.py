@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pytest_circuitlens import Circuit, Claim, ClaimError, Task, d, load_model, protocol
-from pytest_circuitlens._engine.loading import Source
+from pytest_circuitlens._engine.sources import Source
 from pytest_circuitlens._engine.workspace import Workspace
 from tests.models import IDLE, PLANTED, planted_model, planted_task, random_rows, tiny_model
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,16 +14,22 @@ from torch import Tensor
 from .._errors import ClaimError
 from .._spec.components import LOGITS, Edge, Node, Position, Shape
 from .._spec.run import Run
+from .alterations import users_code
+from .anatomy import Anatomy, Matrix, Point
 from .batch import Batch
 from .engine import Outputs
 from .linear import Linear
 
-Hook = tuple[str, Callable[[Tensor], Tensor]]
+
+class Hook(NamedTuple):
+    name: str
+    point: Point
+    change: Callable[[Tensor], Tensor]
 
 
 class EdgeHooks:
-    def __init__(self, bridge: Any, shape: Shape, batch: Batch, run: Run, source: Outputs) -> None:
-        self.bridge, self.shape, self.batch, self.source = bridge, shape, batch, source
+    def __init__(self, anatomy: Anatomy, shape: Shape, batch: Batch, run: Run, source: Outputs) -> None:
+        self.anatomy, self.shape, self.source = anatomy, shape, source
         self.only = run.kind == "only"
         self.rows = torch.as_tensor(source.rows, device=source.embed.device)
         self.order = {sender: index for index, sender in enumerate(shape.senders())}
@@ -35,68 +41,117 @@ class EdgeHooks:
         # Each sender's written value less its live one: [prompts, positions, senders, d_model].
         self.swaps = source.embed.new_zeros(*self.rows.shape, len(self.order), source.embed.shape[1])
         self.stream = self.block_input = source.embed  # the sum of the live outputs so far
-        self.turn, self.turns = (
-            0,
-            shape.heads // (getattr(bridge.cfg, "n_key_value_heads", None) or shape.heads),
-        )
+        self.turn, self.turns = 0, 1
         self.z_by_turn: list[Tensor] = []
+        self.inside = False  # whether the modules are being called by these hooks, not by the model
+        self.plain = not users_code(anatomy.model)
 
     def install(self, cleanup: ExitStack) -> list[Hook]:
         hooks: list[Hook] = []
-        for layer, block in enumerate(self.bridge.blocks):
-            if not all(hasattr(block, name) for name in ("ln1", "attn", "mlp")):
-                raise self._unsupported()
-            handle = block.attn.register_forward_pre_hook(self._earlier_turns, with_kwargs=True)
-            cleanup.callback(handle.remove)
+        for number, layer in enumerate(self.anatomy.layers):
+            if not {*"qkv"} <= layer.matrices.keys() or layer.attention is None:
+                raise ClaimError(
+                    f"Edges need a matrix for each of q, k and v, and none is known in layer {number} of a "
+                    f"{self.anatomy.config.model_type} model. Test circuit.nodes()."
+                )
+            if layer.attention_norm is None or self.anatomy.final_norm is None:
+                raise self._unsupported(f"the heads of layer {number}")
+            cleanup.enter_context(
+                layer.attention.register_forward_pre_hook(self._earlier_turns, with_kwargs=True)
+            )
+            changes = {
+                "resid": self._enter,
+                "z": self._heads_send,
+                "mlp_in": self._mlp_reads,
+                "mlp": self._mlp_sends,
+            }
             hooks += [
-                (f"blocks.{layer}.hook_resid_pre", partial(self._enter, layer)),
-                *(
-                    (f"blocks.{layer}.attn.{port}.hook_out", partial(self._project, layer, port))
-                    for port in "qkv"
-                ),
-                (f"blocks.{layer}.attn.hook_z", partial(self._heads_send, layer)),
-                (f"blocks.{layer}.mlp.hook_in", partial(self._mlp_reads, layer)),
-                (f"blocks.{layer}.hook_mlp_out", partial(self._mlp_sends, layer)),
+                self._hook(f"{name} of layer {number}", layer.points[name], partial(change, number))
+                for name, change in changes.items()
             ]
-        return [*hooks, ("ln_final.hook_in", self._logits_read)]
+            for port in "qkv":
+                point = Point(layer.matrices[port].module, "output")
+                hooks.append(
+                    self._hook(f"{port} of layer {number}", point, partial(self._project, number, port))
+                )
+        return [
+            *hooks,
+            self._hook("the last norm", Point(self.anatomy.final_norm, "input"), self._logits_read),
+        ]
+
+    def _hook(self, name: str, point: Point, change: Callable[[Tensor], Tensor]) -> Hook:
+        def on_grid(live: Tensor) -> Tensor:
+            if self.inside:
+                return live
+            if live.shape[:2] != self.rows.shape and len(live) != self.rows.numel():
+                raise ClaimError(
+                    "Edges are not defined on the tokens that prompt tuning adds. Test circuit.nodes()."
+                )
+            self.inside = True
+            try:
+                return change(live.reshape(*self.rows.shape, -1)).reshape(live.shape)
+            finally:
+                self.inside = False
+
+        return Hook(name, point, on_grid)
 
     def _input(self, receiver: Node, port: str, stream: Tensor) -> Tensor:
         listed = torch.zeros(*self.rows.shape, self.shape.fan_in(receiver), dtype=torch.bool)
         for sender, position in self.listed[receiver, port]:
             listed[..., self.order[sender]] |= self.cells[position]
         cut = (~listed if self.only else listed).to(stream)
-        return (
-            stream + torch.einsum("bps,bpsd->bpd", cut, self.swaps[:, :, : cut.shape[-1]])
-            if cut.any()
-            else stream
-        )
+        if not cut.any():
+            return stream
+        return stream + torch.einsum("bps,bpsd->bpd", cut, self.swaps[:, :, : cut.shape[-1]])
 
     def _enter(self, layer: int, stream: Tensor) -> Tensor:
         if layer == 0:
             self.swaps[:, :, 0] = self.source.embed[self.rows] - stream
         else:
-            self._expect(stream, self.stream)
+            self._expect(stream, self.stream, f"layer {layer}")
         self.stream = self.block_input = stream
         return stream
 
     def _earlier_turns(self, attention: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         """Query heads that share keys and values need their own here, so they take turns. The real call is last."""
         self.z_by_turn = []
+        layer = next(layer for layer in self.anatomy.layers if layer.attention is attention)
+        self.inside = True
+        keys = self._product(layer.matrices["k"], slice(None), self.block_input[:1, :1])
+        self.inside = False
+        self.turns = self.shape.heads * self.anatomy.d_head // keys.shape[-1]
         for turn in range(self.turns):
             self.turn = turn
             if turn < self.turns - 1:
                 attention.forward(*arguments, **keywords)
 
-    def _project(self, layer: int, port: str, live: Tensor) -> Tensor:
-        block = self.bridge.blocks[layer]
-        matrix = self._matrix(block.attn, port)
+    def _project(self, number: int, port: str, live: Tensor) -> Tensor:
+        layer, d_head = self.anatomy.layers[number], self.anatomy.d_head
+        matrix, norm, live = layer.matrices[port], layer.attention_norm, live.clone()
+        assert norm is not None
+        own = live[..., matrix.units(live.shape[-1])]
+        self._expect(
+            own, self._product(matrix, slice(None), norm(self.block_input)), f"the heads of layer {number}"
+        )
         heads = range(self.shape.heads) if port == "q" else range(self.turn, self.shape.heads, self.turns)
-        self._expect(live.flatten(2), matrix(block.ln1(self.block_input)))
-        parts = []
-        for units, head in zip(torch.arange(len(matrix.weight)).chunk(len(heads)), heads, strict=True):
-            stream = self._input(Node("head", layer, head), port, self.block_input)
-            parts.append(matrix.part(units)(block.ln1(stream)))
-        return torch.cat(parts, -1).view(live.shape)
+        width = own.shape[-1] // len(heads) if port == "q" else d_head
+        for slot, head in enumerate(heads):
+            stream = self._input(Node("head", number, head), port, self.block_input)
+            if stream is not self.block_input:
+                units = slice(slot * width, (slot + 1) * width)
+                own[..., units] = self._product(matrix, units, norm(stream))
+        live[..., matrix.units(live.shape[-1])] = own.clone()
+        return live
+
+    def _product(self, matrix: Matrix, units: slice, x: Tensor) -> Tensor:
+        """Some of a matrix's outputs. A plain one computes no others; one with an adapter or a hook runs whole."""
+        try:
+            if self.plain:
+                return Linear.of(matrix).part(units)(x)
+        except TypeError:
+            pass
+        whole = matrix.module(x).flatten(2)
+        return whole[..., matrix.units(whole.shape[-1])][..., units]
 
     def _heads_send(self, layer: int, live: Tensor) -> Tensor:
         written = self.source.z[layer][self.rows]  # [prompts, positions, heads, d_head]
@@ -106,17 +161,22 @@ class EdgeHooks:
         z = torch.stack(
             [self.z_by_turn[head % self.turns][:, :, head] for head in range(self.shape.heads)], 2
         )
-        o, first = self._matrix(self.bridge.blocks[layer].attn, "o"), self.order[Node("head", layer, 0)]
-        swaps = torch.einsum("bphe,dhe->bphd", written - z, o.weight.unflatten(1, z.shape[2:]))
-        self.swaps[:, :, first : first + self.shape.heads] = swaps
-        self.stream = self.stream + o(z.flatten(2))
-        return z.reshape(live.shape)
+        o, first = self.anatomy.layers[layer].matrices["o"], self.order[Node("head", layer, 0)]
+        # The matrix as the module applies it, with any adapter: [heads, d_head, d_model].
+        basis = torch.eye(live.shape[-1] + 1, live.shape[-1]).to(live)[None]
+        images = self._product(o, slice(None), basis)[0]
+        weight, bias = (images[:-1] - images[-1]).unflatten(0, z.shape[2:]), images[-1]
+        self.swaps[:, :, first : first + self.shape.heads] = torch.einsum(
+            "bphe,hed->bphd", written - z, weight
+        )
+        self.stream = self.stream + z.flatten(2) @ weight.flatten(0, 1) + bias
+        return z.flatten(2)
 
     def _mlp_reads(self, layer: int, live: Tensor) -> Tensor:
-        block = self.bridge.blocks[layer]
-        norm = getattr(block, "ln2", block.ln1)
+        norm = self.anatomy.layers[layer].mlp_norm
+        assert norm is not None
         stream = self.block_input if self.shape.parallel else self.stream
-        self._expect(live, norm(stream))
+        self._expect(live, norm(stream), f"the MLP of layer {layer}")
         return norm(self._input(Node("mlp", layer), "", stream))
 
     def _mlp_sends(self, layer: int, live: Tensor) -> Tensor:
@@ -125,24 +185,17 @@ class EdgeHooks:
         return live
 
     def _logits_read(self, stream: Tensor) -> Tensor:
-        self._expect(stream, self.stream)
+        self._expect(stream, self.stream, "the last norm")
         return self._input(LOGITS, "", stream)
 
-    def _matrix(self, attention: Any, name: str) -> Linear:
-        try:
-            return Linear.of(getattr(attention, name))
-        except (AttributeError, TypeError):
-            raise self._unsupported() from None
-
-    def _expect(self, actual: Tensor, summed: Tensor) -> None:
+    def _expect(self, actual: Tensor, summed: Tensor, reader: str) -> None:
         tolerance = max(1e-4, 8 * torch.finfo(actual.dtype).eps)
         if actual.shape != summed.shape or (actual - summed).abs().max() > tolerance * summed.abs().max():
-            raise self._unsupported()
+            raise self._unsupported(reader)
 
     @staticmethod
-    def _unsupported() -> ClaimError:
+    def _unsupported(reader: str) -> ClaimError:
         return ClaimError(
-            "Edges are not defined in this model: its heads and MLPs do not simply read the sum of what "
-            "earlier ones wrote, because of its architecture or a hook on it. Remove the hook, or test "
-            "circuit.nodes()."
+            f"Edges are not defined in this model: what goes into {reader} is not a norm of the sum of what "
+            "earlier heads and MLPs wrote, because of the architecture or a hook. Test circuit.nodes()."
         )

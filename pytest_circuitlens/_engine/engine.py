@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor
 from .._spec.components import Node, Position, Shape
 from .._spec.prompt import Prompt
 from .._spec.run import Run
+from .anatomy import Anatomy
 from .batch import SOURCES, Batch, split
 from .prompt_set import Group
 
@@ -45,13 +45,13 @@ class Outputs:
 class Engine(ABC):
     pads: ClassVar[bool]  # whether a batch may hold prompts of different lengths
 
-    def __init__(self, bridge: Any, shape: Shape, memory: int) -> None:
-        parameter, config = next(bridge.original_model.parameters()), bridge.cfg
-        self.shape, self.device, self.dtype = shape, parameter.device, parameter.dtype
-        self.d_model, self.d_head, self.d_vocab = config.d_model, config.d_head, config.d_vocab
-        self.d_mlp = config.d_mlp or 4 * config.d_model
-        self.kv_heads = getattr(config, "n_key_value_heads", None) or shape.heads
-        self.lock = threading.RLock()  # its kept runs and its scratch serve one caller at a time
+    def __init__(self, anatomy: Anatomy, shape: Shape, memory: int) -> None:
+        config = anatomy.config
+        self.shape, self.device, self.dtype = shape, anatomy.device, anatomy.dtype
+        self.d_model, self.d_head, self.d_vocab = config.hidden_size, anatomy.d_head, config.vocab_size
+        stated = getattr(config, "intermediate_size", None) or getattr(config, "n_inner", None)
+        self.d_mlp = stated if isinstance(stated, int) else 4 * config.hidden_size
+        self.kv_heads = getattr(config, "num_key_value_heads", None) or shape.heads
         self.set_memory(memory)
 
     @abstractmethod

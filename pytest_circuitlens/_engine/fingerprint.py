@@ -1,28 +1,63 @@
-"""Hashes of a model's content, so that changed weights never meet an old result."""
+"""Hashes of a model's content, so that a changed model never meets an old result."""
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 
+from .alterations import SCALARS, named_modules, settings
+from .anatomy import Anatomy, config_of
+from .exactness import probe_tokens
 from .store import digest
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_FILES = (
+    "config.json", "adapter_config.json", "*.safetensors*", "*.bin", "tokenizer*", "*.model", "vocab.*",
+    "merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template*",
+)  # fmt: skip
 
 
-def of_weights(model: Any, skipped: Container[int] = ()) -> str:
+def of_modules(model: Any, skipped: Container[int] = ()) -> str:
     """Reads every tensor, as a change through `.data` leaves no other trace, but for those stored at `skipped`."""
-    content = xxhash.xxh3_128()
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        content.update(repr((name, tensor.shape, tensor.dtype, tensor.device.type)).encode())
-        if tensor.numel() and tensor.untyped_storage().data_ptr() not in skipped:
-            content.update(_bits(tensor.detach()).cpu().numpy().data)
-    settings = {key: value for key, value in model.config.to_dict().items() if key != "_name_or_path"}
-    return digest(content.hexdigest(), settings, [type(module).__qualname__ for module in model.modules()])
+    content, seen = xxhash.xxh3_128(), set[int]()
+    for name, module in named_modules(model):
+        # TransformerLens's own components note each call in their attributes.
+        own = {} if type(module).__module__.startswith("transformer_lens.") else settings(module)
+        content.update(repr((name, type(module).__qualname__, _plain(own))).encode())
+        for key, tensor in (own | module._parameters | module._buffers).items():
+            if not isinstance(tensor, torch.Tensor) or tensor.is_meta or not tensor.numel():
+                continue
+            content.update(
+                repr((key, tensor.shape, tensor.dtype, tensor.device.type, id(tensor) in seen)).encode()
+            )
+            if id(tensor) not in seen and tensor.untyped_storage().data_ptr() not in skipped:
+                content.update(_bits(tensor.detach()).cpu().numpy().data)
+            seen.add(id(tensor))
+    config = {key: value for key, value in config_of(model).to_dict().items() if key != "_name_or_path"}
+    return digest(content.hexdigest(), config)
+
+
+@torch.no_grad()
+def of_behaviour(anatomy: Anatomy) -> str:
+    """One short forward pass, which shows the changes that no attribute does."""
+    return xxhash.xxh3_128_hexdigest(
+        anatomy.logits(probe_tokens(anatomy.config)).double().cpu().numpy().tobytes()
+    )
+
+
+def _plain(value: Any) -> Any:
+    """The numbers and text in a value, in an order that is the same in every process."""
+    if isinstance(value, dict):
+        return sorted((str(key), repr(_plain(item))) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(repr(_plain(item)) for item in value)
+    return value if isinstance(value, SCALARS) else None
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -36,15 +71,15 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
     return torch.cat([grid.sum(0, dtype=torch.int64), grid.sum(1, dtype=torch.int64)])
 
 
-def stamp_of_folder(folder: str) -> str:
+def stamp_of_folders(folders: Iterable[str]) -> str:
     """Cheap, and changes whenever one of the model's files is written."""
-    states = [(path.name, path.stat()) for path in _model_files(folder)]
+    states = [(path.name, path.stat()) for path in _model_files(folders)]
     return digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in states])
 
 
-def of_folder(folder: str) -> str:
+def of_folders(folders: Iterable[str]) -> str:
     content = xxhash.xxh3_128()
-    for path in _model_files(folder):
+    for path in _model_files(folders):
         content.update(path.name.encode())
         with path.open("rb") as file:
             while piece := file.read(2**22):
@@ -52,13 +87,6 @@ def of_folder(folder: str) -> str:
     return content.hexdigest()
 
 
-def _model_files(folder: str) -> list[Path]:
-    patterns = (
-        "config.json",
-        "model*.safetensors*",
-        "*.safetensors",
-        "tokenizer*",
-        "vocab.json",
-        "merges.txt",
-    )
-    return sorted({path for pattern in patterns for path in Path(folder).glob(pattern) if path.is_file()})
+def _model_files(folders: Iterable[str]) -> list[Path]:
+    found = ({path for pattern in _FILES for path in Path(folder).glob(pattern)} for folder in folders)
+    return [path for paths in found for path in sorted(paths) if path.is_file()]

@@ -9,13 +9,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from .._spec.components import Node, Shape
 from .._spec.run import Run
+from .anatomy import Anatomy
 from .batch import Batch, Packing
 from .edge_pass import EdgePass
 from .engine import KEPT_SHARE, LOGIT_COPIES, WORK_SHARE, Engine, Outputs
@@ -34,9 +35,9 @@ NARROWEST_IN_LANES = 256
 class IncrementalEngine(Engine):
     pads = True
 
-    def __init__(self, bridge: Any, shape: Shape, memory: int) -> None:
-        self.network = Network(bridge)
-        super().__init__(bridge, shape, memory)
+    def __init__(self, anatomy: Anatomy, shape: Shape, memory: int) -> None:
+        self.network = Network(anatomy)
+        super().__init__(anatomy, shape, memory)
         self.pass_rows = CPU_PASS_ROWS if self.device.type == "cpu" else float("inf")
         wide_on_cpu = self.device.type == "cpu" and self.d_model >= NARROWEST_IN_LANES
         self.most_lanes = float("inf") if wide_on_cpu else 1

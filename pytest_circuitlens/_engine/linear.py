@@ -5,12 +5,12 @@ from __future__ import annotations
 import timeit
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .anatomy import Matrix, unbridged
 from .free_memory import free_memory
 
 TYPICAL_ROWS = 512
@@ -27,14 +27,15 @@ class Linear:
     silenced: tuple[int, ...] = ()  # outputs whose weights count as zero
 
     @classmethod
-    def of(cls, component: Any, *, packed: bool = False) -> Linear:
-        """From a bridge's component, or TypeError if it is more than a plain matrix."""
-        module = component.original_component
-        kind = type(module).__name__
-        if kind not in ("Linear", "Conv1D") or not module.weight.is_floating_point():
-            raise TypeError(f"one of its matrices is a {kind}")
-        weight = module.weight.detach().T if kind == "Conv1D" else module.weight.detach()
-        return cls(weight, None if module.bias is None else module.bias.detach(), packed)
+    def of(cls, matrix: Matrix, *, packed: bool = False) -> Linear:
+        """TypeError if the module is more than a plain matrix."""
+        module = unbridged(matrix.module)
+        kind = type(module)
+        if kind.__name__ not in ("Linear", "Conv1D", "FalconLinear") or kind.__module__.startswith("peft."):
+            raise TypeError(f"one of its matrices is a {kind.__module__}.{kind.__name__}")
+        weight = module.weight.detach().T if kind.__name__ == "Conv1D" else module.weight.detach()
+        units = matrix.units(len(weight))
+        return cls(weight[units], None if module.bias is None else module.bias.detach()[units], packed)
 
     def __call__(self, x: Tensor, room: Tensor | None = None) -> Tensor:
         """The result may be written into `room`."""
@@ -60,7 +61,7 @@ class Linear:
     def without(self, units: tuple[int, ...]) -> Linear:
         return replace(self, packed=False, silenced=units)
 
-    def part(self, outputs: Tensor) -> Linear:
+    def part(self, outputs: Tensor | slice) -> Linear:
         return Linear(self.weight[outputs], None if self.bias is None else self.bias[outputs])
 
     @cached_property

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import weakref
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from .._errors import ModelUnavailable
-from .._spec.method import HubName
-from .loading import Source
-from .model import Model, NamedModel, shape_of
+from .families import shape_of
+from .given_model import GivenModel
+from .model import Model
+from .named_model import NamedModel
+from .sources import Source, commit_of
 from .workspace import Workspace
 
 
@@ -21,50 +23,47 @@ class Models:
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
-        self._sources: dict[tuple[type, str, str], Source | ModelUnavailable] = {}
-        self._named: dict[Source, NamedModel] = {}
-        self._loaded: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
+        self._commits: dict[str, str | ModelUnavailable] = {}
+        self._named: weakref.WeakValueDictionary[Source, NamedModel] = weakref.WeakValueDictionary()
+        self._given: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
+        self._kept: list[NamedModel] = []  # the latest, and those whose bridge the user holds
         if workspace.threads:
             torch.set_num_threads(workspace.threads)
 
     def get(self, given: Any) -> Model:
         if not isinstance(given, str | os.PathLike):
-            for named in self._named.values():
-                if named._lent is not None and named._lent() is given:
-                    return named
-            return self._loaded.setdefault(id(given), Model(self._workspace, given))
+            known = next((named for named in self._kept if named.held() is given), self._given.get(id(given)))
+            return known or self._given.setdefault(id(given), GivenModel(self._workspace, given))
         source = self._source(given)
-        if source not in self._named or self._named[source].outdated:
+        model = self._named.get(source)
+        if model is None or model.outdated:
             name = os.fspath(given) if source.revision is None else source.name
-            self.make_room(None)
-            self._named[source] = NamedModel(self._workspace, source, name)
-        return self._named[source]
+            model = self._named[source] = NamedModel(self._workspace, source, name)
+        self._kept = [m for m in self._kept if m is not model and (m.held() or m.is_loaded)] + [model]
+        return model
 
     def blueprint(self, given: Any) -> tuple[Any, ...]:
         """Equal for models in which a component's name means the same: one architecture and one shape."""
-        config = (
-            self._source(given).config() if isinstance(given, str | os.PathLike) else self.get(given).config
-        )
+        is_named = isinstance(given, str | os.PathLike)
+        config = self._source(given).config().get_text_config() if is_named else self.get(given).config
         return config.model_type, shape_of(config), getattr(config, "num_key_value_heads", None)
 
-    def make_room(self, needed: Model | None) -> None:
-        for model in (*self._named.values(), *self._loaded.values()):
-            if model is not needed and not model._open:
-                model.release()
+    def make_room(self, needed: Model) -> None:
+        others = [m for m in (*self._kept, *self._given.values()) if m is not needed and not m.in_use]
+        if [model for model in others if model.release() and isinstance(model, NamedModel)]:
+            gc.collect()  # a model's modules refer to each other, so nothing else frees its weights
 
     def _source(self, given: str | os.PathLike[str]) -> Source:
+        """A folder or a link may change at any time, so it is looked at anew."""
+        return Source.find(given, self._commit)
+
+    def _commit(self, name: str) -> str:
         """Asks the hub once for each name, also when the answer is no."""
-        key = (type(given), os.fspath(given), os.getcwd())
-        if key not in self._sources:
+        if name not in self._commits:
             try:
-                found = Source.find(given)
+                self._commits[name] = commit_of(name)
             except ModelUnavailable as error:
-                self._sources[key] = error
-            else:
-                self._sources[key] = found
-        source = self._sources[key]
-        if isinstance(source, ModelUnavailable):
-            if Path(given, "config.json").is_file() and not isinstance(given, HubName):
-                return Source.find(given)
-            raise source.with_traceback(None)
-        return source
+                self._commits[name] = error
+        if isinstance(answer := self._commits[name], ModelUnavailable):
+            raise answer.with_traceback(None)
+        return answer

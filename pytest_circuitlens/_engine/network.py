@@ -1,4 +1,4 @@
-"""Network: a GPT-2, NeoX or Llama-like model as plain matrices, read from its bridge without copying."""
+"""Network: a GPT-2, NeoX or Llama-like model as plain matrices, read from its modules."""
 
 from __future__ import annotations
 
@@ -12,13 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._spec.run import Neurons
+from .anatomy import Anatomy, Layer, Matrix, unbridged
+from .families import family_of
 from .linear import Linear, worth_packing
 from .scratch import Scratch
 
-# Each model_type that the incremental engine knows, and the config key that names its activation.
-FAMILIES = {"gpt2": "activation_function"} | dict.fromkeys(
-    ("gpt_neox", "llama", "mistral", "qwen2", "qwen3"), "hidden_act"
-)
 ACTIVATED_AT_ONCE = 2**17  # numbers; few enough to stay in a core's own cache
 
 
@@ -40,7 +38,7 @@ class Norm:
 
     @classmethod
     def of(cls, component: Any) -> Norm:
-        module = getattr(component, "original_component", component)
+        module = unbridged(component)
         if isinstance(module, torch.nn.LayerNorm):
             return cls(
                 module.weight.detach(),
@@ -161,26 +159,25 @@ class Block:
 
 
 class Network:
-    def __init__(self, bridge: Any, *, packed: bool | None = None) -> None:
-        config = bridge.original_model.config
+    def __init__(self, anatomy: Anatomy, *, packed: bool | None = None) -> None:
+        config, decoder = anatomy.config, anatomy.core.base_model
         if packed is None:
-            size = sum(parameter.nbytes for parameter in bridge.original_model.parameters())
-            packed = worth_packing(Linear.of(bridge.blocks[0].mlp.out), size)
-        activation = _activation(getattr(config, FAMILIES[config.model_type]))
+            size = sum(parameter.nbytes for parameter in anatomy.core.parameters())
+            packed = worth_packing(Linear.of(anatomy.layers[0].matrices["out"]), size)
+        activation = _activation(getattr(config, family_of(config).activation))
         self.scratch = Scratch()
         self.blocks = [
-            _block(block, activation, bridge.cfg.d_head, packed, self.scratch) for block in bridge.blocks
+            _block(layer, activation, anatomy.d_head, packed, self.scratch) for layer in anatomy.layers
         ]
-        self.heads: int = bridge.cfg.n_heads
-        self.parallel = bool(getattr(config, "use_parallel_residual", False))
-        self.final_norm = Norm.of(bridge.ln_final)
-        self.unembed = Linear.of(bridge.unembed, packed=packed)
-        self._token_vectors = bridge.embed.original_component.weight.detach()
+        self.heads, self.parallel = anatomy.shape.heads, anatomy.shape.parallel
+        self.final_norm = Norm.of(anatomy.final_norm)
+        self.unembed = Linear.of(Matrix(anatomy.unembed), packed=packed)
+        self._token_vectors = unbridged(anatomy.core.get_input_embeddings()).weight.detach()
         self._position_vectors = self._rotary = None
-        if config.model_type == "gpt2":
-            self._position_vectors = bridge.pos_embed.original_component.weight.detach()
+        if hasattr(decoder, "wpe"):
+            self._position_vectors = unbridged(decoder.wpe).weight.detach()
         else:
-            self._rotary = bridge.rotary_emb.original_component
+            self._rotary = unbridged(decoder.rotary_emb)
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         x = self._token_vectors[tokens]
@@ -194,20 +191,14 @@ class Network:
         return Rotation((angles.cos() * gain).to(dtype), (angles.sin() * gain).to(dtype))
 
 
-def matrix_components(block: Any) -> dict[str, Any]:
-    """A bridge block's matrices by name."""
-    names = [(block.attn, name) for name in "qkvo"] + [(block.mlp, name) for name in ("in", "gate", "out")]
-    return {name: owner._modules[name] for owner, name in names if name in owner._modules}
-
-
 def _block(
-    block: Any, activation: Callable[[Tensor], Tensor], d_head: int, packed: bool, scratch: Scratch
+    layer: Layer, activation: Callable[[Tensor], Tensor], d_head: int, packed: bool, scratch: Scratch
 ) -> Block:
-    attention = block.attn.original_component
+    attention = unbridged(layer.attention)
     return Block(
-        attention_norm=Norm.of(block.ln1),
-        mlp_norm=Norm.of(block.ln2),
-        matrices={name: Linear.of(part, packed=packed) for name, part in matrix_components(block).items()},
+        attention_norm=Norm.of(layer.attention_norm),
+        mlp_norm=Norm.of(layer.mlp_norm),
+        matrices={name: Linear.of(matrix, packed=packed) for name, matrix in layer.matrices.items()},
         head_norms={
             port: Norm.of(getattr(attention, f"{port}_norm"))
             for port in "qk"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -63,11 +62,6 @@ class PromptSet:
     prompts: tuple[Prompt, ...]
     groups: Mapping[GroupKey, Group]
     score: str | Callable[..., Any]
-
-    @cached_property
-    def score_key(self) -> str:
-        """A function has no content to hash, so its runs belong to this object alone."""
-        return uuid.uuid4().hex if callable(self.score) else self.score
 
     @cached_property
     def digest(self) -> str:

@@ -38,6 +38,7 @@ class Runner:
     workspace: Workspace
     shape: Shape
     key: str  # covers the weights, the dtype, the engine and its code
+    call: str  # names the user's call that this runner serves
     durable: bool  # False when the key cannot mean the same in another process
     engine_name: str
     engine_note: str | None  # why it is not the incremental engine
@@ -48,7 +49,9 @@ class Runner:
         store = self.workspace.store
         scored = readout in ("score", "summary")
         durable = self.durable and not (scored and callable(prompts.score))
-        setting = digest(self.key, prompts.digest, readout, prompts.score_key if scored else None)
+        # A function may read any state, so its scores serve one call.
+        score = (self.call, id(prompts.score)) if callable(prompts.score) else prompts.score
+        setting = digest(self.key, prompts.digest, readout, score if scored else None)
         keys = [digest(setting, run.text) for run in runs]
         found = {key: figures for key in keys if (figures := store.get(key)) is not None}
         ordered = sorted(
@@ -91,7 +94,7 @@ class Runner:
         engine, progress = self.engine(), bar.n if not bar.disable else 0
         while True:
             try:
-                with engine.lock, torch.no_grad():
+                with torch.no_grad():
                     return self._over_batches(engine, prompts, runs, readout, bar)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):

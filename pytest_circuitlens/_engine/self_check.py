@@ -1,47 +1,56 @@
-"""The incremental engine is trusted with a model only after it has matched the hooks engine on it."""
+"""Checks against the model's own forward pass, made before an engine is trusted with it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-import numpy as np
 import torch
 
+from .._errors import ModelUnavailable
 from .._spec.components import Member, Node
 from .._spec.prompt import Prompt
 from .._spec.run import Run
+from .anatomy import Anatomy
 from .batch import Batch
 from .engine import Engine
+from .exactness import disagreement, probe_tokens
 from .runner import is_out_of_memory
 
-PROMPTS, LENGTH = 2, 8
 
-
-def disagreement(incremental: Callable[[], Engine], hooks: Engine, context: int | None) -> str:
-    """Why the incremental engine cannot run this model, or nothing if a clean and some ablated runs agree."""
-    ids = np.random.default_rng(0).integers(
-        min(hooks.d_vocab, 5000), size=(PROMPTS, 2, min(LENGTH, context or LENGTH))
-    )
-    batch = Batch([Prompt({}, tuple(clean), tuple(corrupt), (0,), (), {}) for clean, corrupt in ids.tolist()])
+@torch.no_grad()
+def fault_of(incremental: Callable[[], Engine], hooks: Engine, anatomy: Anatomy, longest: int) -> str | None:
+    """Why the incremental engine cannot run this model; None if it gives what the model's own modules give."""
     ablated = [Node("head", 0, hooks.shape.heads - 1), Node("mlp", hooks.shape.layers // 2)]
     runs = [Run(), Run("without", frozenset(map(Member, ablated)), "resample")]
     # Several single heads of one layer take a shortcut of their own.
     runs += [Run("without", frozenset([Member(head)]), "resample") for head in hooks.shape.all_heads()[:3]]
-    with torch.no_grad():
-        expected = torch.cat(list(hooks.logits(batch, runs))).double()
-        try:
-            found = torch.cat(list(incremental().logits(batch, runs))).double()
-        except (AttributeError, KeyError, TypeError, RuntimeError) as error:
-            if is_out_of_memory(error):
-                raise
-            return f"the incremental engine cannot read this model ({error})"
-    gap = float((found.log_softmax(1) - expected.log_softmax(1)).abs().max())
-    # Rounding grows with the logits' spread and, as some models add a large constant to them, with their size.
-    spread, size = float(expected.std(1).mean()), float(expected.abs().max())
-    half = hooks.dtype.itemsize < 4
-    allowed = 0.1 * spread + 4 * torch.finfo(hooks.dtype).eps * size if half else 1e-3 * spread + 2e-5 * size
-    return (
-        ""
-        if gap <= allowed
-        else f"the incremental engine's log-probabilities were {gap:.2g} off on this model"
-    )
+    short, long = _batch(probe_tokens(anatomy.config, 4)), _batch(probe_tokens(anatomy.config, 2, longest))
+    expected = torch.cat([*hooks.logits(short, runs), *hooks.logits(long, [Run()])])
+    try:
+        found = torch.cat([*incremental().logits(short, runs), *incremental().logits(long, [Run()])])
+    except (AttributeError, KeyError, TypeError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        return f"the incremental engine cannot read this model ({error})"
+    if gap := disagreement(found, expected, hooks.dtype):
+        return f"the incremental engine's log-probabilities were {gap:.2g} off the model's own"
+    return None
+
+
+@torch.no_grad()
+def require_causal(anatomy: Anatomy, name: str) -> None:
+    """Refuse a model whose tokens read those after them, since its last position predicts no next token."""
+    tokens = probe_tokens(anatomy.config).repeat(2, 1)
+    half = tokens.shape[1] // 2
+    tokens[1, half:] = (tokens[1, half:] + 1) % anatomy.config.vocab_size
+    first, second = anatomy.logits(tokens)[:, : half - tokens.shape[1]]
+    if half and disagreement(first, second, anatomy.dtype):
+        raise ModelUnavailable(
+            f"In {name}, a {type(anatomy.core).__name__}, a token also attends to those after it. A claim "
+            "scores the next token, so use a causal language model."
+        )
+
+
+def _batch(tokens: torch.Tensor) -> Batch:
+    pairs = tokens.unflatten(0, (-1, 2)).tolist()
+    return Batch([Prompt({}, tuple(clean), tuple(corrupt), (0,), (), {}) for clean, corrupt in pairs])

@@ -7,7 +7,8 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from importlib.metadata import version
+from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
 
 import numpy as np
@@ -24,25 +25,27 @@ Arrays = dict[str, np.ndarray]
 MEMORY_BYTES = 128 * 10**6
 ENTRY_OVERHEAD = 2048  # what a small entry really occupies
 ABANDONED_AFTER_SECONDS = 24 * 3600
+_LIBRARIES = ("torch", "transformers", "transformer-lens", "peft")
 
 
 def digest(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr(parts).encode(errors="backslashreplace"))
 
 
-def code_version(*folders: str) -> str:
-    """Changes with the source in these subpackages and with the libraries that do the arithmetic."""
-    root = Path(__file__).parent.parent
-    sources = [path.read_bytes() for folder in folders for path in sorted((root / folder).glob("*.py"))]
-    return digest(sources, [version(name) for name in ("torch", "transformers", "transformer-lens")])
+@cache
+def code_version(package: Path = Path(__file__).parents[1]) -> str:
+    """Changes with any source file of the package, wherever it lies, and with the libraries that do the arithmetic."""
+    sources = [
+        (path.relative_to(package).as_posix(), path.read_bytes()) for path in sorted(package.rglob("*.py"))
+    ]
+    libraries = [found.version for name in _LIBRARIES for found in distributions(name=name)]
+    return digest(sources, libraries)
 
 
 class Store:
     """An entry is its checksum and then its arrays as safetensors. The least recently used go first."""
 
     def __init__(self, folder: Path | None, limit: int | None = None) -> None:
-        self.engine_version = code_version("_engine", "_spec")
-        self.fitting_version = code_version("_masks", "_metrics")
         self._folder = folder / "runs-1" if folder else None
         self._limit = limit or parse_size(os.environ.get("CIRCUITLENS_CACHE_SIZE") or "1GB")
         self._written_since_trim = self._limit

@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -36,7 +35,7 @@ def _default_memory() -> int | None:
     return parse_size(chosen) if chosen else None
 
 
-@dataclass
+@dataclass(eq=False)
 class Workspace:
     """Cheap to build: it imports torch only when a claim asks it for a model."""
 
@@ -80,19 +79,19 @@ class Workspace:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Claims that are built inside this block use this workspace."""
-        token = WORKSPACE.set(self)
+        """Claims that are built during this block, in any thread, use this workspace."""
+        _ACTIVE.append(self)
         try:
             yield
         finally:
-            WORKSPACE.reset(token)
+            _ACTIVE.remove(self)
 
 
-WORKSPACE: ContextVar[Workspace | None] = ContextVar("workspace", default=None)
+_ACTIVE: list[Workspace] = []  # not a context variable, which a user's new thread would not inherit
 
 
 def current_workspace() -> Workspace:
     """pytest's while it runs; in a script or a notebook, one that is made on first use."""
-    if (workspace := WORKSPACE.get()) is None:
-        WORKSPACE.set(workspace := Workspace())
-    return workspace
+    if not _ACTIVE:
+        _ACTIVE.append(Workspace())
+    return _ACTIVE[-1]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -60,7 +59,8 @@ class NeuronMask:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file with one vector of booleans a matrix."""
-        header = {"format": FORMAT, "block": self.block, "shape": asdict(self._shape)}
+        shape = {name: getattr(self._shape, name) for name in ("layers", "heads", "width", "parallel")}
+        header = {"format": FORMAT, "block": self.block, "shape": shape}
         write_output(path, safetensors.numpy.save(self._chosen, metadata={_KEY: json.dumps(header)}), MASK)
 
     @classmethod

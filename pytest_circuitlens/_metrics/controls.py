@@ -28,7 +28,7 @@ def random_circuit(
     else:
         pairs = [
             pair
-            for kind in (shape.all_heads(), shape.all_mlps())
+            for kind in filter(None, (shape.all_heads(), shape.all_mlps()))
             for pair in _stand_ins(
                 [node for node in originals if node.kind == kind[0].kind], kind, rng, overlap
             )

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._engine.anatomy import Anatomy
 from .._engine.linear import Linear
-from .._engine.network import matrix_components
 from .._engine.store import Arrays
 from .._errors import ClaimError, brief, counted
 from .._masks.blocks import gated_block
@@ -205,7 +205,7 @@ def fitted_mask(study: Study, *, variable: str, epochs: int, penalty: float) -> 
 def run_without(study: Study, mask: NeuronMask) -> Run:
     """The run that ablates a mask which may have been found in another model."""
     run = Run(neurons=mask._neurons(study.shape))
-    parts = matrix_components(study.model.bridge().blocks[mask._block.layer])
+    parts = Anatomy(study.model.subject()).layers[mask._block.layer].matrices
     try:
         mask._check_matrices({name: len(Linear.of(part).weight) for name, part in parts.items()})
     except TypeError as error:

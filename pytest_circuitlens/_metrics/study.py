@@ -37,6 +37,7 @@ class Study:
         self, model: Model, task: Task, circuit: Circuit, method: Method, prompt_count: int | None
     ) -> None:
         self.model, self.task, self.method, self.shape = model, task, method, model.shape
+        self.vocabulary = model.vocabulary()
         self.circuit = self.fitted(circuit)
         self.scope: Literal["heads", "heads and MLPs", "edges"] = (
             "edges" if circuit._has_edges else "heads and MLPs" if circuit.mlps else "heads"
@@ -93,7 +94,7 @@ class Study:
 
     def sample_of(self, rows: Iterable[Any]) -> Sample:
         """Other prompts, ablated with the means of the task's own."""
-        prompts = resolve_rows(rows, self.task, self.model.vocabulary)
+        prompts = resolve_rows(rows, self.task, self.vocabulary)
         return self._sample("the given prompts", self.task, prompts, self._own_groups)
 
     def subset(self, name: str, prompts: Iterable[Prompt]) -> Sample:
@@ -127,19 +128,18 @@ class Study:
         return self.only(Circuit())
 
     @contextmanager
-    def opened(self) -> Iterator[None]:
-        """Runs are possible inside this block, on the weights as they are when it begins."""
+    def opened(self, others: Iterable[Prompt] = ()) -> Iterator[None]:
+        """Runs are possible inside this block, on the model as it is when it begins. `others` will be run too."""
         resolved = map(self.resolved, (self.task, *self.task.related))
-        longest = max(
-            len(prompt.clean_ids) for part in resolved for prompt in (*part.prompts, *part.held_out)
-        )
+        prompts = [*others, *(prompt for part in resolved for prompt in (*part.prompts, *part.held_out))]
+        longest = max(len(prompt.clean_ids) for prompt in prompts)
         with self.model.opened(self.method.engine, longest) as self.runner:
             yield
 
     def remember(self, key: object, compute: Callable[[], Arrays]) -> Arrays:
         """Keep what was fitted to this model's activations. `key` must cover all else that it depends on."""
         store = self.runner.workspace.store
-        full_key = digest(self.runner.key, store.fitting_version, key)
+        full_key = digest(self.runner.key, key)
         return store.remember(full_key, compute, durable=self.runner.durable)
 
     # Circuits
@@ -151,7 +151,7 @@ class Study:
     def scope_size(self) -> int:
         if self.scope == "edges":
             return self.shape.edge_count()
-        return self.shape.layers * (self.shape.heads + (self.scope == "heads and MLPs"))
+        return len(self.shape.all_heads()) + (len(self.shape.all_mlps()) if self.scope != "heads" else 0)
 
     @property
     def unit(self) -> str:

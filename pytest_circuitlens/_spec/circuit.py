@@ -214,6 +214,7 @@ class Circuit:
                 "Run the claim on the model that the graph was found in."
             )
         faults = [fault for component in self._components if (fault := _misfit(component, shape))]
+        faults = list(dict.fromkeys(faults))
         if faults:
             raise ClaimError(
                 f"The circuit does not fit {model}, which has {shape}, counted from 0: "
@@ -265,7 +266,11 @@ def _spelt_out(members: Iterable[Member], shape: Shape) -> Iterator[Member]:
 
 def _misfit(component: Component, shape: Shape) -> str | None:
     ends = (component.sender, component.receiver) if isinstance(component, Edge) else (component,)
+    if shape.absent and len(ends) > 1:
+        return "edges are not defined, since some layers lack heads or an MLP"
     for node in ends:
+        if (_block_of(node) or node) in shape.absent:
+            return f"there is no {node}, since layer {node.layer} has no {'MLP' if node.kind == 'mlp' else 'attention'}"
         if node.layer >= shape.layers or node.head >= shape.heads:
             return f"there is no {node}" + (f" for {component}" if len(ends) > 1 else "")
     if shape.parallel and len(ends) > 1 and ends[0].layer == ends[1].layer >= 0:

@@ -75,6 +75,7 @@ class Shape:
     heads: int
     width: int | None = None
     parallel: bool = False
+    absent: tuple[Node, ...] = ()  # the attention blocks and MLPs that a hybrid's layers lack
 
     def __str__(self) -> str:
         width = f", width {self.width}" if self.width else ""
@@ -82,10 +83,11 @@ class Shape:
         return size + width + ", parallel blocks" * self.parallel
 
     def all_heads(self) -> list[Node]:
-        return [Node("head", layer, head) for layer in range(self.layers) for head in range(self.heads)]
+        layers = (layer for layer in range(self.layers) if Node("attn", layer) not in self.absent)
+        return [Node("head", layer, head) for layer in layers for head in range(self.heads)]
 
     def all_mlps(self) -> list[Node]:
-        return [Node("mlp", layer) for layer in range(self.layers)]
+        return [mlp for layer in range(self.layers) if (mlp := Node("mlp", layer)) not in self.absent]
 
     def senders(self) -> list[Node]:
         """Every sender, in the order of the forward pass."""

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_circuitlens import Circuit, Claim, ClaimError, Task, load_model
+from pytest_circuitlens._engine.anatomy import Anatomy
 from pytest_circuitlens._engine.network import Network
 from pytest_circuitlens._engine.workspace import Workspace
 from pytest_circuitlens._spec.components import Edge, Shape
@@ -135,7 +136,7 @@ def test_weights_packed_for_onednn_give_the_same_scores(architecture):
     if not torch.backends.mkldnn.is_available():
         pytest.skip("this build of torch has no oneDNN")
     with claim_on(bridge(architecture))._opened() as study:
-        study.runner.engine().network = Network(bridge(architecture), packed=True)
+        study.runner.engine().network = Network(Anatomy(bridge(architecture)), packed=True)
         packed = study.sample.scores([study.only(Circuit("1.1"))])[0]
     assert_close(packed, claim_on(bridge(architecture), engine="hooks").scores(only="1.1"))
 
@@ -240,11 +241,17 @@ def test_edges_are_refused_where_the_stream_is_not_a_plain_sum():
 
 
 def test_a_variant_that_fails_the_self_check_runs_on_the_hooks_engine():
+    claim = claim_on(tiny_model("gpt2"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pytest_circuitlens._engine.network._tanh_gelu", torch.tanh)
+        assert claim.engine_name == "hooks"
+        assert "off the model's own" in claim.measure("full_score")._claim["engine_note"]
+
+
+def test_a_module_that_is_not_the_stock_one_is_named():
     model = tiny_model("gpt2")
     model.transformer.h[1].mlp.act = torch.nn.Tanh()
-    claim = claim_on(model)
-    assert claim.engine_name == "hooks"
-    assert "off on this model" in claim.measure("full_score")._claim["engine_note"]
+    assert "transformer.h.1.mlp.act is a" in claim_on(model).measure("full_score")._claim["engine_note"]
 
 
 @pytest.mark.parametrize("name", ["1.1", "1.1->logits", "0.1->2.3:v"])

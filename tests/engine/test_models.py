@@ -14,7 +14,7 @@ from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 from pytest_circuitlens import Claim, ClaimError, Task, load_model
 from pytest_circuitlens._engine.incremental import IncrementalEngine
-from pytest_circuitlens._engine.loading import Source
+from pytest_circuitlens._engine.sources import Source
 from pytest_circuitlens._engine.workspace import Workspace
 from tests.models import (
     ARCHITECTURES,
@@ -162,9 +162,8 @@ def test_finished_runs_need_no_model(planted_folder, workspace, monkeypatch):
 def test_a_model_that_is_no_longer_needed_is_released(planted_folder, tmp_path):
     claim = Claim(planted_folder, planted_task(), PLANTED)
     claim.scores()
-    bridge = weakref.ref(claim._model.bridge())
+    bridge = weakref.ref(claim._model.subject())
     Claim(save_planted(tmp_path / "other", strength=2), planted_task(), PLANTED).scores()
-    gc.collect()
     assert bridge() is None
     assert claim.scores(without=PLANTED).mean() < 1
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from pytest_circuitlens._engine.loading import Source
+from pytest_circuitlens._engine.sources import Source
 from pytest_circuitlens._plugin.naming import model_ids, without_model
 from tests.models import tiny_model
 

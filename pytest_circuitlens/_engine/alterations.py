@@ -1,0 +1,119 @@
+"""What the user has done to a model's modules: code of their own, and departures from the stock model."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from .anatomy import core_of, is_bridge, unbridged
+
+_LIBRARIES = ("torch", "transformers", "transformer_lens", "accelerate", "peft", "bitsandbytes", "builtins")
+SCALARS = (bool, int, float, str, type(None))
+
+
+def named_modules(model: Any) -> Iterator[tuple[str, Module]]:
+    """Each module once, also those of a bridge that lie only in the model that it wraps."""
+    seen: set[Module] = set()
+    for root in (model, model.original_model) if is_bridge(model) else (model,):
+        for name, module in root.named_modules(memo=seen):
+            yield name or type(module).__name__, module
+
+
+def users_code(model: Any) -> dict[int, str]:
+    """The hooks, functions and classes in a model that no library wrote, by id, each with its place.
+
+    Such code may read any state, so nothing short of running it says what it does.
+    """
+    everywhere = torch.nn.modules.module
+    found = dict.fromkeys(
+        everywhere._global_forward_hooks | everywhere._global_forward_pre_hooks, "a hook on every module"
+    )
+    for name, module in named_modules(model):
+        found |= {number: f"{what} {name}" for number, what in users_code_in(module)}
+    return found
+
+
+def users_code_in(module: Module) -> Iterator[tuple[int, str]]:
+    for number, hook in (module._forward_hooks | module._forward_pre_hooks).items():
+        if type(module).__name__ == "HookPoint" or not _is_a_librarys(hook):
+            yield number, "a hook on"
+    if _is_users_class(type(module)):
+        yield id(module), f"your class {type(module).__name__} at"
+    elif not _is_a_librarys(type(module).forward):
+        yield id(type(module).forward), "a patched forward in the class of"
+    for name, value in vars(module).items():
+        is_code = inspect.isroutine(value) or isinstance(value, functools.partial) or name == "_hf_hook"
+        if is_code and not _is_a_librarys(value):
+            yield id(value), f"your own {name} in"
+
+
+def departure(model: Any) -> str | None:
+    """The first way in which the model's modules are not those that transformers builds from its configuration."""
+    core = core_of(model)
+    if model is not core and not is_bridge(model) and getattr(model, "_orig_mod", None) is not core:
+        return f"the model is inside a {type(model).__name__}"
+    for name, stock in skeleton(core.config).named_modules():
+        try:
+            own = unbridged(core.get_submodule(name))
+        except AttributeError:
+            return f"the model has no {name}"
+        is_stock = type(own) is type(stock) if name else isinstance(own, type(stock))
+        if not is_stock:
+            return f"{name or 'the model'} is a {type(own).__module__}.{type(own).__name__}"
+        if "_hf_hook" in vars(own):
+            return f"accelerate dispatches {name or 'the model'}"
+        for setting, value in settings(stock).items():
+            if isinstance(value, SCALARS) and setting[0] != "_" and vars(own).get(setting) != value:
+                return f"{name}.{setting} is {vars(own).get(setting)!r}, and by the configuration {value!r}"
+    return None
+
+
+def settings(module: Module) -> dict[str, Any]:
+    """A module's own attributes, but for torch's bookkeeping and what only says where it came from."""
+    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+
+
+def skeleton(config: Any) -> Any:
+    """The stock model, with no weights."""
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        return AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), attn_implementation="eager", trust_remote_code=False
+        )
+
+
+_BOOKKEEPING = {*vars(Module()), "name_or_path", "gradient_checkpointing", "_is_hf_initialized"}
+
+
+@functools.cache
+def _is_users_class(kind: type) -> bool:
+    """A subclass that adds no method but a constructor behaves as its parent does."""
+    return any(
+        not _from_library(base.__module__)
+        and any(
+            name != "__init__" and (inspect.isroutine(member) or isinstance(member, property))
+            for name, member in vars(base).items()
+        )
+        for base in kind.__mro__
+        if base.__module__ not in ("typing", "abc")
+    )
+
+
+def _is_a_librarys(function: Any) -> bool:
+    if isinstance(function, functools.partial):
+        return _is_a_librarys(function.func)
+    # By where its code lives, since functools.wraps gives a user's wrapper the library's __module__.
+    home = getattr(function, "__globals__", {}).get("__name__") or getattr(function, "__module__", None)
+    wrapped = getattr(function, "__wrapped__", None)
+    return _from_library(home or "builtins") and (wrapped is None or _is_a_librarys(wrapped))
+
+
+def _from_library(module_name: str) -> bool:
+    return module_name.partition(".")[0] in _LIBRARIES

@@ -1,0 +1,316 @@
+"""Anatomy: where a model's activations and matrices lie among its own modules.
+
+Nothing is rewritten. A run is the model's own forward pass with torch hooks at these places, so adapters,
+hooks and subclasses come with it.
+"""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils.hooks import RemovableHandle
+
+from .._errors import ClaimError, ModelUnavailable, brief
+from .._spec.components import Node, Shape
+from .families import family_of, shape_of
+
+# What transformers calls each module. Of two that a block has, the earlier here counts.
+_ATTENTION = ("self_attn", "attn", "attention", "self_attention")
+_MLP = ("mlp", "feed_forward", "ffn", "block_sparse_moe")
+_MATRICES = {
+    "q": ("q_proj",),
+    "k": ("k_proj",),
+    "v": ("v_proj",),
+    "qkv": ("c_attn", "query_key_value", "qkv_proj", "Wqkv"),
+    "o": ("o_proj", "c_proj", "out_proj", "dense"),
+}
+_MLP_MATRICES = {
+    "in": ("up_proj", "c_fc", "dense_h_to_4h", "fc1", "fc_in", "w3"),
+    "gate": ("gate_proj", "w1"),
+    "gate_in": ("gate_up_proj",),
+    "out": ("down_proj", "c_proj", "dense_4h_to_h", "fc2", "fc_out", "w2"),
+}
+_ATTENTION_NORM = (
+    "input_layernorm", "ln_1", "ln_attn", "norm_1", "self_attn_layer_norm", "attention_layernorm", "operator_norm",
+)  # fmt: skip
+_MLP_NORM = (
+    "pre_feedforward_layernorm", "post_attention_layernorm", "ln_2", "ln_mlp", "norm_2", "final_layer_norm",
+    "feedforward_layernorm", "ffn_norm", "pre_ff_layernorm",
+)  # fmt: skip
+_NORM_AFTER_MLP = ("post_feedforward_layernorm", "post_mlp_layernorm")
+_FINAL_NORM = (
+    "norm",
+    "ln_f",
+    "final_layer_norm",
+    "final_layernorm",
+    "norm_f",
+    "layer_norm",
+    "embedding_norm",
+)
+
+
+class Point(NamedTuple):
+    """An activation: a module's first input, or its first output."""
+
+    module: Module
+    side: Literal["input", "output"]
+
+    def hook(self, change: Callable[[Tensor], Tensor]) -> RemovableHandle:
+        """Pass the activation through `change`, after the user's own hooks and in this thread alone."""
+        thread = threading.get_ident()
+
+        def before(_: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if threading.get_ident() != thread:
+                return None
+            if args:
+                return (change(args[0]), *args[1:]), kwargs
+            name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
+            return args, kwargs | {name: change(kwargs[name])}
+
+        def after(_: Module, __: Any, output: Any) -> Any:
+            if threading.get_ident() != thread:
+                return None
+            return change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])
+
+        if self.side == "input":
+            return self.module.register_forward_pre_hook(before, with_kwargs=True)
+        return self.module.register_forward_hook(after)
+
+
+class Matrix(NamedTuple):
+    """A module that multiplies by one matrix, or by several that are fused."""
+
+    module: Module
+    units: Callable[[int], slice | Tensor] = lambda width: slice(None)  # this matrix's, of all the outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A hybrid's layer may lack attention or an MLP."""
+
+    block: Module
+    attention: Module | None
+    points: dict[str, Point]  # resid (into the block), z, mlp_in and mlp (what it adds to the stream)
+    matrices: dict[str, Matrix]  # q, k, v, o, in, gate and out
+    attention_norm: Module | None
+    mlp_norm: Module | None
+
+
+class Anatomy:
+    """Of a Hugging Face model, with any wrappers around it, or of a TransformerBridge."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.core, self.config = model, core_of(model), config_of(model)
+        if is_bridge(model):
+            points = model.hook_dict
+            self.layers = [self._bridged_layer(model, points, n) for n in range(len(model.blocks))]
+            self.final_norm, self.unembed = model._modules.get("ln_final"), model.unembed
+        else:
+            decoder, blocks = self._blocks()
+            self.layers = [self._layer(block) for block in blocks]
+            self.final_norm, self.unembed = _child(decoder, _FINAL_NORM), self.core.get_output_embeddings()
+
+    @cached_property
+    def shape(self) -> Shape:
+        places = (("attn", "z"), ("mlp", "mlp"))
+        absent = [
+            Node(kind, number)  # type: ignore[arg-type]
+            for number, layer in enumerate(self.layers)
+            for kind, point in places
+            if point not in layer.points
+        ]
+        return replace(shape_of(self.config), absent=tuple(absent))
+
+    @property
+    def d_head(self) -> int:
+        stated = getattr(self.config, "v_head_dim", None) or getattr(self.config, "head_dim", None)
+        return stated or self.config.hidden_size // self.config.num_attention_heads
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return dtype_of(self.model)
+
+    @cached_property
+    def device(self) -> torch.device:
+        return device_of(self.model)
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        """The model's own forward pass: [prompts, positions, vocabulary]."""
+        output = self.model(tokens.to(self.device), **self._options)
+        return (
+            output
+            if isinstance(output, Tensor)
+            else output.logits
+            if hasattr(output, "logits")
+            else output[0]
+        )
+
+    @cached_property
+    def _options(self) -> dict[str, Any]:
+        taken = inspect.signature(self.model.forward).parameters.values()
+        takes_cache = any(p.name == "use_cache" or p.kind == p.VAR_KEYWORD for p in taken)
+        return {"use_cache": False} if takes_cache and hasattr(self.core, "config") else {}
+
+    def _blocks(self) -> tuple[Module, torch.nn.ModuleList]:
+        count = shape_of(self.config).layers
+        for name, module in self.core.named_modules():
+            is_stack = isinstance(module, torch.nn.ModuleList) and len(module) == count
+            if is_stack and not any(word in name for word in ("vision", "visual", "audio")):
+                return self.core.get_submodule(name.rpartition(".")[0]), module
+        raise ModelUnavailable(
+            f"The {type(self.core).__name__} has no list of {count} blocks, as its configuration's "
+            "num_hidden_layers says. If you added or removed blocks, set that to their number."
+        )
+
+    def _layer(self, block: Module) -> Layer:
+        attention = _descendant(block, _ATTENTION, "Attention")
+        mlp = _descendant(block, _MLP, "MLP")
+        matrices = self._matrices(
+            {name: _descendant(attention, names) for name, names in _MATRICES.items()}
+            | {name: _child(block if mlp is None else mlp, names) for name, names in _MLP_MATRICES.items()}
+        )
+        points = {"resid": Point(block, "input")}
+        if "o" in matrices:
+            points["z"] = Point(matrices["o"].module, "input")
+        if mlp is not None:
+            # Bloom's and MPT's MLPs add the stream to their own output.
+            adds_stream = "residual" in inspect.signature(mlp.forward).parameters
+            last = _child(block, _NORM_AFTER_MLP) or (matrices["out"].module if adds_stream else mlp)
+            points |= {"mlp_in": Point(mlp, "input"), "mlp": Point(last, "output")}
+        elif "out" in matrices:  # OPT's matrices stand in the block itself
+            points["mlp_in"] = Point(matrices["in"].module, "input")
+            points["mlp"] = Point(matrices["out"].module, "output")
+        norm = _child(block, _ATTENTION_NORM)
+        return Layer(block, attention, points, matrices, norm, _child(block, _MLP_NORM) or norm)
+
+    def _bridged_layer(self, bridge: Any, points: dict[str, Module], number: int) -> Layer:
+        """A bridge is changed at its hook points, where the user's own hooks are."""
+        block = bridge.blocks[number]
+        attention, mlp = _child(block, ("attn",)), _child(block, ("mlp",))
+        found = {name: _child(attention, (name,)) for name in _MATRICES}
+        found |= {name: _child(mlp, (name,)) for name in ("in", "gate", "out")}
+        # A component that runs the original module leaves the bridge's split of a fused matrix unused.
+        if attention is not None and "forward" in vars(attention) and found["qkv"] is not None:
+            found |= dict.fromkeys("qkv")
+        if mlp is not None and "forward" in vars(mlp):
+            found |= {"in": None, "gate": None, "gate_in": _child(mlp.original_component, ("gate_up_proj",))}
+        names = {
+            "resid": "hook_resid_pre",
+            "z": "attn.hook_z",
+            "mlp_in": "mlp.hook_in",
+            "mlp": "hook_mlp_out",
+        }
+        own = {
+            place: Point(points[f"blocks.{number}.{name}"], "output")
+            for place, name in names.items()
+            if f"blocks.{number}.{name}" in points
+        }
+        norm = _child(block, ("ln1",))
+        return Layer(block, attention, own, self._matrices(found), norm, _child(block, ("ln2",)) or norm)
+
+    def _matrices(self, modules: dict[str, Module | None]) -> dict[str, Matrix]:
+        """Each matrix by its own name, whether or not it is fused with others."""
+        matrices = {name: Matrix(module) for name, module in modules.items() if module is not None}
+        if (fused := matrices.pop("qkv", None)) and "q" not in matrices and family_of(self.config).fused:
+            matrices |= {port: Matrix(fused.module, partial(self._fused_units, port)) for port in "qkv"}
+        if fused := matrices.pop("gate_in", None):
+            matrices["gate"] = Matrix(fused.module, lambda width: slice(width // 2))
+            matrices["in"] = Matrix(fused.module, lambda width: slice(width // 2, None))
+        return {name: matrices[name] for name in (*_MATRICES, *_MLP_MATRICES) if name in matrices}
+
+    def _fused_units(self, port: str, width: int) -> slice | Tensor:
+        order, pieces = family_of(self.config).fused  # type: ignore[misc]
+        queries = self.config.num_attention_heads * self.d_head
+        keys = (width - queries) // 2
+        pieces = keys // self.d_head if pieces == "key heads" else pieces
+        sizes = [(queries if name == "q" else keys) // pieces for name in order]
+        units = torch.arange(width).view(pieces, -1).split(sizes, 1)[order.index(port)].flatten()
+        return slice(int(units[0]), int(units[-1]) + 1) if pieces == 1 else units
+
+
+def is_bridge(model: Any) -> bool:
+    return any(kind.__name__ == "TransformerBridge" for kind in type(model).__mro__)
+
+
+def unbridged(module: Any) -> Any:
+    """The model's own module inside a bridge's component; any other module itself."""
+    while "_original_component" in module._modules:
+        module = module._modules["_original_component"]
+    return module
+
+
+def core_of(model: Any) -> Any:
+    """The Hugging Face model inside a bridge, a PeftModel, a compiled model or another wrapper."""
+    if is_bridge(model):
+        return model.original_model
+    from transformers import PreTrainedModel
+
+    inside = model.modules() if isinstance(model, Module) else ()
+    core = next((module for module in inside if isinstance(module, PreTrainedModel)), None)
+    if core is None:
+        raise ClaimError(
+            f"A model is a hub name, a folder, a Hugging Face model or a TransformerBridge, not {brief(model)}."
+        )
+    if any("_original_component" in module._modules for module in core.modules()):
+        raise ClaimError(
+            "This Hugging Face model is already inside a TransformerBridge. Give the bridge instead."
+        )
+    return core
+
+
+def dtype_of(model: Any) -> torch.dtype:
+    return next(tensor.dtype for tensor in core_of(model).parameters() if tensor.is_floating_point())
+
+
+def device_of(model: Any) -> torch.device:
+    """Where the tokens go in. Weights that are offloaded lie on no device."""
+    placed = (tensor.device for tensor in core_of(model).parameters() if not tensor.is_meta)
+    return next(placed, torch.device("cpu"))
+
+
+def config_of(model: Any) -> Any:
+    """The language model's configuration. For TransformerLens's native model, one is made from the bridge's."""
+    from transformers import PretrainedConfig
+
+    if isinstance(config := getattr(core_of(model), "config", None), PretrainedConfig):
+        return config.get_text_config()
+    native = model.cfg
+    return PretrainedConfig(
+        model_type="native",
+        num_hidden_layers=native.n_layers,
+        num_attention_heads=native.n_heads,
+        num_key_value_heads=native.n_key_value_heads,
+        head_dim=native.d_head,
+        hidden_size=native.d_model,
+        vocab_size=native.d_vocab,
+        max_position_embeddings=native.n_ctx,
+        use_parallel_residual=native.parallel_attn_mlp,
+    )
+
+
+def _child(module: Module | None, names: tuple[str, ...]) -> Any:
+    children = {} if module is None else module._modules
+    return next((children[name] for name in names if children.get(name) is not None), None)
+
+
+def _descendant(module: Module | None, names: tuple[str, ...], class_ending: str | None = None) -> Any:
+    """The nearest module of such a name, or else of such a class. Users wrap blocks in modules of their own."""
+    family = list(_breadth_first(module))
+    named = (child for parent in family if (child := _child(parent, names)) is not None)
+    alike = (other for other in family[1:] if class_ending and type(other).__name__.endswith(class_ending))
+    return next(named, next(alike, None))
+
+
+def _breadth_first(module: Module | None) -> Iterator[Module]:
+    generation = [] if module is None else [module]
+    while generation:
+        yield from generation
+        generation = [child for parent in generation for child in parent.children()]

@@ -1,0 +1,63 @@
+"""How each family of models wires its block, where its modules' names do not say."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from .._errors import ModelUnavailable
+from .._spec.components import Shape
+
+# A fused matrix holds q, k and v in this order, in so many pieces: a number, or one for each key head.
+Fused = tuple[str, int | Literal["key heads"]]
+
+
+@dataclass(frozen=True)
+class Family:
+    """The defaults describe a Llama. A family that is not in the table gets them, and the hooks engine."""
+
+    incremental: bool = False  # whether that engine knows the block
+    activation: str = "hidden_act"  # the configuration's key for it
+    parallel: bool | str = False  # whether the MLP runs beside the heads, or the key that says so
+    fused: Fused | None = None
+
+
+_STACKED: Fused = ("qkv", 1)
+_BY_HEAD: Fused = ("qkv", "key heads")
+FAMILIES: dict[str, Family] = {
+    "gpt2": Family(incremental=True, activation="activation_function", fused=_STACKED),
+    "gpt_neox": Family(incremental=True, parallel="use_parallel_residual", fused=_BY_HEAD),
+    "llama": Family(incremental=True),
+    "mistral": Family(incremental=True),
+    "qwen2": Family(incremental=True),
+    "qwen3": Family(incremental=True),
+    "bloom": Family(fused=_BY_HEAD),
+    "codegen": Family(parallel=True, fused=("qvk", 4)),
+    "cohere": Family(parallel=True),
+    "cohere2": Family(parallel=True),
+    "falcon": Family(parallel="parallel_attn", fused=_BY_HEAD),
+    "gpt_bigcode": Family(fused=_BY_HEAD),
+    "gptj": Family(parallel=True),
+    "mpt": Family(fused=_STACKED),
+    "persimmon": Family(fused=_BY_HEAD),
+    "phi": Family(parallel=True),
+    "phi3": Family(fused=_STACKED),
+}
+_UNLISTED = Family(parallel="use_parallel_residual")
+
+
+def family_of(config: Any) -> Family:
+    return FAMILIES.get(config.model_type, _UNLISTED)
+
+
+def shape_of(config: Any) -> Shape:
+    """As far as the configuration tells: it does not say which layers lack heads or an MLP."""
+    parallel = family_of(config).parallel
+    if isinstance(parallel, str):
+        parallel = bool(getattr(config, parallel, False))
+    try:
+        return Shape(config.num_hidden_layers, config.num_attention_heads, config.hidden_size, parallel)
+    except AttributeError:
+        raise ModelUnavailable(
+            f"A {config.model_type} model has no layers of attention heads. Use a transformer."
+        ) from None
