@@ -62,5 +62,10 @@ def _merged(model: Any) -> Any:
     )
     if settings.peft_type != "LORA" or by_token or own.dtype.itemsize < 4:
         return None
-    merged, tokens = shared_copy(model).merge_and_unload(safe_merge=True), probe_tokens(own.config, 2)
-    return None if disagreement(Anatomy(merged).logits(tokens), own.logits(tokens), own.dtype) else merged
+    twin, tokens = shared_copy(model), probe_tokens(own.config, 2)
+    for module in twin.modules():
+        if hasattr(module, "base_layer"):  # merging writes into these
+            for tensor in module.base_layer.parameters():
+                tensor.data = tensor.data.clone()
+    expected, merged = own.logits(tokens), twin.merge_and_unload()
+    return None if disagreement(Anatomy(merged).logits(tokens), expected, own.dtype) else merged

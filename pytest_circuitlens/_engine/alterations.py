@@ -13,7 +13,17 @@ from torch.nn import Module
 
 from .anatomy import core_of, is_bridge, unbridged
 
-_LIBRARIES = ("torch", "transformers", "transformer_lens", "accelerate", "peft", "bitsandbytes", "builtins")
+_LIBRARIES = (
+    "torch",
+    "transformers",
+    "transformer_lens",
+    "accelerate",
+    "peft",
+    "bitsandbytes",
+    "builtins",
+    "typing",
+    "abc",
+)
 SCALARS = (bool, int, float, str, type(None))
 
 
@@ -48,8 +58,8 @@ def users_code_in(module: Module) -> Iterator[tuple[int, str]]:
     elif not _is_a_librarys(type(module).forward):
         yield id(type(module).forward), "a patched forward in the class of"
     for name, value in vars(module).items():
-        is_code = inspect.isroutine(value) or isinstance(value, functools.partial) or name == "_hf_hook"
-        if is_code and not _is_a_librarys(value):
+        is_function = callable(value) and (inspect.isroutine(value) or isinstance(value, functools.partial))
+        if (is_function or name == "_hf_hook") and not _is_a_librarys(value):
             yield id(value), f"your own {name} in"
 
 
@@ -92,7 +102,6 @@ def skeleton(config: Any) -> Any:
 _BOOKKEEPING = {*vars(Module()), "name_or_path", "gradient_checkpointing", "_is_hf_initialized"}
 
 
-@functools.cache
 def _is_users_class(kind: type) -> bool:
     """A subclass that adds no method but a constructor behaves as its parent does."""
     return any(
@@ -102,7 +111,6 @@ def _is_users_class(kind: type) -> bool:
             for name, member in vars(base).items()
         )
         for base in kind.__mro__
-        if base.__module__ not in ("typing", "abc")
     )
 
 

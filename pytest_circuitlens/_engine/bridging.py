@@ -143,7 +143,7 @@ def _dropped(bridge: Any) -> Iterator[tuple[str, Any, str]]:
         found = [what.rpartition(" ")[0] for module in passed for _, what in users_code_in(module)]
         found += ["an adapter" for module in passed if type(module).__module__.startswith("peft.")]
         if found:
-            yield name, component, found[0]
+            yield name.replace("._original_component", ""), component, found[0]
 
 
 def _run_original(component: Any) -> None:
@@ -156,6 +156,12 @@ def _run_original(component: Any) -> None:
         is_attention = isinstance(component, components.AttentionBridge)
         base = components.AttentionBridge if is_attention else components.base.GeneralizedComponent
         vars(component)["forward"] = MethodType(base.forward, component)
+        if fused := component._modules.get("qkv"):  # it lost its hook points, since it was never to be called
+            vars(fused)["forward"] = unbridged(fused).__call__
+        output, original = component._modules.get("o"), unbridged(component)
+        for name, child in original._modules.items():
+            if output is not None and child is unbridged(output):  # hook_z is on the way into it
+                original._modules[name] = output
 
 
 @torch.no_grad()

@@ -28,7 +28,7 @@ class GivenModel(Model):
         self._vocabularies: dict[tuple[Any, ...], Vocabulary] = {}
 
     @property
-    def config(self) -> Any:  # type: ignore[override]
+    def config(self) -> Any:
         return config_of(self._subject)
 
     @property

@@ -49,7 +49,9 @@ class State(NamedTuple):
         if is_bridge(model):
             require_faithful(model)
         if code := users_code(model):
-            return cls(uuid.uuid4().hex, f"the model has code of your own: {next(iter(code.values()))}")
+            return cls(
+                uuid.uuid4().hex, f"the model has code or hooks of your own ({next(iter(code.values()))})"
+            )
         if any(p.is_meta for _, module in named_modules(model) for p in module.parameters(recurse=False)):
             return cls(uuid.uuid4().hex, "some of the model's weights are offloaded")
         with exact_arithmetic(model, device):

@@ -44,7 +44,7 @@ class NamedModel(Model):
         self._failure: ModelUnavailable | None = None
 
     @property
-    def config(self) -> Any:  # type: ignore[override]
+    def config(self) -> Any:
         return self._whole_config.get_text_config() if self.held() is None else config_of(self.held())
 
     @cached_property

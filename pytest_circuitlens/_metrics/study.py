@@ -240,7 +240,7 @@ class Study:
             self._seed(str([p.clean_ids for p in prompts[:8]])),
             lambda: self.runner,
             self.caution,
-            self.model.vocabulary,
+            self.vocabulary,
             lambda: self.empty,
         )
 
