@@ -51,6 +51,9 @@ class Folder:
             if entry.name == "config.json" or entry.name.endswith(".index.json"):
                 for name in _weight_files(entry):
                     self.file(os.path.join(os.path.relpath(entry.parent, self.root), name))
+            elif entry.name == "adapter_config.json":
+                if base := self._base_of(entry):
+                    pending.append(base)
             elif os.path.isdir(entry) and (real := os.path.realpath(entry)) not in seen:
                 seen.add(real)
                 try:
@@ -59,6 +62,13 @@ class Folder:
                     raise ClaimError(
                         f"cannot list {entry}: {error.strerror}. Check its permissions."
                     ) from None
+
+    def _base_of(self, adapter_config: Path) -> Path | None:
+        """The folder of the model that an adapter goes on; None if that is on the hub."""
+        content = parse_json(read_text(adapter_config), adapter_config)
+        base = str(content.get("base_model_name_or_path") or "") if isinstance(content, dict) else ""
+        places = (Path(base).absolute(), adapter_config.parent.parent / base) if base else ()
+        return next((place for place in places if os.path.isfile(place / "config.json")), None)
 
 
 def _weight_files(path: Path) -> set[str]:

@@ -190,3 +190,14 @@ def test_any_value_anywhere_gives_a_claim_or_a_claim_error(tmp_path_factory, val
     holder[key] = value
     with contextlib.suppress(ClaimError):
         assert read(folder, tomli_w.dumps(content)).checks
+
+
+def test_an_adapter_may_not_lead_to_a_model_outside_the_folder(tmp_path, planted_folder):
+    (tmp_path / "adapter").mkdir()
+    (tmp_path / "adapter" / "adapter_config.json").write_text(
+        f'{{"base_model_name_or_path": "{planted_folder}"}}'
+    )
+    path = tmp_path / "a.claim.toml"
+    path.write_text('format = 1\nmodel = "adapter"\ncircuit = ["0.1"]\n[task]\nbuiltin = "ioi"\n')
+    with pytest.raises(ClaimError, match="Copy it into the folder"):
+        read_claim_file(path)
