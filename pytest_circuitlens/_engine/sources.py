@@ -275,6 +275,10 @@ def explained(name: str) -> Iterator[None]:
         except ClaimError:
             raise
         except Exception as error:
+            if "trust_remote_code" in str(error):  # transformers would advise running it
+                raise ModelUnavailable(
+                    f"Cannot load the model {name!r}: it needs code from its own files, which is never run here."
+                ) from None
             raise ModelUnavailable(
                 f"Cannot load the model {name!r}: {gist(error)} {_advice(error)}"
             ) from None

@@ -198,6 +198,8 @@ def test_an_adapter_may_not_lead_to_a_model_outside_the_folder(tmp_path, planted
         f'{{"base_model_name_or_path": "{planted_folder}"}}'
     )
     path = tmp_path / "a.claim.toml"
-    path.write_text('format = 1\nmodel = "adapter"\ncircuit = ["0.1"]\n[task]\nbuiltin = "ioi"\n')
+    path.write_text(
+        'format = 1\nmodel = "adapter"\nprotocols = ["D01"]\ncircuit = ["0.1"]\n[task]\nbuiltin = "ioi"\n'
+    )
     with pytest.raises(ClaimError, match="Copy it into the folder"):
         read_claim_file(path)
