@@ -74,7 +74,7 @@ def subsets(
             indices = {index for index in range(len(components)) if draw(st.booleans())}
             spare = [index for index in range(len(components)) if index not in indices]
             indices.update(spare[: max(0, min_size - len(indices))])
-        return Circuit(whole._subset(components[index] for index in indices), mlps=whole.mlps)
+        return whole._subset(components[index] for index in indices)
 
     return subset()
 

@@ -46,9 +46,10 @@ _CLAIM: _Keys = {
     SEARCH: (dict, bool),
 }
 _SCORING: _Keys = {"name": str, "score": str, "bos": bool, "invalid": str, "answer_tokens": str}
+_INHERITED = ("score", "bos", "invalid", "answer_tokens", "add_space")
 _DRAWING: _Keys = {"n": int, "held_out": int, "seed": int}
 _TASKS: Mapping[str, _Keys] = {
-    "prompts": {"prompts": (str, list), "columns": dict, "related": list, **_SCORING},
+    "prompts": {"prompts": (str, list), "columns": dict, "add_space": bool, "related": list, **_SCORING},
     "templates": {"templates": list, "words": dict, "related": list, **_DRAWING, **_SCORING},
     "builtin": {"builtin": str, "pronoun": str, **_DRAWING},
 }
@@ -87,7 +88,8 @@ def read_claim_file(path: str | os.PathLike[str]) -> ClaimFile:
     folder = Folder(path)
     if not folder.holds(path):
         raise ClaimError(f"{path} is a link that leads out of its folder. Run the file that it points to.")
-    text = read_text(path, limit=MAX_BYTES)
+    notes: list[str] = []
+    text = read_text(path, limit=MAX_BYTES, note=notes.append)
     with _within(str(path)):
         content = _parsed(text)
         _check_keys(content, _CLAIM)
@@ -103,6 +105,7 @@ def read_claim_file(path: str | os.PathLike[str]) -> ClaimFile:
             arguments["task"] = _task(content["task"], folder)
         with _within("[circuit]"):
             arguments["circuit"] = _circuit(content["circuit"], folder)
+    arguments["circuit"]._notes += tuple(notes)  # the circuit stays with the claim under every flag
     return ClaimFile(arguments, checks, search)
 
 
@@ -202,7 +205,7 @@ def _task(given: Any, folder: Folder, inherited: Mapping[str, Any] | None = None
     related = options.pop("related", [])
     if len(related) > (MAX_RELATED if inherited is None else 0):
         raise ClaimError(f"a task may have {MAX_RELATED} related tasks, and those have none. List fewer.")
-    shared = {key: options[key] for key in ("score", "bos", "invalid", "answer_tokens") if key in options}
+    shared = {key: options[key] for key in _INHERITED if key in options}
     with _within("related"):
         options["related"] = [_task(other, folder, shared) for other in related]
     if kinds == ["templates"]:

@@ -15,6 +15,10 @@ _BATCH = 2048
 _TAIL = re.compile(r"\s*\S+\s*\Z")
 
 
+class NoLeadingSpace(RowFault):
+    """An answer looks like a new word, and has no space before it."""
+
+
 class Speller:
     """One tokenizer, with what it has worked out so far. It never adds a special token."""
 
@@ -59,6 +63,10 @@ class Speller:
     def shown(self, ids: Sequence[int]) -> str:
         return f"[{first_few([repr(piece) for piece in self.pieces(ids[:200])], 40)}]"
 
+    def spells_one_text(self, ids: Sequence[int]) -> bool:
+        """Whether these are the very tokens that their text, taken together, is split into."""
+        return any(self.ids(text) == tuple(ids) for text in (self.text(ids), "".join(self.pieces(ids))))
+
     def token_holding(self, text: str, index: int) -> int:
         if text in self._ends:
             return min(bisect.bisect_right(self._ends[text], index), len(self._ends[text]) - 1)
@@ -68,7 +76,7 @@ class Speller:
     def answer_id(self, prompt: str, answer: str, *, first: bool) -> int:
         """The token that `answer` is after `prompt`, which is empty for a prompt of ids."""
         if prompt and answer[0].isalnum() and self._lacks_space(prompt, answer):
-            raise RowFault(
+            raise NoLeadingSpace(
                 f"the answer {answer!r} has no leading space, so the text would run on as "
                 f"{self.shown(self.ids(_tail(prompt) + answer))}. Write {' ' + answer!r}; a spreadsheet may "
                 "have stripped the space. If it does continue the word, give its token id."

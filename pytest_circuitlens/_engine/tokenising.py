@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from .._errors import ClaimError, brief, counted, first_few
 from .._spec.method import whole_number
 from .._spec.prompt import Prompt, TaskPrompts
-from .._spec.rows import MAX_PROMPTS, Row, RowFault, checked_rows, refusal
+from .._spec.rows import ID_NAMES, MAX_PROMPTS, Row, RowFault, checked_rows, is_numeral, refusal
 from .._spec.task import DIFFERENCES, Split, Task
 from .._spec.templates import Template
-from .spelling import Speller
+from .spelling import NoLeadingSpace, Speller
+
+_LISTS_SPELT = 100  # enough to tell a task of phrases from one of alternatives
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,8 @@ def resolve_task(task: Task, vocabulary: Vocabulary, *, n: int | None = None) ->
     if n is not None and n < len(prompts):
         prompts = _sample(prompts, n, task._seed)
     held_out = tuple(prompt for prompt in resolved if prompt.split == "test")
-    return TaskPrompts(tuple(prompts), held_out, dropped + len(faults))
+    notes = (*task._notes, *_phrases(resolved, task, vocabulary))
+    return TaskPrompts(tuple(prompts), held_out, dropped + len(faults), notes)
 
 
 def resolve_rows(rows: Iterable[Any], task: Task, vocabulary: Vocabulary) -> tuple[Prompt, ...]:
@@ -54,7 +58,7 @@ def resolve_rows(rows: Iterable[Any], task: Task, vocabulary: Vocabulary) -> tup
         (f"row {number}", row.fields if isinstance(row, Prompt) else row)
         for number, row in enumerate(rows, 1)
     )
-    checked, _ = checked_rows(given, "The list of prompts", {})
+    checked, _ = checked_rows(given, "The list of prompts", {}, add_space=task._add_space)
     prompts, faults = _Resolver(task, vocabulary).resolve(checked)
     if faults:
         raise refusal(f"The list of prompts, on {vocabulary.model}", faults, len(checked), droppable=False)
@@ -66,6 +70,23 @@ def resolve_rows(rows: Iterable[Any], task: Task, vocabulary: Vocabulary) -> tup
 def templates_of(task: Task, vocabulary: Vocabulary) -> tuple[Template, ...]:
     """The task's templates with the words that suit this tokenizer; none for a task of fixed rows."""
     return task._templates(_splitter(task, vocabulary))
+
+
+def _phrases(prompts: Sequence[Prompt], task: Task, vocabulary: Vocabulary) -> Iterator[str]:
+    """A warning where the lists of ids are what a tokenizer returns for a phrase, and so no alternatives."""
+    speller = Speller(vocabulary.tokenizer)
+    for field in ID_NAMES if vocabulary.tokenizer is not None else ():
+        given = (_listed(prompt.fields.get(field)) for prompt in prompts)
+        several = (tuple(ids) for ids in given if len(ids) > 1 and all(type(token) is int for token in ids))
+        lists = list(dict.fromkeys(islice(several, _LISTS_SPELT)))
+        if lists and all(ids[0] == vocabulary.start_id or speller.spells_one_text(ids) for ids in lists):
+            pieces = speller.pieces(lists[0])
+            yield (
+                f"In the prompts of {task._called}, the ids under `{field}` spell one phrase, "
+                f"{brief(''.join(pieces))}, but a list means any one of its tokens: "
+                f"{first_few([repr(piece) for piece in pieces], separator=' or ')}. For a phrase, give its text "
+                'and answer_tokens="first". If they are alternatives, give each as text.'
+            )
 
 
 def _splitter(task: Task, vocabulary: Vocabulary) -> Split:
@@ -156,8 +177,8 @@ class _Resolver:
     def _prompt(self, fields: Mapping[str, Any]) -> Prompt:
         clean = fields["clean"]
         ids, starts, shift = self._tokens(clean)
-        answers = self._answers(clean, fields["answer"])
-        wrong = self._answers(clean, fields.get("wrong"))
+        answers = self._answers(fields, "answer")
+        wrong = self._answers(fields, "wrong")
         for token in answers.keys() & wrong.keys():
             same = "is also a wrong answer" if answers[token] == wrong[token] else None
             raise RowFault(
@@ -199,22 +220,36 @@ class _Resolver:
                 f"{self._vocabulary.size - 1}. Load the model with the tokenizer that it was trained with."
             )
 
-    def _answers(self, clean: str | list[int], given: Any) -> dict[int, str | int]:
+    def _answers(self, fields: Mapping[str, Any], field: str) -> dict[int, str | int]:
         """Each distinct token, with the answer that gave it."""
-        listed = _listed(given)
+        clean, listed = fields["clean"], _listed(fields.get(field))
         if not listed:
             return {}
         prompt = clean if isinstance(clean, str) else ""
         self._speller.check_ending(prompt, listed[0])
-        first = self._task._answer_tokens == "first"
-        found = {
-            self._speller.answer_id(prompt, answer, first=first)
-            if isinstance(answer, str)
-            else answer: answer
-            for answer in listed
-        }
+        found = {self._answer_id(prompt, answer, field): answer for answer in listed}
         self._check_known(list(found))
         return found
+
+    def _answer_id(self, prompt: str, answer: str | int, field: str) -> int:
+        if not isinstance(answer, str):
+            return answer
+        try:
+            return self._speller.answer_id(prompt, answer, first=self._task._answer_tokens == "first")
+        except RowFault as fault:
+            if self._task._recipe:  # templates take neither option
+                raise
+            if is_numeral(answer):
+                column = self._task._columns.get(field, field)
+                raise RowFault(
+                    f"{answer!r} is read as text. If it is a token id, give columns="
+                    f"{{{ID_NAMES[field]!r}: {column!r}}}. As text, {fault}"
+                ) from None
+            if isinstance(fault, NoLeadingSpace):
+                raise RowFault(
+                    f"{fault} To put a space before every answer, give the task add_space=True."
+                ) from None
+            raise
 
     def _check_pair(self, fields: Mapping[str, Any], clean: Sequence[int], corrupt: Sequence[int]) -> None:
         if len(clean) != len(corrupt):

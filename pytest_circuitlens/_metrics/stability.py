@@ -63,7 +63,7 @@ def completeness(study: Study) -> Finding:
 
     # Roles can share a component at different positions, so each is taken out whole.
     roles = {role: circuit._subset(circuit[role]._components) for role in circuit.roles}
-    current, rng = worst_of([Circuit(), *roles.values()]), study.rng("completeness")
+    current, rng = worst_of([circuit._subset(()), *roles.values()]), study.rng("completeness")
     components = sorted(circuit._components, key=str)
     # Greedy: each step moves a few seeded pieces into or out of the subset, and goes on from the worst.
     for _ in range(SEARCH_STEPS if components else 0):

@@ -48,6 +48,7 @@ class Study:
         self._resolved: dict[Task, TaskPrompts] = {}
         self._cautions: list[str] = []
         self.field_warnings: list[str] = []  # they hold for every metric
+        self._warn(circuit._notes)
         self.sample = self._sample(f"the prompts of {task._called}", task, self.resolved(task).prompts)
         self.sample.check_positions(
             {member.position for member in circuit._members if member.position}, ClaimError
@@ -59,10 +60,14 @@ class Study:
     def resolved(self, task: Task) -> TaskPrompts:
         if task not in self._resolved:
             found = self._resolved[task] = self.model.resolve(task, self._prompt_count)
-            for message in lookalikes((p.fields for p in (*found.prompts, *found.held_out)), task._called):
-                self.field_warnings.append(message)
-                warnings.warn(message, stacklevel=2)
+            fields = (prompt.fields for prompt in (*found.prompts, *found.held_out))
+            self._warn([*found.notes, *lookalikes(fields, task._called)])
         return self._resolved[task]
+
+    def _warn(self, messages: Iterable[str]) -> None:
+        for message in messages:
+            self.field_warnings.append(message)
+            warnings.warn(message, stacklevel=3)
 
     @cached_property
     def held_out(self) -> Sample | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import ClaimError, brief
-from .text import parse_json, read_text
+from .text import MAX_LINES, Note, check_count, check_json_size, parse_json, read_text
 
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".bin", ".joblib", ".npy", ".npz")
 
@@ -22,7 +22,7 @@ class CircuitFile:
     shape: dict[str, Any] | None = None  # the fields of Shape
 
 
-def read_circuit(path: str | os.PathLike[str], *, top_k: int | None = None) -> CircuitFile:
+def read_circuit(path: str | os.PathLike[str], *, top_k: int | None, note: Note) -> CircuitFile:
     if not isinstance(path, str | os.PathLike):
         raise ClaimError(
             f"Circuit.load takes a file's path, not {brief(path)}. For names, use Circuit(names)."
@@ -35,9 +35,14 @@ def read_circuit(path: str | os.PathLike[str], *, top_k: int | None = None) -> C
             f"{path} is a pickle or a tensor file, and loading one can run code. Export the circuit as JSON, "
             "or as text with one name a line."
         )
-    text = read_text(path)
-    is_json = suffix == ".json" or text.lstrip()[0] in "[{"
-    content: Any = parse_json(text, path) if is_json else _lines(text)
+    text = read_text(path, note=note)
+    content: Any
+    if suffix == ".json" or text.lstrip()[0] in "[{":
+        check_json_size(text, path)
+        content = parse_json(text, path)
+    else:
+        check_count(text.count("\n"), MAX_LINES, "lines", path)
+        content = _lines(text)
     if isinstance(content, dict) and isinstance(content.get("edges"), dict):
         return _graph(content, path, top_k)
     if top_k is not None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -13,6 +15,7 @@ from .components import EMBED, LOGITS, Component, Edge, Member, Node, Shape, is_
 
 MAX_MEMBERS = 1_000_000
 NO_ROLE = ""
+_AUTO_CIRCUIT_EDGE = re.compile(r"(Resid Start|A\d+\.\d+|MLP \d+)->(Resid End|A\d+\.\d+(\.[QKV])?|MLP \d+)")
 
 
 class Circuit:
@@ -30,14 +33,16 @@ class Circuit:
         # What a graph file says beyond its edges: their order of importance and the model it was made for.
         self._ranked = False
         self._shape: Shape | None = None
+        self._notes: tuple[str, ...] = ()  # on how its file was read, for the report
         if not isinstance(mlps, bool):
             raise ClaimError(f"A circuit's mlps is true or false, not {mlps!r}.")
         if isinstance(components, Circuit):
             self._ranked, self._shape, mlps = components._ranked, components._shape, mlps or components._mlps
-            components = components._roles
+            self._notes, components = components._notes, components._roles
         roles = components if isinstance(components, Mapping) else {NO_ROLE: components}
+        _check_size(sum(len(names) for names in roles.values() if isinstance(names, list)))
         self._roles = {role: _read_role(role, names) for role, names in roles.items()}
-        self._mlps = mlps
+        self._mlps = mlps or any(isinstance(part, Circuit) and part._mlps for part in roles.values())
         if len({type(member.component) for member in self._members}) > 1:
             raise ClaimError(
                 "A circuit holds either heads and MLPs, or edges, and this one has both. "
@@ -52,12 +57,13 @@ class Circuit:
         """
         from .._readers.circuits import read_circuit
 
-        found = read_circuit(path, top_k=top_k)
+        notes: list[str] = []
+        found = read_circuit(path, top_k=top_k, note=notes.append)
         try:
             circuit = cls(found.roles)
         except ClaimError as error:
             raise ClaimError(f"{path}: {error}") from None
-        circuit._ranked = found.ranked
+        circuit._ranked, circuit._notes = found.ranked, tuple(notes)
         circuit._shape = Shape(**found.shape) if found.shape else None
         if circuit._has_edges and circuit._dangling:
             warnings.warn(f"{path}: {circuit._census()}", stacklevel=2)
@@ -94,6 +100,7 @@ class Circuit:
             roles[role] = (*roles.get(role, ()), *members)
         union = self._with(roles)
         union._mlps |= added._mlps
+        union._shape = self._shape or added._shape
         return union
 
     def __sub__(self, other: Any) -> Circuit:
@@ -193,15 +200,18 @@ class Circuit:
         return block if block and block in self._components else None
 
     def _with(self, roles: Mapping[str, Iterable[Member]]) -> Circuit:
+        """Other members in the same scope, which stays although the last MLP may go."""
         circuit = Circuit(roles, mlps=self._mlps)
-        circuit._shape = self._shape
+        if self.mlps and not circuit.mlps:
+            circuit._mlps = True
+        circuit._shape, circuit._notes = self._shape, self._notes
         circuit._ranked = self._ranked and circuit._members.keys() <= self._members.keys()
         return circuit
 
     def _subset(self, components: Iterable[Component]) -> Circuit:
         """These components, each at the positions that it has here."""
         kept = set(components)
-        return Circuit([member for member in self._members if member.component in kept])
+        return Circuit([member for member in self._members if member.component in kept], mlps=self.mlps)
 
     def _fitted(self, shape: Shape, model: str) -> Circuit:
         """With whole attention blocks spelt out, after checking that the model has every component."""
@@ -237,11 +247,22 @@ def _read_role(role: object, names: Any) -> tuple[Member, ...]:
     # [9, 6] could be a head or two layers, so only a tuple is read as a pair.
     single = isinstance(names, str | Member) or (isinstance(names, tuple) and is_pair(names))
     listed = [names] if single or not isinstance(names, Iterable) else list(names)
-    if len(listed) > MAX_MEMBERS:
-        raise ClaimError(f"A circuit may list {MAX_MEMBERS:,} components, and this one has {len(listed):,}.")
+    _check_size(len(listed))
+    for name, count in Counter(name for name in listed if isinstance(name, str)).items():
+        if count > 1 and _AUTO_CIRCUIT_EDGE.fullmatch(name):
+            raise ClaimError(
+                f"The edge {name!r} is listed {count} times. auto-circuit gives an edge the same name at every "
+                "token, so its positions would be lost and a larger circuit tested. Write each edge as "
+                'f"{edge.name}@end-{model.seq_len - 1 - edge.seq_idx}", or list it once to mean every position.'
+            )
     members = [member for name in listed for member in parse(name)]
     # A set has no order, and controls are drawn in the circuit's order.
     return tuple(sorted(members, key=str) if isinstance(names, set | frozenset) else dict.fromkeys(members))
+
+
+def _check_size(count: int) -> None:
+    if count > MAX_MEMBERS:
+        raise ClaimError(f"A circuit may list {MAX_MEMBERS:,} components, and this one has {count:,}.")
 
 
 def _block_of(component: Component) -> Node | None:

@@ -63,3 +63,4 @@ class TaskPrompts:
     prompts: tuple[Prompt, ...]
     held_out: tuple[Prompt, ...] = ()
     dropped: int = 0  # rows left out under invalid="drop"
+    notes: tuple[str, ...] = ()  # what may have been misread, for the report

@@ -26,7 +26,8 @@ OTHER_NAMES = {
     "word_idxs": (),
 }
 ID_NAMES = {"answer": "correct_idx", "wrong": "incorrect_idx"}
-
+# These are read together, in rows that have no other prompt.
+BLIMP_NAMES = {"clean": "one_prefix_prefix", "answer": "one_prefix_word_good", "wrong": "one_prefix_word_bad"}
 
 # The fields whose absence is no error but changes a result, with the stems that suggest them inside a name.
 _STEMS = {
@@ -47,6 +48,21 @@ def lookalikes(rows: Iterable[Mapping[str, Any]], task: str) -> list[str]:
         for field in _STEMS
         if field not in names and (alike := [name for name in names if _looks_like(spelling(name), field)])
     ]
+
+
+def ids_read_as_text(rows: Sequence[Row], columns: Mapping[str, str], task: str) -> list[str]:
+    """A warning for each column of answers whose name and digits both suggest token ids."""
+    return [
+        f"In the prompts of {task}, the column {columns[field]!r} is read as text, such as "
+        f"{rows[0].fields[field]!r}. If it holds token ids, give columns={{{id_name!r}: {columns[field]!r}}}."
+        for field, id_name in ID_NAMES.items()
+        if re.search(r"(^|[_.])(ids?|idxs?|index|tok|tokens?)$", spelling(columns.get(field, "")))
+        and all(is_numeral(row.fields.get(field)) for row in rows)
+    ]
+
+
+def is_numeral(value: object) -> bool:
+    return isinstance(value, str) and re.fullmatch(r" ?[0-9]+(\.0)?", value) is not None
 
 
 def _looks_like(name: str, field: str) -> bool:
@@ -140,6 +156,8 @@ def field_names(keys: Sequence[Any], columns: Mapping[str, str]) -> list[tuple[s
             )
         if found:
             chosen[read_as] = found[0]
+    if "clean" not in {*chosen, *columns} and set(BLIMP_NAMES.values()) <= spelt.keys():
+        return field_names(keys, {**BLIMP_NAMES, **columns})
     reserved = {*OTHER_NAMES, *ID_NAMES.values()}
     rest = [(str(key).strip(), key) for key in keys if key not in chosen.values()]
     rest = [(name, key) for name, key in rest if name not in reserved]
@@ -147,31 +165,42 @@ def field_names(keys: Sequence[Any], columns: Mapping[str, str]) -> list[tuple[s
 
 
 def checked_rows(
-    given: Iterable[tuple[str, Any]], source: str, columns: Mapping[str, str], *, drop: bool = False
+    given: Iterable[tuple[str, Any]],
+    source: str,
+    columns: Mapping[str, str],
+    *,
+    drop: bool = False,
+    add_space: bool = False,
 ) -> tuple[tuple[Row, ...], int]:
     """The usable rows, with their fields under our names, and the number dropped."""
     rows: list[Row] = []
     faults: list[str] = []
     names_of: dict[tuple[Any, ...], list[tuple[str, Any]]] = {}
+    paths = [name for name in columns.values() if "." in name]
+    first: Mapping[Any, Any] = {}
     for place, raw in given:
         if len(rows) + len(faults) >= MAX_PROMPTS:
             raise ClaimError(f"{source} has over {MAX_PROMPTS:,} prompts, the limit. Take a sample of them.")
         try:
             if not isinstance(raw, Mapping):
                 raise RowFault(f"{brief(raw)} is not a row. Write {{'clean': ..., 'answer': ...}}.")
+            first = first or raw
+            raw = _with_nested(raw, paths)
             keys = tuple(raw)
             if keys not in names_of:
                 names_of[keys] = field_names(keys, columns)
-            rows.append(Row(place, _fields(raw, names_of[keys])))
+            rows.append(Row(place, _fields(raw, names_of[keys], add_space)))
         except RowFault as fault:
             faults.append(f"{place}: {fault}")
     total = len(rows) + len(faults)
     if not total:
         raise ClaimError(f"{source} has no prompts. Give rows with at least a 'clean' and an 'answer'.")
-    for name in columns.values() if rows else ():
+    for name in columns.values() if first else ():
         present = sorted({str(key) for keys in names_of for key in keys})
         if spelling(name) not in map(spelling, present):
-            raise ClaimError(f"{source} has no column {name!r}. {suggestion(name, present)}")
+            raise ClaimError(
+                f"{source} has no column {name!r}. {suggestion(name, [*present, *_paths(first)])}"
+            )
     for field in ("corrupt", "wrong"):
         if any(field in row.fields for row in rows):
             cause = f"it has no {field!r}, and other rows have. Give every row one, or none."
@@ -180,6 +209,37 @@ def checked_rows(
     if faults and not (drop and rows):
         raise refusal(source, faults, total)
     return tuple(rows), len(faults)
+
+
+def _with_nested(raw: Mapping[Any, Any], paths: Sequence[str]) -> Mapping[Any, Any]:
+    """The row, with a key for each dotted path that leads to a value in it. A key with a dot comes first."""
+    if not paths:
+        return raw
+    found = dict(raw)
+    for path in paths:
+        value: Any = raw
+        for step in path.split("."):
+            inner = _entries(value)
+            value = (
+                inner[step]
+                if step in inner
+                else {spelling(k): v for k, v in inner.items()}.get(spelling(step))
+            )
+        if value is not None:
+            found.setdefault(path, value)
+    return found
+
+
+def _entries(value: Any) -> Mapping[Any, Any]:
+    """What a mapping holds by key, or a list by its index from 0."""
+    if isinstance(value, Mapping):
+        return value
+    items = value.tolist() if hasattr(value, "tolist") else value
+    return {str(index): item for index, item in enumerate(items)} if isinstance(items, list | tuple) else {}
+
+
+def _paths(row: Mapping[Any, Any]) -> list[str]:
+    return [f"{key}.{inner}" for key, value in row.items() if isinstance(value, Mapping) for inner in value]
 
 
 def plain(value: Any) -> Any:
@@ -195,7 +255,7 @@ def plain(value: Any) -> Any:
     return copy.copy(value)
 
 
-def _fields(raw: Mapping[Any, Any], names: list[tuple[str, Any]]) -> dict[str, Any]:
+def _fields(raw: Mapping[Any, Any], names: list[tuple[str, Any]], add_space: bool) -> dict[str, Any]:
     try:
         fields = {field: plain(raw[key]) for field, key in names}
     except RecursionError:
@@ -210,13 +270,25 @@ def _fields(raw: Mapping[Any, Any], names: list[tuple[str, Any]]) -> dict[str, A
     for field in ("clean", "answer"):
         if field not in fields:
             present = first_few([brief(name, 40) for name in fields], 8) or "blanks"
+            as_id = ", or with {'correct_idx': 'its name'} if it is a token id" * (field == "answer")
             raise RowFault(
                 f"it has no {field!r}, only {present}. "
-                f"Add one, or say which column holds it with columns={{{field!r}: 'its name'}}."
+                f"Add one, or say which column holds it with columns={{{field!r}: 'its name'}}{as_id}."
             )
     for field, check in _CHECKS.items():
-        if field in fields:
-            check(field, fields[field])
+        if field not in fields:
+            continue
+        if check is not _check_name:
+            fields[field] = _whole(fields[field])
+        if check is not _check_indices and isinstance(fields[field], dict):
+            path = f"{dict(names).get(field, field)}.{next(iter(fields[field]), 'key')}"
+            raise RowFault(
+                f"its {field} is {brief(fields[field])}. Name one of its values, as in "
+                f"columns={{{field!r}: {brief(path)}}}."
+            )
+        check(field, fields[field])
+    for field in ID_NAMES.keys() & fields.keys() if add_space else ():
+        fields[field] = _spaced(fields[field])
     if "split" in fields:
         fields["split"] = split_named(fields["split"])
     for field in ("group", "label"):
@@ -227,6 +299,25 @@ def _fields(raw: Mapping[Any, Any], names: list[tuple[str, Any]]) -> dict[str, A
             size = counted(len(fields["clean"]), "character" if isinstance(fields["clean"], str) else "id")
             raise RowFault(f"the position {name!r} is {index}, and the prompt has {size}. Count them from 0.")
     return fields
+
+
+def _whole(value: Any) -> Any:
+    """Ids and indices as they were before pandas, which writes 24.0 for 24 and fills gaps in mappings."""
+    if isinstance(value, dict):
+        return {key: _integer(item) for key, item in value.items() if not _is_blank(item)}
+    if isinstance(value, list) and float in map(type, value):
+        return [_integer(item) for item in value]
+    return _integer(value)
+
+
+def _integer(value: Any) -> Any:
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+def _spaced(answer: Any) -> Any:
+    if isinstance(answer, list):
+        return [_spaced(item) for item in answer]
+    return f" {answer}" if isinstance(answer, str) and not answer[0].isspace() else answer
 
 
 def _is_blank(value: Any) -> bool:

@@ -9,7 +9,17 @@ from typing import Any, NamedTuple, NoReturn
 
 from .._errors import ClaimError, brief, counted
 from .method import check_choice, checked_seed, whole_number
-from .rows import MAX_PROMPTS, OTHER_NAMES, Row, checked_columns, checked_rows, spelling
+from .rows import (
+    BLIMP_NAMES,
+    ID_NAMES,
+    MAX_PROMPTS,
+    OTHER_NAMES,
+    Row,
+    checked_columns,
+    checked_rows,
+    ids_read_as_text,
+    spelling,
+)
 from .templates import Template, checked_templates, generate
 
 DIFFERENCES = ("logit_diff", "mean_logit_diff", "prob_diff")  # the scores that need wrong answers
@@ -32,7 +42,8 @@ class Task:
     """Prompts with their answers.
 
     Each row is a mapping with `clean` and `answer`, and optionally `corrupt`, `wrong`, `group`, `split`,
-    `label` and `positions`. `columns` gives the names that those fields have in the rows.
+    `label` and `positions`. `columns` gives the names that those fields have in the rows, with dots
+    for nested ones. `add_space=True` puts a space before each answer that has none.
 
     `score` is "logit_diff", "mean_logit_diff", "prob_diff", "prob" or a callable `score(logits, prompts)`;
     by default the first, or "prob" with no wrong answers.
@@ -50,6 +61,9 @@ class Task:
     _answer_tokens: str
     _rows: tuple[Row, ...] = ()
     _dropped: int = 0
+    _columns: Mapping[str, str] = {}
+    _add_space: bool = False
+    _notes: tuple[str, ...] = ()  # on how the rows were read, for the report
     _recipe: Recipe | None = None
     _seed: int = 0
 
@@ -64,6 +78,7 @@ class Task:
         invalid: str = "error",
         answer_tokens: str = "one",
         columns: Mapping[str, str] | None = None,
+        add_space: bool = False,
     ) -> None:
         self._configure(name, None, score, bos, related, invalid, answer_tokens)
         if hasattr(rows, "columns") and hasattr(rows, "to_dict"):  # a pandas DataFrame
@@ -73,7 +88,8 @@ class Task:
                 f"A task is a list of rows like {{'clean': ..., 'answer': ...}}, not {brief(rows)}. "
                 "For a file, use Task.load(path)."
             )
-        self._keep(((f"row {number}", row) for number, row in enumerate(rows, 1)), checked_columns(columns))
+        given = ((f"row {number}", row) for number, row in enumerate(rows, 1))
+        self._keep(given, checked_columns(columns), add_space)
 
     @classmethod
     def load(
@@ -87,9 +103,10 @@ class Task:
         invalid: str = "error",
         answer_tokens: str = "one",
         columns: Mapping[str, str] | None = None,
+        add_space: bool = False,
     ) -> Task:
         """Read the rows from a .jsonl, .json, .csv or .tsv file. The task's name defaults to its stem."""
-        from .._readers.prompts import read_prompts
+        from .._readers.prompts import NESTED, read_prompts
 
         if not isinstance(path, str | os.PathLike):
             raise ClaimError(f"Task.load takes a file's path, not {brief(path)}. For rows, use Task(rows).")
@@ -98,8 +115,11 @@ class Task:
         task._configure(name, str(path), score, bos, related, invalid, answer_tokens)
         renamed = checked_columns(columns)
         meanings = {other: field for field, others in OTHER_NAMES.items() for other in (field, *others)}
+        meanings |= {name: name for name in ID_NAMES.values()} | {BLIMP_NAMES["clean"]: "clean"}
+        meanings |= {spelling(dotted.split(".")[0]): NESTED for dotted in renamed.values() if "." in dotted}
         meanings |= {spelling(column): field for field, column in renamed.items()}
-        task._keep(read_prompts(path, field_of=lambda column: meanings.get(spelling(column))), renamed)
+        given = read_prompts(path, field_of=lambda column: meanings.get(spelling(column)), note=task._note)
+        task._keep(given, renamed, add_space)
         return task
 
     @classmethod
@@ -209,11 +229,20 @@ class Task:
             _answer_tokens=answer_tokens,
         )
 
-    def _keep(self, given: Iterable[tuple[str, Any]], columns: Mapping[str, str]) -> None:
-        rows, dropped = checked_rows(given, self._source, columns, drop=self._invalid == "drop")
+    def _note(self, message: str) -> None:
+        vars(self)["_notes"] = (*self._notes, message)
+
+    def _keep(self, given: Iterable[tuple[str, Any]], columns: Mapping[str, str], add_space: bool) -> None:
+        if not isinstance(add_space, bool):
+            raise ClaimError(f"A task's add_space is true or false, not {brief(add_space)}.")
+        rows, dropped = checked_rows(
+            given, self._source, columns, drop=self._invalid == "drop", add_space=add_space
+        )
         if all(row.held_out for row in rows):
             raise ClaimError(f"{self._source}: every prompt is held out. Take split 'test' off most of them.")
-        vars(self).update(_rows=rows, _dropped=dropped)
+        vars(self).update(_rows=rows, _dropped=dropped, _columns=columns, _add_space=add_space)
+        for message in ids_read_as_text(rows, columns, self._called):
+            self._note(message)
         self._settle_score(rows)
 
     def _plan(
