@@ -129,7 +129,7 @@ def _unpadded(table: str, delimiter: str, fields: list[str | None]) -> str:
     quoted = r'"[^"]*"'
     bare = re.sub(quoted, '"', table)
     only_answers_follow = set(fields[1:]) <= {"answer", "wrong"}
-    if re.search(rf"{mark}[^ \n{mark}]", bare) or (
+    if re.search(rf'{mark}[^ "\n{mark}]', bare) or (
         only_answers_follow and not re.search(rf'{mark} [ "]', bare)
     ):
         return table

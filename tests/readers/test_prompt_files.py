@@ -49,6 +49,12 @@ def test_every_format_in_every_encoding(tmp_path, name, encoding, newline):
         ("padded.csv", CSV.replace("\n", ",,\n") + ",,,,\n \n"),
         ("header_again.csv", CSV + "clean,answer,wrong\n"),
         ("typed.csv", TSV.replace("\t", "; ")),
+        (
+            "typed_but_for_quotes.csv",
+            CSV.replace(", Zoë, Tom", ",  Zoë,  Tom")
+            .replace(",07", ", 07")
+            .replace("clean,answer,", "clean, answer, "),
+        ),
         ("lines.json", JSONL),
         ("array.jsonl", json.dumps(ROWS)),
     ],
