@@ -13,6 +13,7 @@ from .._errors import ClaimError, brief, counted, first_few, suggestion
 
 MAX_PROMPTS = 100_000
 MAX_PROMPT_LENGTH = 200_000  # characters or ids
+MAX_FIELDS = 10_000
 
 OTHER_NAMES = {
     "clean": ("prompt", "clean_prefix", "sentence"),
@@ -184,6 +185,10 @@ def checked_rows(
         try:
             if not isinstance(raw, Mapping):
                 raise RowFault(f"{brief(raw)} is not a row. Write {{'clean': ..., 'answer': ...}}.")
+            if len(raw) > MAX_FIELDS:
+                raise RowFault(
+                    f"it has over {MAX_FIELDS:,} fields, the limit. Give each prompt a row of its own."
+                )
             first = first or raw
             raw = _with_nested(raw, paths)
             keys = tuple(raw)

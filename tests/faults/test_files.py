@@ -269,6 +269,11 @@ def test_a_file_of_too_many_parts_is_refused_unparsed(
         load(saved(tmp_path, name, start + piece * count))
 
 
+def test_a_row_of_too_many_fields_is_refused():
+    with pytest.raises(ClaimError, match="over 10,000 fields"):
+        Task([{"clean": "a", "answer": "b"} | dict.fromkeys(range(10_000))])
+
+
 def test_brackets_in_prompts_do_not_count_towards_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "_JSON_LIMITS", [("[{", 2, "lists and mappings")])
     row = {"clean": 'f(["[[{{', "answer": "]"}
