@@ -317,7 +317,7 @@ class Claim:
             "prompts_hash": study.prompts_hash,
             "circuit": study.circuit._listing(),
             "size": len(study.circuit),
-            "kind": study.scope,
+            "kind": study.scope.name,
             "method": {"ablation": study.ablation, "controls": self._method.controls, "seed": self.seed},
             "stated_controls": self._method.controls,  # a measurement puts the number that ran in `method`
             "overrides": list(self._overrides),

@@ -19,7 +19,8 @@ from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
 from .._errors import ClaimError, ModelUnavailable, brief
-from .._spec.components import Node, Shape
+from .._spec.components import Shape
+from .._spec.site import SITE_KINDS, Site
 from .families import family_of, shape_of
 
 # What transformers calls each module. Of two that a block has, the earlier here counts.
@@ -120,12 +121,11 @@ class Anatomy:
 
     @cached_property
     def shape(self) -> Shape:
-        places = (("attn", "z"), ("mlp", "mlp"))
         absent = [
-            Node(kind, number)  # type: ignore[arg-type]
-            for number, layer in enumerate(self.layers)
-            for kind, point in places
-            if point not in layer.points
+            Site(kind, n)
+            for n, layer in enumerate(self.layers)
+            for kind in SITE_KINDS
+            if kind not in layer.points
         ]
         return replace(shape_of(self.config), absent=tuple(absent))
 

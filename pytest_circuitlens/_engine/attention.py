@@ -1,4 +1,4 @@
-"""Causal attention between packed rows, some new and some kept from a plain run."""
+"""Causal attention between packed rows, some new and some kept from a cached run."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Layout:
     prompt: np.ndarray  # [rows]: each row's cell in the batch
     position: np.ndarray  # [rows]
     last: Tensor  # [prompts]: the row of each prompt's last token
-    kept: Tensor  # the rows of the plain run that are read
+    kept: Tensor  # the rows of the cached run that are read
     keys: Tensor  # [prompts, positions]: an index into the new rows followed by the kept ones
     queries: Tensor  # [prompts, window]: the new rows, in order
     visible: Tensor  # [prompts, 1, window, positions]
@@ -30,19 +30,19 @@ class Layout:
 
     @classmethod
     def of(
-        cls, packings: Sequence[Packing], plain_rows: np.ndarray, device: torch.device, scratch: Scratch
+        cls, packings: Sequence[Packing], cached_rows: np.ndarray, device: torch.device, scratch: Scratch
     ) -> Layout:
         starts = np.cumsum([0, *map(len, packings)])
         rows = np.concatenate(
             [np.where(p.rows < 0, -1, p.rows + start) for p, start in zip(packings, starts, strict=False)]
         )
         present = (rows >= 0).any(1)
-        rows, plain_rows = rows[present], np.tile(plain_rows, (len(packings), 1))[present]
+        rows, cached_rows = rows[present], np.tile(cached_rows, (len(packings), 1))[present]
         new, steps = rows >= 0, np.arange(rows.shape[1])
         first, count = new.argmax(1)[:, None], new.sum(1)[:, None]
         before = steps < first
         keys = np.where(new, rows, 0)
-        kept, place = np.unique(plain_rows[before], return_inverse=True)
+        kept, place = np.unique(cached_rows[before], return_inverse=True)
         keys[before] = starts[-1] + place
         # A prompt with fewer new tokens than the window repeats its last one.
         window = first + np.minimum(np.arange(count.max()), count - 1)
@@ -56,10 +56,12 @@ class Layout:
             *(torch.as_tensor(index, device=device) for index in indices),
         )
 
-    def with_kept(self, port: str, new: Tensor, plain: Tensor | None) -> Tensor:
-        """Keys or values by cell, from the new rows and the plain run's: [prompts, heads, positions, d_head]."""
+    def with_kept(self, port: str, new: Tensor, cached: Tensor | None) -> Tensor:
+        """Keys or values by cell, from the new rows and the cached run's: [prompts, heads, positions, d_head]."""
         kept = (
-            None if plain is None else plain[self.kept].repeat_interleave(new.shape[1] // plain.shape[1], 1)
+            None
+            if cached is None
+            else cached[self.kept].repeat_interleave(new.shape[1] // cached.shape[1], 1)
         )
         return self.by_cell(port, new, kept).transpose(1, 2)
 

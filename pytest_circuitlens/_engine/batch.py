@@ -12,11 +12,11 @@ from functools import cached_property
 
 import numpy as np
 
+from .._digest import digest
 from .._spec.components import Position
 from .._spec.prompt import Prompt
 from .._spec.run import Run
 from .prompt_set import Group, GroupKey, group_key, shared_length, token_ids
-from .store import digest
 
 # Where a run's written values come from: the prompts, and whether they are averaged over the group.
 SOURCES = {
@@ -52,6 +52,25 @@ class Packing:
         return len(self.prompt)
 
 
+@dataclass(frozen=True)
+class Tokens:
+    """Some of a batch's tokens, one for each row of an activation."""
+
+    batch: Batch
+    prompt: np.ndarray
+    position: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.prompt)
+
+    def pick(self, grid: np.ndarray) -> np.ndarray:
+        """[prompts, positions] to [tokens]."""
+        return grid[self.prompt, self.position]
+
+    def at(self, position: Position | None) -> np.ndarray:
+        return self.pick(self.batch.mask_at(position))
+
+
 class Batch:
     def __init__(self, prompts: Sequence[Prompt], groups: Mapping[GroupKey, Group] | None = None) -> None:
         self.prompts = tuple(prompts)
@@ -60,6 +79,7 @@ class Batch:
         self.filled = self.steps < self.lengths[:, None]  # [prompts, positions]
         self._groups = groups or {}
         self._packings: dict[str, Packing] = {}
+        self._indices: dict[Position, np.ndarray] = {}
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -73,25 +93,32 @@ class Batch:
         """Each prompt's group."""
         return [self._groups[group_key(prompt)] for prompt in self.prompts]
 
-    def tokens(self, which: str) -> np.ndarray:
+    def ids(self, which: str) -> np.ndarray:
         """[prompts, positions], padded on the right."""
         grid = np.zeros(self.filled.shape, np.int64)
         grid[self.filled] = [token for prompt in self.prompts for token in token_ids(prompt, which)]
         return grid
 
-    def at_end(self, grid: np.ndarray) -> np.ndarray:
-        return grid[np.arange(len(self)), self.lengths - 1]
+    @property
+    def all_tokens(self) -> Tokens:
+        return Tokens(self, *self.filled.nonzero())
+
+    @property
+    def last_tokens(self) -> Tokens:
+        return Tokens(self, np.arange(len(self)), self.lengths - 1)
 
     def index_of(self, position: Position) -> np.ndarray:
-        return np.array([prompt._token_at(position) for prompt in self.prompts])
+        if position not in self._indices:
+            self._indices[position] = np.array([prompt._token_at(position) for prompt in self.prompts])
+        return self._indices[position]
 
-    def cells_at(self, position: Position | None) -> np.ndarray:
+    def mask_at(self, position: Position | None) -> np.ndarray:
         return self.filled if position is None else self.steps == self.index_of(position)[:, None]
 
     def prefixes(self, which: str) -> Packing:
-        """A plain run's packing: one row for each distinct prefix."""
+        """A cached run's packing: one row for each distinct prefix."""
         if which not in self._packings:
-            tokens, prefix = self.tokens(which), np.zeros(self.filled.shape, np.int64)
+            tokens, prefix = self.ids(which), np.zeros(self.filled.shape, np.int64)
             for step in self.steps:
                 extended = prefix[:, step - 1] * (tokens.max() + 1) + tokens[:, step]
                 prefix[:, step] = np.unique(extended, return_inverse=True)[1]
@@ -134,13 +161,13 @@ class Batch:
         return np.array([shared_length(token_ids(prompt, run.reads), source) for prompt, source in pairs])
 
 
-def split(prompts: Sequence[Prompt], *, max_cells: int, max_prompts: int, pad: bool) -> Iterator[list[int]]:
+def split(prompts: Sequence[Prompt], *, max_tokens: int, max_prompts: int, pad: bool) -> Iterator[list[int]]:
     """The prompts' indices, batch by batch. Alike prompts go together, and a batch has at least one."""
     order = sorted(range(len(prompts)), key=lambda i: (group_key(prompts[i])[::-1], prompts[i].clean_ids))
     batch: list[int] = []
     for index in order:
         length = len(prompts[index].clean_ids)
-        too_large = (len(batch) + 1) * length > max_cells or len(batch) >= max_prompts
+        too_large = (len(batch) + 1) * length > max_tokens or len(batch) >= max_prompts
         if batch and (too_large or (not pad and length != len(prompts[batch[0]].clean_ids))):
             yield batch
             batch = []

@@ -17,7 +17,7 @@ from .._spec.run import Run
 from .alterations import users_code
 from .anatomy import Anatomy, Matrix, Point
 from .batch import Batch
-from .engine import Outputs
+from .edit import Activations
 from .linear import Linear
 
 
@@ -28,23 +28,25 @@ class Hook(NamedTuple):
 
 
 class EdgeHooks:
-    def __init__(self, anatomy: Anatomy, shape: Shape, batch: Batch, run: Run, source: Outputs) -> None:
+    def __init__(self, anatomy: Anatomy, shape: Shape, batch: Batch, run: Run, source: Activations) -> None:
         self.anatomy, self.shape, self.source = anatomy, shape, source
         self.only = run.kind == "only"
-        self.rows = torch.as_tensor(source.rows, device=source.embed.device)
+        self.rows = torch.as_tensor(source.rows, device=source["resid", 0].device)
         self.order = {sender: index for index, sender in enumerate(shape.senders())}
         self.listed: dict[tuple[Node, str], list[tuple[Node, Position | None]]] = defaultdict(list)
         for edge, position in run.members:
             assert isinstance(edge, Edge)
             self.listed[edge.receiver, edge.port].append((edge.sender, position))
-        self.cells = {position: torch.as_tensor(batch.cells_at(position)) for _, position in run.members}
+        self.cells = {position: torch.as_tensor(batch.mask_at(position)) for _, position in run.members}
         # Each sender's written value less its live one: [prompts, positions, senders, d_model].
-        self.swaps = source.embed.new_zeros(*self.rows.shape, len(self.order), source.embed.shape[1])
-        self.stream = self.block_input = source.embed  # the sum of the live outputs so far
+        self.swaps = source["resid", 0].new_zeros(
+            *self.rows.shape, len(self.order), source["resid", 0].shape[1]
+        )
+        self.stream = self.block_input = source["resid", 0]  # the sum of the live outputs so far
         self.turn, self.turns = 0, 1
         self.z_by_turn: list[Tensor] = []
         self.inside = False  # whether the modules are being called by these hooks, not by the model
-        self.plain = not users_code(anatomy.model)
+        self.cached = not users_code(anatomy.model)
 
     def install(self, cleanup: ExitStack) -> list[Hook]:
         hooks: list[Hook] = []
@@ -106,7 +108,7 @@ class EdgeHooks:
 
     def _enter(self, layer: int, stream: Tensor) -> Tensor:
         if layer == 0:
-            self.swaps[:, :, 0] = self.source.embed[self.rows] - stream
+            self.swaps[:, :, 0] = self.source["resid", 0][self.rows] - stream
         else:
             self._expect(stream, self.stream, f"layer {layer}")
         self.stream = self.block_input = stream
@@ -146,7 +148,7 @@ class EdgeHooks:
     def _product(self, matrix: Matrix, units: slice, x: Tensor) -> Tensor:
         """Some of a matrix's outputs. A plain one computes no others; one with an adapter or a hook runs whole."""
         try:
-            if self.plain:
+            if self.cached:
                 return Linear.of(matrix).part(units)(x)
         except TypeError:
             pass
@@ -154,7 +156,7 @@ class EdgeHooks:
         return whole[..., matrix.units(whole.shape[-1])][..., units]
 
     def _heads_send(self, layer: int, live: Tensor) -> Tensor:
-        written = self.source.z[layer][self.rows]  # [prompts, positions, heads, d_head]
+        written = self.source["z", layer][self.rows].reshape(*self.rows.shape, self.shape.heads, -1)
         self.z_by_turn.append(live.reshape(written.shape))
         if self.turn < self.turns - 1:
             return live
@@ -180,7 +182,7 @@ class EdgeHooks:
         return norm(self._input(Node("mlp", layer), "", stream))
 
     def _mlp_sends(self, layer: int, live: Tensor) -> Tensor:
-        self.swaps[:, :, self.order[Node("mlp", layer)]] = self.source.mlp[layer][self.rows] - live
+        self.swaps[:, :, self.order[Node("mlp", layer)]] = self.source["mlp", layer][self.rows] - live
         self.stream = self.stream + live
         return live
 

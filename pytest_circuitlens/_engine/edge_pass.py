@@ -19,7 +19,7 @@ from .._spec.components import EMBED, LOGITS, Edge, Node, Position, Shape
 from .._spec.run import Run
 from .attention import Layout
 from .batch import Batch
-from .engine import Outputs
+from .edit import Activations
 from .network import Network
 from .trace import Trace
 
@@ -29,10 +29,10 @@ MIXED_AT_ONCE = 2**21  # numbers; few enough to stay in the processor's cache un
 
 
 class EdgePass:
-    def __init__(self, network: Network, shape: Shape, run: Run, plain: Trace, source: Outputs) -> None:
-        self.network, self.shape, self.run, self.plain, self.source = network, shape, run, plain, source
+    def __init__(self, network: Network, shape: Shape, run: Run, cached: Trace, source: Activations) -> None:
+        self.network, self.shape, self.run, self.cached, self.source = network, shape, run, cached, source
         self.only = run.kind == "only"
-        self.device = plain.embed.device
+        self.device = network.device
         edges = [(edge, position) for edge, position in run.members if isinstance(edge, Edge)]
         self.into: dict[Input, dict[Node, Places]] = defaultdict(dict)
         heard = {LOGITS}
@@ -51,34 +51,34 @@ class EdgePass:
 
     def final_stream(self, batch: Batch, memory: float, *, every_token: bool) -> Tensor:
         """What the logits read at each prompt's last token, or at every cell."""
-        cell_bytes = (len(self.senders) + 32) * self.plain.embed[0].nbytes
+        cell_bytes = (len(self.senders) + 32) * self.cached["resid", 0][0].nbytes
         parts = min(len(batch), int(batch.filled.size * cell_bytes / memory) + 1)
         bounds = np.linspace(0, len(batch), parts + 1).astype(int)
         return torch.cat([self._part(batch, slice(*bounds[i : i + 2]), every_token) for i in range(parts)])
 
     def _part(self, batch: Batch, prompts: slice, every_token: bool) -> Tensor:
-        network, plain, source = self.network, self.plain, self.source
+        network, cached, source = self.network, self.cached, self.source
         self.layout = layout = Layout.of(
-            [batch.changed_by(self.run, prompts)], plain.rows, self.device, network.scratch
+            [batch.changed_by(self.run, prompts)], cached.rows, self.device, network.scratch
         )
         cells = layout.prompt, layout.position
-        plain_rows, self.source_rows = self._tensor(plain.rows[cells]), self._tensor(source.rows[cells])
+        cached_rows, self.source_rows = self._tensor(cached.rows[cells]), self._tensor(source.rows[cells])
         self.rotation = network.rotation(self._tensor(layout.position))
-        at = [np.any([batch.cells_at(p)[cells] for p in places], 0) for places in self.places]
-        self.present = self._tensor(np.stack(at, 1)).to(plain.embed)  # [rows, places]
+        at = [np.any([batch.mask_at(p)[cells] for p in places], 0) for places in self.places]
+        self.present = self._tensor(np.stack(at, 1)).to(cached["resid", 0])  # [rows, places]
         # Each sender's live output less its written one: [slots, rows, d_model].
         self.gaps = network.scratch.take(
-            "gaps", plain.embed, 1 + len(self.senders), len(plain_rows), plain.embed.shape[1]
+            "gaps", cached["resid", 0], 1 + len(self.senders), len(cached_rows), cached["resid", 0].shape[1]
         )
 
         start = self.run.first_layer(self.shape)
-        self._send(EMBED, plain.embed[plain_rows], source.embed)
+        self._send(EMBED, cached["resid", 0][cached_rows], source["resid", 0])
         for layer in range(start):
             if self._sending_heads(layer):
-                self._send_heads(layer, plain.z[layer][plain_rows])
+                self._send_heads(layer, cached["z", layer][cached_rows])
             if Node("mlp", layer) in self.senders:
-                self._send(Node("mlp", layer), plain.mlp[layer][plain_rows], source.mlp[layer])
-        x = source.embed[self.source_rows] if self.only else plain.stream[start][plain_rows]
+                self._send(Node("mlp", layer), cached["mlp", layer][cached_rows], source["mlp", layer])
+        x = source["resid", 0][self.source_rows] if self.only else cached["resid", start][cached_rows]
         needed, place = self.source_rows.unique(return_inverse=True)
 
         for layer, block in list(enumerate(network.blocks))[start:]:
@@ -87,7 +87,7 @@ class EdgePass:
                 z = self._attend(layer, x)
                 self._send_heads(layer, z)
             if self.only:
-                attended = x + block.matrices["o"](source.z[layer][needed].flatten(1))[place]
+                attended = x + block.matrices["o"](source["z", layer][needed].flatten(1))[place]
             else:
                 attended = x + block.matrices["o"](z.flatten(1))
             if layer == self.shape.layers - 1 and not every_token:
@@ -95,11 +95,13 @@ class EdgePass:
                 self._narrow()
             if mlp in self.senders or not self.only:
                 output = block.mlp(self._read(mlp, x if network.parallel else attended))
-                self._send(mlp, output, source.mlp[layer])
-            x = attended + (source.mlp[layer][self.source_rows] if self.only else output)
+                self._send(mlp, output, source["mlp", layer])
+            x = attended + (source["mlp", layer][self.source_rows] if self.only else output)
 
         x = self._read(LOGITS, x)
-        return torch.cat([x, plain.stream[-1][layout.kept]])[layout.keys] if every_token else x
+        return (
+            torch.cat([x, cached["resid", self.shape.layers][layout.kept]])[layout.keys] if every_token else x
+        )
 
     def _narrow(self) -> None:
         """After the last attention, only each prompt's last token matters."""
@@ -125,11 +127,11 @@ class EdgePass:
             projected = {port: y.repeat_interleave(heads // y.shape[1], 1) for port, y in shared.items()}
         if own:
             for (node, port), y in zip(own, self._project(layer, own, x), strict=True):
-                projected[port][:, node.head] = y
+                projected[port][:, node.unit] = y
         q, k, v = (block.position(port, projected[port], self.rotation) for port in "qkv")
-        keys = self.layout.with_kept("k", k, self.plain.keys[layer])
+        keys = self.layout.with_kept("k", k, self.cached.keys[layer])
         return self.layout.attend(
-            q, keys, self.layout.with_kept("v", v, self.plain.values[layer]), block.scale
+            q, keys, self.layout.with_kept("v", v, self.cached.values[layer]), block.scale
         )
 
     def _project(self, layer: int, inputs: list[Input], x: Tensor) -> Tensor:
@@ -149,7 +151,7 @@ class EdgePass:
     def _head_matrix(self, layer: int, node: Node, port: str) -> tuple[Tensor, Tensor]:
         block = self.network.blocks[layer]
         matrix = block.matrices[port]
-        head = node.head * (len(matrix.weight) // block.d_head) // self.shape.heads
+        head = node.unit * (len(matrix.weight) // block.d_head) // self.shape.heads
         units = slice(head * block.d_head, (head + 1) * block.d_head)
         bias = matrix.weight.new_zeros(block.d_head) if matrix.bias is None else matrix.bias[units]
         return matrix.weight[units], bias
@@ -185,7 +187,7 @@ class EdgePass:
 
     def _send_heads(self, layer: int, z: Tensor) -> None:
         if heads := self._sending_heads(layer):
-            gap = (z - self.source.z[layer][self.source_rows])[:, heads]  # [rows, heads, d_head]
+            gap = (z - self.source["z", layer][self.source_rows])[:, heads]  # [rows, heads, d_head]
             w_o = self.network.blocks[layer].matrices["o"].weight.T.unflatten(0, z.shape[1:])[heads]
             first = self.senders[Node("head", layer, heads[0])]
             torch.bmm(gap.transpose(0, 1), w_o, out=self.gaps[first : first + len(heads)])

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import xxhash
 
+from .._digest import digest
 from .alterations import SCALARS, named_modules, settings
 from .anatomy import Anatomy, config_of
 from .exactness import probe_tokens
-from .store import digest
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FILES = (

@@ -5,21 +5,20 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
+from .._digest import digest
 from .._errors import ClaimError
 from .._spec.components import Shape
 from . import fingerprint
 from .alterations import users_code
 from .anatomy import Anatomy, config_of, device_of, dtype_of, is_bridge
-from .loading import bridge_of, checked_name, choose_device, dtype_name, tokenizer_of
+from .intake import bridge_of, checked_name, choose_device, dtype_name, tokenizer_of
 from .model import Model, State
-from .store import digest
 from .tokenising import Vocabulary
-from .workspace import Workspace
 
 
 class GivenModel(Model):
-    def __init__(self, workspace: Workspace, given: Any) -> None:
-        super().__init__(workspace)
+    def __init__(self, given: Any, *shared: Any) -> None:
+        super().__init__(*shared)
         self.name, self._given = checked_name(given), given
         self._subject = given
         self._bridge: Any = given if is_bridge(given) else None

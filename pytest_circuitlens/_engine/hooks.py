@@ -14,11 +14,13 @@ from .._errors import ClaimError, first_few
 from .._spec.components import Shape
 from .._spec.prompt import Prompt
 from .._spec.run import Run
+from .._spec.site import Site
 from .alterations import users_code
 from .anatomy import Anatomy, Matrix, Point
 from .batch import Batch
 from .edge_hooks import EdgeHooks, Hook
-from .engine import KEPT_SHARE, WORK_SHARE, Engine, Outputs, overwritten
+from .edit import Activations, Edit, edits_of
+from .engine import CACHE_SHARE, WORK_SHARE, Engine
 from .exactness import disagreement
 from .linear import Linear
 
@@ -28,7 +30,6 @@ class HooksEngine(Engine):
 
     def __init__(self, anatomy: Anatomy, shape: Shape, memory: int) -> None:
         super().__init__(anatomy, shape, memory)
-        self.anatomy = anatomy
         self._has_users_code = bool(users_code(anatomy.model))
         self._takes_batches: bool | None = None if self._has_users_code else True
 
@@ -38,7 +39,7 @@ class HooksEngine(Engine):
             yield last.clone() if columns is None else last[:, columns]
 
     def token_losses(self, batch: Batch, run: Run) -> Tensor:
-        logits, tokens = self._intervene(batch, run, every_token=True), self.tensor(batch.tokens("clean"))
+        logits, tokens = self._intervene(batch, run, every_token=True), self.tensor(batch.ids("clean"))
         losses = [
             torch.nn.functional.cross_entropy(row[-len(target) : -1].float(), target[1:], reduction="none")
             for row, target in zip(logits, tokens, strict=True)
@@ -59,53 +60,38 @@ class HooksEngine(Engine):
             self._takes_batches = not disagreement(together, alone, self.dtype)
         return batches if self._takes_batches else [[index] for batch in batches for index in batch]
 
-    def _max_cells(self, runs: Sequence[Run]) -> float:
+    def _max_tokens(self, runs: Sequence[Run]) -> float:
         kept = 2 * self.shape.layers * (self.d_model + self.shape.heads * self.d_head)
         work = self.d_vocab + 5 * self.d_mlp + 12 * self.d_model
-        if any(run.scope == "edges" for run in runs):
+        if any(run.on_edges for run in runs):
             work += (len(self.shape.senders()) + 3 * self.shape.heads) * self.d_model
-        return min(KEPT_SHARE / kept, WORK_SHARE / work) * self.memory / self.dtype.itemsize
+        return min(CACHE_SHARE / kept, WORK_SHARE / work) * self.memory / self.dtype.itemsize
 
-    def _record(self, batch: Batch, which: str) -> Outputs:
-        seen: dict[tuple[str, int], Tensor] = {}
+    def _record(self, batch: Batch, which: str) -> Activations:
+        seen: dict[Site, Tensor] = {}
 
-        def keep(place: tuple[str, int], value: Tensor) -> Tensor:
-            seen[place] = value.flatten(0, 1).to(self.device, copy=True)
-            return value
+        def keep(site: Site, x: Tensor) -> Tensor:
+            seen[site] = x.flatten(0, 1).to(self.device, copy=True)  # [tokens, width]
+            return x
 
-        layers = range(self.shape.layers)
-        places = [("resid", 0), *((name, layer) for layer in layers for name in ("z", "mlp"))]
-        hooks = [self._at(*place, batch, partial(keep, place)) for place in places if self._has(*place)]
+        hooks = [self._at(site, batch, partial(keep, site)) for site in self.senders]
         self._forward(batch, which, hooks, every_token=False)
-        embed = seen["resid", 0]
-        nothing = embed.new_zeros(len(embed), self.shape.heads)
-        z = [seen.get(("z", layer), nothing).unflatten(1, (self.shape.heads, -1)) for layer in layers]
-        mlp = [seen.get(("mlp", layer), nothing) for layer in layers]
-        return Outputs(np.arange(len(embed)).reshape(batch.filled.shape), embed, z, mlp)
+        return Activations(np.arange(batch.filled.size).reshape(batch.filled.shape), seen)
 
     def _intervene(self, batch: Batch, run: Run, *, every_token: bool) -> Tensor:
-        source = self.written(batch, run.writes)
+        def edited(edit: Edit, live: Tensor) -> Tensor:
+            x = live.clone(memory_format=torch.contiguous_format)
+            edit.apply(x.flatten(0, 1), batch.all_tokens)
+            return x
+
+        source = self.source(batch, [run])
         with ExitStack() as cleanup:
-            if run.scope == "edges":
+            if run.on_edges:
                 hooks = EdgeHooks(self.anatomy, self.shape, batch, run, source).install(cleanup)
             else:
-                hooks = [*self._writers(batch, run, source), *self._silencers(run)]
-            return self._forward(batch, run.reads, hooks, every_token=every_token)
-
-    def _writers(self, batch: Batch, run: Run, source: Outputs) -> Iterator[Hook]:
-        rows = self.tensor(source.rows)
-
-        def write(values: Tensor, where: np.ndarray, live: Tensor) -> Tensor:
-            chosen = torch.as_tensor(where, device=live.device).view(*rows.shape, -1, 1)
-            parts = live.unflatten(2, (chosen.shape[2], -1))  # [prompts, positions, heads or 1, width]
-            written = values[rows].to(live).view(*chosen.shape[:3], -1)
-            return torch.where(chosen, written, parts).flatten(2)
-
-        for layer, mask in enumerate(overwritten(run, self.shape, batch, *batch.filled.nonzero())):
-            for name, values, where in (("z", source.z, mask[:, :-1]), ("mlp", source.mlp, mask[:, -1])):
-                if where.any() and self._has(name, layer):
-                    edit = partial(write, values[layer], where.copy())
-                    yield self._at(name, layer, batch, edit, zeroes=run.writes == "zero")
+                edits, zeroes = edits_of(run, self.shape, source), run.writes == "zero"
+                hooks = [self._at(site, batch, partial(edited, edits[site]), zeroes=zeroes) for site in edits]
+            return self._forward(batch, run.reads, [*hooks, *self._silencers(run)], every_token=every_token)
 
     def _silencers(self, run: Run) -> Iterator[Hook]:
         def silence(matrix: Matrix, units: tuple[int, ...], live: Tensor) -> Tensor:
@@ -113,16 +99,13 @@ class HooksEngine(Engine):
             live[..., own] = Linear.of(matrix).without(units).silence(live[..., own])
             return live
 
-        for group in run.neurons:
+        for group in run.silenced:
             matrix = self.anatomy.layers[group.layer].matrices[group.matrix]
             name = f"the matrix {group.matrix} of layer {group.layer}"
             yield Hook(name, Point(matrix.module, "output"), partial(silence, matrix, group.units))
 
-    def _has(self, name: str, layer: int) -> bool:
-        return name in self.anatomy.layers[layer].points
-
     def _at(
-        self, name: str, layer: int, batch: Batch, change: Callable[[Tensor], Tensor], *, zeroes: bool = False
+        self, site: Site, batch: Batch, change: Callable[[Tensor], Tensor], *, zeroes: bool = False
     ) -> Hook:
         """`change` gets the prompts' own tokens, as [prompts, positions, width] whatever shape the module has."""
 
@@ -138,7 +121,11 @@ class HooksEngine(Engine):
                 )
             return torch.cat([grid[:, :virtual], change(grid[:, virtual:])], 1).reshape(live.shape)
 
-        return Hook(f"{name} of layer {layer}", self.anatomy.layers[layer].points[name], on_prompts)
+        return Hook(
+            f"{site.kind} of layer {site.layer}",
+            self.anatomy.layers[site.layer].points[site.kind],
+            on_prompts,
+        )
 
     def _forward(self, batch: Batch, which: str, hooks: list[Hook], *, every_token: bool) -> Tensor:
         """Logits, [prompts, positions, vocabulary]. A hook that never fires is an error, not an effect of 0."""
@@ -153,7 +140,7 @@ class HooksEngine(Engine):
                 added.enter_context(hook.point.hook(partial(call, hook)))
             if not every_token and not self._has_users_code:
                 added.enter_context(Point(self.anatomy.unembed, "input").hook(lambda stream: stream[:, -1:]))
-            logits = self.anatomy.logits(self.tensor(batch.tokens(which)))
+            logits = self.anatomy.logits(self.tensor(batch.ids(which)))
         if silent:
             raise ClaimError(
                 f"The model did not pass through {first_few(sorted(silent))}, so it cannot be ablated there. "

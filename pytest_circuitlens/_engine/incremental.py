@@ -1,7 +1,7 @@
 """The incremental engine: it computes only what an intervention can change.
 
 A run starts at the first layer that it touches and takes all earlier tokens' keys and values from the
-plain run. Its last layer computes the last token alone. Runs that start alike share one pass.
+cached run. Its last layer computes the last token alone. Runs that start alike share one pass.
 """
 
 from __future__ import annotations
@@ -14,12 +14,13 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from .._spec.components import Node, Shape
+from .._spec.components import Shape
 from .._spec.run import Run
 from .anatomy import Anatomy
 from .batch import Batch, Packing
 from .edge_pass import EdgePass
-from .engine import KEPT_SHARE, LOGIT_COPIES, WORK_SHARE, Engine, Outputs
+from .edit import Activations
+from .engine import CACHE_SHARE, LOGIT_COPIES, WORK_SHARE, Engine
 from .lanes import Job, in_lanes, lane_count
 from .network import Network
 from .node_pass import NodePass
@@ -56,7 +57,7 @@ class IncrementalEngine(Engine):
     def token_losses(self, batch: Batch, run: Run) -> Tensor:
         (stream,) = self._final_streams(batch, [run], every_token=True)  # [prompts, positions, d_model]
         predicts = self.tensor(batch.filled[:, 1:])
-        states, targets = stream[:, :-1][predicts], self.tensor(batch.tokens("clean")[:, 1:])[predicts]
+        states, targets = stream[:, :-1][predicts], self.tensor(batch.ids("clean")[:, 1:])[predicts]
         step = max(1, int(WORK_SHARE * self.memory / (4 * LOGIT_COPIES * self.d_vocab)))
         losses = torch.zeros(predicts.shape, dtype=torch.float64, device=self.device)
         losses[predicts] = torch.cat(
@@ -74,47 +75,54 @@ class IncrementalEngine(Engine):
         self.network.scratch.clear()  # passes may need far less room, and lanes have their own
         return recorded
 
-    def _max_cells(self, runs: Sequence[Run]) -> float:
+    def _max_tokens(self, runs: Sequence[Run]) -> float:
         per_layer = 2 * self.d_model + (self.shape.heads + 2 * self.kv_heads) * self.d_head
-        kept = KEPT_SHARE * self.memory / (2 * self.shape.layers * per_layer * self.dtype.itemsize)
-        return min(kept, self._pass_cells)
+        kept = CACHE_SHARE * self.memory / (2 * self.shape.layers * per_layer * self.dtype.itemsize)
+        return min(kept, self._pass_tokens)
 
     @property
-    def _pass_cells(self) -> float:
+    def _pass_tokens(self) -> float:
         """How many cells the passes in progress may have between them."""
         hidden = (2 * len(self.network.blocks[0].mlp_inputs) + 1) * self.d_mlp
         return WORK_SHARE * self.memory / ((hidden + 12 * self.d_model) * self.dtype.itemsize)
 
     def _final_streams(self, batch: Batch, runs: Sequence[Run], *, every_token: bool) -> Iterator[Tensor]:
         """Pass by pass, the stream out of the last layer at each prompt's last token, or at every cell."""
-        for (reads, writes, on_edges), alike in groupby(runs, _setting):
+        for (reads, _, on_edges), grouped in groupby(runs, lambda run: (run.reads, run.writes, run.on_edges)):
+            alike = list(grouped)
             if on_edges != self._on_edges:  # either kind of pass may fill the budget
                 self._on_edges = on_edges
                 self.network.scratch.clear()
-            # Means come first: taking them may run other batches, which displaces this one's plain runs.
-            source = self.written(batch, writes)
-            plain = cast(Trace, self.plain(batch, reads))
-            lanes = 1 if on_edges else lane_count(min(self.most_lanes, self._pass_cells / batch.filled.size))
-            yield from in_lanes(self._jobs(batch, alike, plain, source, lanes, every_token), lanes)
+            # Means come first: taking them may run other batches, which displaces this one's cached runs.
+            source = self.source(batch, alike)
+            cached = cast(Trace, self.cached(batch, reads))
+            lanes = 1 if on_edges else lane_count(min(self.most_lanes, self._pass_tokens / batch.filled.size))
+            yield from in_lanes(self._jobs(batch, alike, cached, source, lanes, every_token), lanes)
 
     def _jobs(
-        self, batch: Batch, runs: Iterable[Run], plain: Trace, source: Outputs, lanes: int, every_token: bool
+        self,
+        batch: Batch,
+        runs: Iterable[Run],
+        cached: Trace,
+        source: Activations,
+        lanes: int,
+        every_token: bool,
     ) -> Iterator[Job]:
-        for (start, _), alike in groupby(runs, lambda run: (run.first_layer(self.shape), run.neurons)):
+        for (start, _), alike in groupby(runs, lambda run: (run.first_layer(self.shape), run.silenced)):
             group = list(alike)
             if start == self.shape.layers:
-                cells = self.tensor(plain.rows if every_token else batch.at_end(plain.rows))
-                yield from (partial(plain.stream[-1].__getitem__, cells) for _ in group)
-            elif group[0].scope == "edges":
+                cells = self.tensor(cached.rows if every_token else batch.last_tokens.pick(cached.rows))
+                yield from (partial(cached["resid", self.shape.layers].__getitem__, cells) for _ in group)
+            elif group[0].on_edges:
                 for run in group:
-                    edges = EdgePass(self.network, self.shape, run, plain, source)
+                    edges = EdgePass(self.network, self.shape, run, cached, source)
                     yield partial(
                         edges.final_stream, batch, WORK_SHARE * self.memory, every_token=every_token
                     )
             else:
-                shortcut = self._shortcut(group, plain, start)
-                for together in self._passes(batch, group, self._pass_cells / lanes):
-                    nodes = NodePass(self.network, self.shape, batch, together, plain, source)
+                shortcut = self._shortcut(group, cached, start)
+                for together in self._passes(batch, group, self._pass_tokens / lanes):
+                    nodes = NodePass(self.network, self.shape, batch, together, cached, source)
                     yield partial(nodes.final_stream, shortcut, every_token=every_token)
 
     def _passes(self, batch: Batch, runs: list[Run], cells: float) -> Iterator[list[tuple[Run, Packing]]]:
@@ -128,11 +136,10 @@ class IncrementalEngine(Engine):
         if together:
             yield together
 
-    def _shortcut(self, runs: list[Run], plain: Trace, start: int) -> FirstLayer | None:
+    def _shortcut(self, runs: list[Run], cached: Trace, start: int) -> FirstLayer | None:
         """It pays for several runs that each change one head here. Half precision would round it differently."""
         few_heads = all(
-            run.kind != "only"
-            and [c.kind for c, _ in run.members if isinstance(c, Node) and c.layer == start] == ["head"]
+            run.kind != "only" and [c.kind for c, _ in run.members if c.site.layer == start] == ["head"]
             for run in runs
         )
         if (
@@ -143,8 +150,4 @@ class IncrementalEngine(Engine):
             or self.dtype.itemsize < 4
         ):
             return None
-        return FirstLayer(self.network.blocks[start], plain.stream[start], plain.z[start])
-
-
-def _setting(run: Run) -> tuple[str, str | None, bool]:
-    return run.reads, run.writes, run.scope == "edges"
+        return FirstLayer(self.network.blocks[start], cached["resid", start], cached["z", start])

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._machine import free_memory
 from .anatomy import Matrix, unbridged
-from .free_memory import free_memory
 
 TYPICAL_ROWS = 512
 SMALLEST_PACKED = 2**16  # weights in a matrix

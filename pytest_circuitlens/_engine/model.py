@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._digest import digest
 from .._errors import ClaimError
+from .._machine import Machine, free_memory
 from .._spec.components import Shape
 from .._spec.prompt import TaskPrompts
 from .._spec.task import Task
@@ -24,15 +26,13 @@ from .bridging import require_faithful, start_tokens
 from .engine import Engine
 from .exactness import exact_arithmetic
 from .families import family_of
-from .free_memory import free_memory
 from .hooks import HooksEngine
 from .incremental import IncrementalEngine
 from .network import Network, longest_exact_prompt
 from .runner import Runner
 from .self_check import fault_of, require_causal
-from .store import code_version, digest
+from .store import Store, code_version
 from .tokenising import Vocabulary, resolve_task
-from .workspace import Workspace
 
 CPU_MEMORY = 10**9
 ENGINES = {"incremental": IncrementalEngine, "hooks": HooksEngine}
@@ -66,8 +66,8 @@ class Model(ABC):
     device: str
     revision: str | None = None
 
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
+    def __init__(self, machine: Machine, store: Store, release_others: Callable[[Model], None]) -> None:
+        self._machine, self._store, self._release_others = machine, store, release_others
         self._engines: dict[str, Engine] = {}
         self._state = State("")
         self._built_on: list[int] = []  # the modules and tensors that the engines hold
@@ -138,7 +138,8 @@ class Model(ABC):
                     note = self._why_hooks(longest_prompt) if engine == "auto" else None
                     name = "hooks" if note or engine == "hooks" else "incremental"
                     yield Runner(
-                        self._workspace,
+                        self._machine,
+                        self._store,
                         self.shape,
                         self._key(name),
                         self._call,
@@ -183,13 +184,13 @@ class Model(ABC):
             )
             return {"reason": np.frombuffer((reason or "").encode(), np.uint8)}
 
-        found = self._workspace.store.remember(self._key(f"check {length}"), check, durable=True)
+        found = self._store.remember(self._key(f"check {length}"), check, durable=True)
         return found["reason"].tobytes().decode() or None
 
     def _engine(self, name: str) -> Engine:
         if name not in self._engines:
-            self._workspace.models.make_room(self)
-            anatomy, memory = Anatomy(self.subject()), self._workspace.memory
+            self._release_others(self)
+            anatomy, memory = Anatomy(self.subject()), self._machine.memory
             if memory is None:
                 memory = free_memory(self.device) // 2 if self.device.startswith("cuda") else CPU_MEMORY
             # The user's code may suit the user's prompts alone.

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
+from .._digest import digest
 from .._errors import ClaimError, ModelUnavailable, short_name
+from .._machine import Machine
 from .._spec.components import Shape
 from .._spec.method import HubName
 from .._spec.prompt import TaskPrompts
@@ -19,12 +21,10 @@ from . import fingerprint
 from .alterations import skeleton, users_code
 from .anatomy import Anatomy, config_of, device_of, dtype_of
 from .families import family_of, shape_of
-from .loading import bridge_of, choose_device, dtype_name
+from .intake import bridge_of, choose_device, dtype_name
 from .model import Model, State
 from .sources import Source, explained
-from .store import digest
 from .tokenising import Vocabulary, resolve_task
-from .workspace import Workspace
 
 KEPT_TASKS = 16  # tokenised, for the next claim on the same model
 
@@ -32,11 +32,11 @@ KEPT_TASKS = 16  # tokenised, for the next claim on the same model
 class NamedModel(Model):
     """Until it is lent to the user, its files say what it is."""
 
-    def __init__(self, workspace: Workspace, source: Source, name: str) -> None:
-        super().__init__(workspace)
+    def __init__(self, source: Source, name: str, machine: Machine, *shared: Any) -> None:
+        super().__init__(machine, *shared)
         self._source, self.name, self.revision = source, short_name(name), source.revision
         self._stamp = fingerprint.stamp_of_folders(source.folders)  # before anything is read
-        self._whole_config, self._device = source.config(), choose_device(workspace.device, workspace.worker)
+        self._whole_config, self._device = source.config(), choose_device(machine.device, machine.worker)
         self._loaded: Any = None  # the Hugging Face model, or once it is lent, its bridge
         self._lent: Callable[[], Any] = lambda: None
         self._as_lent = State("")
@@ -58,7 +58,7 @@ class NamedModel(Model):
     @property
     def dtype(self) -> str:  # type: ignore[override]
         if self.held() is None:
-            return dtype_name(self._workspace.dtype or "float32")
+            return dtype_name(self._machine.dtype or "float32")
         return dtype_name(dtype_of(self.held()))
 
     @property
@@ -82,8 +82,8 @@ class NamedModel(Model):
         if (lent := self.held()) is not None:
             self._loaded = lent
         elif self._loaded is None:
-            self._workspace.models.make_room(self)
-            self._workspace.announce(self._source.notice(self.device))
+            self._release_others(self)
+            self._machine.announce(self._source.notice(self.device))
             try:
                 loaded = self._source.load(self.device, self.dtype)
             except ModelUnavailable as error:

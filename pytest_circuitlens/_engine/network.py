@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._spec.run import Neurons
+from .._spec.run import Silenced
 from .anatomy import Anatomy, Layer, Matrix, unbridged
 from .families import family_of
 from .linear import Linear, worth_packing
@@ -152,7 +152,7 @@ class Block:
         }
         return replace(self, matrices=self.matrices | parts)
 
-    def for_pass(self, neurons: Iterable[Neurons]) -> Block:
+    def for_pass(self, neurons: Iterable[Silenced]) -> Block:
         """Transient, and with these neurons silenced."""
         silenced = {group.matrix: self.matrices[group.matrix].without(group.units) for group in neurons}
         return replace(self, matrices=self.matrices | silenced, transient=True)
@@ -173,6 +173,7 @@ class Network:
         self.final_norm = Norm.of(anatomy.final_norm)
         self.unembed = Linear.of(Matrix(anatomy.unembed), packed=packed)
         self._token_vectors = unbridged(anatomy.core.get_input_embeddings()).weight.detach()
+        self.device = self._token_vectors.device
         self._position_vectors = self._rotary = None
         if hasattr(decoder, "wpe"):
             self._position_vectors = unbridged(decoder.wpe).weight.detach()

@@ -1,4 +1,4 @@
-"""One pass of the incremental engine, for runs that write into heads and MLPs."""
+"""One pass of the incremental engine, for runs that edit anything but edges."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from torch import Tensor
 
 from .._spec.components import Shape
 from .._spec.run import Run
+from .._spec.site import Site
 from .attention import Layout
-from .batch import Batch, Packing
-from .engine import Outputs, overwritten
+from .batch import Batch, Packing, Tokens
+from .edit import Activations, edits_of
 from .network import Block, Network, Rotation
 from .shortcuts import FirstLayer, attend_from_last
 from .trace import Trace
@@ -27,73 +28,96 @@ class NodePass:
         shape: Shape,
         batch: Batch,
         runs: Sequence[tuple[Run, Packing]],
-        plain: Trace,
-        source: Outputs,
+        cached: Trace,
+        source: Activations,
     ) -> None:
-        self.network, self.plain, self.source, self.device = network, plain, source, plain.embed.device
-        self.start, self.neurons = runs[0][0].first_layer(shape), runs[0][0].neurons
+        self.network, self.batch, self.cached, self.device = network, batch, cached, network.device
+        self.start, self.silenced = runs[0][0].first_layer(shape), runs[0][0].silenced
         self.layout = layout = Layout.of(
-            [packing for _, packing in runs], plain.rows, self.device, network.scratch
+            [packing for _, packing in runs], cached.rows, self.device, network.scratch
         )
-        masks = [overwritten(run, shape, batch, packing.prompt, packing.position) for run, packing in runs]
+        self.edits = [edits_of(run, shape, source) for run, _ in runs]
         # One entry for each row that is computed; `_narrow` cuts them down to the last tokens.
-        self.writes = np.concatenate(masks, 1)  # [layers, rows, heads and then the MLP]
-        self.plain_rows = self._tensor(plain.rows[layout.prompt, layout.position])
-        self.source_rows = self._tensor(source.rows[layout.prompt, layout.position])
+        self.tokens = [Tokens(batch, packing.prompt, packing.position) for _, packing in runs]
+        self.cached_rows = self._tensor(cached.rows[layout.prompt, layout.position])
         self.positions = self._tensor(layout.position)
         self.rotation = network.rotation(self.positions)
 
     def final_stream(self, shortcut: FirstLayer | None, *, every_token: bool) -> Tensor:
-        """The stream out of the last layer, at each prompt's last token or at every cell."""
-        network, layout = self.network, self.layout
-        x = self._plain("stream", self.plain.stream[self.start])  # [rows, d_model]
-        for layer in range(self.start, len(network.blocks)):
-            block = network.blocks[layer].for_pass(group for group in self.neurons if group.layer == layer)
-            narrows = layer == len(network.blocks) - 1 and not every_token
-            z = self._attend(layer, block, x, narrows)  # [rows, heads, d_head]
+        """The stream out of the last layer, at each prompt's last token or at every token."""
+        network, layout, last = self.network, self.layout, len(self.network.blocks) - 1
+        x = self._cached("resid", self.start)  # [rows, d_model]
+        for layer in range(self.start, last + 1):
+            block = network.blocks[layer].for_pass(group for group in self.silenced if group.layer == layer)
+            narrows = layer == last and not every_token
+            z = self._edit(
+                "z", layer, self._attend(layer, block, x, narrows).flatten(1)
+            )  # [rows, heads × d_head]
             if narrows:
-                x = x[layout.last]
-            head_writes, mlp_writes = self.writes[layer, :, :-1], self.writes[layer, :, -1]
-            if head_writes.any():
-                row, head = map(self._tensor, head_writes.nonzero())
-                z[row, head] = self.source.z[layer][self.source_rows[row], head]
-
+                x = x[layout.last]  # [prompts, d_model]
             if shortcut and layer == self.start:
-                heads = self._tensor(np.flatnonzero(head_writes.any(0)))
-                x, mlp = shortcut.finish(self.plain_rows, heads, z[:, heads])
+                heads = self._tensor(np.flatnonzero(self._chosen("z", layer).any(0)))
+                x, mlp = shortcut.finish(
+                    self.cached_rows, heads, z.unflatten(1, (network.heads, -1))[:, heads]
+                )
             else:
-                attention = block.apply("o", z.flatten(1))
+                attention = block.apply("o", z)
                 if not network.parallel:
                     x.add_(attention)
-                if mlp_writes.all() or (network.parallel and layer == self.start and not self.neurons):
-                    mlp = self._plain("out", self.plain.mlp[layer])
-                else:
-                    mlp = block.mlp(x)
+                mlp = self._mlp(layer, block, x)
                 if network.parallel:
                     x.add_(attention)
-            if mlp_writes.any():
-                row = self._tensor(mlp_writes.nonzero()[0])
-                mlp[row] = self.source.mlp[layer][self.source_rows[row]]
-            x.add_(mlp)
-        return torch.cat([x, self.plain.stream[-1][layout.kept]])[layout.keys] if every_token else x
+            x.add_(self._edit("mlp", layer, mlp))
+        return torch.cat([x, self.cached["resid", last + 1][layout.kept]])[layout.keys] if every_token else x
+
+    def _edit(self, kind: str, layer: int, x: Tensor) -> Tensor:
+        """Apply each run's edit of this site to its own rows of `x`."""
+        site, start = Site(kind, layer), 0
+        for edits, tokens in zip(self.edits, self.tokens, strict=True):
+            if site in edits:
+                edits[site].apply(x[start : start + len(tokens)], tokens)
+            start += len(tokens)
+        return x
+
+    def _chosen(self, kind: str, layer: int) -> np.ndarray:
+        """The units of this site that are edited: [rows, units]."""
+        site, units = Site(kind, layer), self.network.heads if kind == "z" else 1
+        return np.concatenate(
+            [
+                edits[site].chosen(tokens) if site in edits else np.zeros((len(tokens), units), bool)
+                for edits, tokens in zip(self.edits, self.tokens, strict=True)
+            ]
+        )
+
+    def _needed(self, kind: str, layer: int) -> np.ndarray:
+        """The units of this site whose live value matters in some row."""
+        replaced = all(edit.strength == 1 for edits in self.edits for edit in edits.values())
+        return np.flatnonzero(~(self._chosen(kind, layer).all(0) & replaced))
+
+    def _mlp(self, layer: int, block: Block, x: Tensor) -> Tensor:
+        """Its output, which may be anything if it is replaced in every row."""
+        as_cached = self.network.parallel and layer == self.start and not self.silenced
+        return (
+            self._cached("mlp", layer) if as_cached or not len(self._needed("mlp", layer)) else block.mlp(x)
+        )
 
     def _attend(self, layer: int, block: Block, x: Tensor, narrows: bool) -> Tensor:
-        """z, which may be anything for a head that is overwritten in every row."""
-        plain, rotation = self.plain, self.rotation
+        """z, [rows, heads, d_head], which may be anything for a head that is replaced in every row."""
+        cached, rotation = self.cached, self.rotation
         if narrows:
             self._narrow()
-        heads = self._tensor(np.flatnonzero(~self.writes[layer, :, :-1].all(0)))
-        # In the first layer the heads read what they read in the plain run.
-        as_plain = layer == self.start and not any(block.matrices[port].silenced for port in "qkv")
-        if as_plain or not len(heads):
-            return self._plain("z", plain.z[layer])
-        normed, keys, values = block.attention_norm(x), plain.keys[layer], plain.values[layer]
-        if narrows and rotation is None and not self.neurons:
-            kept = block.attention_norm(plain.stream[layer][self.layout.kept])
+        heads = self._tensor(self._needed("z", layer))
+        # In the first layer the heads read what they read in the cached run.
+        as_cached = layer == self.start and not any(block.matrices[port].silenced for port in "qkv")
+        if as_cached or not len(heads):
+            return self._cached("z", layer)
+        normed, keys, values = block.attention_norm(x), cached.keys[layer], cached.values[layer]
+        if narrows and rotation is None and not self.silenced:
+            kept = block.attention_norm(cached["resid", layer][self.layout.kept])
             return attend_from_last(block, self.layout, normed, kept)
         if len(heads) > keys.shape[1] / 2:
             return self._heads(block, normed, rotation, keys, values, narrows)
-        z, shared = plain.z[layer][self.plain_rows], heads * keys.shape[1] // self.network.heads
+        z, shared = self._cached("z", layer).clone(), heads * keys.shape[1] // self.network.heads
         few = block.with_heads(heads, shared)
         z[:, heads] = self._heads(few, normed, rotation, keys[:, shared], values[:, shared], narrows)
         return z
@@ -113,14 +137,14 @@ class NodePass:
         q = block.project("q", normed[layout.last] if narrows else normed, self.rotation)
         return (layout.attend_from_last if narrows else layout.attend)(q, keys, values, block.scale)
 
-    def _plain(self, room: str, table: Tensor) -> Tensor:
-        return self.network.scratch.rows(room, table, self.plain_rows)
+    def _cached(self, kind: str, layer: int) -> Tensor:
+        """A copy of the cached run's rows, valid until the next of this kind."""
+        return self.network.scratch.rows(kind, self.cached[kind, layer], self.cached_rows)
 
     def _narrow(self) -> None:
-        last = self.layout.last
-        self.writes = self.writes[:, last.cpu().numpy()]
-        self.plain_rows, self.source_rows = self.plain_rows[last], self.source_rows[last]
-        self.rotation = self.network.rotation(self.positions[last])
+        self.tokens = [self.batch.last_tokens] * len(self.tokens)
+        self.cached_rows = self.cached_rows[self.layout.last]
+        self.rotation = self.network.rotation(self.positions[self.layout.last])
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self.device)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
+from .._digest import digest
 from .._spec.prompt import Prompt
-from .store import digest
 
 GroupKey = tuple[str, int]  # the prompt's group and its token count
 
@@ -34,6 +33,10 @@ class Group:
     @cached_property
     def digest(self) -> str:
         return digest([(prompt.clean_ids, prompt.corrupt_ids) for prompt in self.prompts])
+
+    @property
+    def length(self) -> int:
+        return len(self.prompts[0].clean_ids)
 
     @cached_property
     def common_prefix(self) -> dict[str, tuple[int, ...]]:
@@ -61,7 +64,6 @@ def grouped(prompts: Iterable[Prompt]) -> dict[GroupKey, Group]:
 class PromptSet:
     prompts: tuple[Prompt, ...]
     groups: Mapping[GroupKey, Group]
-    score: str | Callable[..., Any]
 
     @cached_property
     def digest(self) -> str:

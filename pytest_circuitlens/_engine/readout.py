@@ -2,41 +2,79 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._errors import ClaimError, brief, counted
 from .._spec.components import Node
 from .._spec.run import Run
+from .._spec.task import Score
 from .batch import Batch
 from .engine import Engine
 
 TOP = 5
-Score = str | Callable[..., Any]
-# "score"; "summary", which adds figures over the whole vocabulary; "losses"; or the senders whose outputs to read.
-Readout = str | tuple[Node, ...]
+Results = dict[str, Tensor]  # a row for each prompt
 
 
-def read(
-    engine: Engine, batch: Batch, runs: Sequence[Run], readout: Readout, score: Score
-) -> Iterator[dict[str, np.ndarray]]:
-    """Each run's figures, with a row for each prompt."""
-    found: Iterator[dict[str, Tensor]]
-    if isinstance(readout, tuple):
-        found = (engine.last_outputs(batch, readout) for _ in runs)
-    elif readout == "losses":
-        found = ({"losses": engine.token_losses(batch, run)} for run in runs)
-    else:
-        found = _Scorer(engine, batch, score).read(runs, summary=readout == "summary")
-    for figures in found:
-        arrays = {name: figure.double().cpu().numpy() for name, figure in figures.items()}
-        for name, array in arrays.items():
-            _refuse_nan(array, batch, name)
-        yield arrays
+class Readout(ABC):
+    """What to keep of a run. Its repr is part of the key under which that is stored."""
+
+    @abstractmethod
+    def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]: ...
+
+    @property
+    def is_users(self) -> bool:
+        """Whether it calls a function of the user's, which may read any state."""
+        return callable(getattr(self, "score", None))
+
+    def read(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[dict[str, np.ndarray]]:
+        for results in self.of(engine, batch, runs):
+            arrays = {name: result.double().cpu().numpy() for name, result in results.items()}
+            for name, array in arrays.items():
+                _refuse_nan(array, batch, name)
+            yield arrays
+
+
+@dataclass(frozen=True)
+class Scores(Readout):
+    """The score; in a `summary`, also what needs the whole vocabulary."""
+
+    score: Score
+    summary: bool = False
+
+    def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]:
+        return _Scorer(engine, batch, self.score).read(runs, summary=self.summary)
+
+
+@dataclass(frozen=True)
+class TokenLosses(Readout):
+    longest: int  # prompt, to which the others are padded
+
+    def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]:
+        for run in runs:
+            yield {"losses": F.pad(engine.token_losses(batch, run), (0, self.longest - len(batch.steps)))}
+
+
+@dataclass(frozen=True)
+class LastOutputs(Readout):
+    """What these senders write at the last token of the full run."""
+
+    nodes: tuple[Node, ...]
+
+    def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]:
+        full, outputs = engine.cached(batch, "clean"), {}
+        rows = engine.tensor(batch.last_tokens.pick(full.rows))
+        for node in self.nodes:
+            units = engine.shape.units(node.kind) if node.unit >= 0 else 1
+            outputs[str(node)] = full[node.site][rows].reshape(len(rows), units, -1)[:, node.unit]
+        yield outputs
 
 
 def _refuse_nan(array: np.ndarray, batch: Batch, name: str) -> None:

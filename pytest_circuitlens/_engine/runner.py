@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._digest import digest
 from .._errors import ClaimError, counted
+from .._machine import Machine
 from .._spec.components import Shape
 from .._spec.run import Run
 from .batch import Batch
 from .engine import Engine
 from .prompt_set import PromptSet
-from .readout import Readout, read
-from .store import Arrays, digest
-from .workspace import Workspace
+from .readout import Readout
+from .store import Arrays, Store
 
 # Runs are finished, stored and shared out among processes this many at a time. With several batches of
-# prompts each round repeats the plain runs, and a GPU wants many runs a pass, so rounds are then longer.
+# prompts each round repeats the cached runs, and a GPU wants many runs a pass, so rounds are then longer.
 SHORT_ROUND, LONG_ROUND = 12, 96
 ANNOUNCED_RUNS = 100
 SMALLEST_MEMORY = 2**20
@@ -35,7 +36,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 class Runner:
     """One state of one model's weights, on one engine."""
 
-    workspace: Workspace
+    machine: Machine
+    store: Store
     shape: Shape
     key: str  # covers the weights, the dtype, the engine and its code
     call: str  # names the user's call that this runner serves
@@ -46,12 +48,9 @@ class Runner:
 
     def measure(self, prompts: PromptSet, runs: Sequence[Run], readout: Readout, label: str) -> list[Arrays]:
         """Each run's figures, with a row for each prompt. `label` goes on the progress bar."""
-        store = self.workspace.store
-        scored = readout in ("score", "summary")
-        durable = self.durable and not (scored and callable(prompts.score))
-        # A function may read any state, so its scores serve one call.
-        score = (self.call, id(prompts.score)) if callable(prompts.score) else prompts.score
-        setting = digest(self.key, prompts.digest, readout, score if scored else None)
+        store = self.store
+        durable = self.durable and not readout.is_users
+        setting = digest(self.key, prompts.digest, readout, self.call if readout.is_users else None)
         keys = [digest(setting, run.text) for run in runs]
         found = {key: figures for key in keys if (figures := store.get(key)) is not None}
         ordered = sorted(
@@ -59,12 +58,12 @@ class Runner:
         )
         missing = {key: run for key, run in ordered if key not in found}
         if len(missing) >= ANNOUNCED_RUNS:
-            self.workspace.announce(
+            self.machine.announce(
                 f"{label}: {len(missing):,} model runs on {counted(len(prompts.prompts), 'prompt')} "
                 f"({len(found):,} already done)"
             )
         if missing:
-            with self.workspace.progress(label, sum(map(self._cost, missing.values()))) as bar:
+            with self.machine.progress(label, sum(map(self._cost, missing.values()))) as bar:
                 while missing:
                     with store.reserved(missing, self._round(prompts), durable=durable) as reserved:
                         # Another process may have finished some in the meantime.
@@ -113,15 +112,11 @@ class Runner:
         self, engine: Engine, prompts: PromptSet, runs: list[Run], readout: Readout, bar: Any
     ) -> list[Arrays]:
         results: list[Arrays] = [{} for _ in runs]
-        count, longest = len(prompts.prompts), max(len(prompt.clean_ids) for prompt in prompts.prompts)
+        count = len(prompts.prompts)
         for indices in engine.split(prompts.prompts, runs):
             batch = Batch([prompts.prompts[index] for index in indices], prompts.groups)
-            for run, result, figures in zip(
-                runs, results, read(engine, batch, runs, readout, prompts.score), strict=True
-            ):
+            for run, result, figures in zip(runs, results, readout.read(engine, batch, runs), strict=True):
                 for name, figure in figures.items():
-                    if name == "losses":
-                        figure = np.pad(figure, [(0, 0), (0, longest - 1 - figure.shape[1])])
                     result.setdefault(name, np.empty((count, *figure.shape[1:])))[indices] = figure
                 bar.update(self._cost(run) * len(batch) / count * 0.9999)  # rounding must not pass the total
         return results

@@ -23,7 +23,7 @@ def fault_of(incremental: Callable[[], Engine], hooks: Engine, anatomy: Anatomy,
     ablated = [Node("head", 0, hooks.shape.heads - 1), Node("mlp", hooks.shape.layers // 2)]
     runs = [Run(), Run("without", frozenset(map(Member, ablated)), "resample")]
     # Several single heads of one layer take a shortcut of their own.
-    runs += [Run("without", frozenset([Member(head)]), "resample") for head in hooks.shape.all_heads()[:3]]
+    runs += [Run("without", frozenset([Member(head)]), "resample") for head in hooks.shape.nodes("head")[:3]]
     short, long = _batch(probe_tokens(anatomy.config, 4)), _batch(probe_tokens(anatomy.config, 2, longest))
     expected = torch.cat([*hooks.logits(short, runs), *hooks.logits(long, [Run()])])
     try:

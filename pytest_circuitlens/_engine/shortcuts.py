@@ -10,10 +10,10 @@ from .network import Block
 
 
 class FirstLayer:
-    """The rest of a layer in which only a few heads' outputs differ from the plain run's.
+    """The rest of a layer in which only a few heads' outputs differ from the cached run's.
 
     Such a change has low rank, and a norm is linear but for one scale a token. So the MLP's first product
-    is taken once on the plain run, for all runs that start here, and each run adds a thin product to it.
+    is taken once on the cached run, for all runs that start here, and each run adds a thin product to it.
     """
 
     def __init__(self, block: Block, stream: Tensor, z: Tensor) -> None:
@@ -25,11 +25,11 @@ class FirstLayer:
         self.offsets = {name: block.matrices[name](shift[None]) for name in block.mlp_inputs}
 
     def finish(self, rows: Tensor, heads: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        """The stream after attention and the MLP's output, where these heads output `z` in these plain rows."""
+        """The stream after attention and the MLP's output, where these heads output `z` in these cached rows."""
         block, norm = self.block, self.block.mlp_norm
         change = (z - self.z[rows[:, None], heads]).flatten(1)  # [rows, changed heads × d_head]
         directions = block.matrices["o"].weight.T.unflatten(0, self.z.shape[1:])[heads].flatten(0, 1)
-        attended = block.scratch.rows("stream", self.attended, rows).addmm_(change, directions)
+        attended = block.scratch.rows("resid", self.attended, rows).addmm_(change, directions)
         scale, hidden = norm.scale(attended), {}
         for name, lifted in self._unscaled(directions).items():
             product = block.scratch.rows(name, self.hidden[name], rows).addmm_(change, lifted)

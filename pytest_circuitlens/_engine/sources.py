@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import ClaimError, ModelUnavailable, short_name
+from .._machine import free_memory
 from .._spec.method import HubName
-from .free_memory import free_memory
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")

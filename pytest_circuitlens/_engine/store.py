@@ -17,19 +17,16 @@ import xxhash
 from cachetools import LRUCache
 from filelock import FileLock, Timeout
 
+from .._digest import digest
 from .._errors import ClaimError
 from .._files import write_atomically
-from .._spec.method import parse_size
+from .._machine import parse_size
 
 Arrays = dict[str, np.ndarray]
 MEMORY_BYTES = 128 * 10**6
 ENTRY_OVERHEAD = 2048  # what a small entry really occupies
 ABANDONED_AFTER_SECONDS = 24 * 3600
 _LIBRARIES = ("torch", "transformers", "transformer-lens", "peft")
-
-
-def digest(*parts: object) -> str:
-    return xxhash.xxh3_128_hexdigest(repr(parts).encode(errors="backslashreplace"))
 
 
 @cache

@@ -7,30 +7,30 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._spec.site import Site
 from .attention import Layout
 from .batch import Batch
-from .engine import Outputs
+from .edit import Activations
 from .network import Network
 
 
 @dataclass
-class Trace(Outputs):
-    """One row for each distinct prefix."""
+class Trace(Activations):
+    """One row for each distinct prefix. It has the stream into each layer and out of the last."""
 
-    stream: list[Tensor]  # the residual stream into each layer and out of the last, [rows, d_model]
     keys: list[Tensor]  # for each layer, [rows, key heads, d_head]
     values: list[Tensor]
 
 
-class PlainPass:
+class ForwardPass:
     """The clean or the corrupt prompts of a batch with no intervention, a step at a time."""
 
     def __init__(self, network: Network, batch: Batch, which: str) -> None:
-        device, packing = network.final_norm.weight.device, batch.prefixes(which)
+        device, packing = network.device, batch.prefixes(which)
         self.network, self.rows = network, packing.rows
         self.layout = Layout.of([packing], packing.rows, device, network.scratch)
         positions = torch.as_tensor(packing.position, device=device)
-        tokens = torch.as_tensor(batch.tokens(which)[packing.prompt, packing.position], device=device)
+        tokens = torch.as_tensor(batch.ids(which)[packing.prompt, packing.position], device=device)
         self.embedded, self.rotation = network.embed(tokens, positions), network.rotation(positions)
 
     def attend(self, layer: int, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -46,14 +46,14 @@ class PlainPass:
 
 
 def trace(network: Network, batch: Batch, which: str) -> Trace:
-    steps = PlainPass(network, batch, which)
-    kept = Trace(steps.rows, steps.embedded, z=[], mlp=[], stream=[steps.embedded], keys=[], values=[])
+    steps = ForwardPass(network, batch, which)
+    x = steps.embedded  # [rows, d_model]
+    kept = Trace(steps.rows, {Site("resid", 0): x}, keys=[], values=[])
     for layer in range(len(network.blocks)):
-        attended, keys, values, z = steps.attend(layer, kept.stream[-1])
-        mlp = steps.mlp(layer, kept.stream[-1], attended)
+        attended, keys, values, z = steps.attend(layer, x)
+        mlp = steps.mlp(layer, x, attended)
+        x = attended.add_(mlp)
         kept.keys.append(keys)
         kept.values.append(values)
-        kept.z.append(z)
-        kept.mlp.append(mlp)
-        kept.stream.append(attended.add_(mlp))
+        kept.sites |= {Site("z", layer): z, Site("mlp", layer): mlp, Site("resid", layer + 1): x}
     return kept

@@ -14,7 +14,7 @@ import safetensors.numpy
 from .._errors import ClaimError, brief, counted, suggestion
 from .._files import MASK, write_output
 from .._spec.components import Node, Shape, parse
-from .._spec.run import Neurons
+from .._spec.run import Silenced
 
 FORMAT = 1
 _KEY = "circuitlens_mask"
@@ -113,14 +113,16 @@ class NeuronMask:
     def _with(self, chosen: Mapping[str, np.ndarray]) -> NeuronMask:
         return NeuronMask(self._block, self._shape, chosen)
 
-    def _neurons(self, shape: Shape) -> tuple[Neurons, ...]:
+    def _neurons(self, shape: Shape) -> tuple[Silenced, ...]:
         """What a run ablates, in a model of this shape."""
         if shape != self._shape:
             raise ClaimError(
                 f"The mask was found in a model with {self._shape}, and this one has {shape}. "
                 "Use it on the model that it was found in, or find a mask in this one."
             )
-        return tuple(Neurons(self._block.layer, name, units) for name, units in self.neurons.items() if units)
+        return tuple(
+            Silenced(self._block.layer, name, units) for name, units in self.neurons.items() if units
+        )
 
     def _check_matrices(self, sizes: Mapping[str, int]) -> None:
         """`sizes` are the output units of each matrix in the mask's layer of the model to be run."""

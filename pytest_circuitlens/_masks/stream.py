@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._digest import digest
 from .._engine.batch import Batch, split
 from .._engine.network import Network
-from .._engine.store import Store, digest
-from .._engine.trace import PlainPass
+from .._engine.store import Store
+from .._engine.trace import ForwardPass
 from .._spec.components import Node
 from .._spec.prompt import Prompt
 
@@ -76,12 +77,12 @@ class Streams:
         return sum(len(batch.prefixes("clean")) for _, batch in self._batches())
 
     def _batches(self) -> Iterator[tuple[list[int], Batch]]:
-        for indices in split(self.prompts, max_cells=CHUNK_CELLS, max_prompts=CHUNK_CELLS, pad=True):
+        for indices in split(self.prompts, max_tokens=CHUNK_CELLS, max_prompts=CHUNK_CELLS, pad=True):
             yield indices, Batch([self.prompts[index] for index in indices])
 
     def _run(self, batch: Batch, layer: int) -> tuple[Tensor, Tensor]:
         """One batch's rows into the layer, and its last tokens after that layer's attention."""
-        steps = PlainPass(self.network, batch, "clean")
+        steps = ForwardPass(self.network, batch, "clean")
         x = steps.embedded
         keys = [digest("stream", self.key, batch.digest, depth) for depth in range(layer + 1)]
         start = next((depth for depth in reversed(range(layer + 1)) if self.store.get(keys[depth])), 0)

@@ -4,38 +4,36 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from .._spec.circuit import Circuit
-from .._spec.components import EMBED, LOGITS, Component, Edge, Member, Node, Position, Shape, ports
+from .._spec.components import EMBED, LOGITS, Component, Edge, Member, Position, Shape, ports
+from .._spec.kinds import KINDS
+from .._spec.scope import Scope
 
 FRUITLESS_PATHS = 2000  # in a row, after which no new edge is within reach
 
 
+Pairs = list[tuple[Component, Component]]  # each of a circuit's components with its stand-in
+
+
 def random_circuit(
-    circuit: Circuit, shape: Shape, rng: np.random.Generator, *, overlap: bool = False
+    circuit: Circuit, scope: Scope, rng: np.random.Generator, *, overlap: bool = False
 ) -> Circuit:
     """Like `circuit` in size, kinds and positions: outside it and in its layers, or with `overlap` anywhere."""
     positions: dict[Component, list[Position | None]] = defaultdict(list)
     for component, position in sorted(circuit._members, key=str):
         positions[component].append(position)
-    originals = [component for component in positions if isinstance(component, Node)]
-    pairs: Sequence[tuple[Component, Component]]
-    if circuit._has_edges:
-        edges = _paths(len(circuit), set() if overlap else set(circuit._edges), shape, rng)
-        pairs = list(zip(_shuffled(list(positions), rng), edges, strict=False))
-    else:
-        pairs = [
-            pair
-            for kind in filter(None, (shape.all_heads(), shape.all_mlps()))
-            for pair in _stand_ins(
-                [node for node in originals if node.kind == kind[0].kind], kind, rng, overlap
+    pairs: Pairs = []
+    for name, kind in KINDS.items():
+        if name in scope.kinds:
+            pairs += SAMPLERS[kind.controls](
+                name, [c for c in positions if c.kind == name], scope, rng, overlap
             )
-        ]
-    return Circuit(
-        [Member(new, position) for old, new in pairs for position in positions[old]], mlps=circuit.mlps
-    )
+    members = [Member(new, position) for old, new in pairs for position in positions[old]]
+    return Circuit(members, mlps=circuit.mlps)
 
 
 def random_edges(
@@ -52,20 +50,21 @@ def random_edges(
             yield edge
 
 
-def _shuffled(items: list[Component], rng: np.random.Generator) -> list[Component]:
+def _shuffled(items: Sequence[Any], rng: np.random.Generator) -> list[Any]:
     return [items[index] for index in rng.permutation(len(items))]
 
 
-def _stand_ins(
-    originals: list[Node], kind: list[Node], rng: np.random.Generator, overlap: bool
-) -> list[tuple[Node, Node]]:
-    free = [kind[index] for index in rng.permutation(len(kind)) if overlap or kind[index] not in originals]
-    waiting = [originals[index] for index in rng.permutation(len(originals))]
+def _same_layers(
+    kind: str, originals: list[Any], scope: Scope, rng: np.random.Generator, overlap: bool
+) -> Pairs:
+    barred = set() if overlap else set(originals)
+    free = [node for node in _shuffled(scope.nodes(kind), rng) if node not in barred]
+    waiting = _shuffled(originals, rng)
     if overlap:
         return list(zip(waiting, free, strict=False))
-    pairs = []
+    pairs: Pairs = []
     # Every layer serves its own members before it lends to its neighbours.
-    for distance in range(kind[-1].layer + 1):
+    for distance in range(scope.shape.layers):
         for original in list(waiting):
             if found := next((node for node in free if abs(node.layer - original.layer) == distance), None):
                 pairs.append((original, found))
@@ -74,8 +73,9 @@ def _stand_ins(
     return pairs
 
 
-def _paths(size: int, barred: set[Edge], shape: Shape, rng: np.random.Generator) -> list[Edge]:
+def _paths(kind: str, originals: list[Any], scope: Scope, rng: np.random.Generator, overlap: bool) -> Pairs:
     """Walks back from the logits, so that every edge is connected to them wherever the count runs out."""
+    size, barred, shape = len(originals), set() if overlap else set(originals), scope.shape
     senders, edges, fruitless = shape.senders(), dict[Edge, None](), 0
     while len(edges) < size and fruitless < FRUITLESS_PATHS:
         receiver, before = LOGITS, len(edges)
@@ -89,4 +89,7 @@ def _paths(size: int, barred: set[Edge], shape: Shape, rng: np.random.Generator)
                 break
             edges[edge], receiver = None, edge.sender
         fruitless = 0 if len(edges) > before else fruitless + 1
-    return list(edges)
+    return list(zip(_shuffled(originals, rng), edges, strict=False))
+
+
+SAMPLERS = {"same layers": _same_layers, "paths": _paths}

@@ -39,8 +39,7 @@ def rest(study: Study, kind: str) -> list[Component]:
     if kind == "edge":
         return list(islice(random_edges(study.shape, study.circuit, study.rng("rest")), MOST_MEASURED))
     inside = set(study.circuit._components)
-    nodes = study.shape.all_heads() if kind == "head" else study.shape.all_mlps()
-    return sampled(study, [node for node in nodes if node not in inside])
+    return sampled(study, [node for node in study.scope.nodes(kind) if node not in inside])
 
 
 def dose_orders(study: Study, circuits: Sequence[Circuit]) -> list[list[Component]]:
@@ -50,13 +49,13 @@ def dose_orders(study: Study, circuits: Sequence[Circuit]) -> list[list[Componen
     file scored them, they keep their order.
     """
     own = study.circuit
-    listed = study.scope == "edges" and (own._ranked or len(own) > MOST_MEASURED)
+    listed = study.scope.on_edges and (own._ranked or len(own) > MOST_MEASURED)
     if listed and not own._ranked:
         study.caution(
             f"Over {MOST_MEASURED} edges without scores are dosed as listed, "
             "so list the most important first."
         )
-    measured = circuits if study.scope != "edges" else circuits[: 0 if listed else 1]
+    measured = circuits if not study.scope.on_edges else circuits[: 0 if listed else 1]
     damage = damages(study, list(dict.fromkeys(c for circuit in measured for c in circuit._components)))
     by_damage = [sorted(circuit._components, key=lambda c: (-damage[c], str(c))) for circuit in measured]
     return by_damage + [list(circuit._components) for circuit in circuits[len(measured) :]]
@@ -70,7 +69,7 @@ def listing(damage: Mapping[Component, float], *, most: bool = True, count: int 
 
 def missing_heads(study: Study) -> list[str]:
     """A pointer for a circuit that is not enough. It costs the knockouts, which every circuit on the task shares."""
-    if study.scope == "edges" or study.shape.layers * study.shape.heads > MOST_MEASURED:
+    if study.scope.on_edges or study.shape.layers * study.shape.heads > MOST_MEASURED:
         return []
     damage = {head: value for head, value in damages(study, rest(study, "head")).items() if value > 0}
     return [f"Heads outside the circuit with the most damage: {listing(damage)}."] if damage else []

@@ -96,7 +96,7 @@ def _senders(components: Sequence[Component]) -> list[Node]:
 def subnetwork_probe(study: Study) -> Finding:
     circuits = [circuit._components for circuit in study.circuits]
     probe = _Probe(study)
-    with study.runner.workspace.progress("probing", len(circuits)) as bar:
+    with study.runner.machine.progress("probing", len(circuits)) as bar:
         draws = []
         for circuit in circuits:
             draws.append(probe.accuracy(circuit))

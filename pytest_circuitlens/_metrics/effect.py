@@ -73,7 +73,7 @@ def _effect_size_over(study: Study, kind: str) -> Finding:
     p = _permutation_p(ours_abs, theirs_abs, study.rng("permutations"))
     reading = _effect_reading(quantities["cohens_d"].value, quantities["glass_delta"].value)
     in_model = {"head": study.shape.layers * study.shape.heads, "mlp": study.shape.layers}
-    is_sample = len(inside) + len(outside) < in_model.get(kind, study.scope_size)
+    is_sample = len(inside) + len(outside) < in_model.get(kind, study.scope.size)
     return Finding(
         quantities,
         {

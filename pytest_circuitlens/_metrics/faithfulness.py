@@ -29,7 +29,7 @@ def faithfulness_draws(
     span = sample.denominator(
         full - empty,
         f"the {'score' if figure == 'score' else 'centred logit'} "
-        f"that goes when every {study.unit} is ablated",
+        f"that goes when every {study.scope.unit} is ablated",
         "Use corrupt prompts that remove the behaviour, or another ablation.",
     )
     only = sample.figures([study.only(circuit, ablation) for circuit in circuits], "circuits alone")[figure]
@@ -73,7 +73,7 @@ def output_variants(study: Study) -> Finding:
         [
             f"Alone, the circuit {gist}: the score is {full.mean():z.2f} in the full model, "
             f"{only.mean():z.2f} with only the circuit, "
-            f"and {empty.mean():z.2f} with every {study.unit} ablated.",
+            f"and {empty.mean():z.2f} with every {study.scope.unit} ablated.",
             sample.shortfall("It", only),
         ],
         ["Faithfulness is above 1.2, so the circuit probably lacks components that oppose the answer."]
@@ -89,7 +89,7 @@ def output_variants_kl(study: Study) -> Finding:
         {"empty": empty},
         [
             f"The circuit's prediction is {kl[0].mean():z.2f} nats from the full model's; with every "
-            f"{study.unit} ablated it is {empty:z.2f}.",
+            f"{study.scope.unit} ablated it is {empty:z.2f}.",
             f"It is furthest off on {sample.worst(-kl[0])}.",
         ],
     )

@@ -30,7 +30,7 @@ def _references(study: Study, count: int) -> list[Circuit]:
     """Drawn from the whole scope: against circuits from outside it, a random one passes too often."""
     study.controls_run = count
     return [
-        random_circuit(study.circuit, study.shape, study.rng("references", n), overlap=True)
+        random_circuit(study.circuit, study.scope, study.rng("references", n), overlap=True)
         for n in range(count)
     ]
 
@@ -146,7 +146,7 @@ def _beats_references(
 
 def minimality(study: Study) -> Finding:
     sample, circuit, count = study.sample, study.circuit, _reference_count(study)
-    members = sampled(study, circuit._components) if study.scope == "edges" else list(circuit._components)
+    members = sampled(study, circuit._components) if study.scope.on_edges else list(circuit._components)
     whole = study.only(circuit)
     runs = [
         replace(whole, members=frozenset(m for m in whole.members if m.component != gone)) for gone in members
@@ -177,12 +177,12 @@ def _outsiders(study: Study, count: int) -> list[Member]:
     """Drawn with replacement, each at the position of a random member."""
     circuit, shape, rng = study.circuit, study.shape, study.rng("outsiders")
     pool: list[Component]
-    if study.scope == "edges":
+    if study.scope.on_edges:
         # An edge that leads nowhere changes nothing, and any member would beat it.
         pool = list(islice(random_edges(shape, circuit, rng, attached=True), 100 * count))
     else:
         pool = [
-            n for n in (*shape.all_heads(), *shape.all_mlps() * circuit.mlps) if n not in circuit._components
+            n for kind in study.scope.kinds for n in study.scope.nodes(kind) if n not in circuit._components
         ]
     if not pool:
         raise Inconclusive(

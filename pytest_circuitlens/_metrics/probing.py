@@ -72,7 +72,7 @@ class _Question:
                     f"Probing works on a block's plain weights, and cannot on {model.name}: "
                     f"{runner.engine_note}. Use a GPT-2, Pythia or Llama-like model with no hooks on it."
                 )
-            streams = Streams(model.network(), prompts, runner.workspace.store, runner.key)
+            streams = Streams(model.network(), prompts, runner.store, runner.key)
             needed, budget = bytes_to_fit(streams, self.block, gated=gated), runner.engine().memory
         if needed > budget:
             raise ClaimError(
@@ -85,7 +85,7 @@ class _Question:
 
     def progress(self) -> Any:
         # A total just over 1, so that rounding cannot carry the shares past it.
-        return self.study.runner.workspace.progress(f"probing {self.block} for {self.variable}", 1.0001)
+        return self.study.runner.machine.progress(f"probing {self.block} for {self.variable}", 1.0001)
 
     def require_finite(self, vectors: torch.Tensor) -> None:
         if not vectors.isfinite().all():
@@ -204,7 +204,7 @@ def fitted_mask(study: Study, *, variable: str, epochs: int, penalty: float) -> 
 
 def run_without(study: Study, mask: NeuronMask) -> Run:
     """The run that ablates a mask which may have been found in another model."""
-    run = Run(neurons=mask._neurons(study.shape))
+    run = Run(silenced=mask._neurons(study.shape))
     parts = Anatomy(study.model.subject()).layers[mask._block.layer].matrices
     try:
         mask._check_matrices({name: len(Linear.of(part).weight) for name, part in parts.items()})
@@ -272,7 +272,7 @@ def _controls(study: Study, mask: NeuronMask) -> tuple[list[NeuronMask], list[st
 
 def _answered_right(study: Study, sample: Sample, masks: Sequence[NeuronMask], label: str) -> np.ndarray:
     """1 where the answer is right: [the full model and then each mask ablated, prompts]."""
-    runs = [Run(), *(Run(neurons=mask._neurons(study.shape)) for mask in masks)]
+    runs = [Run(), *(Run(silenced=mask._neurons(study.shape)) for mask in masks)]
     return (sample.margins(runs, label) > 0).astype(float)
 
 

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .._engine.prompt_set import PromptSet, group_key
+from .._engine.readout import LastOutputs, Readout, Scores, TokenLosses
 from .._errors import ClaimError, Inconclusive, MissingInput, first_few, suggestion
 from .._spec.components import Node, Position
 from .._spec.results import Quantity
 from .._spec.run import Run
+from .._spec.task import Score
 from .bootstrap import Bootstrap, interval, quantity, ratio
 from .predictions import Predictions, quoted
 
@@ -37,6 +39,7 @@ class Sample:
         self,
         name: str,
         prompts: PromptSet,
+        score: Score,
         seed: Sequence[int],
         runner: Callable[[], Runner],
         caution: Callable[[str], None],
@@ -48,7 +51,7 @@ class Sample:
         self.bootstrap = Bootstrap([prompt.clean_ids for prompt in self.prompts], seed)
         self.mean = self.bootstrap.mean
         self.ablated = False  # whether a run has used an ablation since this was last reset
-        self._set, self._runner, self._caution = prompts, runner, caution
+        self._set, self._score, self._runner, self._caution = prompts, score, runner, caution
         self._vocabulary, self._empty = vocabulary, empty
         self._warned = False
 
@@ -103,7 +106,7 @@ class Sample:
         # Single knockouts are many, and no metric needs more of them than the score.
         single = np.array([run.kind == "without" and len(run.members) == 1 for run in runs], bool)
         scores = np.empty((len(runs), len(self.prompts)))
-        for readout, chosen in (("score", single), ("summary", ~single)):
+        for readout, chosen in ((Scores(self._score), single), (Scores(self._score, summary=True), ~single)):
             if chosen.any():
                 scores[chosen] = self._measure(
                     [runs[index] for index in chosen.nonzero()[0].tolist()], readout, label
@@ -117,21 +120,21 @@ class Sample:
 
     def figures(self, runs: Sequence[Run], label: str = "running") -> dict[str, np.ndarray]:
         """[runs, prompts] of score, log_answer, log_wrong, margin, centred, kl, top, top_overlap and same_top."""
-        return self._measure(runs, "summary", label)
+        return self._measure(runs, Scores(self._score, summary=True), label)
 
     def margins(self, runs: Sequence[Run], label: str) -> np.ndarray:
         """How far the answer leads the wrong one or, with none, every other token: [runs, prompts]."""
-        if self._set.score == "logit_diff":  # which is the margin, and spares unembedding every token
-            return self._measure(runs, "score", label)["score"]
+        if self._score == "logit_diff":  # which is the margin, and spares unembedding every token
+            return self._measure(runs, Scores(self._score), label)["score"]
         return self.figures(runs, label)["margin"]
 
     def token_losses(self, runs: Sequence[Run], label: str) -> np.ndarray:
         """−log P of each token after the first, and 0 past a prompt's end: [runs, prompts, positions − 1]."""
-        return self._measure(runs, "losses", label)["losses"]
+        return self._measure(runs, TokenLosses(max(len(p.clean_ids) for p in self.prompts)), label)["losses"]
 
     def outputs(self, nodes: Sequence[Node]) -> dict[Node, np.ndarray]:
         """What these senders write at the last token of the full run, [prompts, width] each."""
-        found = self._measure([Run()], tuple(sorted(set(nodes))), "reading outputs")
+        found = self._measure([Run()], LastOutputs(tuple(sorted(set(nodes)))), "reading outputs")
         return {node: found[str(node)][0] for node in nodes}
 
     def require_enough_prompts(self) -> None:
@@ -229,7 +232,7 @@ class Sample:
 
     def _origin_run(self) -> Run | None:
         """None where 0 means no behaviour: for a built-in score, and for a function that is above it."""
-        if not callable(self._set.score) or not _doubt("the score", self.mean(self.full)):
+        if not callable(self._score) or not _doubt("the score", self.mean(self.full)):
             return None
         return Run("restore") if self.prompts[0].corrupt_ids else self._empty()
 
@@ -268,9 +271,7 @@ class Sample:
             self._warned = True
             warnings.warn(message, stacklevel=2)
 
-    def _measure(
-        self, runs: Sequence[Run], readout: str | tuple[Node, ...], label: str
-    ) -> dict[str, np.ndarray]:
+    def _measure(self, runs: Sequence[Run], readout: Readout, label: str) -> dict[str, np.ndarray]:
         self.check(runs)
         found = self._runner().measure(self._set, runs, readout, label)
         return {name: np.stack([figures[name] for figures in found]) for name in found[0]}

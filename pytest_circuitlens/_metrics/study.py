@@ -6,16 +6,16 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
+from .._digest import digest
 from .._engine.model import Model
 from .._engine.prompt_set import PromptSet, grouped
 from .._engine.runner import Runner
-from .._engine.store import Arrays, digest
+from .._engine.store import Arrays
 from .._engine.tokenising import resolve_rows
 from .._errors import ClaimError, Inconclusive, counted
 from .._spec.circuit import Circuit
@@ -23,6 +23,7 @@ from .._spec.method import Method
 from .._spec.prompt import Prompt, TaskPrompts
 from .._spec.rows import lookalikes
 from .._spec.run import Run
+from .._spec.scope import Scope
 from .._spec.task import Task
 from .controls import random_circuit
 from .sample import Sample
@@ -39,9 +40,7 @@ class Study:
         self.model, self.task, self.method, self.shape = model, task, method, model.shape
         self.vocabulary = model.vocabulary()
         self.circuit = self.fitted(circuit)
-        self.scope: Literal["heads", "heads and MLPs", "edges"] = (
-            "edges" if circuit._has_edges else "heads and MLPs" if circuit.mlps else "heads"
-        )
+        self.scope = Scope.of(self.circuit._components, self.shape, mlps=circuit.mlps)
         self.control_count = DEFAULT_CONTROLS if method.controls is None else method.controls
         self.controls_run = 0  # by the metric that is being measured
         self._prompt_count = prompt_count
@@ -111,22 +110,20 @@ class Study:
     def only(self, circuit: Circuit, ablation: str | None = None) -> Run:
         """The scope is the claim's. Across the two kinds of circuit, it is that of the run's kind."""
         scope = self.scope
-        if len(circuit) and circuit._has_edges != (scope == "edges"):
-            scope = "edges" if circuit._has_edges else "heads and MLPs"
-        members = (
-            m for m in circuit._members if scope != "heads" or getattr(m.component, "kind", "") == "head"
-        )
-        return Run("only", frozenset(members), self._usable(ablation or self.ablation), scope)
+        if len(circuit) and circuit._has_edges != scope.on_edges:
+            scope = Scope.of(circuit._components, self.shape, mlps=True)
+        members = frozenset(m for m in circuit._members if m.component.kind in scope.kinds)
+        return Run("only", members, self._usable(ablation or self.ablation), scope)
 
     def without(self, circuit: Circuit) -> Run:
         return (
-            replace(self.restore(circuit), kind="without", ablation=self._usable(self.ablation))
+            Run("without", frozenset(circuit._members), self._usable(self.ablation))
             if len(circuit)
             else Run()
         )
 
     def restore(self, circuit: Circuit) -> Run:
-        return Run("restore", frozenset(circuit._members), None, "edges" if circuit._has_edges else "heads")
+        return Run("restore", frozenset(circuit._members))
 
     @property
     def empty(self) -> Run:
@@ -143,7 +140,7 @@ class Study:
 
     def remember(self, key: object, compute: Callable[[], Arrays]) -> Arrays:
         """Keep what was fitted to this model's activations. `key` must cover all else that it depends on."""
-        store = self.runner.workspace.store
+        store = self.runner.store
         full_key = digest(self.runner.key, key)
         return store.remember(full_key, compute, durable=self.runner.durable)
 
@@ -151,17 +148,6 @@ class Study:
 
     def fitted(self, circuit: Circuit) -> Circuit:
         return circuit._fitted(self.shape, self.model.name)
-
-    @property
-    def scope_size(self) -> int:
-        if self.scope == "edges":
-            return self.shape.edge_count()
-        return len(self.shape.all_heads()) + (len(self.shape.all_mlps()) if self.scope != "heads" else 0)
-
-    @property
-    def unit(self) -> str:
-        """What the scope is made of, in a sentence."""
-        return {"heads": "head", "heads and MLPs": "head and MLP", "edges": "edge"}[self.scope]
 
     @property
     def circuits(self) -> list[Circuit]:
@@ -179,9 +165,9 @@ class Study:
             raise Inconclusive(
                 "The circuit is empty, so it cannot be compared with the rest. Name its components."
             )
-        if len(self.circuit) >= self.scope_size:
+        if len(self.circuit) >= self.scope.size:
             raise Inconclusive(
-                f"The circuit holds every {self.unit}, so nothing is left to compare it with. Claim less."
+                f"The circuit holds every {self.scope.unit}, so nothing is left to compare it with. Claim less."
             )
 
     def rng(self, purpose: str, number: int = 0) -> np.random.Generator:
@@ -216,7 +202,7 @@ class Study:
             )
         if (left := sample.share(sample.scores([self.empty])[0])[0]) > 0.5:
             self.caution(
-                f"With every {self.unit} ablated, {left:.0%} of the score is left: "
+                f"With every {self.scope.unit} ablated, {left:.0%} of the score is left: "
                 f"the ablation {self.ablation} leaves most of the behaviour in place. "
                 "Try corrupt prompts that remove it, or put the MLPs in scope."
             )
@@ -224,7 +210,7 @@ class Study:
     @cached_property
     def _controls(self) -> list[Circuit]:
         drawn = (
-            random_circuit(self.circuit, self.shape, self.rng("controls", n))
+            random_circuit(self.circuit, self.scope, self.rng("controls", n))
             for n in range(self.control_count)
         )
         return [control for control in drawn if len(control)]
@@ -237,11 +223,12 @@ class Study:
     def _sample(
         self, name: str, task: Task, prompts: tuple[Prompt, ...], groups: Mapping[Any, Any] | None = None
     ) -> Sample:
-        prompt_set = PromptSet(prompts, grouped(prompts) if groups is None else groups, task.score)
+        prompt_set = PromptSet(prompts, grouped(prompts) if groups is None else groups)
         # Seeded by the prompts, not by their file's name: renaming changes nothing, and two samples are independent.
         return Sample(
             name,
             prompt_set,
+            task.score,
             self._seed(str([p.clean_ids for p in prompts[:8]])),
             lambda: self.runner,
             self.caution,

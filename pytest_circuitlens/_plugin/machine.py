@@ -15,8 +15,9 @@ from typing import Any, TextIO, cast
 
 import pytest
 
-from .._engine.workspace import Workspace, default_cache
+from .._engine.workspace import Workspace
 from .._errors import ClaimError
+from .._machine import default_cache
 from .options import SETTINGS
 
 

@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple
 import pytest
 
 from .._errors import ClaimError
-from .._spec.method import ABLATIONS, DTYPES, ENGINES, Method, check_choice, parse_size, whole_number
+from .._machine import parse_size
+from .._spec.method import ABLATIONS, DTYPES, ENGINES, Method, check_choice, whole_number
 
 
 class _Option(NamedTuple):

@@ -52,7 +52,7 @@ def _damage_map(axes: Axes, entry: Entry) -> None:
     layers, heads = int(shape["layers"]), int(shape["heads"])
     mlp_column = heads + max(0.5, heads / 16)
     has_mlps = any(node.kind == "mlp" for node in (*damage, *circuit))
-    cell = {n: (mlp_column if n.kind == "mlp" else n.head, n.layer) for n in (*damage, *circuit)}
+    cell = {n: (mlp_column if n.kind == "mlp" else n.unit, n.layer) for n in (*damage, *circuit)}
     # One MLP can do many times the damage of any head, and would bleach them all.
     of_heads = [abs(value) for node, value in damage.items() if node.kind == "head"]
     largest = max(map(abs, damage.values()), default=0)
@@ -105,7 +105,7 @@ def _rows(edges: Iterable[Edge]) -> list[list[Node]]:
     """The nodes by depth, from the embedding up. A crowded layer takes several rows."""
     nodes = sorted(
         {node for edge in edges for node in (edge.sender, edge.receiver)},
-        key=lambda node: (node.depth, node.head),
+        key=lambda node: (node.depth, node.unit),
     )
     rows = []
     for _, same_depth in groupby(nodes, lambda node: node.depth):

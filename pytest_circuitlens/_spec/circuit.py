@@ -12,6 +12,7 @@ from typing import Any
 
 from .._errors import ClaimError, counted, first_few, suggestion
 from .components import EMBED, LOGITS, Component, Edge, Member, Node, Shape, is_pair, parse
+from .kinds import KINDS
 
 MAX_MEMBERS = 1_000_000
 NO_ROLE = ""
@@ -78,14 +79,14 @@ class Circuit:
     @property
     def mlps(self) -> bool:
         """Whether the MLPs are in scope."""
-        return self._mlps or any(isinstance(c, Node) and c.kind == "mlp" for c in self._components)
+        return self._mlps or any(c.kind == "mlp" for c in self._components)
 
     def nodes(self) -> Circuit:
         """The heads and MLPs at the ends of the edges, at every position, with the MLPs in scope."""
         if not self._has_edges:
             return self
         ends = {end for edge in self._edges for end in (edge.sender, edge.receiver)} - {EMBED, LOGITS}
-        return Circuit([Member(node) for node in sorted(ends, key=lambda n: (n.depth, n.head))], mlps=True)
+        return Circuit([Member(node) for node in sorted(ends, key=lambda n: (n.depth, n.unit))], mlps=True)
 
     def __getitem__(self, role: str) -> Circuit:
         if role not in self.roles:
@@ -230,7 +231,7 @@ class Circuit:
                 f"The circuit does not fit {model}, which has {shape}, counted from 0: "
                 f"{first_few(faults, separator='; ')}. Correct the names, or name the model that has them."
             )
-        if not any(isinstance(c, Node) and c.kind == "attn" for c in self._components):
+        if not any(c.kind == "attn" for c in self._components):
             return self
         return self._with({role: list(_spelt_out(members, shape)) for role, members in self._roles.items()})
 
@@ -290,9 +291,10 @@ def _misfit(component: Component, shape: Shape) -> str | None:
     if shape.absent and len(ends) > 1:
         return "edges are not defined, since some layers lack heads or an MLP"
     for node in ends:
-        if (_block_of(node) or node) in shape.absent:
-            return f"there is no {node}, since layer {node.layer} has no {'MLP' if node.kind == 'mlp' else 'attention'}"
-        if node.layer >= shape.layers or node.head >= shape.heads:
+        if node.site in shape.absent:
+            lacking = "attention" if node.site.kind == "z" else KINDS[node.kind].noun
+            return f"there is no {node}, since layer {node.layer} has no {lacking}"
+        if node.layer >= shape.layers or (node.kind in KINDS and node.unit >= shape.units(node.kind)):
             return f"there is no {node}" + (f" for {component}" if len(ends) > 1 else "")
     if shape.parallel and len(ends) > 1 and ends[0].layer == ends[1].layer >= 0:
         return (

@@ -4,22 +4,32 @@ from __future__ import annotations
 
 import numbers
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from .._errors import ClaimError, brief, counted
+from .kinds import KINDS
+from .site import Site
 
 
 class Node(NamedTuple):
-    """A place in the network. `attn` stands for every head of a layer until a model is known."""
+    """A unit of a site, or an end of the network. `attn` stands for every head of a layer until a model is known."""
 
-    kind: Literal["embed", "head", "attn", "mlp", "logits"]
+    kind: str  # a key of KINDS, or embed, logits or attn
     layer: int = -1
-    head: int = -1
+    unit: int = -1
 
     def __str__(self) -> str:
-        names = {"head": f"{self.layer}.{self.head}", "mlp": f"m{self.layer}", "attn": f"attn{self.layer}"}
-        return names.get(self.kind, self.kind)
+        if self.kind in KINDS:
+            return KINDS[self.kind].name.format(layer=self.layer, unit=self.unit)
+        return f"attn{self.layer}" if self.kind == "attn" else self.kind
+
+    @property
+    def site(self) -> Site:
+        if self.kind in KINDS:
+            return Site(KINDS[self.kind].site, self.layer)
+        return Site("resid", 0) if self == EMBED else Site("z", self.layer)
 
     @property
     def depth(self) -> float:
@@ -37,6 +47,14 @@ class Edge(NamedTuple):
     sender: Node
     receiver: Node
     port: str = ""
+
+    @property
+    def kind(self) -> str:
+        return "edge"
+
+    @property
+    def site(self) -> Site:
+        return self.receiver.site
 
     def __str__(self) -> str:
         return f"{self.sender}->{self.receiver}" + (f":{self.port}" if self.port else "")
@@ -75,23 +93,31 @@ class Shape:
     heads: int
     width: int | None = None
     parallel: bool = False
-    absent: tuple[Node, ...] = ()  # the attention blocks and MLPs that a hybrid's layers lack
+    absent: tuple[Site, ...] = ()  # those that a hybrid's layers lack
 
     def __str__(self) -> str:
         width = f", width {self.width}" if self.width else ""
         size = f"{counted(self.layers, 'layer')} of {counted(self.heads, 'head')}"
         return size + width + ", parallel blocks" * self.parallel
 
-    def all_heads(self) -> list[Node]:
-        layers = (layer for layer in range(self.layers) if Node("attn", layer) not in self.absent)
-        return [Node("head", layer, head) for layer in layers for head in range(self.heads)]
+    def units(self, kind: str) -> int:
+        """How many parts of this kind a layer has."""
+        return getattr(self, KINDS[kind].units, 1)
 
-    def all_mlps(self) -> list[Node]:
-        return [mlp for layer in range(self.layers) if (mlp := Node("mlp", layer)) not in self.absent]
+    def nodes(self, kind: str, layers: Iterable[int] | None = None) -> list[Node]:
+        """Every part of this kind, in these layers or in all."""
+        units = range(self.units(kind)) if KINDS[kind].units else [-1]
+        chosen = range(self.layers) if layers is None else layers
+        return [
+            Node(kind, n, unit)
+            for n in chosen
+            if Site(KINDS[kind].site, n) not in self.absent
+            for unit in units
+        ]
 
     def senders(self) -> list[Node]:
         """Every sender, in the order of the forward pass."""
-        return sorted([EMBED, *self.all_heads(), *self.all_mlps()], key=lambda node: node.depth)
+        return sorted([EMBED, *self.nodes("head"), *self.nodes("mlp")], key=lambda node: node.depth)
 
     def fan_in(self, receiver: Node) -> int:
         """A receiver reads the first this many of `senders()`."""
@@ -112,9 +138,8 @@ def ports(receiver: Node) -> tuple[str, ...]:
     return ("q", "k", "v") if receiver.kind in ("head", "attn") else ("",)
 
 
-_INDEX = r"([0-9]{1,5})"
-_HEAD = re.compile(rf"(?:a?{_INDEX}\.h?{_INDEX}|l{_INDEX} ?h{_INDEX}|\( ?{_INDEX}, ?{_INDEX} ?\))")
-_BLOCK = re.compile(rf"(m|mlp|attn) ?{_INDEX}")
+_PATTERNS = {name: kind.pattern for name, kind in KINDS.items() if kind.pattern} | {"attn": "attn ?#"}
+_NODES = {name: re.compile(pattern.replace("#", "([0-9]{1,6})")) for name, pattern in _PATTERNS.items()}
 _ENDS = {"embed": EMBED, "input": EMBED, "resid start": EMBED, "logits": LOGITS, "resid end": LOGITS}
 _PORT = re.compile(r"(.*?) ?(?:[:.]([qkv])|<([qkv])>)")
 _POSITION = re.compile(r"([^\W\d]\w*)(?: ?([+-]) ?([0-9]{1,6}))?|([0-9]{1,6})")
@@ -161,10 +186,9 @@ def _node(text: str, name: str) -> Node:
     text = text.strip()
     if text in _ENDS:
         return _ENDS[text]
-    if head := _HEAD.fullmatch(text):
-        return Node("head", *(int(number) for number in head.groups() if number))
-    if block := _BLOCK.fullmatch(text):
-        return Node("attn" if block[1] == "attn" else "mlp", int(block[2]))
+    for kind, pattern in _NODES.items():
+        if match := pattern.fullmatch(text):
+            return Node(kind, *(int(number) for number in match.groups() if number))
     raise ClaimError(f"{brief(name)} is not a component's name. {_EXAMPLES}")
 
 

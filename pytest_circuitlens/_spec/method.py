@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -64,14 +63,6 @@ def whole_number(what: str, value: object, low: int, high: int) -> int:
 
 def checked_seed(seed: object) -> int:
     return whole_number("seed", seed, 0, 2**63 - 1)
-
-
-def parse_size(text: str) -> int:
-    """The bytes in a size such as "512MB" or "1.5 GiB"."""
-    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([kmgt])(i?)b?", text.strip().lower())
-    if not match or not float(match[1]):
-        raise ClaimError(f"{text!r} is not an amount of memory. Write one like 512MB or 2GB.")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
 
 
 class HubName(str):

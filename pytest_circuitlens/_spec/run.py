@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from .components import LOGITS, Edge, Member, Shape
+from .components import Edge, Member, Shape
+from .scope import Scope
+from .site import Site
 
 
 @dataclass(frozen=True)
-class Neurons:
+class Silenced:
     """Output units of one matrix whose weights are zeroed; their biases stay.
 
     `matrix` is q, k, v or o in attention, and in, gate or out in an MLP. Units count along that
@@ -24,7 +26,7 @@ class Neurons:
 
 @dataclass(frozen=True)
 class Run:
-    """`without` and `restore` write values into the members; `only` writes into all else in scope.
+    """`without` and `restore` write values into the members; `only` writes into all else in its scope.
 
     The full run is `Run()`, and the corrupt run is `Run("restore")`.
     """
@@ -32,13 +34,15 @@ class Run:
     kind: Literal["only", "without", "restore"] = "without"
     members: frozenset[Member] = frozenset()
     ablation: str | None = None  # None where nothing is ablated
-    scope: Literal["heads", "heads and MLPs", "edges"] = "heads"  # edges if the members are, else for `only`
-    neurons: tuple[Neurons, ...] = ()  # on an otherwise full run
+    scope: Scope | None = None  # for `only`
+    strength: float = 1.0
+    silenced: tuple[Silenced, ...] = ()  # on an otherwise full run
 
     @cached_property
     def text(self) -> str:
         """The same for equal runs in every process."""
-        return repr((self.kind, sorted(map(str, self.members)), self.ablation, self.scope, self.neurons))
+        members = sorted(map(str, self.members))
+        return repr((self.kind, members, self.ablation, self.scope, self.strength, self.silenced))
 
     @property
     def reads(self) -> str:
@@ -50,10 +54,20 @@ class Run:
         """Where the written values come from: an ablation, or "clean" for the full run's own."""
         return "clean" if self.kind == "restore" and self.members else self.ablation
 
+    @cached_property
+    def on_edges(self) -> bool:
+        return self.scope.on_edges if self.scope else any(isinstance(c, Edge) for c, _ in self.members)
+
+    @cached_property
+    def sites(self) -> list[Site]:
+        """Those that it edits; for an edge, its receiver's."""
+        return self.scope.sites if self.scope else sorted({component.site for component, _ in self.members})
+
     def first_layer(self, shape: Shape) -> int:
         """No earlier layer is changed. For a run that changes nothing, the number of layers."""
-        if self.kind == "only":
+        if self.scope and self.on_edges:
             return 0
-        nodes = (c.receiver if isinstance(c, Edge) else c for c, _ in self.members)
-        layers = [shape.layers - 1 if node == LOGITS else node.layer for node in nodes]
-        return min([*layers, *(group.layer for group in self.neurons)], default=shape.layers)
+        layers = (
+            shape.layers - 1 if site.layer < 0 else site.layer for site in self.sites
+        )  # the logits have none
+        return min([*layers, *(group.layer for group in self.silenced)], default=shape.layers)

@@ -25,7 +25,7 @@ def main():
     def run(members, values, tokens=loop.clean, invert=False):
         mask = torch.zeros(12, *tokens.shape, 12, 1, dtype=torch.bool)
         for node, position in members:
-            mask[node.layer, loop.rows, [prompt._token_at(position) for prompt in prompts], node.head] = True
+            mask[node.layer, loop.rows, [prompt._token_at(position) for prompt in prompts], node.unit] = True
         hooks = [
             (f"blocks.{n}.attn.hook_z", lambda z, hook, n=n: torch.where(mask[n] ^ invert, values[n], z))
             for n in range(12)
@@ -40,8 +40,8 @@ def main():
 
     full, corrupt, empty = loop.logits(loop.clean), loop.logits(loop.corrupt), run([], means, invert=True)
     damage = {
-        node: 1 - score(loop.knock_out(node.layer, node.head, means)) / score(full)
-        for node in study.shape.all_heads()
+        node: 1 - score(loop.knock_out(node.layer, node.unit, means)) / score(full)
+        for node in study.shape.nodes("head")
     }
     found = []
     for circuit in study.circuits:

@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_circuitlens._engine import free_memory
+from pytest_circuitlens import _machine as free_memory
 
 
 @pytest.mark.parametrize(("limit", "any_left"), [("1000\n", False), ("max\n", True)])

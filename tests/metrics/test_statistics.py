@@ -16,10 +16,11 @@ from pytest_circuitlens._metrics.controls import random_circuit
 from pytest_circuitlens._metrics.sample import Sample
 from pytest_circuitlens._spec.components import LOGITS, Shape
 from pytest_circuitlens._spec.run import Run
+from pytest_circuitlens._spec.scope import Scope
 from tests.models import planted_model, planted_task, planted_tokenizer
 
 SHAPE = Shape(4, 4)
-NODES = [str(node) for node in SHAPE.all_heads() + SHAPE.all_mlps()]
+NODES = [str(node) for node in SHAPE.nodes("head") + SHAPE.nodes("mlp")]
 
 
 class SimulatedSample(Sample):
@@ -138,7 +139,7 @@ def profile(circuit, *fields):
 @given(st.sets(st.sampled_from(NODES), max_size=20), st.sampled_from(["", "@end"]), st.integers(0, 99))
 def test_a_control_is_like_the_circuit_and_outside_it(names, position, seed):
     circuit = Circuit([name + position for name in names])
-    control = random_circuit(circuit, SHAPE, np.random.default_rng(seed))
+    control = random_circuit(circuit, Scope.of(circuit._components, SHAPE), np.random.default_rng(seed))
     assert not set(control._components) & set(circuit._components)
     for (place, kind), count in profile(circuit, "kind").items():
         assert profile(control, "kind")[place, kind] == min(count, {"head": 16, "mlp": 4}[kind] - count)

@@ -1,0 +1,7 @@
+"""A short name for any content, which is the same in every process."""
+
+import xxhash
+
+
+def digest(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode(errors="backslashreplace"))

@@ -1,0 +1,84 @@
+"""Machine: this computer's settings, its free memory, and where progress is shown."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TextIO
+
+import platformdirs
+
+from ._errors import ClaimError
+
+
+def parse_size(text: str) -> int:
+    """The bytes in a size such as "512MB" or "1.5 GiB"."""
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([kmgt])(i?)b?", text.strip().lower())
+    if not match or not float(match[1]):
+        raise ClaimError(f"{text!r} is not an amount of memory. Write one like 512MB or 2GB.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
+
+
+def default_cache() -> Path | None:
+    """The folder that CIRCUITLENS_CACHE names, None if it says "off", else the user's cache folder."""
+    chosen = os.environ.get("CIRCUITLENS_CACHE")
+    if chosen == "off":
+        return None
+    return (
+        Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("pytest-circuitlens")
+    )
+
+
+def _default_memory() -> int | None:
+    chosen = os.environ.get("CIRCUITLENS_MEMORY")
+    return parse_size(chosen) if chosen else None
+
+
+@dataclass(eq=False)
+class Machine:
+    device: str | None = None  # None: CUDA if present
+    dtype: str | None = None  # None: float32
+    memory: int | None = field(default_factory=_default_memory)  # bytes for activations; None: by device
+    cache: Path | None = field(default_factory=default_cache)
+    progress_file: TextIO | Literal["auto"] | None = "auto"  # auto: a terminal or a notebook, if there is one
+    threads: int | None = None  # None leaves torch's setting alone
+    worker: int = 0  # picks the GPU when there are several
+
+    def progress(self, label: str, total: float) -> Any:
+        """A tqdm bar that appears once the work has taken two seconds."""
+        from tqdm import auto, std
+
+        layout = "{desc}: {percentage:3.0f}%|{bar:20}| {remaining} left"
+        options = {"desc": label, "total": total, "delay": 2, "leave": False, "bar_format": layout}
+        if self.progress_file == "auto":
+            return auto.tqdm(disable=None, **options)  # type: ignore[call-overload]
+        return std.tqdm(file=self.progress_file, disable=self.progress_file is None, **options)  # type: ignore[call-overload]
+
+    def announce(self, line: str) -> None:
+        """Say what long work is about to cost, where the progress bar is shown."""
+        stream = self.progress_file
+        if stream == "auto":
+            stream = sys.stderr if sys.stderr.isatty() or "ipykernel" in sys.modules else None
+        if stream is not None:
+            print(line, file=stream, flush=True)
+
+
+# Of cgroups 2 and 1. In a container, psutil tells of the host's memory and not of these.
+CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+def free_memory(device: str) -> int:
+    import psutil  # neither is imported above, since collecting tests reaches this module
+    import torch
+
+    if device.startswith("cuda"):
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    for limit in CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # no such file, or it says "max"
+            free = min(free, max(0, int(limit.read_text()) - psutil.Process().memory_info().rss))
+    return free
