@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import circuits, probing, strategies, tasks
-    from ._claim import Claim
-    from ._engine.loading import load_model
+    from ._claim.claim import Claim
+    from ._claim.measurement import Measurement
     from ._errors import ClaimError, ClaimFailed, Inconclusive
-    from ._measurement import Measurement
+    from ._models.loading import load_model
     from ._plugin.assertions import (
         assert_computes,
         assert_dose_response,
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
         assert_no_counterexample,
     )
     from ._plugin.protocols import protocol
+    from ._prompts.task import Task
     from ._spec.circuit import Circuit
-    from ._spec.task import Task
     from ._spec.threshold import Threshold, d, monotonicity, q, selectivity
 
 __all__ = [
@@ -50,10 +50,10 @@ __all__ = [
 
 _HOMES = {
     "Circuit": "_spec.circuit",
-    "Claim": "_claim",
-    "Measurement": "_measurement",
-    "Task": "_spec.task",
-    "load_model": "_engine.loading",
+    "Claim": "_claim.claim",
+    "Measurement": "_claim.measurement",
+    "Task": "_prompts.task",
+    "load_model": "_models.loading",
     "protocol": "_plugin.protocols",
     **dict.fromkeys(("ClaimError", "ClaimFailed", "Inconclusive"), "_errors"),
     **dict.fromkeys(("Threshold", "d", "monotonicity", "q", "selectivity"), "_spec.threshold"),

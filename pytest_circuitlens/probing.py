@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from ._claim import Claim
+from ._claim.claim import Claim
 from ._errors import ClaimError, brief
 from ._masks.examples import block_of
 from ._masks.mask import NeuronMask
@@ -14,7 +14,7 @@ from ._spec.circuit import Circuit
 from ._spec.components import Node
 
 if TYPE_CHECKING:
-    from ._metrics.study import Study
+    from ._study.study import Study
 
 __all__ = ["BlockSearch", "NeuronMask", "find_mask", "search_blocks"]
 

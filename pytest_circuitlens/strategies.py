@@ -8,10 +8,10 @@ from typing import Any
 from hypothesis import HealthCheck, assume, settings
 from hypothesis import strategies as st
 
-from ._claim import Claim
-from ._counterexample import searchable_templates
+from ._claim.claim import Claim
+from ._claim.counterexample import searchable_templates
+from ._claim.running import running_claim
 from ._errors import ClaimError, counted
-from ._running import running_claim
 from ._spec.circuit import MAX_MEMBERS, Circuit
 from ._spec.method import whole_number
 from ._spec.prompt import Prompt
@@ -85,11 +85,13 @@ def random_circuits(circuit: Any = None, *, claim: Claim | None = None) -> st.Se
 
     @st.composite
     def control(draw: st.DrawFn) -> Circuit:
-        from ._metrics.controls import random_circuit
+        from ._spec.scope import Scope
+        from ._study.controls import random_circuit
 
         study = running_claim(claim)._study
         like = study.circuit if given is None else study.fitted(given)
-        return random_circuit(like, study.shape, study.rng("strategies", draw(_index(2**32))))
+        scope = Scope.of(like._components, study.shape)
+        return random_circuit(like, scope, study.rng("strategies", draw(_index(2**32))))
 
     return control()
 

@@ -5,7 +5,7 @@ from functools import cache
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from pytest_circuitlens._engine.tokenising import Vocabulary
+from pytest_circuitlens._prompts.tokenising import Vocabulary
 
 START = "<s>"
 _TEXT = [

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_circuitlens._engine.workspace import Workspace
+from pytest_circuitlens._models.workspace import Workspace
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

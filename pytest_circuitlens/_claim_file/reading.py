@@ -14,12 +14,12 @@ from typing import Any
 
 from .. import circuits, tasks
 from .._errors import ClaimError, brief, suggestion
-from .._readers.text import read_text
+from .._prompts.rows import MAX_PROMPTS
+from .._prompts.task import Task
 from .._spec.circuit import NO_ROLE, Circuit
 from .._spec.method import Method, whole_number
 from .._spec.protocol import Check, plan
-from .._spec.rows import MAX_PROMPTS
-from .._spec.task import Task
+from .._text import read_text
 from .folder import Folder
 
 FORMAT = 1
@@ -170,8 +170,8 @@ def _check_keys(table: Mapping[str, Any], known: _Keys) -> None:
     for key, value in table.items():
         if key not in known:
             misplaced = key in _CLAIM and known is not _CLAIM
-            cure = "Move it above the first [table]." if misplaced else suggestion(key, known)
-            raise ClaimError(f"there is no key {brief(key)} here. {cure}")
+            hint = "Move it above the first [table]." if misplaced else suggestion(key, known)
+            raise ClaimError(f"there is no key {brief(key)} here. {hint}")
         kinds = known[key]
         kinds = kinds if isinstance(kinds, tuple) else (kinds,)
         if type(value) not in kinds:

@@ -14,12 +14,12 @@ import tomli_w
 
 from .._errors import ClaimError
 from .._files import CLAIM_FILE, check_output, write_atomically, write_output
-from .._readers.text import MAX_BYTES as MAX_DATA_BYTES
+from .._prompts.rows import plain
+from .._prompts.task import Task
 from .._spec.circuit import NO_ROLE, Circuit
 from .._spec.prompt import TaskPrompts
-from .._spec.rows import plain
-from .._spec.task import Task
 from .._spec.threshold import as_threshold
+from .._text import MAX_BYTES as MAX_DATA_BYTES
 from .folder import Folder
 from .reading import FORMAT, MAX_BYTES, MAX_RELATED, SEARCH, SUFFIX, planned
 

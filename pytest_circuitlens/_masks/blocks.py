@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._engine.network import Block, Network, Rotation
+from .._engines.incremental.network import Block, Network, Rotation
 from .._spec.components import Node
 from .stream import Stream, mlp_input, widened
 

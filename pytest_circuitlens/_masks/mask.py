@@ -66,9 +66,9 @@ class NeuronMask:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> NeuronMask:
         """Read a file that `save` wrote."""
-        cure = "Give a file that NeuronMask.save wrote."
+        hint = "Give a file that NeuronMask.save wrote."
         if not isinstance(path, str | os.PathLike) or not os.path.isfile(path):
-            raise ClaimError(f"There is no mask file {path}. {cure}")
+            raise ClaimError(f"There is no mask file {path}. {hint}")
         try:
             with safetensors.safe_open(path, framework="numpy") as file:
                 block, shape = _read_header(file.metadata() or {}, path)
@@ -77,7 +77,7 @@ class NeuronMask:
         except ClaimError:
             raise
         except (safetensors.SafetensorError, OSError, ValueError, TypeError, RecursionError) as error:
-            raise ClaimError(f"{path} is not a mask file: {error}. {cure}") from None
+            raise ClaimError(f"{path} is not a mask file: {error}. {hint}") from None
         return cls(block, shape, chosen)
 
     def __and__(self, other: NeuronMask) -> NeuronMask:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from .._digest import digest
-from .._engine.batch import Batch, split
-from .._engine.network import Network
-from .._engine.store import Store
-from .._engine.trace import ForwardPass
+from .._engines.batch import Batch, split
+from .._engines.incremental.network import Network
+from .._engines.incremental.trace import ForwardPass
+from .._runs.store import Store
 from .._spec.components import Node
 from .._spec.prompt import Prompt
 

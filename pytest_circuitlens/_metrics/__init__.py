@@ -12,7 +12,7 @@ from .._spec.catalogue import Metric
 from .._spec.results import Finding
 
 if TYPE_CHECKING:
-    from .study import Study
+    from .._study.study import Study
 
 FAMILIES = ("faithfulness", "effect", "generalization", "stability", "hypotheses", "decoding", "probing")
 

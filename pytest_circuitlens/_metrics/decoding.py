@@ -15,9 +15,9 @@ from sklearn.preprocessing import StandardScaler
 from .._errors import Inconclusive, counted
 from .._spec.components import Component, Edge, Node
 from .._spec.results import Finding
-from .bootstrap import interval, quantity, ratio
-from .damage import dose_orders
-from .study import Study
+from .._study.bootstrap import interval, quantity, ratio
+from .._study.damage import dose_orders
+from .._study.study import Study
 
 FOLDS, SHUFFLES = 5, 5
 FEWEST_A_LABEL, FEWEST_PROMPTS = 3, 20

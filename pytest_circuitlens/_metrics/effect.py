@@ -12,9 +12,9 @@ import numpy as np
 from .._errors import Inconclusive
 from .._spec.components import Component
 from .._spec.results import Finding, Quantity
-from .bootstrap import median, quantity, ratio
-from .damage import MOST_MEASURED, damage_draws, dose_orders, listing, rest, sampled
-from .study import Study
+from .._study.bootstrap import median, quantity, ratio
+from .._study.damage import MOST_MEASURED, damage_draws, dose_orders, listing, rest, sampled
+from .._study.study import Study
 
 SMALLEST_SD = 1e-9
 PERMUTATIONS = 9999

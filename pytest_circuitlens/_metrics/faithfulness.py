@@ -9,10 +9,10 @@ import numpy as np
 from .._spec.circuit import Circuit
 from .._spec.results import Finding
 from .._spec.run import Run
-from .bootstrap import quantity, ratio
-from .predictions import excerpt
-from .sample import Sample
-from .study import Study
+from .._study.bootstrap import quantity, ratio
+from .._study.predictions import excerpt
+from .._study.sample import Sample
+from .._study.study import Study
 
 MOST_LISTED = 2000  # prompts in a finding's details
 
@@ -22,23 +22,23 @@ def faithfulness_draws(
     sample: Sample,
     circuits: Sequence[Circuit],
     ablation: str | None = None,
-    figure: str = "score",
+    name: str = "score",
 ) -> np.ndarray:
     """F of each circuit on this sample: [circuits, draws]."""
-    full, empty = sample.mean(sample.figures([Run(), study.only(Circuit(), ablation)])[figure])
+    full, empty = sample.mean(sample.summaries([Run(), study.only(Circuit(), ablation)])[name])
     span = sample.denominator(
         full - empty,
-        f"the {'score' if figure == 'score' else 'centred logit'} "
+        f"the {'score' if name == 'score' else 'centred logit'} "
         f"that goes when every {study.scope.unit} is ablated",
         "Use corrupt prompts that remove the behaviour, or another ablation.",
     )
-    only = sample.figures([study.only(circuit, ablation) for circuit in circuits], "circuits alone")[figure]
+    only = sample.summaries([study.only(circuit, ablation) for circuit in circuits], "circuits alone")[name]
     return ratio(sample.mean(only) - empty, span)
 
 
 def alone(study: Study) -> dict[str, np.ndarray]:
     """The figures of the circuit and then each control, with all else ablated: [circuits, prompts]."""
-    return study.sample.figures([study.only(circuit) for circuit in study.circuits], "circuits alone")
+    return study.sample.summaries([study.only(circuit) for circuit in study.circuits], "circuits alone")
 
 
 def full_score(study: Study) -> Finding:
@@ -83,7 +83,7 @@ def output_variants(study: Study) -> Finding:
 
 def output_variants_kl(study: Study) -> Finding:
     sample, kl = study.sample, alone(study)["kl"]
-    empty = float(sample.figures([study.empty])["kl"].mean())
+    empty = float(sample.summaries([study.empty])["kl"].mean())
     return Finding(
         {"output_variants_kl": quantity(sample.mean(kl))},
         {"empty": empty},
@@ -96,8 +96,8 @@ def output_variants_kl(study: Study) -> Finding:
 
 
 def output_variants_topk(study: Study) -> Finding:
-    sample, figures = study.sample, alone(study)
-    overlap, agreement = figures["top_overlap"], float(figures["same_top"][0].mean())
+    sample, summary = study.sample, alone(study)
+    overlap, agreement = summary["top_overlap"], float(summary["same_top"][0].mean())
     return Finding(
         {"output_variants_topk": quantity(sample.mean(overlap))},
         {"top1_agreement": agreement},
@@ -110,7 +110,7 @@ def output_variants_topk(study: Study) -> Finding:
 
 
 def mean_centered_logit(study: Study) -> Finding:
-    measured = quantity(faithfulness_draws(study, study.sample, study.circuits, figure="centred"))
+    measured = quantity(faithfulness_draws(study, study.sample, study.circuits, name="centred"))
     explanation = f"Alone, the circuit keeps {measured.value:z.0%} of the answer's lead over the mean logit."
     return Finding({"mean_centered_logit": measured}, explanation=[explanation])
 

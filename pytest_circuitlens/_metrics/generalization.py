@@ -7,16 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special, stats
 
-from .._engine.prompt_set import group_key
+from .._engines.prompt_set import group_key
 from .._errors import Inconclusive, counted
 from .._spec.circuit import Circuit
 from .._spec.results import Finding
 from .._spec.run import Run
-from .bootstrap import quantity, ratio
+from .._study.bootstrap import quantity, ratio
+from .._study.predictions import excerpt
+from .._study.sample import Sample
+from .._study.study import Study
 from .faithfulness import alone, faithfulness_draws
-from .predictions import excerpt
-from .sample import Sample
-from .study import Study
 
 BINS = 5
 GENERALISABLE = 0.5  # with no more faithfulness than this, there is nothing to generalise
@@ -24,7 +24,7 @@ GENERALISABLE = 0.5  # with no more faithfulness than this, there is nothing to 
 
 def _answer_loss_rise(study: Study) -> np.ndarray:
     runs = [Run(), *(study.without(circuit) for circuit in study.circuits)]
-    log_answer = study.sample.figures(runs, "ablating circuits")["log_answer"]
+    log_answer = study.sample.summaries(runs, "ablating circuits")["log_answer"]
     return log_answer[0] - log_answer[1:]
 
 
@@ -60,12 +60,12 @@ def per_token_nll(study: Study) -> Finding:
 
 
 def calibration(study: Study) -> Finding:
-    def confidence(figures: dict[str, np.ndarray]) -> np.ndarray:
+    def confidence(summary: dict[str, np.ndarray]) -> np.ndarray:
         if study.sample.prompts[0].wrong_ids:
-            return special.expit(figures["log_answer"] - figures["log_wrong"])
-        return np.exp(figures["log_answer"])
+            return special.expit(summary["log_answer"] - summary["log_wrong"])
+        return np.exp(summary["log_answer"])
 
-    (own, *controls), full = confidence(alone(study)), confidence(study.sample.figures([Run()]))[0]
+    (own, *controls), full = confidence(alone(study)), confidence(study.sample.summaries([Run()]))[0]
     draws = study.sample.bootstrap.apply(_calibration_error, own, full)
     bins = [
         {"count": len(rows), "only": float(own[rows].mean()), "full": float(full[rows].mean())}
@@ -149,7 +149,7 @@ def _halves(study: Study) -> tuple[Sample, Sample, str]:
 
 def mdl_compression(study: Study) -> Finding:
     sample = study.sample
-    empty = sample.mean(sample.figures([study.empty])["kl"][0])
+    empty = sample.mean(sample.summaries([study.empty])["kl"][0])
     sample.denominator(
         empty,
         f"the divergence that ablating every {study.scope.unit} causes",
@@ -168,7 +168,7 @@ def mdl_compression(study: Study) -> Finding:
 
 
 def normative_account(study: Study) -> Finding:
-    right, model_right = alone(study)["margin"] > 0, study.sample.figures([Run()])["margin"][0] > 0
+    right, model_right = alone(study)["margin"] > 0, study.sample.summaries([Run()])["margin"][0] > 0
     mistakes, repeated = int((~model_right).sum()), int((~model_right & ~right[0]).sum())
     return Finding(
         {"normative_account": study.sample.bootstrap.share(right[0], right[1:].mean(1))},

@@ -14,10 +14,10 @@ from .._spec.circuit import Circuit
 from .._spec.components import Component, Member
 from .._spec.results import Finding, Quantity
 from .._spec.run import Run
-from .bootstrap import median
-from .controls import random_circuit, random_edges
-from .damage import sampled
-from .study import DEFAULT_CONTROLS, Study
+from .._study.bootstrap import median
+from .._study.controls import random_circuit, random_edges
+from .._study.damage import sampled
+from .._study.study import DEFAULT_CONTROLS, Study
 
 ALPHA, SHARE_TO_BEAT = 0.05, 0.9
 REFERENCE_CIRCUITS = 100

@@ -11,9 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._engine.anatomy import Anatomy
-from .._engine.linear import Linear
-from .._engine.store import Arrays
+from .._engines.linear import Linear
 from .._errors import ClaimError, brief, counted
 from .._masks.blocks import gated_block
 from .._masks.examples import Examples, block_of
@@ -21,13 +19,15 @@ from .._masks.fitting import bytes_to_fit, fit_mask, probe_guesses
 from .._masks.mask import NeuronMask
 from .._masks.neighbours import draw_references, neighbour_hits
 from .._masks.stream import Streams, widened
+from .._modules.anatomy import Anatomy
+from .._runs.store import Arrays
 from .._spec.components import Node
 from .._spec.method import whole_number
 from .._spec.results import Finding, Quantity
 from .._spec.run import Run
-from .bootstrap import quantity
-from .sample import Sample
-from .study import Study
+from .._study.bootstrap import quantity
+from .._study.sample import Sample
+from .._study.study import Study
 
 DEFAULT_DRAWS = 5
 MAX_EPOCHS, MAX_HIDDEN = 100_000, 65_536

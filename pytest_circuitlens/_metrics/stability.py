@@ -13,9 +13,9 @@ from .._spec.components import Component
 from .._spec.method import ABLATIONS
 from .._spec.results import Finding, Quantity
 from .._spec.threshold import as_threshold, meets
-from .bootstrap import quantity, ratio
+from .._study.bootstrap import quantity, ratio
+from .._study.study import Study
 from .faithfulness import faithfulness_draws
-from .study import Study
 
 SEARCH_STEPS, CANDIDATES_A_STEP, PIECES = 4, 4, 26
 

@@ -16,7 +16,7 @@ from .machine import Machine, from_controller
 from .outcomes import Outcomes
 from .results import Results, check_files
 from .selection import Selection
-from .strays import Strays
+from .uncollected import Uncollected
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -51,7 +51,7 @@ def pytest_configure(config: pytest.Config) -> None:
     settings = config.stash[options.SETTINGS] = options.read_settings(config)
     told = from_controller(config)
     baseline = check_files(settings) if told is None else json.loads(told.get("baseline", "null"))
-    plugins = [Machine(config), Collection(config), Strays(), Outcomes(baseline)]
+    plugins = [Machine(config), Collection(config), Uncollected(), Outcomes(baseline)]
     plugins += [Selection(baseline)] if baseline else []
     plugins += [Results(config, baseline)] if told is None else []
     plugins += [DataOnly()] if settings.data_only else []

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from .._claim.running import running_claim
 from .._errors import ClaimError, ClaimFailed, Inconclusive, brief
 from .._report.record import Entry, plain
 from .._report.terminal import explain, printable_lines
-from .._running import running_claim
 from .._spec.catalogue import METRIC_OF, METRICS
 from .._spec.protocol import Check
 from .._spec.threshold import Threshold, as_threshold
 from .running import RUNNING_TEST
 
 if TYPE_CHECKING:
-    from .._claim import Claim
-    from .._measurement import Measurement, Verdict
+    from .._claim.claim import Claim
+    from .._claim.measurement import Measurement, Verdict
 
 __tracebackhide__ = True
 
@@ -56,7 +56,7 @@ def assert_holds(*thresholds: Threshold | str, claim: Claim | None = None) -> No
 
 def assert_no_counterexample(*, claim: Claim | None = None, **options: Any) -> None:
     """A search finds no prompt that the full model gets right and the circuit alone gets wrong."""
-    from .._counterexample import find_counterexample
+    from .._claim.counterexample import find_counterexample
 
     claim = running_claim(claim)
     if test := RUNNING_TEST.get():

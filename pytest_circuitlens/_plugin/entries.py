@@ -18,7 +18,7 @@ from . import sources
 from .running import RunningTest
 
 if TYPE_CHECKING:
-    from .._claim import Claim
+    from .._claim.claim import Claim
 
 _WORST_FIRST = ("inconclusive", "failed", "passed", "reported")
 _UNJUDGED = "Only the test's own assertions, if any, were checked. To list a threshold, use assert_holds."

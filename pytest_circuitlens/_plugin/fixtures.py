@@ -12,10 +12,10 @@ from . import sources
 from .running import RUNNING_TEST, RunningTest
 
 if TYPE_CHECKING:
-    from .._claim import Claim
+    from .._claim.claim import Claim
+    from .._prompts.task import Task
     from .._spec.circuit import Circuit
     from .._spec.prompt import Prompt
-    from .._spec.task import Task
 
 
 def model(request: pytest.FixtureRequest) -> Any:

@@ -15,9 +15,9 @@ from typing import Any, TextIO, cast
 
 import pytest
 
-from .._engine.workspace import Workspace
 from .._errors import ClaimError
 from .._machine import default_cache
+from .._models.workspace import Workspace
 from .options import SETTINGS
 
 

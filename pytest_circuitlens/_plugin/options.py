@@ -176,7 +176,7 @@ def _check(name: str, value: Any) -> None:
     elif name == "dtype":
         check_choice(name, value, DTYPES)
     elif name == "prompts":
-        from .._spec.rows import MAX_PROMPTS
+        from .._prompts.rows import MAX_PROMPTS
 
         whole_number("the number of prompts", value, 1, MAX_PROMPTS)
     elif name == "memory":

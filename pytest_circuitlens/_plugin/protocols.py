@@ -15,7 +15,7 @@ from .._spec.protocol import Check, plan
 from .._spec.threshold import Threshold
 from .running import RUNNING_TEST
 from .sources import CHECK
-from .strays import register
+from .uncollected import register
 
 if TYPE_CHECKING:
     from .._claim_file.reading import Search

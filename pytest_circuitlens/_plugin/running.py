@@ -13,18 +13,18 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import pytest
 
-from .._engine.workspace import current_workspace
 from .._errors import ClaimError, short_name, suggestion
+from .._models.workspace import current_workspace
 from . import sources
 from .options import SETTINGS
 
 if TYPE_CHECKING:
-    from .._claim import Claim
+    from .._claim.claim import Claim
     from .._report.record import Entry
 
 RUNNING_TEST: ContextVar[RunningTest | None] = ContextVar("running_test", default=None)
 _LAST_CLAIM = pytest.StashKey[dict[str, Any]]()
-_CLAIM_MODULE = "pytest_circuitlens._claim"  # a project that has no claims never imports it
+_CLAIM_MODULE = "pytest_circuitlens._claim.claim"  # a project that has no claims never imports it
 
 
 def is_claim(value: object) -> TypeGuard[Claim]:
@@ -55,7 +55,7 @@ class RunningTest:
         with ExitStack() as stack:
             stack.callback(RUNNING_TEST.reset, RUNNING_TEST.set(self))
             if self.is_claim_test or _CLAIM_MODULE in sys.modules:
-                from .._running import RUNNING_CLAIM
+                from .._claim.running import RUNNING_CLAIM
 
                 stack.callback(RUNNING_CLAIM.reset, RUNNING_CLAIM.set(self.claim))
             yield
@@ -107,7 +107,7 @@ class RunningTest:
 
     @cached_property
     def _arguments(self) -> dict[str, Any]:
-        from .._claim import Claim
+        from .._claim.claim import Claim
 
         if any(len(marker.args) > len(sources.PARTS) for marker in self.item.iter_markers("claim")):
             raise ClaimError("After model, task and circuit, the claim marker takes arguments by name only.")
@@ -125,7 +125,7 @@ class RunningTest:
         return sources.fixture_value(self.item, name)
 
     def _build(self) -> Claim:
-        from .._claim import Claim
+        from .._claim.claim import Claim
 
         if not (self.is_claim_test or self.item.get_closest_marker("claim")):
             raise ClaimError(

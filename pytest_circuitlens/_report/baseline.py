@@ -81,7 +81,7 @@ class Baseline:
                 changed.append(f"{shown} moved from {estimate(before)} to {number(now['value'])}")
         if not worse:
             return matched | {"changed": changed}
-        # The entry's own reason goes. Its cure, such as to check the answers, doubts what the baseline proved.
+        # The entry's own reason goes. Its hint, such as to check the answers, doubts what the baseline proved.
         reason = " ".join([_cause(worse, old, entry), *self._where(old, entry, measure_damage), _CURE])
         return matched | {"verdict": "regressed", "reason": reason, "changed": changed}
 

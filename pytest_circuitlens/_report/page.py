@@ -18,7 +18,7 @@ from .._errors import ClaimError
 from .._spec.catalogue import METRIC_OF, METRICS
 from .._spec.circuit import NO_ROLE
 from . import plots, terminal
-from .chart import HEIGHT
+from .charts.chart import HEIGHT
 from .record import Entry, Record, by_claim, controls_run, file_of, is_failure, succeeded
 
 MAX_NAMES = 60  # of one role; the results file has the rest

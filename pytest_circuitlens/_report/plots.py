@@ -12,8 +12,9 @@ from matplotlib.figure import Figure
 
 from .._errors import ClaimError
 from .._files import PLOT, check_output, write_output
-from . import circuit_charts, metric_charts
-from .chart import Chart, Plot, look, short, to_svg
+from .charts import circuits as circuit_charts
+from .charts import metrics as metric_charts
+from .charts.chart import Chart, Plot, look, short, to_svg
 from .record import Entry, Record, by_claim
 
 

@@ -15,26 +15,26 @@ from .record import FORMAT, VERDICTS, Record, blank_entry, plain
 
 def read_record(path: str | os.PathLike[str]) -> Record:
     """A results file, checked and with every optional field filled in."""
-    cure = "Give a file that --circuit-json wrote."
+    hint = "Give a file that --circuit-json wrote."
     try:
         if not Path(path).is_file():
-            raise ClaimError(f"There is no results file {path}. {cure}")
+            raise ClaimError(f"There is no results file {path}. {hint}")
         if Path(path).stat().st_size > MAX_BYTES:
-            raise ClaimError(f"{path} is over the limit of {MAX_BYTES // 10**6} MB. {cure}")
+            raise ClaimError(f"{path} is over the limit of {MAX_BYTES // 10**6} MB. {hint}")
         content = Path(path).read_bytes()
     except OSError as error:
-        raise ClaimError(f"Cannot read {path}: {error.strerror}. {cure}") from None
+        raise ClaimError(f"Cannot read {path}: {error.strerror}. {hint}") from None
     try:
         data = plain(json.loads(content))
     except (ValueError, RecursionError) as error:
-        raise ClaimError(f"{path} is not JSON ({error}). {cure}") from None
+        raise ClaimError(f"{path} is not JSON ({error}). {hint}") from None
     version = data.get("format") if isinstance(data, dict) else None
     if isinstance(version, int) and version > FORMAT:
         raise ClaimError(
             f"{path} has format {version}, which is newer than format {FORMAT}. Upgrade pytest-circuitlens."
         )
     if fault := _fault(data, _RECORD, "the file"):
-        raise ClaimError(f"{path} is not a results file: {fault}. {cure}")
+        raise ClaimError(f"{path} is not a results file: {fault}. {hint}")
     data["results"] = [blank_entry(**entry) for entry in data["results"]]
     for entry in data["results"]:
         for quantity in entry["quantities"].values():

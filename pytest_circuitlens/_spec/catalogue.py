@@ -25,8 +25,8 @@ class Metric:
     def checked_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The defaults with `given` laid over them."""
         for name in given.keys() - self.options.keys():
-            cure = suggestion(name, self.options) if self.options else "It takes none."
-            raise ClaimError(f"The metric {self.name} has no option {name!r}. {cure}")
+            hint = suggestion(name, self.options) if self.options else "It takes none."
+            raise ClaimError(f"The metric {self.name} has no option {name!r}. {hint}")
         return {**self.options, **given}
 
 

@@ -56,7 +56,7 @@ class Circuit:
 
         `top_k` takes a graph's edges with the largest absolute scores instead of those marked `in_graph`.
         """
-        from .._readers.circuits import read_circuit
+        from .circuit_file import read_circuit
 
         notes: list[str] = []
         found = read_circuit(path, top_k=top_k, note=notes.append)
@@ -90,8 +90,8 @@ class Circuit:
 
     def __getitem__(self, role: str) -> Circuit:
         if role not in self.roles:
-            cure = suggestion(role, self.roles) if self.roles else "Give Circuit a mapping of roles to names."
-            raise ClaimError(f"The circuit has no role {role!r}. {cure}")
+            hint = suggestion(role, self.roles) if self.roles else "Give Circuit a mapping of roles to names."
+            raise ClaimError(f"The circuit has no role {role!r}. {hint}")
         return self._with({role: self._roles[role]})
 
     def __or__(self, other: Any) -> Circuit:

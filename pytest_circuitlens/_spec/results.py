@@ -54,6 +54,6 @@ class Finding:
     details: Mapping[str, Any] = field(default_factory=dict)
     explanation: Sequence[str] = ()  # what the figures mean, pointing at heads and prompts; shown on failure
     notes: Sequence[str] = ()  # cautions; always shown
-    unjudged: Mapping[str, str] = field(default_factory=dict)  # a quantity that is NaN -> the cause and cure
+    unjudged: Mapping[str, str] = field(default_factory=dict)  # a quantity that is NaN -> the cause and hint
     uninformative: Sequence[str] = ()  # quantities whose pass means little, whatever the control says
     controls: int = 0  # how many random circuits, outsiders or masks were run

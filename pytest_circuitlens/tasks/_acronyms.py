@@ -5,7 +5,7 @@ import string
 from functools import partial
 from typing import Any
 
-from .._spec.task import Split, Task
+from .._prompts.task import Split, Task
 from ._words import enough
 
 _WORDS = """

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._spec.task import Split, Task
+from .._prompts.task import Split, Task
 from ._words import NAMES, OTHER_NAMES, single_tokens
 
 _PLACES = "park school beach hotel airport farm theater cafe"

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from .._spec.task import Split, Task
+from .._prompts.task import Split, Task
 from ._words import NAMES, OTHER_NAMES, enough, single_tokens
 
 _EVENTS = "war famine siege dynasty voyage feud truce revolt drought occupation"

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .._errors import ClaimError
+from .._prompts.task import Task
 from .._spec.method import check_choice, checked_seed, whole_number
-from .._spec.task import Task
 
 # Every noun's plural and every verb's singular adds an s. No noun is marked for gender.
 _SUBJECTS = "doctor lawyer painter singer student driver soldier editor player scientist"

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from .._errors import ClaimError
-from .._spec.task import Split
+from .._prompts.task import Split
 
 Word = TypeVar("Word")
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from pytest_circuitlens import Circuit, Claim, load_model
-from pytest_circuitlens._engine.workspace import Workspace
+from pytest_circuitlens._models.workspace import Workspace
 from pytest_circuitlens._spec.components import EMBED, LOGITS, Node, Shape
 from tests.benchmarks.measuring import REFERENCE, PlainLoop, machine, reference_task, timed
 

@@ -11,14 +11,14 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from pytest_circuitlens import Circuit, Claim, load_model
-from pytest_circuitlens._engine.workspace import Workspace
+from pytest_circuitlens._models.workspace import Workspace
 from tests.benchmarks.measuring import PlainLoop, best_matmul_rate, machine, reference_task, timed
 
 
 def flops_of_knockout(model, layers, heads):
     """The matrix products of the plain runs, and of each layer's knockouts, which grow linearly with depth."""
     with Workspace().active(), Claim(model, reference_task(), [])._opened() as study:
-        study.runner.engine().most_lanes = 1  # the counter sees this thread alone
+        study.runner.engine().most_workers = 1  # the counter sees this thread alone
 
         def count(members):
             with FlopCounterMode(display=False, custom_mapping=UNCOUNTED) as counter:

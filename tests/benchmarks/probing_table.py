@@ -44,7 +44,7 @@ class Results:
     def value(self, quantity, *parts):
         return self.entry(*parts)["quantities"][quantity]["value"]
 
-    def figures(self, *parts):
+    def summaries(self, *parts):
         return _only(self._figures, parts)
 
 
@@ -75,7 +75,7 @@ def experiment_1(results):
     yield "1", "Model accuracy without the a² circuit", "", shown([ablated])
     for probe, paper in zip(PROBES, ["1.00, 1.00, 0.00, 0.00", "1.00, 1.00, 0.01, 0.01"], strict=True):
         for block, label in (("attn0", f"{probe.capitalize()} probe"), ("m0", "The same after the MLP")):
-            found = results.figures("probes_read_the_squares", f"[{block}-{probe}]")
+            found = results.summaries("probes_read_the_squares", f"[{block}-{probe}]")
             yield "1", label, paper if block == "attn0" else "lower", shown(found[v] for v in VARIABLES)
     das, late, oblique = map(results.figures, ["das_finds_the_squares", "das_finds_less", "orthogonal"])
     yield "1", "Boundless DAS", "0.98, 0.99, 0.01, 0.01", shown(das[v]["accuracy"] for v in VARIABLES)
@@ -87,7 +87,7 @@ def experiment_1(results):
     )
     yield "1", "A linear swap that need not be orthogonal", "", shown(oblique[v] for v in VARIABLES)
     for probe in PROBES:
-        found = [results.figures("test_1_baselines", f"[{v}-{probe}]") for v in VARIABLES]
+        found = [results.summaries("test_1_baselines", f"[{v}-{probe}]") for v in VARIABLES]
         yield (
             "1",
             f"Counterfactual embeddings flip the {probe} probe",
@@ -96,7 +96,7 @@ def experiment_1(results):
         )
         yield "1", "... and the model", "at most 0.02", shown(f["model_flips"] for f in found)
     for variable, name, paper in (("a_squared", "a²", "3, 10"), ("a_plus_b", "a+b", "264, 61")):
-        found = results.figures(f"learns_{variable}")
+        found = results.summaries(f"learns_{variable}")
         yield "1", f"Epochs to learn {name}: trained, fresh", paper, f"{found['trained']}, {found['fresh']}"
 
 
@@ -109,7 +109,7 @@ def experiment_2(results):
         return lambda kind: (results.value(quantity, "test_2", test, kind, task, *parts) for task in TASKS)
 
     def figure(name, test, *parts):
-        return lambda kind: (results.figures("test_2", test, kind, task, *parts)[name] for task in TASKS)
+        return lambda kind: (results.summaries("test_2", test, kind, task, *parts)[name] for task in TASKS)
 
     for variable in ("shared", "free"):
         found = both_tasks("knn_accuracy", "attention_computes", variable)
@@ -138,11 +138,13 @@ def experiment_2(results):
 
 
 def checkpoints(results):
-    return {int(epoch): found for epoch, found in results.figures("forms_before").items() if epoch.isdigit()}
+    return {
+        int(epoch): found for epoch, found in results.summaries("forms_before").items() if epoch.isdigit()
+    }
 
 
 def experiment_3(results):
-    curve = results.figures("model_groks")
+    curve = results.summaries("model_groks")
     grokked = next(e for e, test in zip(curve["epoch"], curve["test_accuracy"], strict=True) if test >= 0.99)
     yield "3", "Epochs to generalise", "17,500", f"{grokked:,}"
     early = [found for found in checkpoints(results).values() if found["test_accuracy"] < 0.35]
@@ -181,7 +183,7 @@ def experiment_4(results):
     )
     even_mix = results.value("ablation_drop", "half_the_sentences")
     yield "4", "`ablation_drop`, himself, in an even mix of the sentence forms", "", shown([even_mix], 3)
-    shared = results.figures("also_serves")
+    shared = results.summaries("also_serves")
     found = shared["overlap"], shared["accuracy"] - shared["ablated_accuracy"]
     yield "4", "Agreement's circuit: its overlap with himself's, and its drop there", "", shown(found, 3)
     yield "4", "`block_drop`", "", each("block_drop", 3)
@@ -199,7 +201,7 @@ def experiment_4(results):
 def block_search(results):
     blocks = {
         name: found
-        for name, found in results.figures("test_4_block_search").items()
+        for name, found in results.summaries("test_4_block_search").items()
         if isinstance(found, dict)
     }
     return BlockSearch(
@@ -208,7 +210,7 @@ def block_search(results):
 
 
 def grokking_plot(results):
-    curve, probed = results.figures("model_groks"), checkpoints(results)
+    curve, probed = results.summaries("model_groks"), checkpoints(results)
     figure = Figure(figsize=(7, 3.4), layout="constrained")
     axes = figure.subplots()
     axes.plot(curve["epoch"], curve["train_accuracy"], color="#bbbbbb", linewidth=1, label="model, train")

@@ -4,7 +4,7 @@ import pytest
 
 from pytest_circuitlens import Circuit, ClaimError, Task, d
 from pytest_circuitlens._claim_file import read_claim_file, write_claim_file
-from pytest_circuitlens._engine.tokenising import resolve_task
+from pytest_circuitlens._prompts.tokenising import resolve_task
 from pytest_circuitlens._spec.components import Edge, Member, Shape
 from pytest_circuitlens._spec.protocol import plan
 from tests.small_tokenizers import vocabulary

@@ -12,9 +12,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pytest_circuitlens import Circuit, Claim, ClaimError, Task
+from pytest_circuitlens import _text as text
 from pytest_circuitlens._claim_file import read_claim_file
-from pytest_circuitlens._engine.tokenising import resolve_rows, resolve_task
-from pytest_circuitlens._readers import prompts, text
+from pytest_circuitlens._prompts import files as prompts
+from pytest_circuitlens._prompts.tokenising import resolve_rows, resolve_task
 from tests.models import NAMES, PLANTED
 from tests.small_tokenizers import vocabulary
 

@@ -20,9 +20,9 @@ from pytest_circuitlens import (
     probing,
     q,
 )
-from pytest_circuitlens._engine.workspace import Workspace
 from pytest_circuitlens._masks import fitting
 from pytest_circuitlens._masks.stream import Streams
+from pytest_circuitlens._models.workspace import Workspace
 from tests.masks.toys import labelled_rows, labelled_task, pet_task
 from tests.models import ARCHITECTURES, tiny_model
 

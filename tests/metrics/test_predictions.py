@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pytest_circuitlens import Claim, Inconclusive, Task, q
-from pytest_circuitlens._counterexample import find_counterexample
+from pytest_circuitlens._claim.counterexample import find_counterexample
 from tests.models import planted_tokenizer, random_rows, tiny_model
 
 NAME = r'After "[^"]*\b(\w+) about \w+ then thank"'  # the planted model predicts this name

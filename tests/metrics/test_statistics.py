@@ -11,12 +11,12 @@ from scipy import stats
 
 from pytest_circuitlens import Circuit, Claim, load_model
 from pytest_circuitlens._metrics import effect, faithfulness, generalization, hypotheses
-from pytest_circuitlens._metrics.bootstrap import Bootstrap, quantity, ratio
-from pytest_circuitlens._metrics.controls import random_circuit
-from pytest_circuitlens._metrics.sample import Sample
 from pytest_circuitlens._spec.components import LOGITS, Shape
 from pytest_circuitlens._spec.run import Run
 from pytest_circuitlens._spec.scope import Scope
+from pytest_circuitlens._study.bootstrap import Bootstrap, quantity, ratio
+from pytest_circuitlens._study.controls import random_circuit
+from pytest_circuitlens._study.sample import Sample
 from tests.models import planted_model, planted_task, planted_tokenizer
 
 SHAPE = Shape(4, 4)
@@ -26,7 +26,7 @@ NODES = [str(node) for node in SHAPE.nodes("head") + SHAPE.nodes("mlp")]
 class SimulatedSample(Sample):
     """64 prompts whose figures are drawn, skewed and correlated as real ones are, in place of a model's."""
 
-    origin = 0
+    origin, _score = 0, "logit_diff"
 
     def __init__(self, seed):
         rng = np.random.default_rng(seed)
@@ -123,7 +123,7 @@ def test_at_most_8_percent_of_random_circuits_pass_sufficiency():
     claim, rng, passes = Claim(model, planted_task(n=16), ["0.0", "0.1"]), np.random.default_rng(0), 0
     with claim._opened() as study:
         for seed in range(1000):
-            study.circuit = random_circuit(claim.circuit, study.shape, rng, overlap=True)
+            study.circuit = random_circuit(claim.circuit, study.scope, rng, overlap=True)
             study.method = type(study.method)(seed=seed)
             passes += hypotheses.sufficiency(study).quantities["sufficiency_p"].value < 0.05
     print(passes)
@@ -147,11 +147,13 @@ def test_a_control_is_like_the_circuit_and_outside_it(names, position, seed):
         assert profile(control, "kind", "layer")[place, kind, layer] >= min(
             count, {"head": 4, "mlp": 1}[kind] - count
         )
-    assert control == random_circuit(Circuit(list(circuit)[::-1]), SHAPE, np.random.default_rng(seed))
+    assert control == random_circuit(
+        Circuit(list(circuit)[::-1]), Scope.of(circuit._components, SHAPE), np.random.default_rng(seed)
+    )
 
 
 def test_a_full_layer_borrows_from_the_nearest():
-    control = random_circuit(Circuit(["0.0", "0.1", "0.2"]), SHAPE, np.random.default_rng(0))
+    control = random_circuit(Circuit(["0.0", "0.1", "0.2"]), Scope.of([], SHAPE), np.random.default_rng(0))
     assert sorted(node.layer for node in control._components) == [0, 1, 1]
 
 
@@ -160,7 +162,7 @@ def test_an_edge_control_is_connected_to_the_logits(seed, size, parallel):
     shape, rng = Shape(4, 4, parallel=parallel), np.random.default_rng(seed)
     circuit = Circuit([f"{sender}->{receiver}" for sender in ("embed", "m0") for receiver in NODES[4:16]])
     circuit = Circuit(list(circuit)[:size])
-    control = random_circuit(circuit, shape, rng)._fitted(shape, "the model")
+    control = random_circuit(circuit, Scope.of(circuit._components, shape), rng)._fitted(shape, "the model")
     assert len(control) == size
     assert not set(control) & set(circuit)
     assert {edge.receiver for edge in control._edges} <= {edge.sender for edge in control._edges} | {LOGITS}

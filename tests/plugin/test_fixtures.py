@@ -170,7 +170,7 @@ def test_claim_is_shared_by_neighbours_and_dropped_with_its_file(project):
 def test_hypothesis_sees_the_running_claim(project):
     project.write("""
         from hypothesis import given, settings, strategies as st
-        from pytest_circuitlens._running import running_claim
+        from pytest_circuitlens._claim.running import running_claim
 
         @settings(strategies.claim_settings, max_examples=3)
         @given(st.data())

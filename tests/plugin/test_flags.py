@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from pytest_circuitlens._engine.sources import Source
+from pytest_circuitlens._models.sources import Source
 from pytest_circuitlens._plugin.naming import model_ids, without_model
 from tests.models import tiny_model
 
@@ -130,7 +130,7 @@ def test_missing_model_is_one_message(project):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 def test_progress_reaches_the_terminal_past_the_capture(pytester):
     pytester.makepyfile("""
-        from pytest_circuitlens._engine.workspace import current_workspace
+        from pytest_circuitlens._models.workspace import current_workspace
 
         def test_long_work():
             with current_workspace().progress("knockout", 2) as bar:

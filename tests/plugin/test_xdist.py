@@ -67,7 +67,7 @@ def test_local_and_remote_workers_report_as_a_serial_run_does(project, remote_wo
 def test_workers_divide_the_machine_and_share_a_temporary_cache(pytester):
     pytester.makepyfile("""
         from pathlib import Path
-        from pytest_circuitlens._engine.workspace import current_workspace
+        from pytest_circuitlens._models.workspace import current_workspace
 
         def test_share():
             mine = current_workspace()

@@ -12,7 +12,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pytest_circuitlens import ClaimError
-from pytest_circuitlens._report import metric_charts, plots
+from pytest_circuitlens._report import plots
+from pytest_circuitlens._report.charts import metrics as metric_charts
 from pytest_circuitlens._report.record import make_record
 from tests.report.drawn import DETAILS, HOSTILE, claim, edge_claim, entry
 

@@ -3,7 +3,8 @@ import math
 import pytest
 
 from pytest_circuitlens import ClaimError, d, q
-from pytest_circuitlens._spec.method import Method, parse_size
+from pytest_circuitlens._machine import parse_size
+from pytest_circuitlens._spec.method import Method
 from pytest_circuitlens._spec.protocol import plan
 from pytest_circuitlens._spec.results import Quantity
 from pytest_circuitlens._spec.threshold import as_threshold, flags_of_pass, meets

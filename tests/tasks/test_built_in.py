@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pytest_circuitlens import Circuit, ClaimError, circuits, tasks
-from pytest_circuitlens._engine.tokenising import Vocabulary, resolve_task
+from pytest_circuitlens._prompts.tokenising import Vocabulary, resolve_task
 from pytest_circuitlens._spec.components import Shape
 from tests import small_tokenizers
 

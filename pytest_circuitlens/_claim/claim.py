@@ -1,0 +1,324 @@
+"""Claim: binds a model, a task, a circuit and a method, and measures them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from .._errors import ClaimError, Inconclusive, brief, counted
+from .._models.workspace import current_workspace
+from .._prompts.task import Task
+from .._spec.catalogue import metric_named
+from .._spec.circuit import Circuit
+from .._spec.method import Method
+from .._spec.prompt import Prompt
+from .._spec.protocol import plan
+from .._spec.run import Run
+from .._spec.threshold import Threshold
+from .measurement import Measurement, Verdict, Verdicts, verdict_on
+
+if TYPE_CHECKING:
+    import numpy as np
+    from transformer_lens.model_bridge import TransformerBridge
+
+    from .._models.model import Model
+    from .._study.study import Study
+
+
+class Claim:
+    """In this model, this circuit carries this task, as judged by this method.
+
+    `model` is a hub name (`name@revision` too), a folder, a Hugging Face model or a TransformerBridge.
+    Building a claim loads nothing. `ablation` and `controls` have their defaults when None.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        task: Task,
+        circuit: Any,
+        *,
+        ablation: str | None = None,
+        controls: int | None = None,
+        seed: int = 0,
+        options: Mapping[str, Mapping[str, Any]] | None = None,
+        engine: str = "auto",
+        title: str | None = None,
+        source: str | None = None,
+    ) -> None:
+        if not isinstance(model, str | os.PathLike) and not hasattr(model, "named_parameters"):
+            raise ClaimError(
+                f"A claim's model is a hub name, a folder or a loaded model, not {brief(model)}. "
+                "Name one in the claim, or run pytest with --model."
+            )
+        if not isinstance(task, Task):
+            raise ClaimError(
+                f"A claim's task is a Task, not {brief(task)}. "
+                "Use Task(rows), Task.load(path) or a built-in one such as tasks.ioi()."
+            )
+        if not isinstance(title, str | None) or not isinstance(source, str | None):
+            raise ClaimError("A claim's title and source are text.")
+        self._given_model = model
+        self._task = task
+        self._circuit = Circuit(circuit)
+        self._method = Method(ablation, controls, seed, {} if options is None else options, engine)
+        self._title, self._source = title, source
+        self._workspace = current_workspace()
+        # What pytest's flags changed; replace() carries these along.
+        self._stated_model: str | None = None
+        self._overrides: tuple[str, ...] = ()
+        self._prompt_count: int | None = None
+        self._bound: Study | None = None
+        self._lent: TransformerBridge | None = None
+        self._measured: dict[tuple[str, ...], Measurement] = {}
+
+    @property
+    def model(self) -> TransformerBridge:
+        """The model itself. Later runs honour the hooks that you add to it and the weights that you change."""
+        self._lent = self._model.lend()
+        return self._lent
+
+    @property
+    def task(self) -> Task:
+        return self._task
+
+    @property
+    def circuit(self) -> Circuit:
+        return self._circuit
+
+    @property
+    def prompts(self) -> tuple[Prompt, ...]:
+        """The prompts that are not held out, as this model runs them."""
+        return self._study.sample.prompts
+
+    @property
+    def ablation(self) -> str:
+        """The ablation in use, which by default depends on whether the task has corrupt prompts."""
+        return self._study.ablation
+
+    @property
+    def seed(self) -> int:
+        return self._method.seed
+
+    @property
+    def engine_name(self) -> str:
+        """Which engine runs this claim: "incremental" or "hooks"."""
+        with self._opened() as study:
+            return study.runner.engine_name
+
+    def scores(
+        self,
+        *,
+        only: Any = None,
+        without: Any = None,
+        restore: Any = None,
+        prompts: Iterable[Any] | None = None,
+    ) -> np.ndarray:
+        """Each prompt's score in one run; with no argument, in the full model.
+
+        `only`, `without` or `restore` takes a Circuit, a name or a list of names, and `without` also a
+        NeuronMask. `prompts` are other prompts from the task's templates, run with the task's own means.
+        """
+        return self._figure("score", {"only": only, "without": without, "restore": restore}, prompts)
+
+    def measure(self, metric: str, **options: Any) -> Measurement:
+        """Measure a metric by name, or raise Inconclusive. Keywords override the claim's `options`."""
+        from .._metrics import measure
+
+        entry, chosen = metric_named(metric), self._method.options_of(metric, options)
+        with self._opened() as study:
+            # A score function may read any state, so what it gave serves one call.
+            is_function = any(callable(task.score) for task in (self._task, *self._task.related))
+            key = (metric, repr(chosen), study.runner.call if is_function else study.runner.key)
+            if key not in self._measured:
+                description = self._description(study)
+                try:
+                    self._measured[key] = Measurement(
+                        metric, measure(study, entry, chosen), chosen, description
+                    )
+                except Inconclusive as error:
+                    error.measurement = Measurement(metric, error.measurement, chosen, description)
+                    raise
+            return self._measured[key]
+
+    def judge(self, *tests: str | Threshold) -> Verdicts:
+        """The verdicts of protocols, metrics and thresholds. A missed threshold raises nothing."""
+        if not tests:
+            raise ClaimError("Say what to judge, as in claim.judge('D01') or claim.judge(d > 0.8).")
+        names = [test for test in tests if isinstance(test, str) and not {"<", ">"} & set(test)]
+        checks = plan(names, [test for test in tests if test not in names])
+        with self._opened():
+            return Verdicts(self._judged(check.metric, check.threshold) for check in checks)
+
+    def replace(self, **changes: Any) -> Claim:
+        """A copy with some of Claim's arguments changed."""
+        arguments = self._arguments()
+        for name in changes.keys() - arguments.keys():
+            raise ClaimError(f"A claim has no {name!r} to replace. It has: {', '.join(arguments)}.")
+        with self._workspace.active():
+            changed = Claim(**(arguments | changes))
+        changed._prompt_count = self._prompt_count
+        changed._overrides = tuple(name for name in self._overrides if name not in changes)
+        if "model" not in changes:
+            changed._stated_model, changed._lent = self._stated_model, self._lent
+        return changed
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        protocols: Iterable[str] = ("D01",),
+        thresholds: Iterable[str | Threshold] = (),
+        known_failures: Mapping[str, str] | None = None,
+        skip: Mapping[str, str] | None = None,
+    ) -> None:
+        """Write a `*.claim.toml` file that pins the model's revision, with the prompts beside it."""
+        from .._claim_file import write_claim_file
+
+        study = self._study
+        write_claim_file(
+            path,
+            arguments=self._arguments() | {"model": self._model.address(), "ablation": study.ablation},
+            protocols=[protocols] if isinstance(protocols, str) else list(protocols),
+            thresholds=[thresholds] if isinstance(thresholds, str | Threshold) else list(thresholds),
+            known_failures=known_failures or {},
+            skip=skip or {},
+            prompts={task: study.resolved(task) for task in (self._task, *self._task.related)},
+        )
+
+    def __repr__(self) -> str:
+        given = self._given_model
+        model = os.fspath(given) if isinstance(given, str | os.PathLike) else type(given).__name__
+        size = len(self._circuit)
+        verb = "carries" if size == 1 else "carry"
+        return f"<Claim: {counted(size, 'component')} of {model!r} {verb} {self._task.name!r}>"
+
+    def _verdict(self, metric: str, threshold: Threshold | None, **options: Any) -> Verdict:
+        """A test's verdict, which when faithfulness is too low also looks for the heads that are missing."""
+        from .._study.damage import missing_heads
+
+        verdict = self._judged(metric, threshold, **options)
+        # A negative claim fails because the circuit does too much, so nothing is missing from it.
+        too_low = verdict.outcome == "failed" and threshold is not None and threshold.comparison[0] == ">"
+        if not too_low or verdict.quantity != "output_variants" or verdict.measurement is None:
+            return verdict
+        with self._opened() as study:
+            return verdict_on(verdict.measurement._explained_by(missing_heads(study)), threshold)
+
+    def _judged(self, metric: str, threshold: Threshold | None, **options: Any) -> Verdict:
+        """Judge one threshold, or with None report the metric."""
+        try:
+            return verdict_on(self.measure(metric, **options), threshold)
+        except Inconclusive as error:
+            return Verdict(
+                metric,
+                threshold,
+                "reported" if threshold is None else "inconclusive",
+                (),
+                str(error),
+                error.measurement,
+            )
+
+    def _on(self, model: str) -> Claim:
+        """This claim, run on another checkpoint of its network."""
+        if model == self._given_model:
+            return self
+        moved = self.replace(model=model)
+        moved._stated_model = None if moved._model is self._model else self._model.name
+        return moved
+
+    def _margins(self, *, only: Any = None, prompts: Iterable[Any] | None = None) -> np.ndarray:
+        """Above 0 where a prompt is answered right: the answer beats the wrong one, or with none, every token."""
+        return self._figure("margin", {"only": only}, prompts)
+
+    def _accepts(self, row: Any) -> Prompt | None:
+        """The row as a prompt, if this model can run it with the task's own means and the circuit's positions."""
+        study = self._study
+        try:
+            sample = study.sample_of([row])
+            sample.check([study.only(study.circuit)])
+        except ClaimError:
+            return None
+        return sample.prompts[0]
+
+    def _figure(self, name: str, interventions: dict[str, Any], rows: Iterable[Any] | None) -> np.ndarray:
+        given = {kind: target for kind, target in interventions.items() if target is not None}
+        if len(given) > 1:
+            raise ClaimError(
+                f"A run takes one of only=, without= and restore=, not {' and '.join(given)} together."
+            )
+        study, run = self._study, Run()
+        for kind, target in given.items():
+            if not hasattr(target, "_neurons"):
+                run = getattr(study, kind)(study.fitted(Circuit(target)))
+            elif kind == "without":
+                from .._metrics.probing import run_without
+
+                run = run_without(study, target)
+            else:
+                raise ClaimError(f"A neuron mask can only be ablated. Give it as without=, not as {kind}=.")
+        sample = study.sample if rows is None else study.sample_of(rows)
+        sample.check([run])
+        with study.opened(sample.prompts):
+            return (sample.scores([run]) if name == "score" else sample.summaries([run])[name])[0]
+
+    def _arguments(self) -> dict[str, Any]:
+        parts = {"model": self._given_model, "task": self._task, "circuit": self._circuit}
+        return parts | vars(self._method) | {"title": self._title, "source": self._source}
+
+    @property
+    def _model(self) -> Model:
+        # Held, since the workspace forgets a loaded model, and the bridge made for it, when no claim has it.
+        self._held = self._workspace.models.get(self._given_model)
+        return self._held
+
+    @property
+    def _study(self) -> Study:
+        """The parts checked against each other, which needs the tokenizer and configuration but no weights."""
+        from .._study.study import Study
+
+        model = self._model
+        study = self._bound
+        if (
+            study is None
+            or (study.model, study.shape) != (model, model.shape)
+            or study.vocabulary is not model.vocabulary()
+        ):
+            study = self._bound = Study(model, self._task, self._circuit, self._method, self._prompt_count)
+            self._measured = {}
+        return study
+
+    @contextmanager
+    def _opened(self) -> Iterator[Study]:
+        with (study := self._study).opened():
+            yield study
+
+    def _description(self, study: Study) -> dict[str, Any]:
+        """What is needed to repeat a measurement."""
+        model, score, reason = study.model, self._task.score, study.runner.engine_note
+        return {
+            "title": self._title,
+            "source": self._source,
+            "model": model.name,
+            "stated_model": self._stated_model,
+            "revision": model.revision,
+            "dtype": model.dtype,
+            "device": model.device,
+            "engine": study.runner.engine_name,
+            "engine_note": reason and f"The slower hooks engine ran, because {reason}.",
+            "shape": {"layers": study.shape.layers, "heads": study.shape.heads},
+            "task": self._task.name,
+            "score": score if isinstance(score, str) else getattr(score, "__name__", "callable"),
+            "prompts": len(study.sample.prompts),
+            "held_out": len(study.resolved(self._task).held_out),
+            "dropped": study.resolved(self._task).dropped,
+            "prompts_hash": study.prompts_hash,
+            "circuit": study.circuit._listing(),
+            "size": len(study.circuit),
+            "kind": study.scope.name,
+            "method": {"ablation": study.ablation, "controls": self._method.controls, "seed": self.seed},
+            "stated_controls": self._method.controls,  # a measurement puts the number that ran in `method`
+            "overrides": list(self._overrides),
+        }

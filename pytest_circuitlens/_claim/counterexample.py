@@ -1,0 +1,200 @@
+"""The search for a prompt that the full model gets right and the circuit alone gets wrong."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .._errors import Inconclusive
+from .._prompts.rows import MAX_PROMPTS
+from .._prompts.templates import Template, deal
+from .._prompts.tokenising import templates_of
+from .._spec.method import whole_number
+from .._spec.prompt import Prompt
+from .claim import Claim
+
+# A run on one prompt costs about as much as a run on eight, so candidates are tried together.
+_SEARCH_BATCH, _SHRINK_BATCH = 32, 8
+_MAX_SHRINK_BATCHES = 60
+
+
+@dataclass(frozen=True)
+class Counterexample:
+    prompt: Prompt
+    full_score: float
+    circuit_score: float
+    tried: int  # the prompts of the search, before shrinking
+    failures: int  # how many of those were counterexamples
+    seed: int
+
+    def __str__(self) -> str:
+        fields = [name for name in ("clean", "answer", "wrong") if name in self.prompt.fields]
+        return "\n".join(
+            [
+                "The full model gets this prompt right, and the circuit alone gets it wrong:",
+                *(f"  {name + ':':8}{_shortened(repr(self.prompt[name]))}" for name in fields),
+                f"  The score is {self.full_score:.3g} in the full model and {self.circuit_score:.3g} with "
+                "only the circuit.",
+                f"  Counterexamples among the {self.tried} prompts tried: {self.failures}. This is the "
+                f"simplest found; seed {self.seed} finds it again.",
+            ]
+        )
+
+
+class _Choice(NamedTuple):
+    """A prompt as a template and an index for each slot. Of two choices, the lesser is simpler."""
+
+    template: int
+    picks: tuple[int, ...]
+
+
+def find_counterexample(claim: Claim, *, max_examples: int = 200) -> Counterexample | None:
+    """Search the task's templates, or with none its rows, but for held-out ones; shrink what is found."""
+    whole_number("max_examples", max_examples, 1, MAX_PROMPTS)
+    search = _Search(claim)
+    with claim._opened():
+        found, tried, right = search.first_failures(max_examples)
+        if not found:
+            _check_tested(claim, search.tried, right)
+            return None
+        prompt = search.prompts[search.shrunk(min(found, key=search.complexity))]
+        full, alone = claim.scores(prompts=[prompt]), claim.scores(only=claim.circuit, prompts=[prompt])
+    return Counterexample(prompt, float(full[0]), float(alone[0]), tried, len(found), claim.seed)
+
+
+def searchable_templates(claim: Claim) -> list[Template]:
+    """The templates that are not held out, with the words that suit the claim's tokenizer."""
+    # A claim that can run no prompt at all should say why, not look like a search that found nothing.
+    study = claim._study
+    study.sample.check([study.only(study.circuit)])
+    return [t for t in templates_of(claim.task, claim._model.vocabulary()) if not t.held_out]
+
+
+def _check_tested(claim: Claim, prompts: list[Prompt], right: int) -> None:
+    """Finding nothing means something only if there was something to find."""
+    from .._study.sample import FEWEST_PROMPTS
+
+    if (tried := len(prompts)) < FEWEST_PROMPTS:
+        raise Inconclusive(
+            f"The search for a counterexample could try only {tried} distinct prompts, and it needs "
+            f"{FEWEST_PROMPTS}. Give the task more words or rows, or raise max_examples."
+        )
+    if right <= tried / 2:
+        predictions = claim._study.subset("the prompts tried", prompts).predictions
+        raise Inconclusive(
+            f"The full model gets only {right} of {tried} prompts right, so it does not do the task and the "
+            f"circuit has little to get wrong. {predictions.advice()}"
+        )
+
+
+class _Search:
+    def __init__(self, claim: Claim) -> None:
+        self._claim = claim
+        self._templates = searchable_templates(claim)
+        self._failed: dict[_Choice, bool] = {}
+        self._right = 0
+        self.prompts: dict[_Choice, Prompt] = {}
+
+    @property
+    def tried(self) -> list[Prompt]:
+        return [self.prompts[choice] for choice in self._failed]
+
+    def first_failures(self, max_examples: int) -> tuple[list[_Choice], int, int]:
+        """The first counterexamples, how many prompts were tried, and how many the model got right."""
+        found: list[_Choice] = []
+        for batch in _batches(itertools.islice(self._candidates(max_examples), max_examples), _SEARCH_BATCH):
+            if found := self._failures(batch):
+                break
+        return found, len(self._failed), self._right
+
+    def complexity(self, choice: _Choice) -> tuple[int, _Choice]:
+        return len(self.prompts[choice].clean_ids), choice
+
+    def shrunk(self, best: _Choice) -> _Choice:
+        """Take the first simpler counterexample nearby, again and again, until there is none."""
+        for _ in range(_MAX_SHRINK_BATCHES if self._templates else 0):
+            simpler = (
+                choice
+                for choice in dict.fromkeys(self._neighbours(best))
+                if choice not in self._failed
+                and self._admit(choice)
+                and self.complexity(choice) < self.complexity(best)
+            )
+            if not (batch := list(itertools.islice(simpler, _SHRINK_BATCH))):
+                break
+            best = min([best, *self._failures(batch)], key=self.complexity)
+        return best
+
+    def _candidates(self, count: int) -> Iterator[_Choice]:
+        """Distinct prompts that the claim can run. Rows come simplest first, so they need no shrinking."""
+        choices: Iterable[_Choice]
+        if self._templates:
+            dealt = deal(self._templates, f"counterexample {self._claim.seed}")
+            drawn = (_Choice(index, tuple(picks.values())) for index, picks in dealt)
+            choices = filter(self._admit, itertools.islice(drawn, 5 * count))
+        else:
+            rows = self._claim.prompts
+            chosen = random.Random(self._claim.seed).sample(range(len(rows)), min(count, len(rows)))
+            self.prompts = {_Choice(index, ()): rows[index] for index in chosen}
+            choices = sorted(self.prompts, key=self.complexity)
+        seen = set()
+        for choice in choices:
+            if (ids := self.prompts[choice].clean_ids) not in seen:
+                seen.add(ids)
+                yield choice
+
+    def _admit(self, choice: _Choice) -> bool:
+        if choice not in self.prompts:
+            template = self._templates[choice.template]
+            prompt = self._claim._accepts(template.fill(dict(zip(template.words, choice.picks, strict=True))))
+            if prompt is None:
+                return False
+            self.prompts[choice] = prompt
+        return True
+
+    def _failures(self, batch: list[_Choice]) -> list[_Choice]:
+        margins = self._claim._margins(prompts=[self.prompts[choice] for choice in batch])
+        right = [choice for choice, margin in zip(batch, margins, strict=True) if margin > 0]
+        self._right += len(right)
+        self._failed |= dict.fromkeys(batch, False)
+        if right:
+            margins = self._claim._margins(only=self._claim.circuit, prompts=[self.prompts[c] for c in right])
+            self._failed |= {choice: bool(margin <= 0) for choice, margin in zip(right, margins, strict=True)}
+        return [choice for choice in right if self._failed[choice]]
+
+    def _neighbours(self, choice: _Choice) -> Iterator[_Choice]:
+        """The boldest changes first: another template, then the first words, then one earlier word."""
+        template = self._templates[choice.template]
+        picks = dict(zip(template.words, choice.picks, strict=True))
+        for wanted in ({}, picks):
+            for index, other in enumerate(self._templates):
+                yield _Choice(index, _fitted(other, wanted))
+        slots = list(picks)
+        for at, (slot, current) in enumerate(picks.items()):
+            before = {earlier: picks[earlier] for earlier in slots[:at]}
+            yield _Choice(choice.template, _fitted(template, before))
+            halfway = (current - (current >> shift) for shift in range(1, current.bit_length()))
+            for index in sorted({*range(min(current, _SHRINK_BATCH)), *halfway}):
+                if index not in template.taken(slot, before):
+                    yield _Choice(choice.template, _fitted(template, picks | {slot: index}))
+
+
+def _fitted(template: Template, wanted: dict[str, int]) -> tuple[int, ...]:
+    """Each slot's wanted word where it is free, and otherwise the first that is."""
+    picks: dict[str, int] = {}
+    for slot, words in template.words.items():
+        taken = template.taken(slot, picks)
+        options = itertools.chain([wanted.get(slot, 0)], range(len(words)))
+        picks[slot] = next(index for index in options if index < len(words) and index not in taken)
+    return tuple(picks.values())
+
+
+def _batches(choices: Iterator[_Choice], size: int) -> Iterator[list[_Choice]]:
+    return iter(lambda: list(itertools.islice(choices, size)), [])
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"

@@ -1,0 +1,158 @@
+"""Measurement and Verdict: a metric's figures, and how they stand against a threshold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+from .._errors import ClaimError, NotANumber, UnknownKey, first_few
+from .._report import terminal
+from .._report.record import blank_entry, plain
+from .._spec.catalogue import LOW, METRICS, quantity_named
+from .._spec.results import Finding, Quantity
+from .._spec.threshold import Threshold, flags_of_pass, meets
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Measurement(Mapping[str, Quantity]):
+    """One metric's quantities by name, each with `value`, `low`, `high` and `control`."""
+
+    def __init__(
+        self, metric: str, finding: Finding, options: Mapping[str, Any], claim: dict[str, Any]
+    ) -> None:
+        self.metric = metric
+        self.details = finding.details
+        self.notes = tuple(finding.notes)
+        self._finding = finding
+        self._options = options
+        self._claim = claim
+
+    def __getitem__(self, name: str) -> Quantity:
+        try:
+            return self._finding.quantities[quantity_named(name)]
+        except (ClaimError, KeyError):
+            raise UnknownKey(f"{self.metric} has no quantity {name!r}. It has: {', '.join(self)}.") from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._finding.quantities)
+
+    def __len__(self) -> int:
+        return len(self._finding.quantities)
+
+    def __repr__(self) -> str:
+        return terminal.table([self._entry()])
+
+    def _not_a_number(self, *_: object) -> NoReturn:
+        name = next(iter(self), self.metric)
+        raise NotANumber(
+            f"A measurement of {self.metric} is not a number. For one, add [{name!r}].value. To test it and "
+            f"have it reported, write a threshold, as in assert_holds(q.{name} > 0.7)."
+        )
+
+    __lt__ = __le__ = __gt__ = __ge__ = __float__ = _not_a_number
+
+    def __bool__(self) -> NoReturn:
+        name = next(iter(self), self.metric)
+        raise NotANumber(
+            f"A measurement of {self.metric} is neither true nor false. Judge a threshold, as in "
+            f"assert_holds(q.{name} > 0.7) or assert claim.judge(q.{name} > 0.7)."
+        )
+
+    def plot(self) -> Figure:
+        """The plot that the HTML report shows for this metric."""
+        from .._report import plots
+
+        return plots.figure(self._entry())
+
+    def _explained_by(self, sentences: list[str]) -> Measurement:
+        finding = replace(self._finding, explanation=[*self._finding.explanation, *sentences])
+        return Measurement(self.metric, finding, self._options, self._claim)
+
+    def _entry(self) -> dict[str, Any]:
+        """As the results record holds it, before any threshold is judged."""
+        finding = self._finding
+        measured = {
+            "quantities": {name: asdict(quantity) for name, quantity in self.items()},
+            "details": finding.details,
+            "explanation": finding.explanation,
+            "notes": [*finding.notes, *finding.unjudged.values()],
+            "options": self._options,
+        }
+        claim = self._claim | {"method": self._claim["method"] | {"controls": finding.controls}}
+        return blank_entry(metric=self.metric, claim=claim, **plain(measured))
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """The outcome of one threshold, or of a report-only metric. It is true unless it would fail a test."""
+
+    metric: str
+    threshold: Threshold | None
+    outcome: Literal["passed", "failed", "inconclusive", "reported"]
+    flags: tuple[str, ...] = ()  # "borderline", "uninformative"
+    reason: str | None = None  # why it could not be judged or computed
+    measurement: Measurement | None = None
+
+    @property
+    def quantity(self) -> str:
+        return self.metric if self.threshold is None else self.threshold.quantity
+
+    @property
+    def passed(self) -> bool:
+        return self.outcome in ("passed", "reported")
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return repr(Verdicts([self]))
+
+    def _entry(self) -> dict[str, Any]:
+        entry = blank_entry(metric=self.metric) if self.measurement is None else self.measurement._entry()
+        entry.update(verdict=self.outcome, flags=list(self.flags), reason=self.reason)
+        if self.threshold is not None:
+            met = None if self.outcome == "inconclusive" else self.outcome == "passed"
+            entry["thresholds"] = [self.threshold._entry(met, self.flags)]
+        return entry
+
+
+class Verdicts(tuple[Verdict, ...]):
+    """What `Claim.judge` gives. It is true only if every verdict is, so `assert claim.judge(...)` can fail.
+
+    With no threshold among them it could not, so asking for its truth is then an error.
+    """
+
+    @property
+    def passed(self) -> bool:
+        if all(verdict.threshold is None for verdict in self):
+            metrics = list(dict.fromkeys(verdict.metric for verdict in self))
+            name, direction = next(iter(METRICS[metrics[0]].quantities.items()))
+            raise ClaimError(
+                f"With no threshold, {first_few(metrics)} can neither pass nor fail. Give one, as in "
+                f"claim.judge(q.{name} {'<' if direction == LOW else '>'} 0.5)."
+            )
+        return all(self)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return terminal.table([verdict._entry() for verdict in self])
+
+
+def verdict_on(measurement: Measurement, threshold: Threshold | None) -> Verdict:
+    metric, finding = measurement.metric, measurement._finding
+    if threshold is None:
+        return Verdict(metric, None, "reported", measurement=measurement)
+    name = threshold.quantity
+    if name in finding.unjudged:
+        return Verdict(
+            metric, threshold, "inconclusive", reason=finding.unjudged[name], measurement=measurement
+        )
+    if not meets(measurement[name].value, threshold):
+        return Verdict(metric, threshold, "failed", measurement=measurement)
+    flags = flags_of_pass(measurement[name], threshold, uninformative=name in finding.uninformative)
+    return Verdict(metric, threshold, "passed", flags, measurement=measurement)

@@ -1,1 +1,0 @@
-"""Models, and the runs that metrics ask for."""

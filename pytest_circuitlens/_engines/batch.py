@@ -1,0 +1,175 @@
+"""Batch: as many prompts as fit in memory at once, and which of their tokens a run has to compute.
+
+Prompts are laid out as a grid of tokens, [prompt, position]. Tokens whose whole history is the same
+hold the same values, so they share one row in the packed matrices that an engine multiplies.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from .._digest import digest
+from .._spec.components import Position
+from .._spec.prompt import Prompt
+from .._spec.run import Run
+from .prompt_set import Group, GroupKey, group_key, shared_length, token_ids
+
+# Where a run's written values come from: the prompts, and whether they are averaged over the group.
+SOURCES = {
+    "mean": ("corrupt", True),
+    "resample": ("corrupt", False),
+    "clean_mean": ("clean", True),
+    "clean": ("clean", False),
+}
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The tokens of a grid that are computed, one row for each distinct history."""
+
+    rows: np.ndarray  # [prompts, positions]: the token's row, or -1 if it is not computed
+    prompt: np.ndarray  # [rows]: a token that the row stands for
+    position: np.ndarray  # [rows]
+
+    @classmethod
+    def of(cls, computed: np.ndarray, histories: Sequence[np.ndarray]) -> Packing:
+        prompt, position = np.nonzero(computed)
+        row = np.zeros(len(prompt), np.int64)
+        for history in histories:
+            column = np.broadcast_to(history, computed.shape)[computed] + 1
+            _, first, row = np.unique(
+                row * (column.max() + 1) + column, return_index=True, return_inverse=True
+            )
+        rows = np.full(computed.shape, -1)
+        rows[computed] = row
+        return cls(rows, prompt[first], position[first])
+
+    def __len__(self) -> int:
+        return len(self.prompt)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Some of a batch's tokens, one for each row of an activation."""
+
+    batch: Batch
+    prompt: np.ndarray
+    position: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.prompt)
+
+    def pick(self, grid: np.ndarray) -> np.ndarray:
+        """[prompts, positions] to [tokens]."""
+        return grid[self.prompt, self.position]
+
+    def at(self, position: Position | None) -> np.ndarray:
+        return self.pick(self.batch.mask_at(position))
+
+
+class Batch:
+    def __init__(self, prompts: Sequence[Prompt], groups: Mapping[GroupKey, Group] | None = None) -> None:
+        self.prompts = tuple(prompts)
+        self.lengths = np.array([len(prompt.clean_ids) for prompt in prompts])
+        self.steps = np.arange(self.lengths.max())
+        self.filled = self.steps < self.lengths[:, None]  # [prompts, positions]
+        self._groups = groups or {}
+        self._packings: dict[str, Packing] = {}
+        self._indices: dict[Position, np.ndarray] = {}
+
+    def __len__(self) -> int:
+        return len(self.prompts)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest([(prompt.clean_ids, prompt.corrupt_ids) for prompt in self.prompts])
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        """Each prompt's group."""
+        return [self._groups[group_key(prompt)] for prompt in self.prompts]
+
+    def ids(self, which: str) -> np.ndarray:
+        """[prompts, positions], padded on the right."""
+        grid = np.zeros(self.filled.shape, np.int64)
+        grid[self.filled] = [token for prompt in self.prompts for token in token_ids(prompt, which)]
+        return grid
+
+    @property
+    def all_tokens(self) -> Tokens:
+        return Tokens(self, *self.filled.nonzero())
+
+    @property
+    def last_tokens(self) -> Tokens:
+        return Tokens(self, np.arange(len(self)), self.lengths - 1)
+
+    def index_of(self, position: Position) -> np.ndarray:
+        if position not in self._indices:
+            self._indices[position] = np.array([prompt._token_at(position) for prompt in self.prompts])
+        return self._indices[position]
+
+    def mask_at(self, position: Position | None) -> np.ndarray:
+        return self.filled if position is None else self.steps == self.index_of(position)[:, None]
+
+    def prefixes(self, which: str) -> Packing:
+        """A cached run's packing: one row for each distinct prefix."""
+        if which not in self._packings:
+            tokens, prefix = self.ids(which), np.zeros(self.filled.shape, np.int64)
+            for step in self.steps:
+                extended = prefix[:, step - 1] * (tokens.max() + 1) + tokens[:, step]
+                prefix[:, step] = np.unique(extended, return_inverse=True)[1]
+            self._packings[which] = Packing.of(self.filled, [self.steps, prefix])
+        return self._packings[which]
+
+    def changed_by(self, run: Run, part: slice = slice(None)) -> Packing:
+        """The tokens of these prompts that the run can change, and each prompt's last."""
+        positions = {member.position for member in run.members}
+        indices = [self.index_of(position)[:, None] for position in positions if position is not None]
+        first = self._unchanged_length(run)[:, None]
+        if run.kind != "only" and indices and None not in positions:
+            first = np.min([np.where(index >= first, index, len(self.steps)) for index in indices], axis=0)
+        computed = np.zeros_like(self.filled)
+        computed[part] = (self.filled & (self.steps >= np.minimum(first, self.lengths[:, None] - 1)))[part]
+        written_so_far = [np.where(index <= self.steps, index, -1) for index in indices]
+        return Packing.of(
+            computed, [self.prefixes(run.reads).rows, *self._source_history(run), *written_so_far]
+        )
+
+    def _source_history(self, run: Run) -> list[np.ndarray]:
+        if run.writes not in SOURCES:
+            return []
+        which, averaged = SOURCES[run.writes]
+        if averaged:
+            numbers = {group: number for number, group in enumerate(dict.fromkeys(self.groups))}
+            return [np.array([[numbers[group]] for group in self.groups])]
+        return [self.prefixes(which).rows]
+
+    def _unchanged_length(self, run: Run) -> np.ndarray:
+        """While the source's tokens are the prompt's own, a run only writes back what is already there."""
+        if run.writes not in SOURCES:
+            return np.zeros(len(self), np.int64)
+        which, averaged = SOURCES[run.writes]
+        if averaged:
+            sources = [group.common_prefix[which] for group in self.groups]
+        else:
+            sources = [token_ids(prompt, which) for prompt in self.prompts]
+        pairs = zip(self.prompts, sources, strict=True)
+        return np.array([shared_length(token_ids(prompt, run.reads), source) for prompt, source in pairs])
+
+
+def split(prompts: Sequence[Prompt], *, max_tokens: int, max_prompts: int, pad: bool) -> Iterator[list[int]]:
+    """The prompts' indices, batch by batch. Alike prompts go together, and a batch has at least one."""
+    order = sorted(range(len(prompts)), key=lambda i: (group_key(prompts[i])[::-1], prompts[i].clean_ids))
+    batch: list[int] = []
+    for index in order:
+        length = len(prompts[index].clean_ids)
+        too_large = (len(batch) + 1) * length > max_tokens or len(batch) >= max_prompts
+        if batch and (too_large or (not pad and length != len(prompts[batch[0]].clean_ids))):
+            yield batch
+            batch = []
+        batch.append(index)
+    yield batch

@@ -1,0 +1,150 @@
+"""The hooks engine: the model's own forward pass, with hooks on its own modules. It is the other engine's oracle."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._errors import ClaimError, first_few
+from ..._modules.alterations import users_code
+from ..._modules.anatomy import Anatomy, Matrix, Point
+from ..._modules.exactness import disagreement
+from ..._spec.components import Shape
+from ..._spec.prompt import Prompt
+from ..._spec.run import Run
+from ..._spec.site import Site
+from ..batch import Batch
+from ..edit import Activations, Edit, edits_of
+from ..engine import CACHE_SHARE, WORK_SHARE, Engine
+from ..linear import Linear
+from .edges import EdgeHooks, Hook
+
+
+class HooksEngine(Engine):
+    pads = False  # so that a hook of the user's that reads position -1 finds the last token there
+
+    def __init__(self, anatomy: Anatomy, shape: Shape, memory: int) -> None:
+        super().__init__(anatomy, shape, memory)
+        self._has_users_code = bool(users_code(anatomy.model))
+        self._takes_batches: bool | None = None if self._has_users_code else True
+
+    def logits(self, batch: Batch, runs: Sequence[Run], columns: Tensor | None = None) -> Iterator[Tensor]:
+        for run in runs:
+            last = self._intervene(batch, run, every_token=False)[:, -1]
+            yield last.clone() if columns is None else last[:, columns]
+
+    def token_losses(self, batch: Batch, run: Run) -> Tensor:
+        logits, tokens = self._intervene(batch, run, every_token=True), self.tensor(batch.ids("clean"))
+        losses = [
+            torch.nn.functional.cross_entropy(row[-len(target) : -1].float(), target[1:], reduction="none")
+            for row, target in zip(logits, tokens, strict=True)
+        ]
+        return torch.stack(losses).double()
+
+    def split(self, prompts: Sequence[Prompt], runs: Sequence[Run] = ()) -> list[list[int]]:
+        """A user's hook may be written for one prompt at a time, and then each is run alone."""
+        batches = super().split(prompts, runs)
+        if self._takes_batches is None and len(largest := max(batches, key=len)) > 1:
+            tokens = torch.tensor([prompts[index].clean_ids for index in (largest[0], largest[-1])])
+            with torch.no_grad():
+                alone = torch.cat([self.anatomy.logits(prompt[None])[:, -1] for prompt in tokens])
+                try:
+                    together = self.anatomy.logits(tokens)[:, -1]
+                except (RuntimeError, ValueError, AssertionError):
+                    together = alone[:0]
+            self._takes_batches = not disagreement(together, alone, self.dtype)
+        return batches if self._takes_batches else [[index] for batch in batches for index in batch]
+
+    def _max_tokens(self, runs: Sequence[Run]) -> float:
+        kept = 2 * self.shape.layers * (self.d_model + self.shape.heads * self.d_head)
+        work = self.d_vocab + 5 * self.d_mlp + 12 * self.d_model
+        if any(run.on_edges for run in runs):
+            work += (len(self.shape.senders()) + 3 * self.shape.heads) * self.d_model
+        return min(CACHE_SHARE / kept, WORK_SHARE / work) * self.memory / self.dtype.itemsize
+
+    def _record(self, batch: Batch, which: str) -> Activations:
+        seen: dict[Site, Tensor] = {}
+
+        def keep(site: Site, x: Tensor) -> Tensor:
+            seen[site] = x.flatten(0, 1).to(self.device, copy=True)  # [tokens, width]
+            return x
+
+        hooks = [self._at(site, batch, partial(keep, site)) for site in self.senders]
+        self._forward(batch, which, hooks, every_token=False)
+        return Activations(np.arange(batch.filled.size).reshape(batch.filled.shape), seen)
+
+    def _intervene(self, batch: Batch, run: Run, *, every_token: bool) -> Tensor:
+        def edited(edit: Edit, live: Tensor) -> Tensor:
+            x = live.clone(memory_format=torch.contiguous_format)
+            edit.apply(x.flatten(0, 1), batch.all_tokens)
+            return x
+
+        source = self.source(batch, [run])
+        with ExitStack() as cleanup:
+            if run.on_edges:
+                hooks = EdgeHooks(self.anatomy, self.shape, batch, run, source).install(cleanup)
+            else:
+                edits, zeroes = edits_of(run, self.shape, source), run.writes == "zero"
+                hooks = [self._at(site, batch, partial(edited, edits[site]), zeroes=zeroes) for site in edits]
+            return self._forward(batch, run.reads, [*hooks, *self._silencers(run)], every_token=every_token)
+
+    def _silencers(self, run: Run) -> Iterator[Hook]:
+        def silence(matrix: Matrix, units: tuple[int, ...], live: Tensor) -> Tensor:
+            live, own = live.clone(), matrix.units(live.shape[-1])
+            live[..., own] = Linear.of(matrix).without(units).silence(live[..., own])
+            return live
+
+        for group in run.silenced:
+            matrix = self.anatomy.layers[group.layer].matrices[group.matrix]
+            name = f"the matrix {group.matrix} of layer {group.layer}"
+            yield Hook(name, Point(matrix.module, "output"), partial(silence, matrix, group.units))
+
+    def _at(
+        self, site: Site, batch: Batch, change: Callable[[Tensor], Tensor], *, zeroes: bool = False
+    ) -> Hook:
+        """`change` gets the prompts' own tokens, as [prompts, positions, width] whatever shape the module has."""
+
+        def on_prompts(live: Tensor) -> Tensor:
+            grid = live.reshape(len(batch), -1, live.shape[-1]) if live.dim() < 4 else live.flatten(2)
+            # Prompt tuning puts tokens in front. They are the same in every run, so only zero would change them.
+            if (virtual := grid.shape[1] - len(batch.steps)) == 0:
+                return change(grid).reshape(live.shape)
+            if zeroes or virtual < 0:
+                raise ClaimError(
+                    f"The model runs {grid.shape[1]} positions for a prompt of {len(batch.steps)} tokens, as prompt "
+                    "tuning does, and zero ablation is not defined on the others. Use another ablation."
+                )
+            return torch.cat([grid[:, :virtual], change(grid[:, virtual:])], 1).reshape(live.shape)
+
+        return Hook(
+            f"{site.kind} of layer {site.layer}",
+            self.anatomy.layers[site.layer].points[site.kind],
+            on_prompts,
+        )
+
+    def _forward(self, batch: Batch, which: str, hooks: list[Hook], *, every_token: bool) -> Tensor:
+        """Logits, [prompts, positions, vocabulary]. A hook that never fires is an error, not an effect of 0."""
+        silent = {hook.name for hook in hooks}
+
+        def call(hook: Hook, value: Tensor) -> Tensor:
+            silent.discard(hook.name)
+            return hook.change(value)
+
+        with ExitStack() as added:
+            for hook in hooks:
+                added.enter_context(hook.point.hook(partial(call, hook)))
+            if not every_token and not self._has_users_code:
+                added.enter_context(Point(self.anatomy.unembed, "input").hook(lambda stream: stream[:, -1:]))
+            logits = self.anatomy.logits(self.tensor(batch.ids(which)))
+        if silent:
+            raise ClaimError(
+                f"The model did not pass through {first_few(sorted(silent))}, so it cannot be ablated there. "
+                "Either a forward of your own goes round that module, or the Hugging Face model inside a bridge "
+                "was wrapped a second time, which disconnects the first bridge."
+            )
+        return logits.to(self.device)

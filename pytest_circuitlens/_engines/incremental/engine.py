@@ -1,0 +1,155 @@
+"""The incremental engine: it computes only what an intervention can change.
+
+A run starts at the first layer that it touches and takes all earlier tokens' keys and values from the
+cached run. Its last layer computes the last token alone. Runs that start alike share one pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from ..._modules.anatomy import Anatomy
+from ..._spec.components import Shape
+from ..._spec.run import Run
+from ..batch import Batch, Packing
+from ..edit import Activations
+from ..engine import CACHE_SHARE, LOGIT_COPIES, WORK_SHARE, Engine
+from .edge_pass import EdgePass
+from .network import Network
+from .node_pass import NodePass
+from .shortcuts import FirstLayer
+from .trace import Trace, trace
+from .workers import Job, in_workers, worker_count
+
+# On a CPU, larger passes only push the activations out of the processor's cache.
+CPU_PASS_ROWS = 512
+# A narrower model spends its time in Python, where workers would only take turns.
+NARROWEST_WITH_WORKERS = 256
+
+
+class IncrementalEngine(Engine):
+    pads = True
+
+    def __init__(self, anatomy: Anatomy, shape: Shape, memory: int) -> None:
+        self.network = Network(anatomy)
+        super().__init__(anatomy, shape, memory)
+        self.pass_rows = CPU_PASS_ROWS if self.device.type == "cpu" else float("inf")
+        wide_on_cpu = self.device.type == "cpu" and self.d_model >= NARROWEST_WITH_WORKERS
+        self.most_workers = float("inf") if wide_on_cpu else 1
+        self._on_edges = False
+
+    def set_memory(self, memory: int) -> None:
+        super().set_memory(memory)
+        self.network.scratch.clear()
+
+    def logits(self, batch: Batch, runs: Sequence[Run], columns: Tensor | None = None) -> Iterator[Tensor]:
+        unembed = self.network.unembed if columns is None else self.network.unembed.part(columns)
+        for streams in self._final_streams(batch, runs, every_token=False):
+            for stream in streams.split(len(batch)):
+                yield unembed(self.network.final_norm(stream))
+
+    def token_losses(self, batch: Batch, run: Run) -> Tensor:
+        (stream,) = self._final_streams(batch, [run], every_token=True)  # [prompts, positions, d_model]
+        predicts = self.tensor(batch.filled[:, 1:])
+        states, targets = stream[:, :-1][predicts], self.tensor(batch.ids("clean")[:, 1:])[predicts]
+        step = max(1, int(WORK_SHARE * self.memory / (4 * LOGIT_COPIES * self.d_vocab)))
+        losses = torch.zeros(predicts.shape, dtype=torch.float64, device=self.device)
+        losses[predicts] = torch.cat(
+            [
+                torch.nn.functional.cross_entropy(
+                    self.network.unembed(self.network.final_norm(part)).float(), target, reduction="none"
+                )
+                for part, target in zip(states.split(step), targets.split(step), strict=True)
+            ]
+        ).double()
+        return losses
+
+    def _record(self, batch: Batch, which: str) -> Trace:
+        recorded = trace(self.network, batch, which)
+        self.network.scratch.clear()  # passes may need far smaller buffers, and workers have their own
+        return recorded
+
+    def _max_tokens(self, runs: Sequence[Run]) -> float:
+        per_layer = 2 * self.d_model + (self.shape.heads + 2 * self.kv_heads) * self.d_head
+        kept = CACHE_SHARE * self.memory / (2 * self.shape.layers * per_layer * self.dtype.itemsize)
+        return min(kept, self._pass_tokens)
+
+    @property
+    def _pass_tokens(self) -> float:
+        """How many tokens the passes in progress may have between them."""
+        hidden = (2 * len(self.network.blocks[0].mlp_inputs) + 1) * self.d_mlp
+        return WORK_SHARE * self.memory / ((hidden + 12 * self.d_model) * self.dtype.itemsize)
+
+    def _final_streams(self, batch: Batch, runs: Sequence[Run], *, every_token: bool) -> Iterator[Tensor]:
+        """Pass by pass, the stream out of the last layer at each prompt's last token, or at every token."""
+        for (reads, _, on_edges), grouped in groupby(runs, lambda run: (run.reads, run.writes, run.on_edges)):
+            alike = list(grouped)
+            if on_edges != self._on_edges:  # either kind of pass may fill the budget
+                self._on_edges = on_edges
+                self.network.scratch.clear()
+            # Means come first: taking them may run other batches, which displaces this one's cached runs.
+            source = self.source(batch, alike)
+            cached = cast(Trace, self.cached(batch, reads))
+            workers = (
+                1 if on_edges else worker_count(min(self.most_workers, self._pass_tokens / batch.filled.size))
+            )
+            yield from in_workers(self._jobs(batch, alike, cached, source, workers, every_token), workers)
+
+    def _jobs(
+        self,
+        batch: Batch,
+        runs: Iterable[Run],
+        cached: Trace,
+        source: Activations,
+        workers: int,
+        every_token: bool,
+    ) -> Iterator[Job]:
+        for (start, _), alike in groupby(runs, lambda run: (run.first_layer(self.shape), run.silenced)):
+            group = list(alike)
+            if start == self.shape.layers:
+                tokens = self.tensor(cached.rows if every_token else batch.last_tokens.pick(cached.rows))
+                yield from (partial(cached["resid", self.shape.layers].__getitem__, tokens) for _ in group)
+            elif group[0].on_edges:
+                for run in group:
+                    edges = EdgePass(self.network, self.shape, run, cached, source)
+                    yield partial(
+                        edges.final_stream, batch, WORK_SHARE * self.memory, every_token=every_token
+                    )
+            else:
+                shortcut = self._shortcut(group, cached, start)
+                for together in self._passes(batch, group, self._pass_tokens / workers):
+                    nodes = NodePass(self.network, self.shape, batch, together, cached, source)
+                    yield partial(nodes.final_stream, shortcut, every_token=every_token)
+
+    def _passes(self, batch: Batch, runs: list[Run], tokens: float) -> Iterator[list[tuple[Run, Packing]]]:
+        together: list[tuple[Run, Packing]] = []
+        for run in runs:
+            together.append((run, batch.changed_by(run)))
+            rows = sum(len(packing) for _, packing in together)
+            if rows >= self.pass_rows or (len(together) + 1) * batch.filled.size > tokens:
+                yield together
+                together = []
+        if together:
+            yield together
+
+    def _shortcut(self, runs: list[Run], cached: Trace, start: int) -> FirstLayer | None:
+        """It pays for several runs that each change one head here. Half precision would round it differently."""
+        few_heads = all(
+            run.kind != "only" and [c.kind for c, _ in run.members if c.site.layer == start] == ["head"]
+            for run in runs
+        )
+        if (
+            len(runs) < 3
+            or not few_heads
+            or self.network.parallel
+            or start == self.shape.layers - 1
+            or self.dtype.itemsize < 4
+        ):
+            return None
+        return FirstLayer(self.network.blocks[start], cached["resid", start], cached["z", start])

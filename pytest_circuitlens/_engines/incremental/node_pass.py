@@ -1,0 +1,150 @@
+"""One pass of the incremental engine, for runs that edit anything but edges."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._spec.components import Shape
+from ..._spec.run import Run
+from ..._spec.site import Site
+from ..batch import Batch, Packing, Tokens
+from ..edit import Activations, edits_of
+from .attention import Layout
+from .network import Block, Network, Rotation
+from .shortcuts import FirstLayer, attend_from_last
+from .trace import Trace
+
+
+class NodePass:
+    """Its runs start at the same layer, read the same prompts and write from the same source."""
+
+    def __init__(
+        self,
+        network: Network,
+        shape: Shape,
+        batch: Batch,
+        runs: Sequence[tuple[Run, Packing]],
+        cached: Trace,
+        source: Activations,
+    ) -> None:
+        self.network, self.batch, self.cached, self.device = network, batch, cached, network.device
+        self.start, self.silenced = runs[0][0].first_layer(shape), runs[0][0].silenced
+        self.layout = layout = Layout.of(
+            [packing for _, packing in runs], cached.rows, self.device, network.scratch
+        )
+        self.edits = [edits_of(run, shape, source) for run, _ in runs]
+        # One entry for each row that is computed; `_narrow` cuts them down to the last tokens.
+        self.tokens = [Tokens(batch, packing.prompt, packing.position) for _, packing in runs]
+        self.cached_rows = self._tensor(cached.rows[layout.prompt, layout.position])
+        self.positions = self._tensor(layout.position)
+        self.rotation = network.rotation(self.positions)
+
+    def final_stream(self, shortcut: FirstLayer | None, *, every_token: bool) -> Tensor:
+        """The stream out of the last layer, at each prompt's last token or at every token."""
+        network, layout, last = self.network, self.layout, len(self.network.blocks) - 1
+        x = self._cached("resid", self.start)  # [rows, d_model]
+        for layer in range(self.start, last + 1):
+            block = network.blocks[layer].for_pass(group for group in self.silenced if group.layer == layer)
+            narrows = layer == last and not every_token
+            z = self._edit(
+                "z", layer, self._attend(layer, block, x, narrows).flatten(1)
+            )  # [rows, heads × d_head]
+            if narrows:
+                x = x[layout.last]  # [prompts, d_model]
+            if shortcut and layer == self.start:
+                heads = self._tensor(np.flatnonzero(self._chosen("z", layer).any(0)))
+                x, mlp = shortcut.finish(
+                    self.cached_rows, heads, z.unflatten(1, (network.heads, -1))[:, heads]
+                )
+            else:
+                attention = block.apply("o", z)
+                if not network.parallel:
+                    x.add_(attention)
+                mlp = self._mlp(layer, block, x)
+                if network.parallel:
+                    x.add_(attention)
+            x.add_(self._edit("mlp", layer, mlp))
+        return torch.cat([x, self.cached["resid", last + 1][layout.kept]])[layout.keys] if every_token else x
+
+    def _edit(self, kind: str, layer: int, x: Tensor) -> Tensor:
+        """Apply each run's edit of this site to its own rows of `x`."""
+        site, start = Site(kind, layer), 0
+        for edits, tokens in zip(self.edits, self.tokens, strict=True):
+            if site in edits:
+                edits[site].apply(x[start : start + len(tokens)], tokens)
+            start += len(tokens)
+        return x
+
+    def _chosen(self, kind: str, layer: int) -> np.ndarray:
+        """The units of this site that are edited: [rows, units]."""
+        site, units = Site(kind, layer), self.network.heads if kind == "z" else 1
+        return np.concatenate(
+            [
+                edits[site].chosen(tokens) if site in edits else np.zeros((len(tokens), units), bool)
+                for edits, tokens in zip(self.edits, self.tokens, strict=True)
+            ]
+        )
+
+    def _needed(self, kind: str, layer: int) -> np.ndarray:
+        """The units of this site whose live value matters in some row."""
+        replaced = all(edit.strength == 1 for edits in self.edits for edit in edits.values())
+        return np.flatnonzero(~(self._chosen(kind, layer).all(0) & replaced))
+
+    def _mlp(self, layer: int, block: Block, x: Tensor) -> Tensor:
+        """Its output, which may be anything if it is replaced in every row."""
+        as_cached = self.network.parallel and layer == self.start and not self.silenced
+        return (
+            self._cached("mlp", layer) if as_cached or not len(self._needed("mlp", layer)) else block.mlp(x)
+        )
+
+    def _attend(self, layer: int, block: Block, x: Tensor, narrows: bool) -> Tensor:
+        """z, [rows, heads, d_head], which may be anything for a head that is replaced in every row."""
+        cached, rotation = self.cached, self.rotation
+        if narrows:
+            self._narrow()
+        heads = self._tensor(self._needed("z", layer))
+        # In the first layer the heads read what they read in the cached run.
+        as_cached = layer == self.start and not any(block.matrices[port].silenced for port in "qkv")
+        if as_cached or not len(heads):
+            return self._cached("z", layer)
+        normed, keys, values = block.attention_norm(x), cached.keys[layer], cached.values[layer]
+        if narrows and rotation is None and not self.silenced:
+            kept = block.attention_norm(cached["resid", layer][self.layout.kept])
+            return attend_from_last(block, self.layout, normed, kept)
+        if len(heads) > keys.shape[1] / 2:
+            return self._heads(block, normed, rotation, keys, values, narrows)
+        z, shared = self._cached("z", layer).clone(), heads * keys.shape[1] // self.network.heads
+        few = block.with_heads(heads, shared)
+        z[:, heads] = self._heads(few, normed, rotation, keys[:, shared], values[:, shared], narrows)
+        return z
+
+    def _heads(
+        self,
+        block: Block,
+        normed: Tensor,
+        rotation: Rotation | None,
+        keys: Tensor,
+        values: Tensor,
+        narrows: bool,
+    ) -> Tensor:
+        layout = self.layout
+        keys = layout.with_kept("k", block.project("k", normed, rotation), keys)
+        values = layout.with_kept("v", block.project("v", normed, rotation), values)
+        q = block.project("q", normed[layout.last] if narrows else normed, self.rotation)
+        return (layout.attend_from_last if narrows else layout.attend)(q, keys, values, block.scale)
+
+    def _cached(self, kind: str, layer: int) -> Tensor:
+        """A copy of the cached run's rows, valid until the next of this kind."""
+        return self.network.scratch.rows(kind, self.cached[kind, layer], self.cached_rows)
+
+    def _narrow(self) -> None:
+        self.tokens = [self.batch.last_tokens] * len(self.tokens)
+        self.cached_rows = self.cached_rows[self.layout.last]
+        self.rotation = self.network.rotation(self.positions[self.layout.last])
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.as_tensor(array, device=self.device)

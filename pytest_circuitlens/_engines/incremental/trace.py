@@ -1,0 +1,59 @@
+"""The plain forward pass, keeping all that a later run may start from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..._spec.site import Site
+from ..batch import Batch
+from ..edit import Activations
+from .attention import Layout
+from .network import Network
+
+
+@dataclass
+class Trace(Activations):
+    """One row for each distinct prefix. It has the stream into each layer and out of the last."""
+
+    keys: list[Tensor]  # for each layer, [rows, key heads, d_head]
+    values: list[Tensor]
+
+
+class ForwardPass:
+    """The clean or the corrupt prompts of a batch with no intervention, a step at a time."""
+
+    def __init__(self, network: Network, batch: Batch, which: str) -> None:
+        device, packing = network.device, batch.prefixes(which)
+        self.network, self.rows = network, packing.rows
+        self.layout = Layout.of([packing], packing.rows, device, network.scratch)
+        positions = torch.as_tensor(packing.position, device=device)
+        tokens = torch.as_tensor(batch.ids(which)[packing.prompt, packing.position], device=device)
+        self.embedded, self.rotation = network.embed(tokens, positions), network.rotation(positions)
+
+    def attend(self, layer: int, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The stream after this layer's attention, and its keys, values and z."""
+        block, layout = self.network.blocks[layer], self.layout
+        normed = block.attention_norm(x)
+        q, k, v = (block.project(port, normed, self.rotation) for port in "qkv")
+        z = layout.attend(q, layout.with_kept("k", k, None), layout.with_kept("v", v, None), block.scale)
+        return block.apply("o", z.flatten(1)).add_(x), k, v, z.clone()
+
+    def mlp(self, layer: int, x: Tensor, attended: Tensor) -> Tensor:
+        return self.network.blocks[layer].mlp(x if self.network.parallel else attended)
+
+
+def trace(network: Network, batch: Batch, which: str) -> Trace:
+    steps = ForwardPass(network, batch, which)
+    x = steps.embedded  # [rows, d_model]
+    kept = Trace(steps.rows, {Site("resid", 0): x}, keys=[], values=[])
+    for layer in range(len(network.blocks)):
+        attended, keys, values, z = steps.attend(layer, x)
+        mlp = steps.mlp(layer, x, attended)
+        x = attended.add_(mlp)
+        kept.keys.append(keys)
+        kept.values.append(values)
+        kept.sites |= {Site("z", layer): z, Site("mlp", layer): mlp, Site("resid", layer + 1): x}
+    return kept

@@ -1,0 +1,71 @@
+"""Putting a saved PEFT adapter on its base model."""
+
+from __future__ import annotations
+
+import json
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._errors import ModelUnavailable
+from .._modules.anatomy import Anatomy
+from .._modules.exactness import disagreement, probe_tokens
+from .bridging import shared_copy
+
+
+def check_adapter(folder: Path, name: str, *, pickles: bool) -> None:
+    settings = json.loads((folder / "adapter_config.json").read_bytes())
+    if find_spec("peft") is None:
+        fault = "needs the peft package. Install it, or this package's extra [peft]"
+    elif settings.get("task_type") not in (None, "CAUSAL_LM"):
+        fault = f"was made for the task {settings['task_type']}, and a claim needs CAUSAL_LM. Use another"
+    elif settings.get("megatron_config"):
+        fault = "names a module for peft to import, which would run code. If you trust it, give the PeftModel"
+    elif not pickles and not (folder / "adapter_model.safetensors").is_file():
+        fault = (
+            "has no adapter_model.safetensors, and only that is loaded by name. Save it with save_pretrained"
+        )
+    else:
+        return
+    raise ModelUnavailable(f"The adapter {name} {fault}.")
+
+
+def with_adapter(base: Any, folder: Path, config: Any, name: str, *, pickles: bool) -> Any:
+    check_adapter(folder, name, pickles=pickles)
+    import peft
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)  # for new tokens whose embeddings the adapter did not save
+        if (size := config.get_text_config().vocab_size) > base.config.get_text_config().vocab_size:
+            base.resize_token_embeddings(size, mean_resizing=False)
+        model = peft.PeftModel.from_pretrained(base, folder, torch_device="cpu").eval()
+    # peft only warns of these, and leaves the model as if it had no adapter there.
+    saved = peft.load_peft_weights(str(folder), device="cpu").keys()
+    needed = peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys()
+    placed = peft.get_peft_model_state_dict(model, save_embedding_layers=True).keys() | needed
+    if misfits := (needed - saved) | (saved - placed):
+        raise ModelUnavailable(
+            f"The adapter {name} does not fit {base.config.name_or_path}: only one of them has {min(misfits)}. "
+            "Check its base_model_name_or_path and target_modules."
+        )
+    return _merged(model) or model
+
+
+@torch.no_grad()
+def _merged(model: Any) -> Any:
+    """A LoRA folded into the weights, for the incremental engine, if that changes nothing but rounding."""
+    own, settings = Anatomy(model), model.active_peft_config
+    by_token = any(
+        getattr(settings, key, None) for key in ("alora_invocation_tokens", "trainable_token_indices")
+    )
+    if settings.peft_type != "LORA" or by_token or own.dtype.itemsize < 4:
+        return None
+    twin, tokens = shared_copy(model), probe_tokens(own.config, 2)
+    for module in twin.modules():
+        if hasattr(module, "base_layer"):  # merging writes into these
+            for tensor in module.base_layer.parameters():
+                tensor.data = tensor.data.clone()
+    expected, merged = own.logits(tokens), twin.merge_and_unload()
+    return None if disagreement(Anatomy(merged).logits(tokens), expected, own.dtype) else merged

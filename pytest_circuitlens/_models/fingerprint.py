@@ -1,0 +1,92 @@
+"""Hashes of a model's content, so that a changed model never meets an old result."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from .._digest import digest
+from .._modules.alterations import SCALARS, named_modules, settings
+from .._modules.anatomy import Anatomy, config_of
+from .._modules.exactness import probe_tokens
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_FILES = (
+    "config.json", "adapter_config.json", "*.safetensors*", "*.bin", "tokenizer*", "*.model", "vocab.*",
+    "merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template*",
+)  # fmt: skip
+
+
+def of_modules(model: Any, skipped: Container[int] = ()) -> str:
+    """Reads every tensor, as a change through `.data` leaves no other trace, but for those stored at `skipped`."""
+    content, seen = xxhash.xxh3_128(), set[int]()
+    for name, module in named_modules(model):
+        # TransformerLens's own components note each call in their attributes.
+        own = {} if type(module).__module__.startswith("transformer_lens.") else settings(module)
+        content.update(repr((name, type(module).__qualname__, _plain(own))).encode())
+        for key, tensor in (own | module._parameters | module._buffers).items():
+            if not isinstance(tensor, torch.Tensor) or tensor.is_meta or not tensor.numel():
+                continue
+            content.update(
+                repr((key, tensor.shape, tensor.dtype, tensor.device.type, id(tensor) in seen)).encode()
+            )
+            if id(tensor) not in seen and tensor.untyped_storage().data_ptr() not in skipped:
+                content.update(_bits(tensor.detach()).cpu().numpy().data)
+            seen.add(id(tensor))
+    config = {key: value for key, value in config_of(model).to_dict().items() if key != "_name_or_path"}
+    return digest(content.hexdigest(), config)
+
+
+@torch.no_grad()
+def of_behaviour(anatomy: Anatomy) -> str:
+    """One short forward pass, which shows the changes that no attribute does."""
+    return xxhash.xxh3_128_hexdigest(
+        anatomy.logits(probe_tokens(anatomy.config)).double().cpu().numpy().tobytes()
+    )
+
+
+def _plain(value: Any) -> Any:
+    """The numbers and text in a value, in an order that is the same in every process."""
+    if isinstance(value, dict):
+        return sorted((str(key), repr(_plain(item))) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(repr(_plain(item)) for item in value)
+    return value if isinstance(value, SCALARS) else None
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dim() == 2 and tensor.stride(0) < tensor.stride(1):
+        tensor = tensor.T
+    bits = tensor.contiguous().view(-1).view(_INTEGERS[tensor.element_size()])
+    if tensor.device.type == "cpu" or tensor.dim() < 2:
+        return bits
+    # Copying every weight off a GPU would take longer than most runs; exact sums along both axes stand in.
+    grid = bits.view(len(tensor), -1)
+    return torch.cat([grid.sum(0, dtype=torch.int64), grid.sum(1, dtype=torch.int64)])
+
+
+def stamp_of_folders(folders: Iterable[str]) -> str:
+    """Cheap, and changes whenever one of the model's files is written."""
+    states = [(path.name, path.stat()) for path in _model_files(folders)]
+    return digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in states])
+
+
+def of_folders(folders: Iterable[str]) -> str:
+    content = xxhash.xxh3_128()
+    for path in _model_files(folders):
+        content.update(path.name.encode())
+        with path.open("rb") as file:
+            while piece := file.read(2**22):
+                content.update(piece)
+    return content.hexdigest()
+
+
+def _model_files(folders: Iterable[str]) -> list[Path]:
+    found = ({path for pattern in _FILES for path in Path(folder).glob(pattern)} for folder in folders)
+    return [path for paths in found for path in sorted(paths) if path.is_file()]

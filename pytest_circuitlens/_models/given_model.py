@@ -1,0 +1,101 @@
+"""GivenModel: a model that the user loaded, and may change at any time."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+from .._digest import digest
+from .._errors import ClaimError
+from .._modules.alterations import users_code
+from .._modules.anatomy import Anatomy, config_of, device_of, dtype_of, is_bridge
+from .._prompts.tokenising import Vocabulary
+from .._spec.components import Shape
+from . import fingerprint
+from .intake import bridge_of, checked_name, choose_device, dtype_name, tokenizer_of
+from .model import Model, State
+
+
+class GivenModel(Model):
+    def __init__(self, given: Any, *shared: Any) -> None:
+        super().__init__(*shared)
+        self.name, self._given = checked_name(given), given
+        self._subject = given
+        self._bridge: Any = given if is_bridge(given) else None
+        self._shared: set[int] = set()  # where the tensors lie that a lent bridge shares with the model
+        self._as_lent = ["", ""]  # all else of the model, and of the bridge
+        self._vocabularies: dict[tuple[Any, ...], Vocabulary] = {}
+
+    @property
+    def config(self) -> Any:
+        return config_of(self._subject)
+
+    @property
+    def shape(self) -> Shape:  # type: ignore[override]
+        return Anatomy(self._subject).shape
+
+    @property
+    def dtype(self) -> str:  # type: ignore[override]
+        return dtype_name(dtype_of(self._subject))
+
+    @property
+    def device(self) -> str:  # type: ignore[override]
+        return choose_device(device_of(self._subject))
+
+    def subject(self) -> Any:
+        return self._subject
+
+    def held(self) -> Any:
+        return self._subject
+
+    def vocabulary(self) -> Vocabulary:
+        tokenizer = self._own_tokenizer if self._bridge is None else self._bridge.tokenizer
+        now = self._vocabulary_of(tokenizer, self._bridge)
+        stamp = (
+            id(tokenizer),
+            0 if tokenizer is None else len(tokenizer),
+            now.size,
+            now.context,
+            now.start_id,
+        )
+        self._vocabularies = {stamp: self._vocabularies.get(stamp, now)}
+        return self._vocabularies[stamp]
+
+    def lend(self) -> Any:
+        if self._bridge is None or self._changes() == [True, False]:
+            self._bridge = bridge_of(self._given, self._own_tokenizer, self.name)
+            # A fused matrix is shared, but the bridge computes with its own split of it.
+            used = (p for name, p in self._bridge.original_model.named_parameters() if ".qkv." not in name)
+            self._shared = _places(used) & _places(self._given.parameters())
+            self._as_lent = self._unshared()
+        return self._bridge
+
+    @cached_property
+    def _own_tokenizer(self) -> Any:
+        return tokenizer_of(self._given)
+
+    def _inspect(self) -> State:
+        """The user's own model is the subject, until they change the bridge that was lent for it."""
+        model_changed, bridge_changed = self._changes()
+        if model_changed and bridge_changed:
+            raise ClaimError(
+                "The Hugging Face model and the bridge that was handed out for it have both been changed, so "
+                "they no longer agree. Make every change in one of them."
+            )
+        self._subject = self._bridge if bridge_changed else self._given
+        return State.of(self._subject, self.device)
+
+    def _changes(self) -> list[bool]:
+        if self._bridge is None or self._bridge is self._given:
+            return [False, False]
+        return [now != then for now, then in zip(self._unshared(), self._as_lent, strict=True)]
+
+    def _unshared(self) -> list[str]:
+        both = (self._given, self._bridge)
+        return [
+            digest(fingerprint.of_modules(model, self._shared), list(users_code(model))) for model in both
+        ]
+
+
+def _places(tensors: Any) -> set[int]:
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors}

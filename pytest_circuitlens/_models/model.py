@@ -1,0 +1,211 @@
+"""Model: what a claim knows of its model, and which engine may run it as it is now."""
+
+from __future__ import annotations
+
+import threading
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._digest import digest
+from .._engines.engine import Engine
+from .._engines.hooks.engine import HooksEngine
+from .._engines.incremental.engine import IncrementalEngine
+from .._engines.incremental.network import Network, longest_exact_prompt
+from .._errors import ClaimError
+from .._machine import Machine, free_memory
+from .._modules.alterations import departure, named_modules, users_code
+from .._modules.anatomy import Anatomy, is_bridge
+from .._modules.exactness import exact_arithmetic
+from .._modules.families import family_of
+from .._prompts.task import Task
+from .._prompts.tokenising import Vocabulary, resolve_task
+from .._runs.runner import Runner
+from .._runs.store import Store, code_version
+from .._spec.components import Shape
+from .._spec.prompt import TaskPrompts
+from . import fingerprint
+from .bridging import require_faithful, start_tokens
+from .self_check import fault_of, require_causal
+
+CPU_MEMORY = 10**9
+ENGINES = {"incremental": IncrementalEngine, "hooks": HooksEngine}
+
+
+class State(NamedTuple):
+    """What a model computes now. With an `unknown` part no hash can say, and results serve one call only."""
+
+    key: str
+    unknown: str | None = None
+
+    @classmethod
+    def of(cls, model: Any, device: str) -> State:
+        if is_bridge(model):
+            require_faithful(model)
+        if code := users_code(model):
+            return cls(
+                uuid.uuid4().hex, f"the model has code or hooks of your own ({next(iter(code.values()))})"
+            )
+        if any(p.is_meta for _, module in named_modules(model) for p in module.parameters(recurse=False)):
+            return cls(uuid.uuid4().hex, "some of the model's weights are offloaded")
+        with exact_arithmetic(model, device):
+            return cls(digest(fingerprint.of_behaviour(Anatomy(model)), fingerprint.of_modules(model)))
+
+
+class Model(ABC):
+    name: str
+    config: Any  # of the language model, without any other part
+    shape: Shape
+    dtype: str
+    device: str
+    revision: str | None = None
+
+    def __init__(self, machine: Machine, store: Store, release_others: Callable[[Model], None]) -> None:
+        self._machine, self._store, self._release_others = machine, store, release_others
+        self._engines: dict[str, Engine] = {}
+        self._state = State("")
+        self._built_on: list[int] = []  # the modules and tensors that the engines hold
+        self._lock = threading.RLock()  # engines, and the hooks that they add, serve one caller at a time
+        self._call = ""  # names the outermost `opened` block, while there is one
+
+    @abstractmethod
+    def subject(self) -> Any:
+        """The module whose forward pass is the truth, loaded if need be."""
+
+    @abstractmethod
+    def held(self) -> Any | None:
+        """The subject, if the user has it and so may have changed it."""
+
+    @abstractmethod
+    def lend(self) -> Any:
+        """A bridge, for the user to hold."""
+
+    @abstractmethod
+    def vocabulary(self) -> Vocabulary:
+        """The same object for as long as the tokenizer stays the same."""
+
+    @abstractmethod
+    def _inspect(self) -> State: ...
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._call)
+
+    @property
+    def processed(self) -> bool:
+        """Whether TransformerLens has folded and centred the weights, which changes what zero means."""
+        return bool(getattr(self.held(), "_weights_processed", False))
+
+    def resolve(self, task: Task, n: int | None) -> TaskPrompts:
+        return resolve_task(task, self.vocabulary(), n=n)
+
+    def address(self) -> str | Path:
+        """How a claim file names this model."""
+        raise ClaimError(
+            "A claim file cannot hold a model that exists only in memory. Save the model with "
+            "save_pretrained, or push it to the hub, and give the claim that folder or name."
+        )
+
+    def network(self) -> Network:
+        """The plain weights, for work that only the incremental engine's models allow."""
+        engine = self._engine("incremental")
+        assert isinstance(engine, IncrementalEngine)
+        return engine.network
+
+    def release(self) -> bool:
+        """Let go of all that can be made again, and say whether there was any."""
+        had, self._engines = bool(self._engines), {}
+        return had
+
+    @contextmanager
+    def opened(self, engine: str, longest_prompt: int) -> Iterator[Runner]:
+        """A runner for the model as it is now."""
+        with self._lock:
+            outer = self._call
+            if not outer:
+                state = self._inspect()
+                if state != self._state or (self._engines and self._built_on != _identity(self.subject())):
+                    self._state, self._engines = state, {}
+            self._call = outer or uuid.uuid4().hex
+            try:
+                with exact_arithmetic(self.held(), self.device):
+                    note = self._why_hooks(longest_prompt) if engine == "auto" else None
+                    name = "hooks" if note or engine == "hooks" else "incremental"
+                    yield Runner(
+                        self._machine,
+                        self._store,
+                        self.shape,
+                        self._key(name),
+                        self._call,
+                        not self._state.unknown,
+                        name,
+                        note,
+                        partial(self._engine, name),
+                    )
+            finally:
+                self._call = outer
+
+    def _vocabulary_of(self, tokenizer: Any, bridge: Any = None) -> Vocabulary:
+        config = self.config
+        starts = [
+            *start_tokens(tokenizer, bridge),
+            *(getattr(config, f"{e}_token_id", None) for e in ("bos", "eos")),
+        ]
+        start = next(
+            (token for token in starts if isinstance(token, int) and token < config.vocab_size), None
+        )
+        context = getattr(config, "max_position_embeddings", None)
+        return Vocabulary(tokenizer, config.vocab_size, context, start, self.name)
+
+    def _key(self, purpose: str) -> str:
+        device = self.device.partition(":")[0]
+        return digest(self._state.key, self.dtype, device, purpose, code_version())
+
+    def _why_hooks(self, longest_prompt: int) -> str | None:
+        if self._state.unknown:
+            return self._state.unknown
+        if not family_of(self.config).incremental:
+            return f"the incremental engine does not know {self.config.model_type} models"
+        if longest_prompt > longest_exact_prompt(self.config):
+            return "the prompts are longer than the model's plain attention reaches"
+        # Prompts of about one length share a check.
+        length = int(min(2 ** (longest_prompt - 1).bit_length(), longest_exact_prompt(self.config)))
+
+        def check() -> dict[str, np.ndarray]:
+            subject, incremental = self.subject(), partial(self._engine, "incremental")
+            reason = departure(subject) or fault_of(
+                incremental, self._engine("hooks"), Anatomy(subject), length
+            )
+            return {"reason": np.frombuffer((reason or "").encode(), np.uint8)}
+
+        found = self._store.remember(self._key(f"check {length}"), check, durable=True)
+        return found["reason"].tobytes().decode() or None
+
+    def _engine(self, name: str) -> Engine:
+        if name not in self._engines:
+            self._release_others(self)
+            anatomy, memory = Anatomy(self.subject()), self._machine.memory
+            if memory is None:
+                memory = free_memory(self.device) // 2 if self.device.startswith("cuda") else CPU_MEMORY
+            # The user's code may suit the user's prompts alone.
+            if not self._engines and not self._state.unknown:
+                require_causal(anatomy, self.name)
+            self._engines[name] = ENGINES[name](anatomy, self.shape, memory)
+            self._built_on = _identity(anatomy.model)
+        for other in self._engines.keys() - {name}:
+            self._engines[other].set_memory(self._engines[other].memory)  # the budget is for both together
+        return self._engines[name]
+
+
+def _identity(model: Any) -> list[int]:
+    modules = [module for _, module in named_modules(model)]
+    return [
+        *map(id, modules),
+        *(p.data_ptr() for module in modules for p in module.parameters(recurse=False)),
+    ]

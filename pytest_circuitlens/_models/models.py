@@ -1,0 +1,70 @@
+"""Models: finds each claim's model, so that claims share it, and releases the ones that are not in use."""
+
+from __future__ import annotations
+
+import gc
+import os
+import weakref
+from typing import Any
+
+import torch
+
+from .._errors import ModelUnavailable
+from .._machine import Machine
+from .._modules.families import shape_of
+from .._runs.store import Store
+from .given_model import GivenModel
+from .model import Model
+from .named_model import NamedModel
+from .sources import Source, commit_of
+
+
+class Models:
+    """A workspace's models. Only the one in use keeps its activations, and its weights unless the user holds them."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._shared = machine, Store(machine.cache), self._release_others
+        self._commits: dict[str, str | ModelUnavailable] = {}
+        self._named: weakref.WeakValueDictionary[Source, NamedModel] = weakref.WeakValueDictionary()
+        self._given: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
+        self._kept: list[NamedModel] = []  # the latest, and those whose bridge the user holds
+        if machine.threads:
+            torch.set_num_threads(machine.threads)
+
+    def get(self, given: Any) -> Model:
+        if not isinstance(given, str | os.PathLike):
+            known = next((named for named in self._kept if named.held() is given), self._given.get(id(given)))
+            return known or self._given.setdefault(id(given), GivenModel(given, *self._shared))
+        source = self._source(given)
+        model = self._named.get(source)
+        if model is None or model.outdated:
+            name = os.fspath(given) if source.revision is None else source.name
+            model = self._named[source] = NamedModel(source, name, *self._shared)
+        self._kept = [m for m in self._kept if m is not model and (m.held() or m.is_loaded)] + [model]
+        return model
+
+    def blueprint(self, given: Any) -> tuple[Any, ...]:
+        """Equal for models in which a component's name means the same: one architecture and one shape."""
+        is_named = isinstance(given, str | os.PathLike)
+        config = self._source(given).config().get_text_config() if is_named else self.get(given).config
+        return config.model_type, shape_of(config), getattr(config, "num_key_value_heads", None)
+
+    def _release_others(self, needed: Model) -> None:
+        others = [m for m in (*self._kept, *self._given.values()) if m is not needed and not m.in_use]
+        if [model for model in others if model.release() and isinstance(model, NamedModel)]:
+            gc.collect()  # a model's modules refer to each other, so nothing else frees its weights
+
+    def _source(self, given: str | os.PathLike[str]) -> Source:
+        """A folder or a link may change at any time, so it is looked at anew."""
+        return Source.find(given, self._commit)
+
+    def _commit(self, name: str) -> str:
+        """Asks the hub once for each name, also when the answer is no."""
+        if name not in self._commits:
+            try:
+                self._commits[name] = commit_of(name)
+            except ModelUnavailable as error:
+                self._commits[name] = error
+        if isinstance(answer := self._commits[name], ModelUnavailable):
+            raise answer.with_traceback(None)
+        return answer

@@ -1,0 +1,164 @@
+"""Text to tokens: prompts in batches, and answers with the checks on their spaces."""
+
+from __future__ import annotations
+
+import bisect
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .._errors import brief, first_few
+from .rows import RowFault
+
+_BATCH = 2048
+_TAIL = re.compile(r"\s*\S+\s*\Z")
+
+
+class NoLeadingSpace(RowFault):
+    """An answer looks like a new word, and has no space before it."""
+
+
+class Encoder:
+    """One tokenizer, with what it has worked out so far. It never adds a special token."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._ids: dict[str, tuple[int, ...]] = {}
+        self._ends: dict[str, list[int]] = {}
+        self._alone: dict[str, int | None] = {}
+
+    def prepare(self, texts: Iterable[str], *, offsets: bool = False) -> None:
+        offsets = offsets and getattr(self._tokenizer, "is_fast", False)
+        known = self._ends if offsets else self._ids
+        new = [text for text in dict.fromkeys(texts) if text not in known]
+        for start in range(0, len(new), _BATCH):
+            batch = new[start : start + _BATCH]
+            encoded = self._tokenizer(
+                batch,
+                add_special_tokens=False,
+                return_attention_mask=False,
+                return_offsets_mapping=offsets,
+                verbose=False,
+            )
+            self._ids.update(zip(batch, map(tuple, encoded["input_ids"]), strict=True))
+            if offsets:
+                ends = ([end for _, end in spans] for spans in encoded["offset_mapping"])
+                self._ends.update(zip(batch, ends, strict=True))
+
+    def ids(self, text: str) -> tuple[int, ...]:
+        if text not in self._ids:
+            self.prepare([text])
+        return self._ids[text]
+
+    def text(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Each token's text. Decoded after another token, since SentencePiece drops a first space."""
+        anchor = self.ids("a")[-1:]
+        skipped = len(self.text(anchor))
+        return [self.text([*anchor, token])[skipped:] for token in ids]
+
+    def shown(self, ids: Sequence[int]) -> str:
+        return f"[{first_few([repr(piece) for piece in self.pieces(ids[:200])], 40)}]"
+
+    def spells_one_text(self, ids: Sequence[int]) -> bool:
+        """Whether these are the very tokens that their text, taken together, is split into."""
+        return any(self.ids(text) == tuple(ids) for text in (self.text(ids), "".join(self.pieces(ids))))
+
+    def token_holding(self, text: str, index: int) -> int:
+        if text in self._ends:
+            return min(bisect.bisect_right(self._ends[text], index), len(self._ends[text]) - 1)
+        ids = self.ids(text)
+        return bisect.bisect_right(range(1, len(ids)), index, key=lambda count: len(self.text(ids[:count])))
+
+    def answer_id(self, prompt: str, answer: str, *, first: bool) -> int:
+        """The token that `answer` is after `prompt`, which is empty for a prompt of ids."""
+        if prompt and answer[0].isalnum() and self._lacks_space(prompt, answer):
+            raise NoLeadingSpace(
+                f"the answer {answer!r} has no leading space, so the text would run on as "
+                f"{self.shown(self.ids(_tail(prompt) + answer))}. Write {' ' + answer!r}; a spreadsheet may "
+                "have stripped the space. If it does continue the word, give its token id."
+            )
+        if answer.startswith("  ") and answer.strip() and self._single(answer) is None:
+            raise RowFault(
+                f"the answer {brief(answer)} begins with two spaces. Leave the space out of the words, or of "
+                "the template."
+            )
+        ids = self._after(prompt, answer)
+        if not ids or (ids[0] == self._tokenizer.unk_token_id and answer != self._tokenizer.unk_token):
+            raise RowFault(f"the tokenizer has no token for the answer {brief(answer)}. Use another word.")
+        if len(ids) > 1 and not first:
+            raise RowFault(
+                f"the answer {brief(answer)} is {len(ids)} tokens, {self.shown(ids)}. Use a word of one "
+                'token, or give the task answer_tokens="first".'
+            )
+        if first and len(ids) > 1 and not self.text(ids[:1]).strip():
+            raise RowFault(
+                f"the answer {brief(answer)} is {self.shown(ids)}, so its first token is only a space. "
+                "Move the space to the end of the prompt."
+            )
+        return ids[0]
+
+    def check_ending(self, prompt: str, answer: str | int) -> None:
+        """A last space is right only where the tokenizer keeps it from the answer, as before a digit."""
+        if not prompt.endswith(" "):
+            return
+        text = answer if isinstance(answer, str) else self.pieces([answer])[0]
+        tail = _tail(prompt)
+        kept_apart = self.ids(tail + text)[: len(self.ids(tail))] == self.ids(tail)
+        if text.startswith(" ") or not kept_apart:
+            raise RowFault(
+                f"the prompt ends in a space, as {self.shown(self.ids(tail))}, and this tokenizer joins a "
+                f"space to the word after it. End the prompt at {tail.strip()!r} and write the answer as "
+                f"{' ' + text.lstrip()!r}."
+            )
+
+    def _single(self, answer: str) -> int | None:
+        """The one token that spells `answer`, if there is one."""
+        if answer not in self._alone:
+            ids = self.ids(answer)
+            self._alone[answer] = ids[0] if len(ids) == 1 and self.pieces(ids) == [answer] else None
+        return self._alone[answer]
+
+    def _after(self, prompt: str, answer: str) -> tuple[int, ...]:
+        if (token := self._single(answer)) is not None:
+            return (token,)
+        tail = _tail(prompt) or "a"
+        before, joined = self.ids(tail), self.ids(tail + answer)
+        if joined[: len(before)] == before:
+            return joined[len(before) :]
+        if len(self.ids(answer)) > 1 and "".join(self.pieces(self.ids(answer))) == answer:
+            return self.ids(answer)
+        raise RowFault(
+            f"the answer {brief(answer)} merges with the end of the prompt, as {self.shown(joined)}. "
+            "End the prompt where a token ends, or give the answer's token id."
+        )
+
+    def _lacks_space(self, prompt: str, answer: str) -> bool:
+        """Whether `answer` looks like a new word. Word endings, acronyms and digits after digits do not."""
+        last = prompt[-1]
+        if last.isdigit() and answer[0].isdigit():
+            return False
+        if not (last.isalnum() or last in ",.;:!?") or not _is_spaced_script(answer[0]):
+            return False
+        if last.isupper() and answer.isupper():
+            return False
+        word = _tail(prompt).strip()
+        if word + answer in prompt:
+            return False
+        if self._single(answer) is not None and len(self._after(prompt, " " + answer)) > 1:
+            return False
+        return last.isalpha() or f" {answer}" in prompt or (len(answer) > 1 and answer.istitle())
+
+
+def _tail(prompt: str) -> str:
+    """The last word with its spaces: all of a prompt that can change how an answer is tokenised."""
+    match = _TAIL.search(prompt[-100:])
+    return match[0] if match else prompt[-100:]
+
+
+def _is_spaced_script(character: str) -> bool:
+    unspaced = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
+    return not unicodedata.name(character, "").startswith(unspaced)

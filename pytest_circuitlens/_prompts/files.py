@@ -1,0 +1,194 @@
+"""Prompt files (JSON Lines, JSON, CSV and TSV) to rows, each with its place in the file."""
+
+from __future__ import annotations
+
+import ast
+import csv
+import io
+import itertools
+import json
+import os
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from .._errors import ClaimError, counted, first_few
+from .._text import (
+    MAX_LINES,
+    MAX_VALUES,
+    Note,
+    check_count,
+    check_json_size,
+    parse_json,
+    quoted_line,
+    read_text,
+)
+
+Rows = Iterator[tuple[str, Any]]
+FieldOf = Callable[[str], str | None]  # a column's name -> the field that it holds
+NESTED = "nested"  # in place of a field: a column whose cells hold fields inside them
+
+_DELIMITERS = ",\t;|"
+_LINES_ABOVE_HEADER = 30
+
+
+def read_prompts(path: str | os.PathLike[str], *, field_of: FieldOf, note: Note) -> Rows:
+    suffix = Path(path).suffix.lower()
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return _json_rows(read_text(path, note=note), path)
+    if suffix in (".csv", ".tsv", ".txt"):
+        return _table_rows(read_text(path, note=note), path, field_of, note)
+    raise ClaimError(f"{path}: prompts are read from .jsonl, .json, .csv and .tsv files. Save it as one.")
+
+
+def _json_rows(text: str, path: object) -> Rows:
+    check_json_size(text, path)
+    # The two endings are often swapped, so the content decides: JSON Lines has a whole row on line 1.
+    first, _, rest = text.strip().partition("\n")
+    if rest and first.rstrip().endswith("}") and first.startswith("{") and rest.lstrip()[0] not in ",]}":
+        check_count(text.count("\n"), MAX_LINES, "lines", path)
+        for number, line in enumerate(text.split("\n"), 1):
+            if line.strip():
+                yield f"line {number}", parse_json(line.rstrip(), path, line=number)
+        return
+    content = parse_json(text, path)
+    shared = {}
+    if isinstance(content, dict) and isinstance(content.get("prompts"), list):  # auto-circuit
+        shared = {"word_idxs": content["word_idxs"]} if content.get("word_idxs") else {}
+        content = content["prompts"]
+    for number, row in enumerate(content if isinstance(content, list) else [content], 1):
+        yield f"row {number}", {**shared, **row} if isinstance(row, dict) else row
+
+
+def _table_rows(text: str, path: str | os.PathLike[str], field_of: FieldOf, note: Note) -> Rows:
+    check_count(text.count("\n"), MAX_LINES, "lines", path)
+    skipped, delimiter, header = _find_header(text, path, field_of)
+    check_count(text.count(delimiter), MAX_VALUES, "cells", path)
+    names = Counter(filter(None, header))
+    for name in (name for name, count in names.items() if count > 1):
+        raise ClaimError(f"{path}, line {skipped}: two columns are called {name!r}. Rename one.")
+    fields = {name: field_of(name) for name in names}
+    table = _unpadded(text.split("\n", skipped - 1)[-1], delimiter, [fields.get(name) for name in header])
+    quoted, doubt = _quoting_of_tsv(table) if delimiter == "\t" else (True, None)
+    if doubt is not None:
+        note(
+            f"In {Path(path).name}, {quoted_line(table, doubt, first=skipped)}. The quotation marks around a "
+            f"cell were {'taken off' if quoted else 'kept as part of its text'}. If that is wrong, save the "
+            "file as CSV or JSON Lines."
+        )
+    if quoted:
+        table = _quoted_cell(delimiter).sub(r"\1", table)
+    lines = itertools.islice(io.StringIO(table), 1, None)
+    reader = csv.reader(
+        lines, delimiter=delimiter, strict=True, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    )
+    start = skipped + 1
+    try:
+        for cells in reader:
+            place, start = f"line {start}", skipped + reader.line_num + 1
+            if not "".join(cells).strip() or [cell.strip() for cell in cells] == header:
+                continue
+            if "".join(cells[len(header) :]).strip():
+                raise ClaimError(
+                    f"{path}, {place} has {counted(len(cells), 'cell')}, and the header has {len(header)}. "
+                    f"Put text that holds a {delimiter!r} in double quotes."
+                )
+            yield place, _row({name: cell for name, cell in zip(header, cells, strict=False) if name}, fields)
+    except csv.Error as error:
+        raise ClaimError(
+            f"{path}, line {start}: the row cannot be read ({error}). Close each double quote, and write "
+            "one inside quoted text twice."
+        ) from None
+
+
+def _find_header(text: str, path: object, field_of: FieldOf) -> tuple[int, str, list[str]]:
+    """The header's line number, the delimiter and the names: the first line that names the clean prompt."""
+    lines = [line[:100_000] for line in text.split("\n", _LINES_ABOVE_HEADER)[:_LINES_ABOVE_HEADER]]
+    for number, line in enumerate(lines, 1):
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            names = [cell.strip() for cell in cells]
+            if sum(map(bool, names)) > 1 and "clean" in map(field_of, names):
+                return number, delimiter, names
+    names = re.split(f"[{_DELIMITERS}]", text.strip().partition("\n")[0][:1000])
+    raise ClaimError(
+        f"{path} has no header with a column 'clean' and another beside it. Its first line has "
+        f"{first_few([repr(name.strip()[:40]) for name in names], 8)}. Add a header, or name the column "
+        "with columns={'clean': 'its name'}."
+    )
+
+
+def _unpadded(table: str, delimiter: str, fields: list[str | None]) -> str:
+    """Without the space that some people type after every delimiter, which is not an answer's own space."""
+    mark = re.escape(delimiter)
+    if f"{delimiter} " not in table.partition("\n")[0]:
+        return table
+    quoted = r'"[^"]*"'
+    bare = re.sub(quoted, '"', table)
+    only_answers_follow = set(fields[1:]) <= {"answer", "wrong"}
+    if re.search(rf'{mark}[^ "\n{mark}]', bare) or (
+        only_answers_follow and not re.search(rf'{mark} [ "]', bare)
+    ):
+        return table
+    return re.sub(rf"({quoted})|({mark}) ", r"\1\2", table)
+
+
+def _quoted_cell(delimiter: str) -> re.Pattern[str]:
+    """A cell in quotes, with any spaces around it. A space and one lone quote is an answer, not a quoted cell."""
+    ends = re.escape(delimiter) + r"\n"
+    padding = rf'(?: ++(?!"[{ends}][^"\n]*+(?:\n|\Z)|"\n))?'
+    return re.compile(rf'(?<![^{ends}]){padding}("(?:[^"]++|"")*+") *+(?![^{ends}])')
+
+
+def _quoting_of_tsv(table: str) -> tuple[bool, int | None]:
+    """Whether quotes around a cell are the writer's, and where one stands if the file leaves that in doubt.
+
+    Many programs write tab-separated text as it is, so that a quotation mark belongs to the prompt. Others
+    quote every cell or those that need it, and spreadsheets also those with a comma.
+    """
+    cell = _quoted_cell("\t")
+    first = cell.search(table)
+    if first is None:
+        return False, None
+    inside, bare = [found[1:-1] for found in cell.findall(table)], cell.sub("", table)
+    if '\t"' in bare or '\n"' in bare or any("\t" in text for text in inside):
+        return False, None
+    if first.start() < table.find("\n") or any(re.search(r'["\n]|\A | \Z', text) for text in inside):
+        return True, None
+    if '"' in bare:
+        return False, None
+    return "," not in bare and all("," in text or not text for text in inside), first.start()
+
+
+def _row(cells: dict[str, str], fields: dict[str, str | None]) -> dict[str, Any]:
+    """Cells stay text, spaces and all, except the lists and mappings that our own fields can hold."""
+    row: dict[str, Any] = dict(cells)
+    for name, cell in cells.items():
+        if fields[name] in ("group", "label"):
+            row[name] = cell.strip()
+        elif fields[name] and cell.strip()[:1] + cell.strip()[-1:] in ("[]", "{}"):
+            row[name] = _structure(cell, fields[name])
+    if any(fields[name] == "clean" and isinstance(value, list) for name, value in row.items()):
+        for name, cell in cells.items():
+            if fields[name] in ("answer", "wrong") and (token := re.fullmatch(r"([0-9]{1,12})(\.0)?", cell)):
+                row[name] = int(token[1])
+    return row
+
+
+def _structure(cell: str, field: str | None) -> Any:
+    """A list or mapping as JSON or pandas writes it, or the cell itself where it is text in brackets."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                value = parse(cell.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        if field == NESTED:
+            return value
+        if field in ("clean", "corrupt"):
+            return value if isinstance(value, list) and set(map(type, value)) == {int} else cell
+        return value if isinstance(value, dict if field in ("positions", "word_idxs") else list) else cell
+    return cell

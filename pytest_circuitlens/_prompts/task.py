@@ -1,0 +1,266 @@
+"""Task: a recipe for prompts, and how the model's answer to them is scored."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from .._errors import ClaimError, brief, counted
+from .._spec.method import check_choice, checked_seed, whole_number
+from .rows import (
+    BLIMP_NAMES,
+    ID_NAMES,
+    MAX_PROMPTS,
+    OTHER_NAMES,
+    Row,
+    checked_columns,
+    checked_rows,
+    ids_read_as_text,
+    normalised,
+)
+from .templates import Template, checked_templates, generate
+
+DIFFERENCES = ("logit_diff", "mean_logit_diff", "prob_diff")  # the scores that need wrong answers
+SCORES = (*DIFFERENCES, "prob")
+
+Score = str | Callable[..., Any]
+Split = Callable[[str], list[str]]  # a text -> its tokens, as text
+Wording = Callable[[Split], tuple[Sequence[Mapping[str, Any]], Mapping[str, Any]]]  # -> templates, words
+
+
+class Recipe(NamedTuple):
+    """How a task generates its rows. Built-in tasks have a wording that depends on the tokenizer."""
+
+    templates: tuple[Template, ...] | Wording
+    n: int
+    held_out: int
+
+
+class Task:
+    """Prompts with their answers.
+
+    Each row is a mapping with `clean` and `answer`, and optionally `corrupt`, `wrong`, `group`, `split`,
+    `label` and `positions`. `columns` gives the names that those fields have in the rows, with dots
+    for nested ones. `add_space=True` puts a space before each answer that has none.
+
+    `score` is "logit_diff", "mean_logit_diff", "prob_diff", "prob" or a callable `score(logits, prompts)`;
+    by default the first, or "prob" with no wrong answers.
+    `bos` begins each prompt with exactly one start token.
+    `invalid="drop"` leaves out rows that cannot be used, and `answer_tokens="first"` scores an answer
+    of several tokens by its first. `related` are the tasks that the circuit should also carry.
+    """
+
+    name: str
+    score: Score
+    bos: bool
+    related: tuple[Task, ...]
+    _source: str  # for messages
+    _invalid: str
+    _answer_tokens: str
+    _rows: tuple[Row, ...] = ()
+    _dropped: int = 0
+    _columns: Mapping[str, str] = {}
+    _add_space: bool = False
+    _notes: tuple[str, ...] = ()  # on how the rows were read, for the report
+    _recipe: Recipe | None = None
+    _seed: int = 0
+
+    def __init__(
+        self,
+        rows: Iterable[Mapping[str, Any]],
+        *,
+        name: str | None = None,
+        score: Score | None = None,
+        bos: bool = True,
+        related: Iterable[Task] = (),
+        invalid: str = "error",
+        answer_tokens: str = "one",
+        columns: Mapping[str, str] | None = None,
+        add_space: bool = False,
+    ) -> None:
+        self._configure(name, None, score, bos, related, invalid, answer_tokens)
+        if hasattr(rows, "columns") and hasattr(rows, "to_dict"):  # a pandas DataFrame
+            rows = rows.to_dict("records")
+        if isinstance(rows, str | os.PathLike | Mapping) or not isinstance(rows, Iterable):
+            raise ClaimError(
+                f"A task is a list of rows like {{'clean': ..., 'answer': ...}}, not {brief(rows)}. "
+                "For a file, use Task.load(path)."
+            )
+        given = ((f"row {number}", row) for number, row in enumerate(rows, 1))
+        self._keep(given, checked_columns(columns), add_space)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        name: str | None = None,
+        score: Score | None = None,
+        bos: bool = True,
+        related: Iterable[Task] = (),
+        invalid: str = "error",
+        answer_tokens: str = "one",
+        columns: Mapping[str, str] | None = None,
+        add_space: bool = False,
+    ) -> Task:
+        """Read the rows from a .jsonl, .json, .csv or .tsv file. The task's name defaults to its stem."""
+        from .files import NESTED, read_prompts
+
+        if not isinstance(path, str | os.PathLike):
+            raise ClaimError(f"Task.load takes a file's path, not {brief(path)}. For rows, use Task(rows).")
+        task = cls.__new__(cls)
+        name = Path(path).stem or None if name is None else name
+        task._configure(name, str(path), score, bos, related, invalid, answer_tokens)
+        renamed = checked_columns(columns)
+        meanings = {other: field for field, others in OTHER_NAMES.items() for other in (field, *others)}
+        meanings |= {name: name for name in ID_NAMES.values()} | {BLIMP_NAMES["clean"]: "clean"}
+        meanings |= {normalised(dotted.split(".")[0]): NESTED for dotted in renamed.values() if "." in dotted}
+        meanings |= {normalised(column): field for field, column in renamed.items()}
+        given = read_prompts(path, field_of=lambda column: meanings.get(normalised(column)), note=task._note)
+        task._keep(given, renamed, add_space)
+        return task
+
+    @classmethod
+    def from_templates(
+        cls,
+        templates: Sequence[Mapping[str, Any]],
+        words: Mapping[str, Any],
+        *,
+        n: int = 64,
+        held_out: int | None = None,
+        seed: int = 0,
+        name: str | None = None,
+        score: Score | None = None,
+        bos: bool = True,
+        related: Iterable[Task] = (),
+        invalid: str = "error",
+        answer_tokens: str = "one",
+    ) -> Task:
+        """Generate `n` rows from rows whose text has `{slots}`.
+
+        `words` gives each slot a list, or the name of the slot whose word it repeats. Slots that share a
+        list get different words. Templates with `"split": "test"` give `held_out` more rows, by default
+        half of `n`. Each slot of `clean` names a position, and each template is a group.
+        """
+        task = cls.__new__(cls)
+        task._configure(name, None, score, bos, related, invalid, answer_tokens)
+        checked = checked_templates(templates, words, task._source)
+        task._plan(checked, n, held_out, seed)
+        # Two rows a template show most faults now, before any model loads.
+        sample = generate(checked, 2 * len(checked), 2 * len(checked), task._seed)
+        task._settle_score(checked_rows(sample, task._source, {}, drop=invalid == "drop")[0])
+        return task
+
+    @classmethod
+    def _built_in(
+        cls,
+        name: str,
+        wording: Wording,
+        n: int,
+        held_out: int | None,
+        seed: int,
+        score: str = "logit_diff",
+        **related: Wording,
+    ) -> Task:
+        """A task whose wording is chosen once the tokenizer is known. `related` keys end those tasks' names."""
+        others = [cls._built_in(f"{name}_{key}", other, 32, 0, seed, score) for key, other in related.items()]
+        task = cls.__new__(cls)
+        task._configure(name, None, score, True, others, "error", "one")
+        task._plan(wording, n, held_out, seed)
+        return task
+
+    def __repr__(self) -> str:
+        count = self._recipe.n if self._recipe else sum(not row.held_out for row in self._rows)
+        return f"<Task {self.name!r}: {counted(count, 'prompt')}>"
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"A task cannot be changed. Build another one with the {name} that you want.")
+
+    @property
+    def _called(self) -> str:
+        """The name as it reads in a sentence, also when none was given."""
+        return "the task" if self.name == "task" else self.name
+
+    def _templates(self, split: Split) -> tuple[Template, ...]:
+        """The templates for one tokenizer; none for a task of fixed rows."""
+        if self._recipe is None:
+            return ()
+        if isinstance(self._recipe.templates, tuple):
+            return self._recipe.templates
+        return checked_templates(*self._recipe.templates(split), self._source)
+
+    def _rows_for(self, split: Split, n: int | None) -> tuple[tuple[Row, ...], int]:
+        """The rows and the number already dropped. `n` replaces the number to generate."""
+        if self._recipe is None:
+            return self._rows, self._dropped
+        rows = generate(self._templates(split), n or self._recipe.n, self._recipe.held_out, self._seed)
+        return checked_rows(rows, self._source, {}, drop=self._invalid == "drop")
+
+    def _configure(
+        self,
+        name: str | None,
+        path: str | None,
+        score: Score | None,
+        bos: bool,
+        related: Iterable[Task],
+        invalid: str,
+        answer_tokens: str,
+    ) -> None:
+        if name is not None and not (isinstance(name, str) and name.strip()):
+            raise ClaimError(f"A task's name is {brief(name)}. Give it some text, like 'ioi'.")
+        if not isinstance(bos, bool):
+            raise ClaimError(f"A task's bos is true or false, not {brief(bos)}.")
+        if score is not None and not callable(score):
+            check_choice("score", score, SCORES)
+        check_choice("value for invalid", invalid, ("error", "drop"))
+        check_choice("value for answer_tokens", answer_tokens, ("one", "first"))
+        others = tuple(related) if isinstance(related, Iterable) else (related,)
+        if not all(isinstance(other, Task) for other in others):
+            raise ClaimError("related is a list of tasks, like [Task.load('other.jsonl')].")
+        vars(self).update(
+            name=name or "task",
+            score=score,
+            bos=bos,
+            related=others,
+            _source=path or (f"The task {name!r}" if name else "The task"),
+            _invalid=invalid,
+            _answer_tokens=answer_tokens,
+        )
+
+    def _note(self, message: str) -> None:
+        vars(self)["_notes"] = (*self._notes, message)
+
+    def _keep(self, given: Iterable[tuple[str, Any]], columns: Mapping[str, str], add_space: bool) -> None:
+        if not isinstance(add_space, bool):
+            raise ClaimError(f"A task's add_space is true or false, not {brief(add_space)}.")
+        rows, dropped = checked_rows(
+            given, self._source, columns, drop=self._invalid == "drop", add_space=add_space
+        )
+        if all(row.held_out for row in rows):
+            raise ClaimError(f"{self._source}: every prompt is held out. Take split 'test' off most of them.")
+        vars(self).update(_rows=rows, _dropped=dropped, _columns=columns, _add_space=add_space)
+        for message in ids_read_as_text(rows, columns, self._called):
+            self._note(message)
+        self._settle_score(rows)
+
+    def _plan(
+        self, templates: tuple[Template, ...] | Wording, n: int, held_out: int | None, seed: int
+    ) -> None:
+        n = whole_number("n", n, 1, MAX_PROMPTS)
+        room = MAX_PROMPTS - n
+        held_out = (
+            min(max(2, n // 2), room) if held_out is None else whole_number("held_out", held_out, 0, room)
+        )
+        vars(self).update(_recipe=Recipe(templates, n, held_out), _seed=checked_seed(seed))
+
+    def _settle_score(self, rows: Sequence[Row]) -> None:
+        has_wrong = "wrong" in rows[0].fields
+        if self.score is None:
+            vars(self)["score"] = "logit_diff" if has_wrong else "prob"
+        elif self.score in DIFFERENCES and not has_wrong:
+            raise ClaimError(
+                f"{self._source} has no wrong answers, which the score {self.score!r} needs. "
+                "Give each row a 'wrong', or use score='prob'."
+            )

@@ -1,0 +1,83 @@
+"""What the full model predicts beside what the task expects, for the messages about a model that fails."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._errors import first_few
+from .._prompts.encoder import Encoder
+from .._prompts.tokenising import Vocabulary
+from .._spec.prompt import Prompt
+
+SHOWN_PROMPTS, SHOWN_TOKENS = 2, 3
+
+
+def excerpt(prompt: Prompt) -> str:
+    text = str(prompt.clean if isinstance(prompt.clean, str) else list(prompt.clean_ids))
+    return text if len(text) <= 100 else f"...{text[-97:]}"
+
+
+def quoted(prompt: Prompt) -> str:
+    return f'"{excerpt(prompt)}"'
+
+
+@dataclass(frozen=True)
+class Predictions:
+    prompts: Sequence[Prompt]
+    tops: np.ndarray  # each prompt's likeliest token
+    margins: np.ndarray  # above 0 where it is answered right
+    vocabulary: Vocabulary
+
+    @property
+    def mostly_right(self) -> bool:
+        return bool((self.margins > 0).mean() > 0.5)
+
+    def examples(self, ranking: np.ndarray | None = None) -> str:
+        """The prompts with the lowest margins, or the lowest of `ranking`, with their tokens decoded."""
+        rows = np.argsort(self.margins if ranking is None else ranking, kind="stable")
+        distinct: dict[Prompt, int] = {}
+        for row in rows.tolist():
+            distinct.setdefault(self.prompts[row], row)
+            if len(distinct) == SHOWN_PROMPTS:
+                break
+        return " ".join(map(self._example, distinct.values()))
+
+    def advice(self) -> str:
+        """Examples of the model's mistakes, and their likeliest cure."""
+        has_wrong = bool(self.prompts[0].wrong_ids)
+        says_wrong = np.mean([top in p.wrong_ids for p, top in zip(self.prompts, self.tops, strict=True)])
+        number = next(filter(None, map(_number_after_text, self.prompts)), None)
+        if number and says_wrong <= 0.5:
+            hint = (
+                f"A whole number is read as a token id. If {number} is the answer's text, give it as text "
+                f'in the field `answer`: "{number}", or " {number}" after a word.'
+            )
+        else:
+            swapped = " (are answer and wrong swapped?)" * (has_wrong and not self.mostly_right)
+            hint = f"Check the answers{swapped}, or use a model that does the task."
+        return f"{self.examples()} {hint}"
+
+    def _example(self, row: int) -> str:
+        prompt = self.prompts[row]
+        wrong = f", the wrong one is {self._decoded(prompt.wrong_ids)}," if prompt.wrong_ids else ""
+        return (
+            f"After {quoted(prompt)} the answer is {self._decoded(prompt.answer_ids)}{wrong} and the model "
+            f"predicts {self._decoded([int(self.tops[row])])}."
+        )
+
+    def _decoded(self, ids: Sequence[int]) -> str:
+        names, tokenizer = [f"token {token}" for token in ids], self.vocabulary.tokenizer
+        if tokenizer is not None:
+            for at, token in enumerate(ids[:SHOWN_TOKENS]):
+                if token < len(tokenizer):  # a model may have more logits than its tokenizer has tokens
+                    names[at] = f"{Encoder(tokenizer).pieces([token])[0]!r} ({names[at]})"
+        return first_few(names, SHOWN_TOKENS)
+
+
+def _number_after_text(prompt: Prompt) -> str | None:
+    """The answer, if it was given as a whole number although the prompt is text."""
+    first = prompt.answer[0] if isinstance(prompt.answer, list) else prompt.answer
+    return str(first) if isinstance(prompt.clean, str) and not isinstance(first, str) else None

@@ -1,0 +1,277 @@
+"""Sample: one set of prompts under study, with its runs and the checks on whether they can be judged."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .._engines.prompt_set import PromptSet, group_key
+from .._errors import ClaimError, Inconclusive, MissingInput, first_few, suggestion
+from .._prompts.task import Score
+from .._runs.readouts import LastOutputs, Readout, Scores, TokenLosses
+from .._spec.components import Node, Position
+from .._spec.results import Quantity
+from .._spec.run import Run
+from .bootstrap import Bootstrap, interval, quantity, ratio
+from .predictions import Predictions, quoted
+
+if TYPE_CHECKING:
+    from .._prompts.tokenising import Vocabulary
+    from .._runs.runner import Runner
+
+FEWEST_PROMPTS, TRUSTED_PROMPTS = 5, 30
+ROUNDING = 1e-5  # as a share of the score: a smaller change is the arithmetic's, not the model's
+
+
+def _doubt(subject: str, draws: np.ndarray) -> str | None:
+    """Why a mean is not clearly above 0, or None if it is."""
+    low, high = interval(draws)
+    if low is not None and low > 0:
+        return None
+    return f"{subject}, {draws[0]:.3g} [{low:.3g}, {high:.3g}], is not clearly above 0"
+
+
+class Sample:
+    def __init__(
+        self,
+        name: str,
+        prompts: PromptSet,
+        score: Score,
+        seed: Sequence[int],
+        runner: Callable[[], Runner],
+        caution: Callable[[str], None],
+        vocabulary: Vocabulary,
+        empty: Callable[[], Run],
+    ) -> None:
+        self.name = name  # as it reads in a sentence: "the held-out prompts of ioi"
+        self.prompts = prompts.prompts
+        self.bootstrap = Bootstrap([prompt.clean_ids for prompt in self.prompts], seed)
+        self.mean = self.bootstrap.mean
+        self.ablated = False  # whether a run has used an ablation since this was last reset
+        self._set, self._score, self._runner, self._caution = prompts, score, runner, caution
+        self._vocabulary, self._empty = vocabulary, empty
+        self._warned = False
+
+    @property
+    def digest(self) -> str:
+        return self._set.digest
+
+    @property
+    def full(self) -> np.ndarray:
+        """The full model's score on each prompt."""
+        return self.scores([Run()])[0]
+
+    @property
+    def full_score(self) -> Quantity:
+        return quantity(self.mean(self.full))
+
+    @property
+    def noise(self) -> float:
+        return ROUNDING * float(np.maximum(np.abs(self.full), np.abs(self.origin)).mean())
+
+    @property
+    def origin(self) -> np.ndarray:
+        """Each prompt's score without the behaviour, from which shares of the score are measured."""
+        run = self._origin_run()
+        return np.zeros(len(self.prompts)) if run is None else self.scores([run])[0]
+
+    @property
+    def height(self) -> np.ndarray:
+        """The draws of the full model's score above the origin. Divide by this, never by the score."""
+        return self.mean(self.full - self.origin)
+
+    def share(self, scores: np.ndarray) -> np.ndarray:
+        """[..., prompts] of scores to the draws of their share of the full model's."""
+        return ratio(self.mean(scores - self.origin), self.height)
+
+    @property
+    def origin_notes(self) -> list[str]:
+        if self._origin_run() is None:
+            return []
+        return [
+            f"The score function is not clearly above 0 in the full model ({self.full.mean():.3g}), so shares "
+            f"of the score are measured from {self._origin_name}, {self.origin.mean():.3g}."
+        ]
+
+    @property
+    def predictions(self) -> Predictions:
+        summary = self.summaries([Run()])
+        return Predictions(self.prompts, summary["top"][0], summary["margin"][0], self._vocabulary)
+
+    def scores(self, runs: Sequence[Run], label: str = "running") -> np.ndarray:
+        """[runs, prompts]."""
+        # Single knockouts are many, and no metric needs more of them than the score.
+        single = np.array([run.kind == "without" and len(run.members) == 1 for run in runs], bool)
+        scores = np.empty((len(runs), len(self.prompts)))
+        for readout, chosen in ((Scores(self._score), single), (Scores(self._score, summary=True), ~single)):
+            if chosen.any():
+                scores[chosen] = self._measure(
+                    [runs[index] for index in chosen.nonzero()[0].tolist()], readout, label
+                )["score"]
+        return scores
+
+    def changes(self, runs: Sequence[Run], reference: np.ndarray, label: str) -> np.ndarray:
+        """Each run's scores less `reference`, and exactly 0 where they differ only by rounding."""
+        changes = self.scores(runs, label) - reference
+        return np.where(np.abs(changes) > self.noise, changes, 0)
+
+    def summaries(self, runs: Sequence[Run], label: str = "running") -> dict[str, np.ndarray]:
+        """[runs, prompts] of score, log_answer, log_wrong, margin, centred, kl, top, top_overlap and same_top."""
+        return self._measure(runs, Scores(self._score, summary=True), label)
+
+    def margins(self, runs: Sequence[Run], label: str) -> np.ndarray:
+        """How far the answer leads the wrong one or, with none, every other token: [runs, prompts]."""
+        if self._score == "logit_diff":  # which is the margin, and spares unembedding every token
+            return self._measure(runs, Scores(self._score), label)["score"]
+        return self.summaries(runs, label)["margin"]
+
+    def token_losses(self, runs: Sequence[Run], label: str) -> np.ndarray:
+        """−log P of each token after the first, and 0 past a prompt's end: [runs, prompts, positions − 1]."""
+        return self._measure(runs, TokenLosses(max(len(p.clean_ids) for p in self.prompts)), label)["losses"]
+
+    def outputs(self, nodes: Sequence[Node]) -> dict[Node, np.ndarray]:
+        """What these senders write at the last token of the full run, [prompts, width] each."""
+        found = self._measure([Run()], LastOutputs(tuple(sorted(set(nodes)))), "reading outputs")
+        return {node: found[str(node)][0] for node in nodes}
+
+    def require_enough_prompts(self) -> None:
+        if (count := self.bootstrap.distinct) < FEWEST_PROMPTS:
+            predictions = self.predictions
+            mistakes = "" if predictions.mostly_right else f" The model also errs. {predictions.advice()}"
+            raise Inconclusive(
+                f"There are too few distinct prompts: {count} among {self.name}. Give at least "
+                f"{FEWEST_PROMPTS}, and better {TRUSTED_PROMPTS} or more.{mistakes}"
+            )
+        if count < TRUSTED_PROMPTS:
+            self._caution(
+                f"Only {count} of {self.name} are distinct, so the intervals are too narrow. Use "
+                f"{TRUSTED_PROMPTS} or more."
+            )
+
+    def require_behaviour(self) -> None:
+        """A circuit cannot carry what the model does not do, and a ratio of two negatives must never pass."""
+        self.require_enough_prompts()
+        predictions, has_wrong = self.predictions, bool(self.prompts[0].wrong_ids)
+        # A score function with no zero of its own cannot say whether the answers are right. The margin can.
+        shifted = self._origin_run() is not None
+        found = None
+        if not shifted:
+            found = _doubt("its mean score", self.mean(self.full))
+        elif has_wrong:
+            found = _doubt("the answer's mean lead over the wrong one", self.mean(predictions.margins))
+        if not found and not has_wrong and not predictions.mostly_right:
+            right = (predictions.margins > 0).sum()
+            found = f"the answer is its top token on only {right} of {len(self.prompts)} prompts"
+        if found:
+            raise Inconclusive(
+                f"The model does not do the task on {self.name}: {found}. {predictions.advice()}"
+            )
+        if shifted:
+            self.denominator(
+                self.height,
+                f"the score function less {self._origin_name}",
+                "Make the function higher for a better answer, and use corrupt prompts that remove the "
+                "behaviour.",
+            )
+
+    def denominator(self, draws: np.ndarray, meaning: str, hint: str) -> np.ndarray:
+        """These draws, if it is safe to divide by them."""
+        low, high = interval(draws)
+        if low is None or low <= self.noise:
+            raise Inconclusive(
+                f"On {self.name}, {meaning} is {draws[0]:.3g} [{low:.3g}, {high:.3g}], which is not clearly "
+                f"above 0, so a share of it means nothing. {hint}"
+            )
+        return draws
+
+    def worst(self, values: np.ndarray, count: int = 2) -> str:
+        """The prompts with the lowest values."""
+        return " and ".join(
+            dict.fromkeys(quoted(self.prompts[row]) for row in np.argsort(values, kind="stable")[:count])
+        )
+
+    def shortfall(self, subject: str, scores: np.ndarray) -> str:
+        """A sentence on the prompts where these scores are furthest under the full model's."""
+        gaps = scores - self.full
+        if not (short := int((gaps < -self.noise).sum())):
+            return f"{subject} falls short of the full model on no prompt."
+        return f"{subject} falls furthest short of the full model on {self.worst(gaps, min(short, 2))}."
+
+    def check(self, runs: Sequence[Run]) -> None:
+        """Refuse runs that these prompts cannot give. Needs no weights."""
+        self.check_positions({m.position for run in runs for m in run.members if m.position}, MissingInput)
+        ablations = {run.ablation for run in runs} - {None}
+        self.ablated |= bool(ablations)
+        restores = any(run.reads == "corrupt" for run in runs)
+        if self.prompts[0].corrupt_ids is None and (restores or ablations & {"mean", "resample"}):
+            use, hint = (
+                ("Restoring", "")
+                if restores
+                else ("The ablation " + min(filter(None, ablations)), ", or use ablation='clean_mean'")
+            )
+            raise MissingInput(
+                f"{use} needs corrupt prompts, and {self.name} have none. "
+                f"Add a `corrupt` field to each row{hint}."
+            )
+        for ablation in sorted(ablations & {"mean", "clean_mean"}, key=str):
+            self._check_groups(ablation)
+
+    def check_positions(self, positions: set[Position], error: type[ClaimError]) -> None:
+        for position in sorted(positions):
+            if lacking := [prompt for prompt in self.prompts if prompt._token_at(position) is None]:
+                names = [*lacking[0].named_tokens, "end"]
+                known = not position.name or position.name in names
+                hint = "It falls outside the prompt." if known else suggestion(position.name, names)
+                raise error(
+                    f"The circuit names the position @{position}, which {len(lacking)} of {self.name} lack, "
+                    f"such as {quoted(lacking[0])}. {hint} Correct it, or name it in the rows' `positions`."
+                )
+
+    def _origin_run(self) -> Run | None:
+        """None where 0 means no behaviour: for a built-in score, and for a function that is above it."""
+        if not callable(self._score) or not _doubt("the score", self.mean(self.full)):
+            return None
+        return Run("restore") if self.prompts[0].corrupt_ids else self._empty()
+
+    @property
+    def _origin_name(self) -> str:
+        return "the corrupt run's score" if self.prompts[0].corrupt_ids else "the empty circuit's score"
+
+    def _check_groups(self, ablation: str | None) -> None:
+        groups = self._set.groups
+        if strangers := [quoted(prompt) for prompt in self.prompts if group_key(prompt) not in groups]:
+            raise ClaimError(
+                f"The task has no mean for {first_few(strangers, 3)}: "
+                "none of its prompts has that `group` and token count. "
+                "Use prompts from the task's templates, with their group, or ablation='resample'."
+            )
+        used = [groups[key].prompts for key in dict.fromkeys(map(group_key, self.prompts))]
+        if ablation == "mean":
+            alone = [quoted(group[0]) for group in used if len(group) == 1]
+        else:
+            alone = [
+                quoted(group[0]) for group in used if all(p.clean_ids == group[0].clean_ids for p in group)
+            ]
+        if not alone:
+            return
+        found = (
+            f"Among {self.name}, no other prompt shares the `group` and token count of {first_few(alone, 3)}"
+        )
+        if ablation == "clean_mean":
+            raise MissingInput(
+                f"{found}, so clean_mean would ablate nothing there. Add prompts of that length, merge "
+                "groups, or add corrupt prompts."
+            )
+        message = f"{found}, and in a group of one prompt, mean equals resample. Add prompts or merge groups."
+        self._caution(message)
+        if not self._warned:
+            self._warned = True
+            warnings.warn(message, stacklevel=2)
+
+    def _measure(self, runs: Sequence[Run], readout: Readout, label: str) -> dict[str, np.ndarray]:
+        self.check(runs)
+        found = self._runner().measure(self._set, runs, readout, label)
+        return {name: np.stack([summary[name] for summary in found]) for name in found[0]}

@@ -1,0 +1,248 @@
+"""Study: a claim's parts checked against each other. It is all that a metric sees."""
+
+from __future__ import annotations
+
+import warnings
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._digest import digest
+from .._engines.prompt_set import PromptSet, grouped
+from .._errors import ClaimError, Inconclusive, counted
+from .._models.model import Model
+from .._prompts.rows import lookalikes
+from .._prompts.task import Task
+from .._prompts.tokenising import resolve_rows
+from .._runs.runner import Runner
+from .._runs.store import Arrays
+from .._spec.circuit import Circuit
+from .._spec.method import Method
+from .._spec.prompt import Prompt, TaskPrompts
+from .._spec.run import Run
+from .._spec.scope import Scope
+from .controls import random_circuit
+from .sample import Sample
+
+DEFAULT_CONTROLS = 10
+
+
+class Study:
+    runner: Runner  # inside `opened`
+
+    def __init__(
+        self, model: Model, task: Task, circuit: Circuit, method: Method, prompt_count: int | None
+    ) -> None:
+        self.model, self.task, self.method, self.shape = model, task, method, model.shape
+        self.vocabulary = model.vocabulary()
+        self.circuit = self.fitted(circuit)
+        self.scope = Scope.of(self.circuit._components, self.shape, mlps=circuit.mlps)
+        self.control_count = DEFAULT_CONTROLS if method.controls is None else method.controls
+        self.controls_run = 0  # by the metric that is being measured
+        self._prompt_count = prompt_count
+        self._resolved: dict[Task, TaskPrompts] = {}
+        self._cautions: list[str] = []
+        self.field_warnings: list[str] = []  # they hold for every metric
+        self._warn(circuit._notes)
+        self.sample = self._sample(f"the prompts of {task._called}", task, self.resolved(task).prompts)
+        self.sample.check_positions(
+            {member.position for member in circuit._members if member.position}, ClaimError
+        )
+        self.ablation = method.ablation or ("mean" if self.sample.prompts[0].corrupt_ids else "clean_mean")
+
+    # Prompts
+
+    def resolved(self, task: Task) -> TaskPrompts:
+        if task not in self._resolved:
+            found = self._resolved[task] = self.model.resolve(task, self._prompt_count)
+            fields = (prompt.fields for prompt in (*found.prompts, *found.held_out))
+            self._warn([*found.notes, *lookalikes(fields, task._called)])
+        return self._resolved[task]
+
+    def _warn(self, messages: Iterable[str]) -> None:
+        for message in messages:
+            self.field_warnings.append(message)
+            warnings.warn(message, stacklevel=3)
+
+    @cached_property
+    def held_out(self) -> Sample | None:
+        prompts = self.resolved(self.task).held_out
+        return (
+            self._sample(f"the held-out prompts of {self.task._called}", self.task, prompts)
+            if prompts
+            else None
+        )
+
+    @cached_property
+    def related(self) -> list[tuple[Task, Sample]]:
+        return [
+            (
+                task,
+                self._sample(
+                    f"the prompts of the related task {task.name!r}", task, self.resolved(task).prompts
+                ),
+            )
+            for task in self.task.related
+        ]
+
+    @cached_property
+    def prompts_hash(self) -> str:
+        samples = filter(None, [self.sample, self.held_out, *(sample for _, sample in self.related)])
+        return digest(
+            [(sample.digest, [str(prompt.label) for prompt in sample.prompts]) for sample in samples]
+        )
+
+    def sample_of(self, rows: Iterable[Any]) -> Sample:
+        """Other prompts, ablated with the means of the task's own."""
+        prompts = resolve_rows(rows, self.task, self.vocabulary)
+        return self._sample("the given prompts", self.task, prompts, self._own_groups)
+
+    def subset(self, name: str, prompts: Iterable[Prompt]) -> Sample:
+        """Some of the task's prompts, with the task's means."""
+        return self._sample(name, self.task, tuple(prompts), self._own_groups)
+
+    # Runs
+
+    def only(self, circuit: Circuit, ablation: str | None = None) -> Run:
+        """The scope is the claim's. Across the two kinds of circuit, it is that of the run's kind."""
+        scope = self.scope
+        if len(circuit) and circuit._has_edges != scope.on_edges:
+            scope = Scope.of(circuit._components, self.shape, mlps=True)
+        members = frozenset(m for m in circuit._members if m.component.kind in scope.kinds)
+        return Run("only", members, self._usable(ablation or self.ablation), scope)
+
+    def without(self, circuit: Circuit) -> Run:
+        return (
+            Run("without", frozenset(circuit._members), self._usable(self.ablation))
+            if len(circuit)
+            else Run()
+        )
+
+    def restore(self, circuit: Circuit) -> Run:
+        return Run("restore", frozenset(circuit._members))
+
+    @property
+    def empty(self) -> Run:
+        return self.only(Circuit())
+
+    @contextmanager
+    def opened(self, others: Iterable[Prompt] = ()) -> Iterator[None]:
+        """Runs are possible inside this block, on the model as it is when it begins. `others` will be run too."""
+        resolved = map(self.resolved, (self.task, *self.task.related))
+        prompts = [*others, *(prompt for part in resolved for prompt in (*part.prompts, *part.held_out))]
+        longest = max(len(prompt.clean_ids) for prompt in prompts)
+        with self.model.opened(self.method.engine, longest) as self.runner:
+            yield
+
+    def remember(self, key: object, compute: Callable[[], Arrays]) -> Arrays:
+        """Keep what was fitted to this model's activations. `key` must cover all else that it depends on."""
+        store = self.runner.store
+        full_key = digest(self.runner.key, key)
+        return store.remember(full_key, compute, durable=self.runner.durable)
+
+    # Circuits
+
+    def fitted(self, circuit: Circuit) -> Circuit:
+        return circuit._fitted(self.shape, self.model.name)
+
+    @property
+    def circuits(self) -> list[Circuit]:
+        """The claim's circuit, and then its controls."""
+        if short := [len(control) for control in self._controls if len(control) < len(self.circuit)]:
+            self.caution(
+                f"Too little is left outside the circuit, so its controls have "
+                f"{counted(min(short), 'component')}, not {len(self.circuit)}."
+            )
+        self.controls_run = len(self._controls)
+        return [self.circuit, *self._controls]
+
+    def require_rest(self) -> None:
+        if not len(self.circuit):
+            raise Inconclusive(
+                "The circuit is empty, so it cannot be compared with the rest. Name its components."
+            )
+        if len(self.circuit) >= self.scope.size:
+            raise Inconclusive(
+                f"The circuit holds every {self.scope.unit}, so nothing is left to compare it with. Claim less."
+            )
+
+    def rng(self, purpose: str, number: int = 0) -> np.random.Generator:
+        """Each purpose has a stream of its own, so that one metric's draws never shift another's."""
+        return np.random.default_rng([*self._seed(purpose), number])
+
+    # Cautions
+
+    def caution(self, message: str) -> None:
+        if message not in self._cautions:
+            self._cautions.append(message)
+
+    @contextmanager
+    def collecting_cautions(self) -> Iterator[list[str]]:
+        self._cautions, self.sample.ablated, self.controls_run = [], False, 0
+        try:
+            yield self._cautions
+        finally:
+            self._cautions = []
+
+    def review_ablation(self) -> None:
+        """After a metric that ablated: an ablation that does little lets any circuit look faithful, or idle."""
+        sample = self.sample
+        if not sample.ablated:
+            return
+        if self.ablation == "resample" and all(
+            prompt.corrupt_ids == prompt.clean_ids for prompt in sample.prompts
+        ):
+            raise Inconclusive(
+                "Each corrupt prompt equals its clean one, so resample ablates nothing. Write corrupt "
+                "prompts that differ."
+            )
+        if (left := sample.share(sample.scores([self.empty])[0])[0]) > 0.5:
+            self.caution(
+                f"With every {self.scope.unit} ablated, {left:.0%} of the score is left: "
+                f"the ablation {self.ablation} leaves most of the behaviour in place. "
+                "Try corrupt prompts that remove it, or put the MLPs in scope."
+            )
+
+    @cached_property
+    def _controls(self) -> list[Circuit]:
+        drawn = (
+            random_circuit(self.circuit, self.scope, self.rng("controls", n))
+            for n in range(self.control_count)
+        )
+        return [control for control in drawn if len(control)]
+
+    @cached_property
+    def _own_groups(self) -> Mapping[Any, Any]:
+        resolved = self.resolved(self.task)
+        return grouped(resolved.held_out) | grouped(resolved.prompts)
+
+    def _sample(
+        self, name: str, task: Task, prompts: tuple[Prompt, ...], groups: Mapping[Any, Any] | None = None
+    ) -> Sample:
+        prompt_set = PromptSet(prompts, grouped(prompts) if groups is None else groups)
+        # Seeded by the prompts, not by their file's name: renaming changes nothing, and two samples are independent.
+        return Sample(
+            name,
+            prompt_set,
+            task.score,
+            self._seed(str([p.clean_ids for p in prompts[:8]])),
+            lambda: self.runner,
+            self.caution,
+            self.vocabulary,
+            lambda: self.empty,
+        )
+
+    def _seed(self, purpose: str) -> list[int]:
+        return [self.method.seed, zlib.crc32(purpose.encode())]
+
+    def _usable(self, ablation: str) -> str:
+        if ablation == "zero" and self.model.processed:
+            raise ClaimError(
+                "Zero ablation is defined on unprocessed weights, and this bridge is in compatibility "
+                "mode. Load the model with load_model."
+            )
+        return ablation

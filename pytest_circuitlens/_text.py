@@ -1,0 +1,124 @@
+"""A file's text and its JSON, with a ClaimError for everything that can go wrong on the way."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import os
+import re
+import stat
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+
+from ._errors import ClaimError, brief, suggestion
+
+MAX_BYTES = 100_000_000
+# Time and memory go by these counts, and a file within MAX_BYTES can exceed each many times.
+MAX_LINES = 3_000_000
+MAX_VALUES = 20_000_000
+_JSON_LIMITS = (
+    ("[{", 3_000_000, "lists and mappings"),
+    (":", 6_000_000, "keys"),
+    (",", MAX_VALUES, "values"),
+)
+_GARBLED = 0.2  # charset_normalizer's own default for too much noise
+
+Note = Callable[[str], None]  # takes what the claim's report should say about how a file was read
+
+
+def read_text(path: str | os.PathLike[str], *, limit: int = MAX_BYTES, note: Note | None = None) -> str:
+    """The text of a file in UTF-8, UTF-16 or Windows-1252. Every line ends in a newline alone."""
+    content = _read_bytes(Path(path), limit)
+    readings = charset_normalizer.from_bytes(
+        content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf, preemptive_behaviour=False
+    )
+    # Not best(), which goes by how much a reading looks like prose, and so garbles UTF-8 with many → or €.
+    found = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
+    if found is None or "\0" in str(found) or (found.encoding == "cp1252" and found.chaos >= _GARBLED):
+        raise ClaimError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8 text.")
+    text = str(found).replace("\r\n", "\n").replace("\r", "\n")
+    if not text or text.isspace():
+        raise ClaimError(f"{path} is empty. Check that it was saved or downloaded whole.")
+    if text.startswith("version https://git-lfs"):
+        raise ClaimError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if note and found.encoding == "cp1252" and (foreign := re.search(r"[^\x00-\x7f]", text)):
+        note(
+            f"{Path(path).name} was read as Windows-1252, where {quoted_line(text, foreign.start())}. "
+            "If that is garbled, save the file as UTF-8."
+        )
+    return text
+
+
+def quoted_line(text: str, index: int, *, first: int = 1) -> str:
+    """Says which line holds this character, and what it reads there. `first` numbers the text's first line."""
+    before = text[max(0, index - 80) : index].rpartition("\n")[2]
+    after = text[index : index + 80].partition("\n")[0]
+    number = first + text.count("\n", 0, index)
+    return f"line {number} reads {before + after!r}"
+
+
+def check_count(count: int, limit: int, what: str, path: object) -> None:
+    if count > limit:
+        raise ClaimError(f"{path} has over {limit:,} {what}, the limit. Use a smaller file.")
+
+
+def check_json_size(text: str, path: object) -> None:
+    """Refuse JSON or JSON Lines that would fill the memory, before any of it is parsed."""
+    for marks, limit, what in _JSON_LIMITS:
+        count, mark = sum(map(text.count, marks)), re.escape(marks)
+        up_to_a_mark = rf'(?:[^"{mark}]++|"(?:[^"\\]++|\\.)*+")*+[{mark}]'  # those in strings do not count
+        if count > limit and re.match(f"(?:{up_to_a_mark}){{{limit + 1}}}+", text):
+            check_count(count, limit, what, path)
+
+
+def parse_json(text: str, path: object, *, line: int = 1) -> Any:
+    """`line` is where `text` begins in the file."""
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise ClaimError(
+            f"{path}, line {line + error.lineno - 1}, column {error.colno}: this is not JSON "
+            f"({error.msg.removesuffix(' at')}). Correct it there."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        cause = error if isinstance(error, ClaimError) else "a number is too long, or lists nest too deeply"
+        raise ClaimError(f"{path}, from line {line}: {cause}. Correct the JSON.") from None
+    except MemoryError:
+        raise ClaimError(f"{path} does not fit in the memory that is free. Use a smaller file.") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        keys = sorted(key for key, _ in pairs)
+        repeated = next(key for key, following in itertools.pairwise(keys) if key == following)
+        raise ClaimError(f"the key {brief(repeated)} comes twice, and one would be lost")
+    return found
+
+
+def _read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        status = path.stat()
+        # Opening a pipe or a device could wait for ever.
+        if not stat.S_ISREG(status.st_mode):
+            raise ClaimError(f"{path} is not a regular file. Name the file itself.")
+        if status.st_size > limit:
+            raise ClaimError(
+                f"{path} has {status.st_size:,} bytes, and the limit is {limit:,}. Use a smaller file."
+            )
+        return path.read_bytes()
+    except FileNotFoundError:
+        beside = sorted(other.name for other in path.parent.glob("*") if other.suffix == path.suffix)
+        hint = suggestion(path.name, beside) if beside else f"It was looked for at {path.absolute()}."
+        raise ClaimError(f"There is no file {path}. {hint}") from None
+    except ClaimError:
+        raise
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ClaimError(
+            f"Cannot read {brief(str(path), 300)}: {cause}. Check the path and its permissions."
+        ) from None

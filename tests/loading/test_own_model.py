@@ -1,0 +1,392 @@
+"""The model that is judged is the user's: every score here is set against the model's own forward pass."""
+
+import json
+import shutil
+import sys
+
+import accelerate
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+from pytest_circuitlens import Claim, ClaimError, Task, load_model
+from pytest_circuitlens._models.workspace import Workspace
+from pytest_circuitlens._spec.components import Edge, Shape
+from tests.models import PLANTED, planted_model, planted_task, planted_tokenizer, random_rows, tiny_model
+from tests.oracle import own_logits, own_scores, own_scores_without, with_lora
+
+pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:Could not find a config file")
+ROWS = random_rows(6)
+FUSED = {"gpt2": "c_attn", "gpt_neox": "query_key_value", "llama": "v_proj", "phi3": "qkv_proj"}
+ROUTES = pytest.mark.parametrize("route", [lambda model: model, load_model], ids=["given", "load_model"])
+DEEPSEEK = {
+    "num_key_value_heads": 4, "q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4,
+    "v_head_dim": 6, "head_dim": 4, "first_k_dense_replace": 3,
+}  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path):
+    with (own := Workspace(cache=tmp_path / "cache")).active():
+        yield own
+
+
+def claim_on(model, circuit=(), ablation="resample"):
+    return Claim(model, Task(ROWS), circuit, ablation=ablation)
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def assert_judged_as(given, model):
+    claim = claim_on(given)
+    assert_close(claim.scores(), own_scores(model, ROWS))
+    assert_close(claim.scores(without="1.1"), own_scores_without(model, ROWS, 1, 1))
+
+
+@ROUTES
+@pytest.mark.parametrize("architecture", FUSED)
+def test_a_lora_is_judged_and_not_its_base(architecture, route):
+    model = with_lora(tiny_model(architecture), FUSED[architecture])
+    assert np.abs(own_scores(model, ROWS) - own_scores(tiny_model(architecture), ROWS)).max() > 0.05
+    assert_judged_as(route(model), model)
+    assert_judged_as(route(model.get_base_model()), model)
+
+
+@ROUTES
+@pytest.mark.parametrize("architecture", FUSED)
+def test_edges_of_a_lora_are_those_of_the_merged_model(architecture, route):
+    output = {"gpt2": "c_proj", "gpt_neox": "dense"}.get(architecture, "o_proj")
+    model, twin = (with_lora(tiny_model(architecture), FUSED[architecture], output) for _ in range(2))
+    edges = ["0.1->1.2", "embed->1.3:k", "1.0->m2", "2.1->logits"]
+    assert_close(
+        claim_on(route(model)).scores(without=edges), claim_on(twin.merge_and_unload()).scores(without=edges)
+    )
+
+
+def test_the_model_fixture_of_a_lora_is_a_bridge_with_its_logits():
+    model = with_lora(tiny_model("gpt2"), "c_attn")
+    claim = claim_on(model, ablation="zero")
+    assert isinstance(claim.model, TransformerBridge)
+    assert_close(own_logits(claim.model, [1, 2, 3]), own_logits(model, [1, 2, 3]))
+    claim.model.add_hook("blocks.1.attn.hook_z", lambda z, hook: z * torch.tensor([1, 0, 1, 1])[:, None])
+    assert_close(claim.scores(), own_scores_without(model, ROWS, 1, 1, "zero"))
+
+
+@pytest.fixture
+def adapter_folder(tmp_path):
+    tiny_model("gpt2").save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    with_lora(base, "c_attn").save_pretrained(tmp_path / "adapter")
+    return tmp_path / "adapter"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_adapter_folder_is_judged_by_every_route(adapter_folder, monkeypatch, dtype):
+    model = with_lora(tiny_model("gpt2"), "c_attn")
+    monkeypatch.chdir(adapter_folder.parent)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: pytest.fail("the hub was asked"))
+    if dtype == "bfloat16":  # where merging would round the adapter away
+        with Workspace(cache=None, dtype=dtype).active():
+            np.testing.assert_allclose(claim_on("adapter").scores(), own_scores(model, ROWS), atol=0.1)
+        return
+    assert claim_on("adapter").engine_name == "incremental"
+    for given in (
+        "adapter",
+        load_model("adapter"),
+        transformers.AutoModelForCausalLM.from_pretrained("adapter"),
+    ):
+        assert_judged_as(given, model)
+
+
+def test_an_adapter_folder_follows_its_base(adapter_folder):
+    claim = claim_on(adapter_folder)
+    claim.scores()
+    tiny_model("gpt2", seed=1).save_pretrained(adapter_folder.parent / "base")
+    assert_close(claim.scores(), own_scores(with_lora(tiny_model("gpt2", seed=1), "c_attn"), ROWS))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"base_model_name_or_path": None}, "does not say which model"),
+        ({"target_modules": ["c_fc"]}, "does not fit"),
+        ({"task_type": "SEQ_CLS"}, "made for the task SEQ_CLS"),
+        ({"megatron_config": {"a": 1}, "megatron_core": "this"}, "would run code"),
+    ],
+)
+def test_a_bad_adapter_folder_is_refused(adapter_folder, settings, message):
+    path = adapter_folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    with pytest.raises(ClaimError, match=message):
+        claim_on(adapter_folder).scores()
+
+
+def test_an_adapter_without_peft_names_the_extra(adapter_folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(ClaimError, match=r"needs the peft package.*\[peft\]"):
+        claim_on(adapter_folder).scores()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.IA3Config(task_type="CAUSAL_LM", init_ia3_weights=False),
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    ],
+    ids=lambda config: config.peft_type.value,
+)
+def test_other_kinds_of_adapter_are_judged(config):
+    model = peft.get_peft_model(tiny_model("llama"), config).eval()
+    assert_judged_as(model, model)
+    if config.is_prompt_learning:
+        with pytest.raises(ClaimError, match="TransformerBridge cannot reproduce"):
+            load_model(model)
+
+
+@ROUTES
+@pytest.mark.parametrize("name", ["h.0.attn", "h.0.attn.c_attn", "ln_f", "h.1.ln_1", "wte", "h.1"])
+def test_a_hook_on_any_module_is_honoured(name, route):
+    def halve(module, inputs, output):
+        return (output[0] / 2, *output[1:]) if isinstance(output, tuple) else output / 2
+
+    model = tiny_model("gpt2")
+    model.transformer.get_submodule(name).register_forward_hook(halve)
+    assert np.abs(own_scores(model, ROWS) - own_scores(tiny_model("gpt2"), ROWS)).max() > 0.05
+    assert_judged_as(route(model), model)
+
+
+def test_a_model_whose_hook_takes_its_score_to_zero_passes_nothing():
+    model = planted_model()
+    model.transformer.ln_f.register_forward_hook(lambda module, inputs, output: output * 0)
+    claim = Claim(load_model(model, tokenizer=planted_tokenizer()), planted_task(), PLANTED)
+    assert not claim.scores().any()
+    assert "passed" not in {verdict.outcome for verdict in claim.judge("D01")}
+
+
+@ROUTES
+def test_a_hook_for_one_prompt_at_a_time_is_given_that(route):
+    def steer(module, inputs, output):
+        output[0, 4] += 3 * torch.arange(32.0).sin()
+
+    model = tiny_model("gpt2")
+    model.transformer.h[0].mlp.register_forward_hook(steer)
+    assert_judged_as(route(model), model)
+
+
+@ROUTES
+def test_a_setting_that_the_bridge_ignores_is_honoured(route):
+    model = tiny_model("gpt2", scale_attn_weights=False)
+    assert_judged_as(route(model), model)
+    assert claim_on(route(model)).engine_name == "incremental"
+
+
+def test_a_bridge_that_passes_by_an_adapter_is_refused():
+    model = with_lora(tiny_model("gpt2"), "c_attn").get_base_model()
+    bridge = build_bridge_from_module(model, "GPT2LMHeadModel", hf_config=model.config)
+    with pytest.raises(ClaimError, match=r"computes blocks\.0\.attn anew.*an adapter"):
+        claim_on(bridge).scores()
+
+
+def other_model(kind):
+    small = {"vocab_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 8}
+    if kind == "T5ForConditionalGeneration":
+        return transformers.T5ForConditionalGeneration(transformers.T5Config(**small, d_kv=4, d_ff=8))
+    if kind.startswith("Bert"):
+        return getattr(transformers, kind)(
+            transformers.BertConfig(**small, intermediate_size=8, initializer_range=1.0)
+        )
+    return getattr(transformers, kind)(tiny_model("gpt2").config)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["GPT2ForSequenceClassification", "BertForMaskedLM", "BertLMHeadModel", "T5ForConditionalGeneration"],
+)
+def test_a_model_that_predicts_no_next_token_is_named(kind, tmp_path):
+    model = other_model(kind)
+    model.save_pretrained(tmp_path / "saved")
+    for given in (model, tmp_path / "saved"):
+        with pytest.raises(ClaimError, match=rf"{kind}.*causal language model"):
+            claim_on(given).scores()
+
+
+def test_a_tokenizer_with_no_start_token_gives_the_same_tokens_by_every_route(tmp_path):
+    core = Tokenizer(models.WordLevel({"a": 0, "b": 1, "c": 2, "[UNK]": 3}, unk_token="[UNK]"))
+    core.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, unk_token="[UNK]")
+    model = tiny_model("gpt2", bos_token_id=None, eos_token_id=None)
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "saved")
+    task = Task([{"clean": "a b c", "answer": 1}])
+    for given in (tmp_path / "saved", load_model(tmp_path / "saved"), load_model(model, tokenizer=tokenizer)):
+        assert Claim(given, task, []).prompts[0].clean_ids == tuple(tokenizer("a b c").input_ids)
+
+
+def test_added_tokens_are_kept_and_noticed(planted_folder):
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(planted_folder), tiny_model("gpt2")
+    tokenizer.add_tokens(["Zorblat"])
+    claim = Claim(
+        load_model(model, tokenizer=tokenizer), Task([{"clean": "ask Zorblat Quux", "answer": 2}]), []
+    )
+    assert claim.prompts[0].clean_ids == (
+        0,
+        *tokenizer("ask Zorblat Quux", add_special_tokens=False).input_ids,
+    )
+    claim.model.tokenizer.add_tokens(["Quux"])
+    assert claim.prompts[0].clean_ids[-1] == len(tokenizer)
+
+
+def test_a_dtype_casts_as_loading_from_a_folder_does(tmp_path):
+    model = tiny_model("llama")
+    model.save_pretrained(tmp_path / "saved")
+    own = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved", dtype=torch.float16)
+    bridge = load_model(model, dtype="float16")
+    assert torch.equal(bridge.original_model.model.rotary_emb.inv_freq, own.model.rotary_emb.inv_freq)
+    assert model.dtype == torch.float32
+
+
+class Tempered(transformers.GPT2LMHeadModel):
+    def forward(self, *arguments, **keywords):
+        output = super().forward(*arguments, **keywords)
+        output.logits = output.logits * 2
+        return output
+
+
+class Renamed(transformers.GPT2LMHeadModel):
+    pass
+
+
+def as_class(kind):
+    model = tiny_model("gpt2")
+    model.__class__ = kind
+    return model
+
+
+def compiled_in_place():
+    model = tiny_model("gpt2")
+    model.compile()
+    return model
+
+
+def with_compiled_forward():
+    model = tiny_model("gpt2")
+    model.forward = torch.compile(model.forward)
+    return model
+
+
+KINDS = {
+    "subclass": lambda: as_class(Tempered),
+    "empty subclass": lambda: as_class(Renamed),
+    "compiled": lambda: torch.compile(tiny_model("gpt2")),
+    "compiled in place": compiled_in_place,
+    "compiled forward": with_compiled_forward,
+    "inference mode": torch.inference_mode()(lambda: tiny_model("gpt2")),
+    "dispatched": lambda: accelerate.dispatch_model(tiny_model("gpt2"), {"": "cpu"}, force_hooks=True),
+    "offloaded": lambda: accelerate.cpu_offload(tiny_model("gpt2"), execution_device="cpu"),
+}
+
+
+@ROUTES
+@pytest.mark.parametrize("kind", KINDS)
+def test_these_models_work_and_are_left_as_they_were(kind, route):
+    model = KINDS[kind]()
+    structure = repr(model)
+    assert_judged_as(route(model), as_class(Tempered) if kind == "subclass" else tiny_model("gpt2"))
+    assert repr(model) == structure
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+
+
+def test_a_native_bridge_works():
+    sizes = {"n_layers": 2, "n_heads": 4, "d_model": 32, "d_head": 8, "d_vocab": 48, "n_ctx": 16, "d_mlp": 32}
+    bridge = TransformerBridge.boot_native(sizes | {"act_fn": "gelu", "seed": 0})
+    claim = claim_on(bridge, ablation="zero")
+    assert_close(claim.scores(), own_scores(bridge, ROWS, start=()))
+    with bridge.hooks([("blocks.1.attn.hook_z", lambda z, hook: z * torch.tensor([1, 0, 1, 1])[:, None])]):
+        expected = own_scores(bridge, ROWS, start=())
+    assert_close(claim.scores(without="1.1"), expected)
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_hybrid_has_heads_only_in_its_attention_layers(saved, tmp_path):
+    model = given = tiny_model("lfm2", layer_types=["conv", "full_attention", "conv"])
+    if saved:
+        model.save_pretrained(given := tmp_path / "saved")
+    assert_judged_as(given, model)
+    assert_close(claim_on(given).scores(only=["attn1"]), own_scores(model, ROWS))
+    with pytest.raises(ClaimError, match="layer 0 has no attention"):
+        claim_on(given).scores(without="0.1")
+    controls = claim_on(given, ["1.1"])._study.circuits[1:]
+    assert {name[0] for control in controls for name in control} == {"1"}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "parallel"),
+    [
+        ("falcon", {}, True),
+        ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}, True),
+        ("falcon", {"multi_query": False, "parallel_attn": False}, False),
+        ("cohere2", {}, True),
+        ("bloom", {}, False),
+        ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32}, False),
+    ],
+)
+def test_edges_work_in_these_families(architecture, settings, parallel):
+    model, shape = tiny_model(architecture, **settings), Shape(3, 4, parallel=parallel)
+    edges = [str(Edge(s, *key)) for key in shape.inputs() for s in shape.senders()[: shape.fan_in(key[0])]]
+    from_head = [edge for edge in edges if edge.startswith("1.1->")]
+    assert_close(claim_on(model).scores(without=from_head), own_scores_without(model, ROWS, 1, 1))
+    into_head = [edge for edge in edges if "->1.1:" in edge]
+    assert_close(claim_on(model).scores(without=into_head), own_scores_without(model, ROWS, 1, 1))
+
+
+def test_deepseeks_narrow_heads_are_zeroed_and_its_edges_refused():
+    model = tiny_model("deepseek_v3", **DEEPSEEK)
+    assert_close(
+        claim_on(model, ablation="zero").scores(without="1.1"), own_scores_without(model, ROWS, 1, 1, "zero")
+    )
+    with pytest.raises(ClaimError, match="a matrix for each of q, k and v"):
+        claim_on(model).scores(without="0.1->logits")
+
+
+def test_only_a_fault_of_the_network_advises_checking_it(planted_folder, tmp_path):
+    folder = shutil.copytree(planted_folder, tmp_path / "broken")
+    (folder / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(ClaimError, match="files are whole") as raised:
+        Claim(folder, planted_task(), PLANTED).scores()
+    assert "network" not in str(raised.value)
+
+
+def test_a_folder_of_checkpoints_is_not_looked_for_on_the_hub(planted_folder, tmp_path, monkeypatch):
+    shutil.copytree(planted_folder, tmp_path / "run" / "checkpoint-1")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ClaimError, match="no model in 'run'"):
+        claim_on("run").scores()
+
+
+def test_offline_the_cached_files_do_although_others_are_listed(planted_folder, monkeypatch):
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    def incomplete(*_, **__):
+        raise LocalEntryNotFoundError("special_tokens_map.json is listed and was never downloaded")
+
+    config = str(planted_folder / "config.json")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: config)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: config)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", incomplete)
+    found, expected = (
+        Claim(given, planted_task(), PLANTED).scores() for given in ("some/model", planted_folder)
+    )
+    assert_close(found, expected)
+
+
+def test_mps_is_refused_for_its_real_reason(planted_folder):
+    with pytest.raises(ClaimError, match="no float64"):
+        load_model(planted_folder, device="mps")
