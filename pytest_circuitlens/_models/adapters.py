@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import json
+import re
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 
 from .._errors import ModelUnavailable
 from .._modules.anatomy import Anatomy
 from .._modules.exactness import disagreement, probe_tokens
 from .bridging import shared_copy
+
+_EMBEDDING = re.compile(
+    r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head|embed_out)(\.base_layer)?\.weight$"
+)
 
 
 def check_adapter(folder: Path, name: str, *, pickles: bool) -> None:
@@ -32,13 +38,21 @@ def check_adapter(folder: Path, name: str, *, pickles: bool) -> None:
     raise ModelUnavailable(f"The adapter {name} {fault}.")
 
 
+def saved_vocabulary(folder: Path) -> int | None:
+    """How many tokens the adapter saved embeddings for, if it saved any."""
+    if not (path := folder / "adapter_model.safetensors").is_file():
+        return None
+    with safe_open(path, "numpy") as file:
+        embeddings = filter(_EMBEDDING.search, file.keys())
+        return next((file.get_slice(key).get_shape()[0] for key in embeddings), None)
+
+
 def with_adapter(base: Any, folder: Path, config: Any, name: str, *, pickles: bool) -> Any:
     check_adapter(folder, name, pickles=pickles)
     import peft
 
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)  # for new tokens whose embeddings the adapter did not save
-        if (size := config.get_text_config().vocab_size) > base.config.get_text_config().vocab_size:
+        if (size := config.get_text_config().vocab_size) != base.config.get_text_config().vocab_size:
             base.resize_token_embeddings(size, mean_resizing=False)
         model = peft.PeftModel.from_pretrained(base, folder, torch_device="cpu").eval()
     # peft only warns of these, and leaves the model as if it had no adapter there.

@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._errors import ClaimError, ModelUnavailable
-from .._modules.alterations import named_modules, users_code, users_code_in
-from .._modules.anatomy import Anatomy, Point, core_of, unbridged
+from .._modules.alterations import ambient_code, departure, named_modules, users_code, users_code_in
+from .._modules.anatomy import Anatomy, Point, dtype_of, unbridged
 from .._modules.exactness import disagreement, exact_arithmetic, probe_tokens
 
 if TYPE_CHECKING:
@@ -39,6 +39,10 @@ def shared_copy(model: Any) -> Any:
                 kept[id(tensor)] = torch.nn.Parameter(data.detach(), tensor.requires_grad)
         for module in model.modules():
             kept |= {id(hook): hook for hook in (module._forward_hooks | module._forward_pre_hooks).values()}
+            derived = (
+                value for value in vars(module).values() if isinstance(value, Tensor)
+            )  # as pruning leaves
+            kept |= {id(tensor): tensor.detach() for tensor in derived}
             if placement := vars(module).get("_hf_hook"):  # it may hold offloaded weights
                 kept[id(placement)] = placement
         twin = copy.deepcopy(model, kept)
@@ -58,8 +62,11 @@ def build_bridge(
     """Bridging replaces a model's modules, so a copy is bridged. It must then give the model's own logits."""
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
-    own, twin = Anatomy(model), shared_copy(core_of(model))
-    twin.set_attn_implementation("eager")
+    own = Anatomy(model)
+    _require_bare(own, name)
+    twin, patched = shared_copy(own.core), ambient_code(own.config)
+    if not patched:
+        twin.set_attn_implementation("eager")
     architecture = next(kind for kind in type(twin).__mro__ if kind.__module__.startswith("transformers."))
     # Splitting fused matrices draws random numbers, which must not shift the user's own.
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
@@ -72,19 +79,40 @@ def build_bridge(
             device=device,
             dtype=dtype and getattr(torch, dtype),
         ).eval()
+    if patched:
+        twin.config._attn_implementation = own.core.config._attn_implementation
     vars(bridge)[_STARTS] = bridge.tokenizer, start_tokens(tokenizer)
     for _, component, _ in list(_dropped(bridge)):
         _run_original(component)
-    if _differs(bridge, own):
+    # A short prompt may not show a patch, and half precision's rounding may hide a changed setting.
+    if (
+        patched
+        or (min(own.dtype.itemsize, dtype_of(bridge).itemsize) < 4 and departure(own.core))
+        or _differs(bridge, own)
+    ):
         for _, component, _ in list(_rewritten(bridge)):
             _run_original(component)
         if gap := _differs(bridge, own):
-            raise ModelUnavailable(
-                f"A TransformerBridge cannot reproduce {name}: its log-probabilities are {gap:.2g} off, and it "
-                f"first differs at {_first_difference(bridge, own)}. Give the claim the Hugging Face model "
-                "itself, which needs no bridge, and do without the `model` fixture."
-            )
+            place = _first_difference(bridge, own)
+            raise refusal(name, f"its log-probabilities are {gap:.2g} off, and it first differs at {place}.")
     return bridge
+
+
+def _require_bare(own: Anatomy, name: str) -> None:
+    """Only the Hugging Face model goes into a bridge, so what is around it must add nothing."""
+    around = set(own.model.modules()) - set(own.core.modules())
+    adapters = getattr(own.model, "peft_config", {}).values()
+    if any(any(users_code_in(module)) for module in around) or any(
+        getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters
+    ):
+        raise refusal(name, f"it would leave out what the {type(own.model).__name__} does around it.")
+
+
+def refusal(name: str, cause: str) -> ModelUnavailable:
+    return ModelUnavailable(
+        f"A TransformerBridge cannot reproduce {name}: {cause} Give the claim the model itself, which needs no "
+        "bridge, and do without the `model` fixture."
+    )
 
 
 def require_faithful(bridge: Any) -> None:
@@ -126,15 +154,17 @@ def _rewritten(bridge: Any) -> Iterator[tuple[str, Any, list[Module]]]:
     for name, part in named_modules(bridge):
         if "_original_component" not in part._modules or "forward" in vars(part):
             continue
-        original = unbridged(part)
         if isinstance(part, components.NormalizationBridge):
-            if not part.use_native_layernorm_autograd:
-                yield name, part, [original]
-        elif isinstance(part, components.JointGateUpMLPBridge):
-            yield name, part, [original, *(m for n, m in original.named_modules() if "gate_up" in n)]
-        elif isinstance(part, attention) and type(part).forward is not attention.forward:
-            fused = part._modules.get("qkv")
-            yield name, part, [original, *(fused.modules() if fused else ())]
+            rewrites = not part.use_native_layernorm_autograd
+        else:
+            own_attention = isinstance(part, attention) and type(part).forward is not attention.forward
+            rewrites = own_attention or isinstance(part, components.JointGateUpMLPBridge)
+        if rewrites:
+            called = (
+                child for key, child in part.named_children() if key not in ("qkv", "_original_component")
+            )
+            kept = {module for child in called for module in child.modules()}
+            yield name, part, [module for module in unbridged(part).modules() if module not in kept]
 
 
 def _dropped(bridge: Any) -> Iterator[tuple[str, Any, str]]:

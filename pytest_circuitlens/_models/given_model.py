@@ -9,7 +9,6 @@ from .._digest import digest
 from .._errors import ClaimError
 from .._modules.alterations import users_code
 from .._modules.anatomy import Anatomy, config_of, device_of, dtype_of, is_bridge
-from .._prompts.tokenising import Vocabulary
 from .._spec.components import Shape
 from . import fingerprint
 from .intake import bridge_of, checked_name, choose_device, dtype_name, tokenizer_of
@@ -22,9 +21,8 @@ class GivenModel(Model):
         self.name, self._given = checked_name(given), given
         self._subject = given
         self._bridge: Any = given if is_bridge(given) else None
-        self._shared: set[int] = set()  # where the tensors lie that a lent bridge shares with the model
+        self._shared: list[set[int]] = []  # where the tensors lie that the model, and a lent bridge, share
         self._as_lent = ["", ""]  # all else of the model, and of the bridge
-        self._vocabularies: dict[tuple[Any, ...], Vocabulary] = {}
 
     @property
     def config(self) -> Any:
@@ -48,25 +46,16 @@ class GivenModel(Model):
     def held(self) -> Any:
         return self._subject
 
-    def vocabulary(self) -> Vocabulary:
-        tokenizer = self._own_tokenizer if self._bridge is None else self._bridge.tokenizer
-        now = self._vocabulary_of(tokenizer, self._bridge)
-        stamp = (
-            id(tokenizer),
-            0 if tokenizer is None else len(tokenizer),
-            now.size,
-            now.context,
-            now.start_id,
-        )
-        self._vocabularies = {stamp: self._vocabularies.get(stamp, now)}
-        return self._vocabularies[stamp]
+    def _tokenizers(self) -> tuple[Any, Any]:
+        return (self._own_tokenizer if self._bridge is None else self._bridge.tokenizer), self._bridge
 
     def lend(self) -> Any:
         if self._bridge is None or self._changes() == [True, False]:
             self._bridge = bridge_of(self._given, self._own_tokenizer, self.name)
             # A fused matrix is shared, but the bridge computes with its own split of it.
             used = (p for name, p in self._bridge.original_model.named_parameters() if ".qkv." not in name)
-            self._shared = _places(used) & _places(self._given.parameters())
+            own = _places(self._given.parameters())
+            self._shared = [own & _places(used), own]
             self._as_lent = self._unshared()
         return self._bridge
 
@@ -91,9 +80,9 @@ class GivenModel(Model):
         return [now != then for now, then in zip(self._unshared(), self._as_lent, strict=True)]
 
     def _unshared(self) -> list[str]:
-        both = (self._given, self._bridge)
+        both = zip((self._given, self._bridge), self._shared, strict=True)
         return [
-            digest(fingerprint.of_modules(model, self._shared), list(users_code(model))) for model in both
+            digest(fingerprint.of_modules(model, shared), list(users_code(model))) for model, shared in both
         ]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from .._errors import ClaimError, ModelUnavailable, short_name
 from .._modules.anatomy import core_of, is_bridge
 from .._spec.method import DTYPES, check_choice
-from .bridging import build_bridge
+from .bridging import build_bridge, refusal
 from .sources import Source, explained, gist, require_language_model
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 def bridge_of(
     model: Any, tokenizer: Any, name: str, device: str | None = None, dtype: str | None = None
 ) -> TransformerBridge:
-    with explained(name):
+    with explained(name, partial(refusal, name)):
         return build_bridge(model, tokenizer, name, device, dtype)
 
 

@@ -7,7 +7,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +24,6 @@ from .._modules.alterations import departure, named_modules, users_code
 from .._modules.anatomy import Anatomy, is_bridge
 from .._modules.exactness import exact_arithmetic
 from .._modules.families import family_of
-from .._prompts.task import Task
 from .._prompts.tokenising import Vocabulary, resolve_task
 from .._runs.runner import Runner
 from .._runs.store import Store, code_version
@@ -35,6 +34,8 @@ from .bridging import require_faithful, start_tokens
 from .self_check import fault_of, require_causal
 
 CPU_MEMORY = 10**9
+KEPT_TASKS = 16  # tokenised, for the next claim on the same model
+_TEXT = "When Zoë paid $1,024.50, THE café\nclosed."  # shows most changes to a tokenizer
 ENGINES = {"incremental": IncrementalEngine, "hooks": HooksEngine}
 
 
@@ -45,13 +46,16 @@ class State(NamedTuple):
     unknown: str | None = None
 
     @classmethod
+    def of_code(cls, code: dict[int, str]) -> State | None:
+        first = next(iter(code.values()), None)
+        return cls(uuid.uuid4().hex, f"the model has code or hooks of your own ({first})") if first else None
+
+    @classmethod
     def of(cls, model: Any, device: str) -> State:
         if is_bridge(model):
             require_faithful(model)
-        if code := users_code(model):
-            return cls(
-                uuid.uuid4().hex, f"the model has code or hooks of your own ({next(iter(code.values()))})"
-            )
+        if unknown := cls.of_code(users_code(model)):
+            return unknown
         if any(p.is_meta for _, module in named_modules(model) for p in module.parameters(recurse=False)):
             return cls(uuid.uuid4().hex, "some of the model's weights are offloaded")
         with exact_arithmetic(model, device):
@@ -65,11 +69,13 @@ class Model(ABC):
     dtype: str
     device: str
     revision: str | None = None
+    resolve: Callable[..., TaskPrompts]  # (task, n=) to its prompts, which claims share
 
     def __init__(self, machine: Machine, store: Store, release_others: Callable[[Model], None]) -> None:
         self._machine, self._store, self._release_others = machine, store, release_others
         self._engines: dict[str, Engine] = {}
         self._state = State("")
+        self._vocabulary: tuple[Vocabulary, object] | None = None
         self._built_on: list[int] = []  # the modules and tensors that the engines hold
         self._lock = threading.RLock()  # engines, and the hooks that they add, serve one caller at a time
         self._call = ""  # names the outermost `opened` block, while there is one
@@ -87,8 +93,8 @@ class Model(ABC):
         """A bridge, for the user to hold."""
 
     @abstractmethod
-    def vocabulary(self) -> Vocabulary:
-        """The same object for as long as the tokenizer stays the same."""
+    def _tokenizers(self) -> tuple[Any, Any]:
+        """The tokenizer, and the bridge that it belongs to, if any."""
 
     @abstractmethod
     def _inspect(self) -> State: ...
@@ -100,10 +106,29 @@ class Model(ABC):
     @property
     def processed(self) -> bool:
         """Whether TransformerLens has folded and centred the weights, which changes what zero means."""
-        return bool(getattr(self.held(), "_weights_processed", False))
+        return bool(getattr(self._tokenizers()[1], "_weights_processed", False))
 
-    def resolve(self, task: Task, n: int | None) -> TaskPrompts:
-        return resolve_task(task, self.vocabulary(), n=n)
+    def vocabulary(self) -> Vocabulary:
+        """The same object for as long as the tokenizer stays the same."""
+        (tokenizer, bridge), config = self._tokenizers(), self.config
+        starts = [
+            *start_tokens(tokenizer, bridge),
+            *(getattr(config, f"{e}_token_id", None) for e in ("bos", "eos")),
+        ]
+        start = next(
+            (token for token in starts if isinstance(token, int) and token < config.vocab_size), None
+        )
+        context = getattr(config, "max_position_embeddings", None)
+        now = Vocabulary(tokenizer, config.vocab_size, context, start, self.name)
+        # Only a bridge's tokenizer is in the user's hands.
+        stamp = (
+            now,
+            bridge is not None and tokenizer is not None and (len(tokenizer), tokenizer.tokenize(_TEXT)),
+        )
+        if self._vocabulary is None or stamp != self._vocabulary:
+            self._vocabulary = stamp
+            self.resolve = lru_cache(KEPT_TASKS)(partial(resolve_task, vocabulary=now))
+        return self._vocabulary[0]
 
     def address(self) -> str | Path:
         """How a claim file names this model."""
@@ -150,18 +175,6 @@ class Model(ABC):
                     )
             finally:
                 self._call = outer
-
-    def _vocabulary_of(self, tokenizer: Any, bridge: Any = None) -> Vocabulary:
-        config = self.config
-        starts = [
-            *start_tokens(tokenizer, bridge),
-            *(getattr(config, f"{e}_token_id", None) for e in ("bos", "eos")),
-        ]
-        start = next(
-            (token for token in starts if isinstance(token, int) and token < config.vocab_size), None
-        )
-        context = getattr(config, "max_position_embeddings", None)
-        return Vocabulary(tokenizer, config.vocab_size, context, start, self.name)
 
     def _key(self, purpose: str) -> str:
         device = self.device.partition(":")[0]

@@ -4,29 +4,22 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from functools import cached_property, lru_cache, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from .._digest import digest
 from .._errors import ClaimError, ModelUnavailable, short_name
 from .._machine import Machine
-from .._modules.alterations import skeleton, users_code
+from .._modules.alterations import ambient_code, skeleton
 from .._modules.anatomy import Anatomy, config_of, device_of, dtype_of
 from .._modules.families import family_of, shape_of
-from .._prompts.task import Task
-from .._prompts.tokenising import Vocabulary, resolve_task
 from .._spec.components import Shape
 from .._spec.method import HubName
-from .._spec.prompt import TaskPrompts
 from . import fingerprint
 from .intake import bridge_of, choose_device, dtype_name
 from .model import Model, State
 from .sources import Source, explained
-
-KEPT_TASKS = 16  # tokenised, for the next claim on the same model
 
 
 class NamedModel(Model):
@@ -37,10 +30,10 @@ class NamedModel(Model):
         self._source, self.name, self.revision = source, short_name(name), source.revision
         self._stamp = fingerprint.stamp_of_folders(source.folders)  # before anything is read
         self._whole_config, self._device = source.config(), choose_device(machine.device, machine.worker)
-        self._loaded: Any = None  # the Hugging Face model, or once it is lent, its bridge
-        self._lent: Callable[[], Any] = lambda: None
-        self._as_lent = State("")
-        self._lent_tokenizer: tuple[Any, int] = None, 0  # with its size, which added tokens change
+        self._loaded: Any = None  # the Hugging Face model
+        self._bridge: Any = None  # kept with it, since changes to the one reach the other
+        self._lent: Callable[[], Any] = lambda: None  # the bridge, for as long as anyone holds it
+        self._as_lent, self._changed = State(""), False
         self._failure: ModelUnavailable | None = None
 
     @property
@@ -70,18 +63,22 @@ class NamedModel(Model):
         return self._stamp != fingerprint.stamp_of_folders(self._source.folders)
 
     @property
+    def lent(self) -> Any | None:
+        return self._lent()
+
+    @property
     def is_loaded(self) -> bool:
         return self._loaded is not None
 
     def held(self) -> Any | None:
-        return self._lent()
+        return self._lent() if self._changed else None
 
     def subject(self) -> Any:
         if self._failure:
             raise self._failure.with_traceback(None)
-        if (lent := self.held()) is not None:
-            self._loaded = lent
-        elif self._loaded is None:
+        if self.held() is not None:
+            return self.held()
+        if self._loaded is None:
             self._release_others(self)
             self._machine.announce(self._source.notice(self.device))
             try:
@@ -95,24 +92,10 @@ class NamedModel(Model):
         return self._loaded
 
     def lend(self) -> Any:
-        if self.held() is None:
-            self._loaded = bridge_of(self.subject(), self._vocabulary.tokenizer, self._source.name)
-            self._lent, self._engines = weakref.ref(self._loaded), {}
-            self._as_lent = State.of(self._loaded, self.device)
-            self._lent_tokenizer = self._loaded.tokenizer, len(self._loaded.tokenizer or ())
-        return self.subject()
-
-    def vocabulary(self) -> Vocabulary:
-        if (bridge := self.held()) is not None:
-            now = bridge.tokenizer, len(bridge.tokenizer or ())
-            if now != self._lent_tokenizer:
-                self._lent_tokenizer, self._vocabulary = now, self._vocabulary_of(bridge.tokenizer, bridge)
-                vars(self).pop("_resolve", None)
-        return self._vocabulary
-
-    def resolve(self, task: Task, n: int | None) -> TaskPrompts:
-        """Claims share the prompts, since a task cannot change."""
-        return self._resolve(task, n=n)
+        if self._lent() is None:
+            self._bridge = bridge_of(self.subject(), self._tokenizer, self._source.name)
+            self._lent, self._as_lent = weakref.ref(self._bridge), State.of(self._bridge, self.device)
+        return self._lent()
 
     def address(self) -> str | Path:
         if self._inspect() != self._state_of_files:
@@ -121,17 +104,16 @@ class NamedModel(Model):
         return Path(source.name) if source.revision is None else HubName(f"{source.name}@{source.revision}")
 
     def release(self) -> bool:
-        had, self._loaded = self.is_loaded, None
-        vars(self).pop("_resolve", None)
+        had, self._loaded, self._bridge = self.is_loaded, None, None
         return super().release() or had
 
-    @cached_property
-    def _vocabulary(self) -> Vocabulary:
-        return self._vocabulary_of(self._source.tokenizer())
+    def _tokenizers(self) -> tuple[Any, Any]:
+        bridge = self._lent()
+        return (self._tokenizer if bridge is None else bridge.tokenizer), bridge
 
     @cached_property
-    def _resolve(self) -> Callable[..., TaskPrompts]:
-        return lru_cache(KEPT_TASKS)(partial(resolve_task, vocabulary=self.vocabulary()))
+    def _tokenizer(self) -> Any:
+        return self._source.tokenizer()
 
     @cached_property
     def _state_of_files(self) -> State:
@@ -140,11 +122,10 @@ class NamedModel(Model):
         return state
 
     def _inspect(self) -> State:
-        if (bridge := self.held()) is None:
-            nothing = torch.nn.Identity()  # which has only the hooks that are on every module
-            return State.of(nothing, self.device) if users_code(nothing) else self._state_of_files
-        state = State.of(bridge, self.device)
-        return self._state_of_files if state == self._as_lent else state
+        """The files say what the model is, until the user changes the bridge that was lent for it."""
+        state = self._as_lent if self._lent() is None else State.of(self._lent(), self.device)
+        self._changed = state != self._as_lent
+        return state if self._changed else State.of_code(ambient_code(self.config)) or self._state_of_files
 
     def _require_same_files(self) -> None:
         """Or one checkpoint's results would be kept under another's key."""

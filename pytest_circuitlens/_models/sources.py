@@ -95,10 +95,12 @@ class Source:
 
     def config(self) -> Any:
         if self.base:
+            from .adapters import saved_vocabulary
+
             config = self.base.config()
-            text = config.get_text_config()
-            if (tokenizer := self._own_tokenizer()) is not None:  # training may have added tokens
-                text.vocab_size = max(text.vocab_size, len(tokenizer))
+            with explained(self.name):  # training may have added tokens, or dropped padding
+                size = saved_vocabulary(self.files("adapter_model.safetensors", enough=(ADAPTER_CONFIG,)))
+            config.get_text_config().vocab_size = size or config.get_text_config().vocab_size
             return config
         with explained(self.name):
             from transformers import AutoConfig
@@ -262,7 +264,7 @@ def _check_memory(config: Any, name: str, device: str, itemsize: int) -> None:
 
 
 @contextmanager
-def explained(name: str) -> Iterator[None]:
+def explained(name: str, refusal: Callable[[str], ClaimError] | None = None) -> Iterator[None]:
     """Turn whatever the libraries raise while loading into one message, and hold back their logging."""
     from transformers.utils import logging as transformers_logging
 
@@ -275,6 +277,8 @@ def explained(name: str) -> Iterator[None]:
         except ClaimError:
             raise
         except Exception as error:
+            if refusal:
+                raise refusal(gist(error)) from None
             if "trust_remote_code" in str(error):  # transformers would advise running it
                 raise ModelUnavailable(
                     f"Cannot load the model {name!r}: it needs code from its own files, which is never run here."

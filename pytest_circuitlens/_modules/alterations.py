@@ -5,25 +5,26 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn import Module
 
-from .anatomy import core_of, is_bridge, unbridged
+from .anatomy import config_of, core_of, is_bridge, unbridged
 
-_LIBRARIES = (
+_LIBRARIES = {
     "torch",
     "transformers",
     "transformer_lens",
     "accelerate",
     "peft",
     "bitsandbytes",
-    "builtins",
-    "typing",
-    "abc",
-)
+    "huggingface_hub",
+}
+_LIBRARIES |= {"kernels", "typing_extensions", *sys.stdlib_module_names} - {"unittest"}
+_TORCH_CLASSES = ("Linear", "LayerNorm", "Embedding")
 SCALARS = (bool, int, float, str, type(None))
 
 
@@ -40,12 +41,28 @@ def users_code(model: Any) -> dict[int, str]:
 
     Such code may read any state, so nothing short of running it says what it does.
     """
+    found = ambient_code(config_of(model))
+    for name, module in named_modules(model):
+        found |= {number: f"{what} {name}" for number, what in users_code_in(module)}
+    return found
+
+
+def ambient_code(config: Any) -> dict[int, str]:
+    """The user's code that any model of this family would run: hooks on every module, and patches to its classes."""
+    from transformers import AttentionInterface
+
     everywhere = torch.nn.modules.module
     found = dict.fromkeys(
         everywhere._global_forward_hooks | everywhere._global_forward_pre_hooks, "a hook on every module"
     )
-    for name, module in named_modules(model):
-        found |= {number: f"{what} {name}" for number, what in users_code_in(module)}
+    family = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
+    names = {**(vars(family) if family else {}), **{name: getattr(torch.nn, name) for name in _TORCH_CLASSES}}
+    names["attention"] = AttentionInterface().get(config._attn_implementation)
+    for name, value in names.items():
+        is_module = isinstance(value, type) and issubclass(value, Module)
+        for function in vars(value).values() if is_module else [value]:
+            if inspect.isfunction(function) and not _is_a_librarys(function):
+                found[id(function)] = f"your own {name}"
     return found
 
 
@@ -68,6 +85,7 @@ def departure(model: Any) -> str | None:
     core = core_of(model)
     if model is not core and not is_bridge(model) and getattr(model, "_orig_mod", None) is not core:
         return f"the model is inside a {type(model).__name__}"
+    seen: dict[Module, str] = {}
     for name, stock in skeleton(core.config).named_modules():
         try:
             own = unbridged(core.get_submodule(name))
@@ -76,6 +94,8 @@ def departure(model: Any) -> str | None:
         is_stock = type(own) is type(stock) if name else isinstance(own, type(stock))
         if not is_stock:
             return f"{name or 'the model'} is a {type(own).__module__}.{type(own).__name__}"
+        if seen.setdefault(own, name) != name:
+            return f"{name} is also {seen[own]}"
         if "_hf_hook" in vars(own):
             return f"accelerate dispatches {name or 'the model'}"
         for setting, value in settings(stock).items():

@@ -144,20 +144,31 @@ class Anatomy:
 
     def logits(self, tokens: Tensor) -> Tensor:
         """The model's own forward pass: [prompts, positions, vocabulary]."""
-        output = self.model(tokens.to(self.device), **self._options)
-        return (
-            output
-            if isinstance(output, Tensor)
-            else output.logits
-            if hasattr(output, "logits")
-            else output[0]
-        )
+        tokens, taken, options = tokens.to(self.device), self._signature.parameters, dict[str, Any]()
+        if hasattr(self.core, "config") and any(
+            p.name == "use_cache" or p.kind == p.VAR_KEYWORD for p in taken.values()
+        ):
+            options["use_cache"] = False
+        if "attention_mask" in taken and taken["attention_mask"].default is inspect.Parameter.empty:
+            options["attention_mask"] = torch.ones_like(tokens)
+        output = self.model(tokens, **options)
+        return output if isinstance(output, Tensor) else getattr(output, "logits", output[0])
+
+    def point(self, site: Site) -> Point:
+        point = self.layers[site.layer].points[site.kind]
+        if (
+            len(sharing := [n for n, layer in enumerate(self.layers) if layer.points.get(site.kind) == point])
+            > 1
+        ):
+            raise ClaimError(
+                f"Layers {sharing[0]} and {sharing[1]} share a module, so one cannot be ablated without the other. "
+                "Give each layer a copy of its own."
+            )
+        return point
 
     @cached_property
-    def _options(self) -> dict[str, Any]:
-        taken = inspect.signature(self.model.forward).parameters.values()
-        takes_cache = any(p.name == "use_cache" or p.kind == p.VAR_KEYWORD for p in taken)
-        return {"use_cache": False} if takes_cache and hasattr(self.core, "config") else {}
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.model.forward)
 
     def _blocks(self) -> tuple[Module, torch.nn.ModuleList]:
         count = shape_of(self.config).layers
@@ -254,10 +265,15 @@ def core_of(model: Any) -> Any:
     from transformers import PreTrainedModel
 
     inside = model.modules() if isinstance(model, Module) else ()
-    core = next((module for module in inside if isinstance(module, PreTrainedModel)), None)
-    if core is None:
+    models = [module for module in inside if isinstance(module, PreTrainedModel)]
+    if not models:
         raise ClaimError(
             f"A model is a hub name, a folder, a Hugging Face model or a TransformerBridge, not {brief(model)}."
+        )
+    core = models[0]
+    if not set(models) <= set(core.modules()):
+        raise ClaimError(
+            f"The {type(model).__name__} holds two models, so a head's name is ambiguous. Give one."
         )
     if any("_original_component" in module._modules for module in core.modules()):
         raise ClaimError(
@@ -297,7 +313,7 @@ def config_of(model: Any) -> Any:
 
 
 def _child(module: Module | None, names: tuple[str, ...]) -> Any:
-    children = {} if module is None else module._modules
+    children = {} if module is None else _active(module)._modules
     return next((children[name] for name in names if children.get(name) is not None), None)
 
 
@@ -313,4 +329,12 @@ def _breadth_first(module: Module | None) -> Iterator[Module]:
     generation = [] if module is None else [module]
     while generation:
         yield from generation
-        generation = [child for parent in generation for child in parent.children()]
+        generation = [child for parent in generation for child in _active(parent).children()]
+
+
+def _active(module: Any) -> Module:
+    """Of a module that peft trains as a whole, the copy that runs."""
+    if (copies := module._modules.get("modules_to_save")) is None:
+        return module
+    chosen = [name for name in module.active_adapters if name in copies and not module.disable_adapters]
+    return copies[chosen[0]] if chosen else module.original_module

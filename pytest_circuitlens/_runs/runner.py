@@ -85,7 +85,7 @@ class Runner:
         engine = self.engine()
         return (
             SHORT_ROUND
-            if engine.device.type == "cpu" and len(engine.split(prompts.prompts)) == 1
+            if engine.device.type == "cpu" and len(Engine.split(engine, prompts.prompts)) == 1
             else LONG_ROUND
         )
 

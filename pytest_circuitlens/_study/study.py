@@ -58,7 +58,7 @@ class Study:
 
     def resolved(self, task: Task) -> TaskPrompts:
         if task not in self._resolved:
-            found = self._resolved[task] = self.model.resolve(task, self._prompt_count)
+            found = self._resolved[task] = self.model.resolve(task, n=self._prompt_count)
             fields = (prompt.fields for prompt in (*found.prompts, *found.held_out))
             self._warn([*found.notes, *lookalikes(fields, task._called)])
         return self._resolved[task]

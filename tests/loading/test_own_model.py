@@ -9,12 +9,13 @@ import numpy as np
 import peft
 import pytest
 import torch
+import torch.nn.utils.prune
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
-from pytest_circuitlens import Claim, ClaimError, Task, load_model
+from pytest_circuitlens import Circuit, Claim, ClaimError, Task, load_model
 from pytest_circuitlens._models.workspace import Workspace
 from pytest_circuitlens._spec.components import Edge, Shape
 from tests.models import PLANTED, planted_model, planted_task, planted_tokenizer, random_rows, tiny_model
@@ -390,3 +391,106 @@ def test_offline_the_cached_files_do_although_others_are_listed(planted_folder, 
 def test_mps_is_refused_for_its_real_reason(planted_folder):
     with pytest.raises(ClaimError, match="no float64"):
         load_model(planted_folder, device="mps")
+
+
+def test_a_bridge_never_stands_in_for_what_a_wrapper_does(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    model = with_lora(base, "v_proj", task_type="CAUSAL_LM", alora_invocation_tokens=ROWS[0]["clean"][:2])
+    model.save_pretrained(tmp_path / "adapter")
+    for given in (model, tmp_path / "adapter"):
+        with pytest.raises(ClaimError, match="leave out what the PeftModel"):
+            _ = claim_on(given).model
+        assert_close(claim_on(given).scores(), own_scores(model, ROWS))
+
+
+def test_a_patched_class_reaches_a_named_model_and_not_its_kept_runs(tmp_path, monkeypatch):
+    model, mlp = tiny_model("gpt2"), transformers.models.gpt2.modeling_gpt2.GPT2MLP
+    model.save_pretrained(tmp_path / "saved")
+    forward = mlp.forward
+    for _ in range(2):
+        with monkeypatch.context() as patch:
+            patch.setattr(mlp, "forward", lambda self, x: forward(self, x) / 2)
+            assert_judged_as(tmp_path / "saved", model)
+        assert_judged_as(tmp_path / "saved", model)
+
+
+@ROUTES
+def test_code_that_is_idle_when_the_model_is_taken_in_is_honoured_later(route):
+    gain = [1.0]
+
+    def attend(*arguments, **keywords):
+        output, weights = transformers.AttentionInterface()["sdpa"](*arguments, **keywords)
+        return output * gain[0], weights
+
+    transformers.AttentionInterface.register("scaled", attend)
+    hooked, custom = tiny_model("gpt2"), tiny_model("llama")
+    hooked.transformer.h[0].attn.resid_dropout.register_forward_hook(
+        lambda _, inputs, output: output * gain[0]
+    )
+    custom.set_attn_implementation("scaled")
+    for model in (hooked, custom):
+        gain[0] = 1.0
+        given = route(model)
+        assert_judged_as(given, model)
+        gain[0] = 0.3
+        assert_judged_as(given, model)
+
+
+def test_a_hook_for_one_prompt_is_found_out_in_a_sweep_too():
+    def flip(module, inputs, output):
+        output[0, inputs[0][0] == ROWS[1]["clean"][-1]] *= -3
+
+    model = tiny_model("gpt2")
+    model.transformer.wte.register_forward_hook(flip)
+    with claim_on(model)._opened() as study:
+        found = study.sample.scores([study.without(Circuit((1, head))) for head in range(4)])
+    assert_close(found[1], own_scores_without(model, ROWS, 1, 1))
+
+
+def test_a_module_that_two_layers_share_is_not_ablated():
+    model = tiny_model("gpt2")
+    model.transformer.h[2].mlp = model.transformer.h[1].mlp
+    assert_close(claim_on(model).scores(), own_scores(model, ROWS))
+    with pytest.raises(ClaimError, match="Layers 1 and 2 share a module"):
+        claim_on(model, ablation="zero").scores(without="m1")
+
+
+def test_half_precision_hides_no_setting_from_a_bridge():
+    model = tiny_model("gpt2").bfloat16()
+    model.transformer.h[2].attn.scaling *= 2
+    np.testing.assert_allclose(claim_on(load_model(model)).scores(), own_scores(model, ROWS), atol=0.02)
+
+
+@pytest.mark.parametrize("size", [47, 56])
+def test_an_adapter_that_resized_the_embeddings_loads(adapter_folder, size):
+    base = transformers.AutoModelForCausalLM.from_pretrained(adapter_folder.parent / "base")
+    base.resize_token_embeddings(size, mean_resizing=False)
+    model = with_lora(base, "c_attn")
+    model.save_pretrained(adapter_folder, save_embedding_layers=True)
+    rows = [{"clean": [1, 2, size - 1], "answer": 3, "wrong": size - 2}]
+    assert_close(Claim(adapter_folder, Task(rows), []).scores(), own_scores(model, rows))
+
+
+def test_attention_that_peft_trains_whole_is_ablated_in_its_active_copy():
+    model = with_lora(tiny_model("llama"), "up_proj", modules_to_save=["self_attn"])
+    zeroed = claim_on(model, ablation="zero").scores(without="1.1")
+    model.get_base_model().model.layers[1].self_attn.modules_to_save["default"].o_proj.weight.data[
+        :, 8:16
+    ] = 0
+    assert_close(zeroed, own_scores(model, ROWS))
+
+
+@ROUTES
+def test_a_pruned_model_is_judged(route):
+    model = tiny_model("gpt2")
+    torch.nn.utils.prune.l1_unstructured(model.transformer.h[0].attn.c_attn, "weight", 0.5)
+    assert_judged_as(route(model), model)
+
+
+def test_a_fused_matrix_may_change_after_the_bridge_was_lent():
+    model = tiny_model("gpt_neox")
+    claim = claim_on(model)
+    assert claim.model
+    model.gpt_neox.layers[0].attention.query_key_value.weight.data.mul_(2)
+    assert_close(claim.scores(), own_scores(model, ROWS))

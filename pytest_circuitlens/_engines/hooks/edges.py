@@ -16,6 +16,7 @@ from ..._modules.alterations import users_code
 from ..._modules.anatomy import Anatomy, Matrix, Point
 from ..._spec.components import LOGITS, Edge, Node, Position, Shape
 from ..._spec.run import Run
+from ..._spec.site import Site
 from ..batch import Batch
 from ..edit import Activations
 from ..linear import Linear
@@ -68,7 +69,11 @@ class EdgeHooks:
                 "mlp": self._mlp_sends,
             }
             hooks += [
-                self._hook(f"{name} of layer {number}", layer.points[name], partial(change, number))
+                self._hook(
+                    f"{name} of layer {number}",
+                    self.anatomy.point(Site(name, number)),
+                    partial(change, number),
+                )
                 for name, change in changes.items()
             ]
             for port in "qkv":

@@ -24,6 +24,8 @@ from ..engine import CACHE_SHARE, WORK_SHARE, Engine
 from ..linear import Linear
 from .edges import EdgeHooks, Hook
 
+RUNS_WORTH_A_TRIAL = 3  # of a batch against its prompts alone
+
 
 class HooksEngine(Engine):
     pads = False  # so that a hook of the user's that reads position -1 finds the last token there
@@ -31,7 +33,7 @@ class HooksEngine(Engine):
     def __init__(self, anatomy: Anatomy, shape: Shape, memory: int) -> None:
         super().__init__(anatomy, shape, memory)
         self._has_users_code = bool(users_code(anatomy.model))
-        self._takes_batches: bool | None = None if self._has_users_code else True
+        self._batchable: dict[tuple[tuple[int, ...], ...], bool] = {}
 
     def logits(self, batch: Batch, runs: Sequence[Run], columns: Tensor | None = None) -> Iterator[Tensor]:
         for run in runs:
@@ -47,18 +49,23 @@ class HooksEngine(Engine):
         return torch.stack(losses).double()
 
     def split(self, prompts: Sequence[Prompt], runs: Sequence[Run] = ()) -> list[list[int]]:
-        """A user's hook may be written for one prompt at a time, and then each is run alone."""
-        batches = super().split(prompts, runs)
-        if self._takes_batches is None and len(largest := max(batches, key=len)) > 1:
-            tokens = torch.tensor([prompts[index].clean_ids for index in (largest[0], largest[-1])])
-            with torch.no_grad():
-                alone = torch.cat([self.anatomy.logits(prompt[None])[:, -1] for prompt in tokens])
-                try:
-                    together = self.anatomy.logits(tokens)[:, -1]
-                except (RuntimeError, ValueError, AssertionError):
-                    together = alone[:0]
-            self._takes_batches = not disagreement(together, alone, self.dtype)
-        return batches if self._takes_batches else [[index] for batch in batches for index in batch]
+        """A user's hook may be written for one prompt at a time, so a batch is used only once that is ruled out."""
+        batches = []
+        for indices in super().split(prompts, runs):
+            ids = tuple(prompts[index].clean_ids for index in indices)
+            if self._has_users_code and ids not in self._batchable and len(runs) >= RUNS_WORTH_A_TRIAL:
+                self._batchable[ids] = self._same_in_a_batch(torch.tensor(ids))
+            together = not self._has_users_code or self._batchable.get(ids)
+            batches += [indices] if together else [[index] for index in indices]
+        return batches
+
+    @torch.no_grad()
+    def _same_in_a_batch(self, tokens: Tensor) -> bool:
+        alone = torch.cat([self.anatomy.logits(prompt[None])[:, -1].clone() for prompt in tokens])
+        try:
+            return not disagreement(self.anatomy.logits(tokens)[:, -1], alone, self.dtype)
+        except (RuntimeError, ValueError, AssertionError):
+            return False
 
     def _max_tokens(self, runs: Sequence[Run]) -> float:
         kept = 2 * self.shape.layers * (self.d_model + self.shape.heads * self.d_head)
@@ -123,7 +130,7 @@ class HooksEngine(Engine):
 
         return Hook(
             f"{site.kind} of layer {site.layer}",
-            self.anatomy.layers[site.layer].points[site.kind],
+            self.anatomy.point(site),
             on_prompts,
         )
 
