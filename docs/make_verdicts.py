@@ -1,12 +1,13 @@
 """Write docs/verdicts.md from a run of the example claims, or from the results files given as arguments."""
 
-import json
 import subprocess
 import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+from pytest_circuitlens._report.outputs import read_record
+from pytest_circuitlens._report.record import Entry
 from pytest_circuitlens._report.terminal import number, setting
 
 ROOT = Path(__file__).parents[1]
@@ -38,39 +39,39 @@ blank: the example does not test it.
 FLAGS = {"borderline": "≈", "uninformative": "?"}
 
 
-def run_examples() -> list[dict]:
+def run_examples() -> list[Entry]:
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder) / "results.json"
         selection = ["example_claims", "--ignore=example_claims/circuit_probing", "-m", "slow or not slow"]
         subprocess.run(
             [sys.executable, "-m", "pytest", *selection, f"--circuit-json={results}"], cwd=ROOT, check=True
         )
-        return json.loads(results.read_text())["results"]
+        return read_record(results).results
 
 
-def section(heading: str, columns: dict[str, str], entries: list[dict]) -> list[str]:
+def section(heading: str, columns: dict[str, str], entries: list[Entry]) -> list[str]:
     cells: dict[str, dict[str, str]] = defaultdict(dict)
     settings, reasons = {}, defaultdict(list)
     for place, column in columns.items():
         for entry in entries:
             # Only the protocols' own tests: their ids end in the quantity.
-            if not entry["key"].startswith(f"example_claims/{place}") or not entry["metric"]:
+            if not entry.key.startswith(f"example_claims/{place}") or not entry.metric:
                 continue
-            if not entry["nodeid"].endswith("]") and ".claim.toml" not in entry["key"]:
+            if not entry.nodeid.endswith("]") and ".claim.toml" not in entry.key:
                 continue
-            name = entry["nodeid"].removesuffix("]").replace("[", "::").rpartition("::")[2]
-            if entry["verdict"] == "reported" and entry["quantities"]:
-                name = next((own for own in entry["quantities"] if own != "full_score"), name)
-            value = entry["quantities"].get(name, {}).get("value")
-            mark = {"passed": "✓", "known_failure": "✗", "reported": "", "skipped": ""}[entry["verdict"]]
-            flags = "".join(FLAGS[flag] for flag in entry["flags"])
+            name = entry.nodeid.removesuffix("]").replace("[", "::").rpartition("::")[2]
+            if entry.verdict == "reported" and entry.quantities:
+                name = next((own for own in entry.quantities if own != "full_score"), name)
+            value = entry.estimate(name).value
+            mark = {"passed": "✓", "known_failure": "✗", "reported": "", "skipped": ""}[entry.verdict]
+            flags = "".join(FLAGS[flag] for flag in entry.flags)
             cells[name][column] = "–" if value is None else f"{number(value)} {mark}{flags}".strip()
-            if entry["claim"]:
+            if entry.claim:
                 settings[column] = (
-                    f"{setting([entry])}; full score {number(entry['quantities']['full_score']['value'])}"
+                    f"{setting(entry.claim, [entry])}; full score {number(entry.quantities['full_score'].value)}"
                 )
-            if entry["reason"]:
-                reasons[column, entry["reason"]].append(f"`{name}`")
+            if entry.reason:
+                reasons[column, entry.reason].append(f"`{name}`")
     names = list(columns.values())
     lines = [f"## {heading}", "", f"| | {' | '.join(names)} |", "|---" * (len(names) + 1) + "|"]
     lines += [
@@ -85,7 +86,7 @@ def section(heading: str, columns: dict[str, str], entries: list[dict]) -> list[
 
 
 if __name__ == "__main__":
-    given = [entry for path in sys.argv[1:] for entry in json.loads(Path(path).read_text())["results"]]
+    given = [entry for path in sys.argv[1:] for entry in read_record(Path(path)).results]
     entries = given or run_examples()
     page = [
         OPENING,

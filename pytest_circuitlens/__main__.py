@@ -12,9 +12,8 @@ from pathlib import Path
 from ._errors import ClaimError
 from ._files import MARKDOWN, PAGE, RESULTS, write_output
 from ._report.markdown import render_markdown
-from ._report.outputs import check_writable, is_whole, same_file, save_results
-from ._report.reading import read_record
-from ._report.record import merge, succeeded
+from ._report.outputs import check_writable, read_record, same_file, save_results
+from ._report.record import merge
 from ._report.terminal import printable, tally
 
 
@@ -61,11 +60,11 @@ def _report(given: argparse.Namespace) -> int:
     if given.markdown:
         write_output(given.markdown, render_markdown(record), MARKDOWN)
     if given.json:
-        print(printable(save_results(record, given.json, keep_earlier=not is_whole(record), merged=True)))
+        print(printable(save_results(record, given.json, keep_earlier=not record.is_whole, merged=True)))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     print(f"{tally(record)}\n" if files or given.svg else render_markdown(record), end="")
-    return 0 if succeeded(record) else 1
+    return 0 if record.succeeded else 1
 
 
 if __name__ == "__main__":

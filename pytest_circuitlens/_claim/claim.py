@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from .._errors import ClaimError, Inconclusive, brief, counted
 from .._models.workspace import current_workspace
 from .._prompts.task import Task
+from .._report.record import Description, MethodUsed
 from .._spec.catalogue import metric_named
 from .._spec.circuit import Circuit
 from .._spec.method import Method
@@ -295,30 +296,30 @@ class Claim:
         with (study := self._study).opened():
             yield study
 
-    def _description(self, study: Study) -> dict[str, Any]:
+    def _description(self, study: Study) -> Description:
         """What is needed to repeat a measurement."""
         model, score, reason = study.model, self._task.score, study.runner.engine_note
-        return {
-            "title": self._title,
-            "source": self._source,
-            "model": model.name,
-            "stated_model": self._stated_model,
-            "revision": model.revision,
-            "dtype": model.dtype,
-            "device": model.device,
-            "engine": study.runner.engine_name,
-            "engine_note": reason and f"The slower hooks engine ran, because {reason}.",
-            "shape": {"layers": study.shape.layers, "heads": study.shape.heads},
-            "task": self._task.name,
-            "score": score if isinstance(score, str) else getattr(score, "__name__", "callable"),
-            "prompts": len(study.sample.prompts),
-            "held_out": len(study.resolved(self._task).held_out),
-            "dropped": study.resolved(self._task).dropped,
-            "prompts_hash": study.prompts_hash,
-            "circuit": study.circuit._listing(),
-            "size": len(study.circuit),
-            "kind": study.scope.name,
-            "method": {"ablation": study.ablation, "controls": self._method.controls, "seed": self.seed},
-            "stated_controls": self._method.controls,  # a measurement puts the number that ran in `method`
-            "overrides": list(self._overrides),
-        }
+        return Description(
+            title=str(self._title) if self._title else None,
+            source=str(self._source) if self._source else None,
+            model=model.name,
+            stated_model=self._stated_model,
+            revision=model.revision,
+            dtype=model.dtype,
+            device=model.device,
+            engine=study.runner.engine_name,
+            engine_note=reason and f"The slower hooks engine ran, because {reason}.",
+            shape={"layers": study.shape.layers, "heads": study.shape.heads},
+            task=self._task.name,
+            score=score if isinstance(score, str) else getattr(score, "__name__", "callable"),
+            prompts=len(study.sample.prompts),
+            held_out=len(study.resolved(self._task).held_out),
+            dropped=study.resolved(self._task).dropped,
+            prompts_hash=study.prompts_hash,
+            circuit=study.circuit._listing(),
+            size=len(study.circuit),
+            kind=study.scope.name,
+            method=MethodUsed(study.ablation, self._method.controls, self.seed),
+            stated_controls=self._method.controls,  # a measurement puts the number that ran in `method`
+            overrides=list(self._overrides),
+        )

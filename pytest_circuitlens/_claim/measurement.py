@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from .._errors import ClaimError, NotANumber, UnknownKey, first_few
 from .._report import terminal
-from .._report.record import blank_entry, plain
+from .._report.record import Description, Entry, Estimate, JudgedThreshold, json_safe
 from .._spec.catalogue import LOW, METRICS, quantity_named
 from .._spec.results import Finding, Quantity
 from .._spec.threshold import Threshold, flags_of_pass, meets
@@ -20,9 +20,7 @@ if TYPE_CHECKING:
 class Measurement(Mapping[str, Quantity]):
     """One metric's quantities by name, each with `value`, `low`, `high` and `control`."""
 
-    def __init__(
-        self, metric: str, finding: Finding, options: Mapping[str, Any], claim: dict[str, Any]
-    ) -> None:
+    def __init__(self, metric: str, finding: Finding, options: Mapping[str, Any], claim: Description) -> None:
         self.metric = metric
         self.details = finding.details
         self.notes = tuple(finding.notes)
@@ -71,18 +69,17 @@ class Measurement(Mapping[str, Quantity]):
         finding = replace(self._finding, explanation=[*self._finding.explanation, *sentences])
         return Measurement(self.metric, finding, self._options, self._claim)
 
-    def _entry(self) -> dict[str, Any]:
+    def _entry(self) -> Entry:
         """As the results record holds it, before any threshold is judged."""
-        finding = self._finding
-        measured = {
-            "quantities": {name: asdict(quantity) for name, quantity in self.items()},
-            "details": finding.details,
-            "explanation": finding.explanation,
-            "notes": [*finding.notes, *finding.unjudged.values()],
-            "options": self._options,
-        }
-        claim = self._claim | {"method": self._claim["method"] | {"controls": finding.controls}}
-        return blank_entry(metric=self.metric, claim=claim, **plain(measured))
+        finding, entry = self._finding, Entry.blank(self.metric)
+        entry.claim = self._claim.with_controls(finding.controls)
+        entry.quantities = {name: Estimate(**json_safe(asdict(quantity))) for name, quantity in self.items()}
+        entry.details, entry.options = json_safe(finding.details), json_safe(self._options)
+        entry.explanation, entry.notes = (
+            list(finding.explanation),
+            [*finding.notes, *finding.unjudged.values()],
+        )
+        return entry
 
 
 @dataclass(frozen=True, repr=False)
@@ -110,12 +107,12 @@ class Verdict:
     def __repr__(self) -> str:
         return repr(Verdicts([self]))
 
-    def _entry(self) -> dict[str, Any]:
-        entry = blank_entry(metric=self.metric) if self.measurement is None else self.measurement._entry()
-        entry.update(verdict=self.outcome, flags=list(self.flags), reason=self.reason)
+    def _entry(self) -> Entry:
+        entry = Entry.blank(self.metric) if self.measurement is None else self.measurement._entry()
+        entry.verdict, entry.flags, entry.reason = self.outcome, list(self.flags), self.reason
         if self.threshold is not None:
             met = None if self.outcome == "inconclusive" else self.outcome == "passed"
-            entry["thresholds"] = [self.threshold._entry(met, self.flags)]
+            entry.thresholds = [JudgedThreshold.of(self.threshold, met, self.flags)]
         return entry
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Generator
 from contextlib import suppress
@@ -14,7 +13,7 @@ from . import options
 from .collection import Collection, DataOnly
 from .machine import Machine, from_controller
 from .outcomes import Outcomes
-from .results import Results, check_files
+from .results import Results, check_files, sent_baseline
 from .selection import Selection
 from .uncollected import Uncollected
 
@@ -27,7 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None]:
-    """Declare the short spellings last, so that a conftest or a plugin that has one keeps it."""
+    """Declare the short flags last, so that a conftest or a plugin that has one keeps it."""
     early = early_config.known_args_namespace
     with suppress(TypeError, ValueError):  # a bad value is refused once all the settings are read
         early.noconftest |= bool(early.circuit_data_only or early_config.getini("circuit_data_only"))
@@ -50,10 +49,13 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     settings = config.stash[options.SETTINGS] = options.read_settings(config)
     told = from_controller(config)
-    baseline = check_files(settings) if told is None else json.loads(told.get("baseline", "null"))
+    baseline = check_files(settings) if told is None else sent_baseline(told)
     plugins = [Machine(config), Collection(config), Uncollected(), Outcomes(baseline)]
-    plugins += [Selection(baseline)] if baseline else []
-    plugins += [Results(config, baseline)] if told is None else []
-    plugins += [DataOnly()] if settings.data_only else []
+    if baseline:
+        plugins.append(Selection(baseline))
+    if told is None:
+        plugins.append(Results(config, baseline))
+    if settings.data_only:
+        plugins.append(DataOnly())
     for plugin in plugins:
         config.pluginmanager.register(plugin, f"circuitlens-{type(plugin).__name__.lower()}")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._claim.running import running_claim
 from .._errors import ClaimError, ClaimFailed, Inconclusive, brief
-from .._report.record import Entry, plain
+from .._report.record import Entry
 from .._report.terminal import explain, printable_lines
 from .._spec.catalogue import METRIC_OF, METRICS
 from .._spec.protocol import Check
@@ -86,7 +86,7 @@ def _assert_metric(
 
 
 def _judge(claim: Claim, checks: Sequence[tuple[str, Threshold | None]], /, **options: Any) -> list[Verdict]:
-    """Judge them all before raising, so that the report has every figure."""
+    """Judge them all before raising, so that the report has every value."""
     test = RUNNING_TEST.get()
     if test:
         test.claim_in_use = claim
@@ -95,12 +95,12 @@ def _judge(claim: Claim, checks: Sequence[tuple[str, Threshold | None]], /, **op
     if test:
         test.judged += [(claim, entry) for entry in entries]
 
-    faults = [(v, e) for v, e in zip(verdicts, entries, strict=True) if e["verdict"] in _ERRORS]
+    faults = [(v, e) for v, e in zip(verdicts, entries, strict=True) if e.verdict in _ERRORS]
     # What cannot be judged comes first, or an expected failure of another threshold would cover it.
-    faults.sort(key=lambda fault: fault[1]["verdict"] != "inconclusive")
+    faults.sort(key=lambda fault: fault[1].verdict != "inconclusive")
     if faults:
         verdict, entry = faults[0]
-        raise _ERRORS[entry["verdict"]]("\n".join(explain(e) for _, e in faults), verdict.measurement)
+        raise _ERRORS[entry.verdict]("\n".join(explain(e) for _, e in faults), verdict.measurement)
     return verdicts
 
 
@@ -108,9 +108,8 @@ _ERRORS = {"inconclusive": Inconclusive, "failed": ClaimFailed}
 
 
 def _entry(verdict: Verdict, *, strict: bool) -> Entry:
-    entry = plain(verdict._entry())
+    entry = verdict._entry()
     if strict and verdict.outcome == "passed" and verdict.flags:
-        entry.update(
-            verdict="failed", reason="The threshold is met, but --circuit-strict fails a flagged pass."
-        )
+        entry.verdict = "failed"
+        entry.reason = "The threshold is met, but --circuit-strict fails a flagged pass."
     return entry

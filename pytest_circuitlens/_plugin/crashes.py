@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pytest
 
+from .._report.record import Entry
 from .naming import file_names, model_ids, without_model
 from .options import SETTINGS
-
-if TYPE_CHECKING:
-    from .._report.record import Entry
 
 _REASON = (
     "Its xdist worker died during this test. If memory ran out, use fewer workers: each holds a copy of the "
@@ -22,7 +19,6 @@ _REASON = (
 
 def crash_entry(config: pytest.Config, nodeid: str, collected: Sequence[str]) -> tuple[int, Entry]:
     """The test's place among the ids that were `collected`, and its entry."""
-    from .._report.record import blank_entry
 
     def path_of(test: str) -> Path:
         return config.rootpath / test.partition("::")[0]
@@ -33,4 +29,6 @@ def crash_entry(config: pytest.Config, nodeid: str, collected: Sequence[str]) ->
         # The shortest, since one model's id may end in another's.
         name = min((without_model(name, model) for model in model_ids(models).values()), key=len)
     place = collected.index(nodeid) if nodeid in collected else len(collected)
-    return place, blank_entry(key=f"{file}::{name}", nodeid=nodeid, verdict="error", reason=_REASON)
+    entry = Entry.blank(None, "error", _REASON)
+    entry.key, entry.nodeid = f"{file}::{name}", nodeid
+    return place, entry

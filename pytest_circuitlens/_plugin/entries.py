@@ -6,14 +6,16 @@ import json
 import traceback
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
+from msgspec.structs import asdict, replace
 
 from .._errors import ClaimError, ClaimFailed, Inconclusive, ModelUnavailable
 from .._report import terminal
 from .._report.baseline import Baseline, Damage, damage_in
-from .._report.record import Entry, blank_entry, is_failure, plain
+from .._report.record import Entry, JudgedThreshold, Outcome, json_safe
 from . import sources
 from .running import RunningTest
 
@@ -36,13 +38,13 @@ class Ending:
     def settle(self, test_key: str, baseline: Baseline | None) -> list[Entry]:
         self._refuse_false_expectation()
         if self._report.failed and isinstance(self._error, ClaimError | ClaimFailed | Inconclusive):
-            self._say_plainly(self._error)
+            self._drop_traceback(self._error)
         self._read_outcome()
         for entry in self._entries:
-            key = f"{test_key}::{entry['metric']}" if entry["metric"] else test_key
+            key = f"{test_key}::{entry.metric}" if entry.metric else test_key
             repeats = self._test.keys.count(key)
             self._test.keys.append(key)
-            entry.update(key=f"{key}#{repeats + 1}" if repeats else key, nodeid=self._report.nodeid)
+            entry.key, entry.nodeid = f"{key}#{repeats + 1}" if repeats else key, self._report.nodeid
         if baseline:
             self._compare(baseline)
         return self._entries
@@ -55,7 +57,7 @@ class Ending:
         if not any(marker.kwargs.get("raises") for marker in self._test.item.iter_markers("xfail")):
             self._fail()
 
-    def _say_plainly(self, error: BaseException) -> None:
+    def _drop_traceback(self, error: BaseException) -> None:
         """Our errors explain themselves, so the user's line is all that the traceback has to add."""
         item = self._test.item
         if item.config.getoption("fulltrace"):
@@ -76,7 +78,7 @@ class Ending:
         if report.failed and self._error is None and str(report.longrepr).startswith("[XPASS(strict)]"):
             self._unexpected_pass(str(report.longrepr).removeprefix("[XPASS(strict)]").strip())
         elif report.failed or expected:
-            if not any(map(is_failure, entries)) or not isinstance(self._error, _JUDGED):
+            if not any(entry.is_failure for entry in entries) or not isinstance(self._error, _JUDGED):
                 entries.append(self._entry_for_error())
         elif report.skipped:
             why = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
@@ -87,39 +89,35 @@ class Ending:
         if not report.failed:
             # Whatever failed here was caught by the test or covered by its marker.
             reason = getattr(report, "wasxfail", "") or "The test expects this failure."
-            for entry in filter(is_failure, entries):
-                missed = entry["verdict"] == "failed"
-                entry.update({"verdict": "known_failure", "reason": reason} if missed else {"expected": True})
-        if expected and (figures := self._figures("known_failure")):
-            report.wasxfail = "; ".join(filter(None, [report.wasxfail, figures]))
+            for entry in entries:
+                if entry.verdict == "failed":
+                    entry.verdict, entry.reason = "known_failure", str(reason)
+                elif entry.is_failure:
+                    entry.expected = True
+        if expected and (missed := self._headlines("known_failure")):
+            report.wasxfail = "; ".join(filter(None, [report.wasxfail, missed]))
 
     def _unexpected_pass(self, why: str) -> None:
         reason = f"It is listed as a known failure ({why}), but it passes. Take it off the list."
         self._entries[:] = self._entries or [self._blank("passed", None)]
         for entry in self._entries:
-            entry.update(verdict="failed", reason=reason)
+            entry.verdict, entry.reason = "failed", reason
         self._report.longrepr = "\n".join(
-            ["[XPASS(strict)] " + terminal.printable(reason), self._figures("failed")]
+            ["[XPASS(strict)] " + terminal.printable(reason), self._headlines("failed")]
         )
 
     def _compare(self, baseline: Baseline) -> None:
-        claims = {id(entry): claim for claim, entry in self._judged}
-        faults = []
-        for entry in self._entries:
-            claim = claims.get(id(entry))
-            changes = baseline.compare(entry, lambda claim=claim: _damage(claim))  # type: ignore[misc]
-            entry.update(changes)
-            faults += [entry] if "verdict" in changes else []
-        if faults:
-            report = self._report
+        report, claims = self._report, {id(entry): claim for claim, entry in self._judged}
+        self._entries = [baseline.compare(e, partial(_damage, claims.get(id(e)))) for e in self._entries]
+        if faults := [entry for entry in self._entries if entry.failed_baseline]:
             texts = [
-                terminal.explain(e) if e.get("comparable", True) else terminal.printable(e["reason"])
-                for e in faults
+                terminal.printable(e.reason) if e.comparable is False else terminal.explain(e) for e in faults
             ]
             # A regression's explanation has the missed threshold in it already.
             ours = self._error is None or isinstance(self._error, _JUDGED)  # None: a known failure passed
-            told = ours and all(e in faults for e in filter(is_failure, self._entries))
-            texts += [str(report.longrepr)] if report.failed and not told else []
+            told = ours and all(entry.failed_baseline for entry in self._entries if entry.is_failure)
+            if report.failed and not told:
+                texts.append(str(report.longrepr))
             self._fail()
             report.longrepr = "\n".join(dict.fromkeys(texts))
 
@@ -127,8 +125,8 @@ class Ending:
         self._report.outcome = "failed"
         vars(self._report).pop("wasxfail", None)
 
-    def _figures(self, verdict: str) -> str:
-        lines = (line for e in self._entries if e["verdict"] == verdict for line in terminal.headline(e))
+    def _headlines(self, verdict: str) -> str:
+        lines = (line for e in self._entries if e.verdict == verdict for line in terminal.headline(e))
         return terminal.printable("; ".join(lines))
 
     def _entry_for_error(self) -> Entry:
@@ -142,19 +140,19 @@ class Ending:
         if error is None or _is_failed_assertion(error):
             # A first line that ends in a colon says little without the next.
             first += f" {' '.join(rest[0].split())}" if first.endswith(":") and rest else ""
-            return self._blank("failed", first) | {"explanation": rest[:20]}
+            return replace(self._blank("failed", first), explanation=rest[:20])
         named = first if isinstance(error, ClaimError) else f"{type(error).__name__}: {first}"
         return self._blank("error", named)
 
-    def _blank(self, verdict: str, reason: str | None) -> Entry:
+    def _blank(self, verdict: Outcome, reason: str | None) -> Entry:
         metric = self._check.metric if self._check and not self._entries else None
-        entry = blank_entry(metric=metric, verdict=verdict, reason=reason)
+        entry = Entry.blank(metric, verdict, reason)
         if metric and self._check and (threshold := self._check.threshold) is not None:
-            entry["thresholds"] = [threshold._entry()]
+            entry.thresholds = [JudgedThreshold.of(threshold)]
         if (claim := self._test.claim_in_use) and verdict not in ("skipped", "error"):
             # The test may never have run its claim, which then need not be one that can run.
             with suppress(Exception), claim._opened() as study:
-                entry["claim"] = plain(claim._description(study))
+                entry.claim = claim._description(study)
         return entry
 
 
@@ -162,19 +160,21 @@ _JUDGED = (ClaimFailed, Inconclusive)
 
 
 def properties(entries: Iterable[Entry]) -> list[tuple[str, object]]:
-    """The values for JUnit XML, as plain numbers and text."""
+    """The values for JUnit XML, as numbers and text."""
     found: list[tuple[str, object]] = []
     for entry in entries:
-        for name, quantity in entry["quantities"].items():
+        for name, quantity in entry.quantities.items():
             found += [
                 (name if field == "value" else f"{name}.{field}", value)
-                for field, value in quantity.items()
+                for field, value in asdict(quantity).items()
                 if value is not None
             ]
-        prefix = f"{entry['metric']}." if entry["metric"] else ""
-        found.append((f"{prefix}verdict", entry["verdict"]))
-        found += [(f"{prefix}flags", ",".join(entry["flags"]))] if entry["flags"] else []
-        found += [("model", terminal.printable(entry["claim"]["model"]))] if entry["claim"] else []
+        prefix = f"{entry.metric}." if entry.metric else ""
+        found.append((f"{prefix}verdict", entry.verdict))
+        if entry.flags:
+            found.append((f"{prefix}flags", ",".join(entry.flags)))
+        if entry.claim:
+            found.append(("model", terminal.printable(entry.claim.model)))
     return list(dict.fromkeys(found))
 
 
@@ -182,12 +182,12 @@ def _merged(judged: Iterable[tuple[Claim, Entry]]) -> list[tuple[Claim, Entry]]:
     """One entry for all the thresholds on one measurement."""
     merged: dict[str, tuple[Claim, Entry]] = {}
     for claim, entry in judged:
-        measurement = json.dumps([entry[name] for name in ("metric", "claim", "options", "quantities")])
+        measurement = json.dumps(json_safe([entry.metric, entry.claim, entry.options, entry.quantities]))
         first = merged.setdefault(measurement, (claim, entry))[1]
-        if _WORST_FIRST.index(entry["verdict"]) < _WORST_FIRST.index(first["verdict"]):
-            first.update(verdict=entry["verdict"], reason=entry["reason"])
-        for name in ("thresholds", "flags"):
-            first[name] = first[name] + [value for value in entry[name] if value not in first[name]]
+        if _WORST_FIRST.index(entry.verdict) < _WORST_FIRST.index(first.verdict):
+            first.verdict, first.reason = entry.verdict, entry.reason
+        first.thresholds += [threshold for threshold in entry.thresholds if threshold not in first.thresholds]
+        first.flags += [flag for flag in entry.flags if flag not in first.flags]
     return list(merged.values())
 
 

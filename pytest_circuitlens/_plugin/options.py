@@ -75,7 +75,7 @@ def declare(parser: pytest.Parser) -> None:
 
 
 def unclaimed_short_flags(parser: pytest.Parser, args: Sequence[str]) -> list[str]:
-    """The short spellings that the user typed and that no plugin or conftest has declared so far."""
+    """The short flags that the user typed and that no plugin or conftest has declared so far."""
     if not any(arg.partition("=")[0] in _SHORT for arg in args):
         return []
     unknown = {arg.partition("=")[0] for arg in parser.parse_known_and_unknown_args(args)[1]}

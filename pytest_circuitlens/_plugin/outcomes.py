@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Generator
 from functools import cached_property
 from pathlib import Path
@@ -17,14 +16,13 @@ from .running import RUNNING_TEST, RunningTest, is_claim
 
 if TYPE_CHECKING:
     from .._report.baseline import Baseline
-    from .._report.record import Record
 
 
 class Outcomes:
     """Adds `circuitlens` to the reports of claim tests: their entries, in a form that xdist can send."""
 
-    def __init__(self, baseline: Record | None) -> None:
-        self._earlier = baseline
+    def __init__(self, baseline: Baseline | None) -> None:
+        self._baseline = baseline
         self._paths: set[Path] = set()
         self._session: pytest.Session | None = None
 
@@ -58,6 +56,7 @@ class Outcomes:
             return report
         if report.passed and call.when != "call" and not (test.judged and call.when == "teardown"):
             return report
+        from .._report.record import to_json
         from .entries import Ending, properties
 
         error = call.excinfo.value if call.excinfo else None
@@ -68,11 +67,11 @@ class Outcomes:
             report.user_properties.append(pair)
         unavailable = str(error) if isinstance(error, ModelUnavailable) and report.failed else None
         report.circuitlens = {  # type: ignore[attr-defined]
-            "entries": json.dumps(entries),
+            "entries": to_json(entries, indent=None),
             "place": self._places.get(item, 0),
             "unavailable": unavailable,
-            "reported": bool(entries) and all(entry["verdict"] == "reported" for entry in entries),
-            "flags": sorted({flag for entry in entries for flag in entry["flags"]}),
+            "reported": bool(entries) and all(entry.verdict == "reported" for entry in entries),
+            "flags": sorted({flag for entry in entries for flag in entry.flags}),
         }
         return report
 
@@ -87,9 +86,3 @@ class Outcomes:
     @cached_property
     def _places(self) -> dict[pytest.Item, int]:
         return {item: place for place, item in enumerate(self._session.items if self._session else ())}
-
-    @cached_property
-    def _baseline(self) -> Baseline | None:
-        from .._report.baseline import Baseline
-
-        return Baseline(self._earlier) if self._earlier else None

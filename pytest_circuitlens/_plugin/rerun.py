@@ -37,7 +37,8 @@ def _data_only(config: pytest.Config) -> Iterator[str]:
         "--circuit-data-only",
     )
     for plugin in _plugins(config):
-        yield from ("-p", plugin) if plugin.startswith("no:") else ()
+        if plugin.startswith("no:"):
+            yield from ("-p", plugin)
 
 
 def _loading(config: pytest.Config) -> Iterator[str]:
@@ -48,15 +49,19 @@ def _loading(config: pytest.Config) -> Iterator[str]:
         path = config.invocation_params.dir / given
         return given if given == os.devnull else _nearby(config, path) or f"/path/to/{path.name}"
 
-    yield from ("-c", place(option.inifilename)) if option.inifilename else ()
+    if option.inifilename:
+        yield from ("-c", place(option.inifilename))
     for name in ("rootdir", "confcutdir"):
-        yield from [f"--{name}={place(str(given))}"] if (given := getattr(option, name)) else ()
+        if given := getattr(option, name):
+            yield f"--{name}={place(str(given))}"
     yield from (flag for name, flag in _SWITCHES.items() if getattr(option, name))
-    yield from [f"--import-mode={option.importmode}"] if option.importmode != "prepend" else ()
+    if option.importmode != "prepend":
+        yield f"--import-mode={option.importmode}"
     for plugin in _plugins(config):
         yield from ("-p", plugin)
     for key, value in dict(pair.partition("=")[::2] for pair in option.override_ini or ()).items():
-        yield from ("-o", f"{key}={_portable(config, value)}") if key not in _LOCAL_KEYS else ()
+        if key not in _LOCAL_KEYS:
+            yield from ("-o", f"{key}={_portable(config, value)}")
 
 
 def _plugins(config: pytest.Config) -> list[str]:
@@ -68,11 +73,14 @@ def _selection(config: pytest.Config) -> Iterator[str]:
     if config.args_source != pytest.Config.ArgsSource.INVOCATION_DIR:
         yield from (_not_a_flag(_portable(config, argument)) for argument in config.args)
     for flag, expression in (("-k", option.keyword), ("-m", option.markexpr)):
-        yield from (flag, expression) if expression else ()
+        if expression:
+            yield from (flag, expression)
     for name, flag in _PATH_LISTS.items():
         yield from (f"{flag}={_portable(config, path)}" for path in getattr(option, name) or ())
-    yield from ["--runxfail"] * getattr(option, "runxfail", False)
-    yield from [f"--maxfail={option.maxfail}"] if option.maxfail else ()
+    if getattr(option, "runxfail", False):
+        yield "--runxfail"
+    if option.maxfail:
+        yield f"--maxfail={option.maxfail}"
 
 
 def _method(config: pytest.Config) -> Iterator[str]:
@@ -86,7 +94,8 @@ def _method(config: pytest.Config) -> Iterator[str]:
         "baseline": settings.baseline and _portable(config, str(settings.baseline)),
     }
     yield from (f"{flag_of(name)}={value}" for name, value in values.items() if value is not None)
-    yield from ["--circuit-strict"] * settings.strict
+    if settings.strict:
+        yield "--circuit-strict"
 
 
 def _portable(config: pytest.Config, argument: str) -> str:

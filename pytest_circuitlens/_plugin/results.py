@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Generator, Iterator, Sequence
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
@@ -10,24 +9,23 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from .._errors import ClaimError
-from .crashes import crash_entry
 from .machine import to_worker
 from .options import SETTINGS, Settings
-from .rerun import rerun_command
 from .selection import LEFT_OUT
 
 if TYPE_CHECKING:
+    from .._report.baseline import Baseline
     from .._report.record import Entry, Record
 
 
-def check_files(settings: Settings) -> Record | None:
+def check_files(settings: Settings) -> Baseline | None:
     """Refuse bad paths before any model runs, and give the baseline."""
     files = {"json": settings.json, "html": settings.html, "baseline": settings.baseline}
     if not (any(files.values()) or settings.cache):
         return None
     from .._files import PAGE, RESULTS
-    from .._report.outputs import check_writable, same_file
-    from .._report.reading import read_record
+    from .._report.baseline import Baseline
+    from .._report.outputs import check_writable, read_record, same_file
     from .._report.terminal import printable
 
     for one, other in combinations(files, 2):
@@ -40,15 +38,25 @@ def check_files(settings: Settings) -> Record | None:
             if path := getattr(settings, name):
                 check_writable(path, kind)
         name = "baseline"
-        return read_record(settings.baseline) if settings.baseline else None
+        return Baseline(read_record(settings.baseline)) if settings.baseline else None
     except ClaimError as error:
         raise pytest.UsageError(f"--circuit-{name}: {printable(error)}") from None
+
+
+def sent_baseline(told: dict[str, Any]) -> Baseline | None:
+    """The baseline in an xdist worker."""
+    if "baseline" not in told:
+        return None
+    from .._report.baseline import Baseline
+    from .._report.record import Record, from_json
+
+    return Baseline(from_json(told["baseline"], Record))
 
 
 class Results:
     """Lives in the controller, so a run with xdist is reported as a serial one is."""
 
-    def __init__(self, config: pytest.Config, baseline: Record | None) -> None:
+    def __init__(self, config: pytest.Config, baseline: Baseline | None) -> None:
         self._config = config
         self._settings = config.stash[SETTINGS]
         self._baseline = baseline
@@ -63,7 +71,10 @@ class Results:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         # A remote worker does not have the file.
-        to_worker(node)["baseline"] = json.dumps(self._baseline)
+        if self._baseline:
+            from .._report.record import to_json
+
+            to_worker(node)["baseline"] = to_json(self._baseline.record, indent=None)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._cut_short |= report.failed
@@ -79,7 +90,8 @@ class Results:
     def pytest_handlecrashitem(self, report: pytest.TestReport) -> Generator[None, object, object]:
         answer = yield  # another plugin may have the test run again
         self._cut_short = True
-        self._crashed += [report.nodeid] * report.failed
+        if report.failed:
+            self._crashed.append(report.nodeid)
         return answer
 
     @pytest.hookimpl(tryfirst=True)
@@ -87,10 +99,12 @@ class Results:
         sent = getattr(report, "circuitlens", None)
         if not sent or str(report.outcome) == "rerun":
             return
+        from .._report.record import Entry, from_json
+
         # pytest keeps every report, and an edge circuit's entries are large.
-        for entry in json.loads(sent.pop("entries", "[]")):
-            if self._entries and entry["claim"] == self._entries[-1][1]["claim"]:
-                entry["claim"] = self._entries[-1][1]["claim"]
+        for entry in from_json(sent.pop("entries", "[]"), list[Entry]):
+            if self._entries and entry.claim == self._entries[-1][1].claim:
+                entry.claim = self._entries[-1][1].claim
             self._entries.append((sent["place"], entry))
         if sent["unavailable"] in self._unavailable:
             path, line, _ = report.location
@@ -116,8 +130,9 @@ class Results:
         wanted = self._entries or settings.json or settings.html or settings.baseline
         if not wanted or any(getattr(option, name, False) for name in _NO_TESTS_RUN):
             return
-        from .._report.baseline import Baseline
         from .._report.record import make_record
+        from .crashes import crash_entry
+        from .rerun import rerun_command
 
         crashes = [crash_entry(self._config, nodeid, self._collected) for nodeid in self._crashed]
         entries = [entry for _, entry in sorted(self._entries + crashes, key=lambda placed: placed[0])]
@@ -133,31 +148,30 @@ class Results:
             exit_status=int(session.exitstatus),
             problems=problems,
         )
-        unmatched: list[str] = []
         if self._baseline:
-            baseline = Baseline(self._baseline)
-            record["baseline"] = baseline.overview(entries, self._config.stash.get(LEFT_OUT, []))
-            unmatched = baseline.unmatched(entries)
+            record.baseline = self._baseline.overview(entries, self._config.stash.get(LEFT_OUT, []))
         self._record = record
         try:
-            self._saved.extend(self._save(record, covers_baseline=not unmatched))
+            self._saved.extend(self._save(record))
         except ClaimError as error:
-            record["problems"].append(str(error))
+            record.problems.append(str(error))
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._record is None:
             return
+        from msgspec.structs import replace
+
         from .._report.terminal import printable, summary
 
         record = self._record
         # The reason why a model is unavailable has been shown once, as the error.
         shown = [
-            entry | {"reason": "the model is unavailable"} if self._lacked_model(entry) else entry
-            for entry in record["results"]
+            replace(entry, reason="the model is unavailable") if self._lacked_model(entry) else entry
+            for entry in record.results
         ]
         text = "\n\n".join(
-            filter(None, [summary(record | {"results": shown}), "\n".join(map(printable, self._saved))])
+            filter(None, [summary(replace(record, results=shown)), "\n".join(map(printable, self._saved))])
         )
         if text:
             terminalreporter.write_sep("=", "circuit claims")
@@ -165,32 +179,32 @@ class Results:
                 terminalreporter.write_line(line)
 
     def _lacked_model(self, entry: Entry) -> bool:
-        return entry["verdict"] == "error" and any(
-            why.startswith(entry["reason"]) for why in self._unavailable
+        return entry.verdict == "error" and any(
+            why.startswith(entry.reason or "") for why in self._unavailable
         )
 
     def _problems(self, entries: list[Entry]) -> Iterator[str]:
         """Ways to fail that belong to no one test."""
-        verdicts = {entry["verdict"] for entry in entries}
+        verdicts = {entry.verdict for entry in entries}
         if verdicts == {"skipped"}:
             yield "Every claim was skipped, so nothing was judged and the run fails."
-        elif self._baseline and "error" not in verdicts and not any("compared_with" in e for e in entries):
+        elif self._baseline and "error" not in verdicts and not any(e.compared_with for e in entries):
             yield (
                 "The baseline matches no test of this run, so nothing was compared and the run fails. "
                 "Give the results of these claims, or make a new baseline with --circuit-json."
             )
 
-    def _save(self, record: Record, *, covers_baseline: bool) -> Iterator[str]:
+    def _save(self, record: Record) -> Iterator[str]:
         from .._files import PAGE, write_output
-        from .._report.outputs import is_whole, same_file, save_results
-        from .._report.record import succeeded
+        from .._report.outputs import same_file, save_results
 
         settings = self._settings
         if settings.json:
             replaces_baseline = same_file(settings.json, settings.baseline)
-            fit = is_whole(record) and (not replaces_baseline or (succeeded(record) and covers_baseline))
+            covers_baseline = self._baseline and not self._baseline.unmatched(record.results)
+            fit = record.is_whole and (not replaces_baseline or (record.succeeded and covers_baseline))
             yield save_results(record, settings.json, keep_earlier=not fit)
-        if settings.html and settings.html.exists() and not is_whole(record):
+        if settings.html and settings.html.exists() and not record.is_whole:
             yield f"Kept the earlier {settings.html.name}, since this run stopped early or judged nothing"
         elif settings.html:
             from .._report.page import render_page

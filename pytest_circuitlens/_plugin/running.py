@@ -112,8 +112,10 @@ class RunningTest:
         if any(len(marker.args) > len(sources.PARTS) for marker in self.item.iter_markers("claim")):
             raise ClaimError("After model, task and circuit, the claim marker takes arguments by name only.")
         arguments, known = sources.marker_arguments(self.item), inspect.signature(Claim).parameters
-        for name in arguments.keys() - known.keys():
-            raise ClaimError(f"The claim marker has no argument {name!r}. {suggestion(name, known)}")
+        if unknown := sorted(arguments.keys() - known.keys()):
+            raise ClaimError(
+                f"The claim marker has no argument {unknown[0]!r}. {suggestion(unknown[0], known)}"
+            )
         return arguments
 
     def _fixture(self, name: str) -> Any:

@@ -13,7 +13,7 @@ from .naming import file_names, name_in_file
 from .sources import Node
 
 if TYPE_CHECKING:
-    from .._report.record import Record
+    from .._report.baseline import Baseline
 
 LEFT_OUT = pytest.StashKey[list[str]]()  # keys of the baseline
 
@@ -21,7 +21,7 @@ LEFT_OUT = pytest.StashKey[list[str]]()  # keys of the baseline
 class Selection:
     """Watches the collectors, since `file::test` and --lf leave tests out without deselecting them."""
 
-    def __init__(self, baseline: Record) -> None:
+    def __init__(self, baseline: Baseline) -> None:
         self._baseline = baseline
         self._contents: dict[Path, list[Node]] = {}  # of each file that pytest looked into
         self._opened: set[Node] = set()
@@ -58,12 +58,10 @@ class Selection:
             for path, name in file_names(self._contents).items()
         }
         folders = {session.config.rootpath, *(folder for path in self._contents for folder in path.parents)}
-        for entry in self._baseline["results"]:
-            file, _, test = entry["key"].partition("::")
+        for entry in self._baseline.record.results:
+            file, _, test = entry.key.partition("::")
             # Outside a project a key has no folders, but pytest's id does.
-            places = (
-                folder / name for name in (file, entry["nodeid"].partition("::")[0]) for folder in folders
-            )
+            places = (folder / name for name in (file, entry.nodeid.partition("::")[0]) for folder in folders)
             if file in idle:
                 left_out = is_under(test, idle[file])
             else:
@@ -71,4 +69,4 @@ class Selection:
                     file.endswith(f"/{name}") and is_under(test, tests) for name, tests in idle.items()
                 )
             if left_out:
-                yield entry["key"]
+                yield entry.key

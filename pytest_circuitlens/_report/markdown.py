@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from . import terminal
-from .record import Record, by_claim, is_failure, succeeded
+from .record import Record, by_claim
 
 # What opens markup anywhere in a line, and on GitHub a formula, mention, issue number, emoji or bare link.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~$&#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
@@ -17,23 +17,23 @@ def render_markdown(record: Record) -> str:
 
 
 def _blocks(record: Record) -> Iterator[str]:
-    yield f"## Circuit claims: {'passed' if succeeded(record) else 'failed'}"
+    yield f"## Circuit claims: {'passed' if record.succeeded else 'failed'}"
     yield terminal.tally(record)
-    yield from _list(record.get("problems", ()))
-    for entries in by_claim(record["results"]):
-        yield f"### {_text(terminal.title(entries))}"
-        yield _line(terminal.setting(entries))
+    yield from _list(record.problems)
+    for claim, entries in by_claim(record.results):
+        yield f"### {_text(terminal.title(claim, entries))}"
+        yield _line(terminal.setting(claim, entries))
         grid = [map(_text, terminal.HEADER), ["---", "---:", "---", "---", "---:", "---"]]
         grid += [map(_text, row) for row in terminal.rows(entries)]
         yield "\n".join(f"| {' | '.join(row)} |" for row in grid)
         why = [
-            f"{terminal.name_of(entry)}: {' '.join(entry['explanation'])}"
+            f"{entry.name}: {' '.join(entry.explanation)}"
             for entry in entries
-            if is_failure(entry) and entry["explanation"]
+            if entry.is_failure and entry.explanation
         ]
         yield from _list(dict.fromkeys(why + terminal.remarks(entries)))
     for heading, lines in (
-        ("Not measured", terminal.unmeasured(record["results"])),
+        ("Not measured", terminal.unmeasured(record.results)),
         ("Against the baseline", terminal.against_baseline(record)),
     ):
         if lines:

@@ -1,17 +1,45 @@
-"""Checking where results will go, and saving them without losing better ones."""
+"""Results files: reading one, checking where one will go, and saving one without losing a better one."""
 
 from __future__ import annotations
 
 import itertools
+import json
 import os
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
 from .._errors import ClaimError
-from .._files import RESULTS, Kind, check_output, obstacle, write_output
-from .reading import read_record
-from .record import Record, succeeded, to_json
+from .._files import MAX_RESULTS_BYTES, RESULTS, Kind, check_output, obstacle, write_output
+from .record import FORMAT, Record, json_safe, to_json
+
+
+def read_record(path: Path) -> Record:
+    """A results file, checked and with every optional field filled in. It may come from a stranger."""
+    hint = "Give a file that --circuit-json wrote."
+    try:
+        if not path.is_file():
+            raise ClaimError(f"There is no results file {path}. {hint}")
+        if path.stat().st_size > MAX_RESULTS_BYTES:
+            raise ClaimError(f"{path} is over the limit of {MAX_RESULTS_BYTES // 10**6} MB. {hint}")
+        content = path.read_bytes()
+    except OSError as error:
+        raise ClaimError(f"Cannot read {path}: {error.strerror}. {hint}") from None
+    try:
+        data = json_safe(json.loads(content))
+    except (ValueError, RecursionError) as error:
+        raise ClaimError(f"{path} is not JSON ({error}). {hint}") from None
+    version = data.get("format") if isinstance(data, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise ClaimError(
+            f"{path} has format {version}, which is newer than format {FORMAT}. Upgrade pytest-circuitlens."
+        )
+    try:
+        return msgspec.convert(data, Record)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise ClaimError(f"{path} is not a results file: {error}. {hint}") from None
 
 
 def check_writable(path: Path, kind: Kind | None) -> None:
@@ -42,12 +70,6 @@ def same_file(one: Path | None, other: Path | None) -> bool:
     return os.path.realpath(one) == os.path.realpath(other)
 
 
-def is_whole(record: Record) -> bool:
-    """Whether the run reached its end and judged something, so that it may replace earlier results."""
-    verdicts = {entry["verdict"] for entry in record["results"]}
-    return bool(record["finished"] and verdicts - {"skipped", "error"})
-
-
 def save_results(record: Record, path: Path, *, keep_earlier: bool, merged: bool = False) -> str:
     """Write the record and say where. A file that a run must not replace gets the record beside it."""
     if path.exists() and keep_earlier:
@@ -62,7 +84,7 @@ def save_results(record: Record, path: Path, *, keep_earlier: bool, merged: bool
 
 def _write_beside(path: Path, ending: str, content: str | bytes) -> Path:
     """The user did not choose this name, so if another file has it, it gets a number."""
-    names = (path.with_name(f"{path.name}.{ending}" + f"-{n}" * (n > 1)) for n in itertools.count(1))
+    names = (Path(f"{path}.{ending}-{n}" if n > 1 else f"{path}.{ending}") for n in itertools.count(1))
     aside = next(p for p in names if not os.path.lexists(p) or not (p.is_symlink() or obstacle(p, RESULTS)))
     write_output(aside, content, RESULTS, like=path)
     return aside
@@ -70,14 +92,14 @@ def _write_beside(path: Path, ending: str, content: str | bytes) -> Path:
 
 def _worth_keeping(path: Path, record: Record, *, merged: bool) -> str | None:
     """What the file holds that the record does not make up for."""
-    if succeeded(record) and not merged:
+    if record.succeeded and not merged:
         return None
     try:
         earlier = read_record(path)
     except ClaimError:
         return None
-    if succeeded(earlier) and not succeeded(record):
+    if earlier.succeeded and not record.succeeded:
         return "those of the last run that passed"
     # In `report --json shard*.json`, the shell makes the first shard the output.
-    lost = {entry["key"] for entry in earlier["results"]} - {entry["key"] for entry in record["results"]}
+    lost = {entry.key for entry in earlier.results} - {entry.key for entry in record.results}
     return "the earlier ones, which have other tests," if merged and lost else None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import hashlib
 import shlex
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib import resources
@@ -13,13 +12,14 @@ from typing import Any
 
 import jinja2
 from markupsafe import Markup
+from msgspec.structs import asdict, replace
 
 from .._errors import ClaimError
 from .._spec.catalogue import METRIC_OF, METRICS
 from .._spec.circuit import NO_ROLE
 from . import plots, terminal
 from .charts.chart import HEIGHT
-from .record import Entry, Record, by_claim, controls_run, file_of, is_failure, succeeded
+from .record import Description, Entry, Estimate, Record, by_claim, grouped
 
 MAX_NAMES = 60  # of one role; the results file has the rest
 _SIGNS = {
@@ -44,17 +44,18 @@ def render_page(record: Record) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    results, script = record["results"], _template("save.js")
-    measured = dict.fromkeys(entry["metric"] for entry in results if entry.get("claim"))
-    commands = [_to_paste(line) for line in record.get("command", "").split("\n") if line]
+    results, script = record.results, _template("save.js")
+    measured = dict.fromkeys(entry.metric for entry in results if entry.claim)
+    commands = [_to_paste(line) for line in record.command.split("\n") if line]
     return templates.get_template("page.html").render(
         record=record,
         commands=commands,
-        succeeded=succeeded(record),
         tally=terminal.tally(record),
-        claims=[_claim(entries, place) for place, entries in enumerate(by_claim(results), 1)],
+        claims=[_claim(claim, entries, place) for place, (claim, entries) in enumerate(by_claim(results), 1)],
         unmeasured=terminal.unmeasured(results),
-        regressions=_regressions(results),
+        regressions=grouped(
+            ((e.file, e.verdict, e.reason or ""), e.name) for e in results if e.failed_baseline
+        ),
         against_baseline=terminal.against_baseline(record),
         metrics=[METRICS[name] for name in measured if name in METRICS],
         header=terminal.HEADER,
@@ -82,34 +83,28 @@ def _visible(value: Any) -> Any:
     return value if isinstance(value, Markup) else terminal.printable_lines(str(value))
 
 
-def _regressions(entries: Sequence[Entry]) -> dict[tuple[str, str, str], list[str]]:
-    """The tests that the baseline failed, gathered by file, verdict and reason."""
-    tests = defaultdict(list)
-    for entry in entries:
-        if entry["verdict"] == "regressed" or not entry.get("comparable", True):
-            tests[file_of(entry), entry["verdict"], entry["reason"] or ""].append(terminal.name_of(entry))
-    return tests
-
-
-def _claim(entries: Sequence[Entry], place: int) -> dict[str, Any]:
-    claim = entries[0]["claim"]
-    at_fault = [entry for entry in entries if is_failure(entry) or entry["verdict"] == "known_failure"]
-    told = {(entry["metric"], sentence) for entry in at_fault for sentence in entry["explanation"]}
+def _claim(claim: Description, entries: Sequence[Entry], place: int) -> dict[str, Any]:
+    at_fault = [entry for entry in entries if entry.is_failure or entry.verdict == "known_failure"]
+    told = {(entry.metric, sentence) for entry in at_fault for sentence in entry.explanation}
+    sentences = ((entry.metric, sentence) for entry in entries for sentence in entry.explanation)
     return {
         "place": place,
-        "title": claim.get("title") or claim["task"],
-        "file": file_of(entries[0]),
-        "source": claim.get("source"),
-        "setting": terminal.setting(entries),
-        "tests": _tests(entries),
+        "title": claim.title or claim.task,
+        "file": entries[0].file,
+        "source": claim.source,
+        "setting": terminal.setting(claim, entries),
+        # Tests that agree in name, verdict and flags count once.
+        "tests": dict.fromkeys(
+            (e.name, e.shown_verdict, tuple(e.flags)) for e in entries if e.verdict != "reported"
+        ),
         "rows": list(_rows(entries)),
-        "failures": _failures(at_fault),
+        "failures": grouped(_failures(at_fault)),
         # A failure's reason is in its own box.
-        "remarks": terminal.remarks([e | {"reason": None} if e in at_fault else e for e in entries]),
-        "readings": _readings(entries, told),
+        "remarks": terminal.remarks([replace(e, reason=None) if e in at_fault else e for e in entries]),
+        "readings": grouped(pair for pair in sentences if pair not in told),
         "figures": list(_figures(entries, place)),
-        "circuit": _roles(claim["circuit"]),
-        "method": _method(entries),
+        "circuit": _roles(claim.circuit),
+        "method": _method(claim, entries),
     }
 
 
@@ -121,23 +116,15 @@ def _roles(circuit: Mapping[str, Sequence[str]]) -> list[tuple[str, Sequence[str
     return [*roles, ("no role" if roles else "", rest)] if rest else roles
 
 
-def _tests(entries: Sequence[Entry]) -> list[tuple[str, str, tuple[str, ...]]]:
-    """The name, verdict and flags of each test that can fail. Tests that agree in all three count once."""
-    judged = (entry for entry in entries if entry["verdict"] != "reported")
-    return list(
-        dict.fromkeys((terminal.name_of(e), terminal.shown_verdict(e), tuple(e["flags"])) for e in judged)
-    )
-
-
 def _rows(entries: Sequence[Entry]) -> Iterator[dict[str, Any]]:
-    explained = {entry["metric"] for entry in entries}
-    own_names = {terminal.as_typed(t): t["quantity"] for entry in entries for t in entry["thresholds"]}
-    for row, quantity in terminal.rows_with_figures(entries).items():
+    explained = {entry.metric for entry in entries}
+    own_names = {t.name: t.quantity for entry in entries for t in entry.thresholds}
+    for row, quantity in terminal.rows(entries).items():
         name = own_names.get(row.quantity, row.quantity)
         word, _, flags = row.verdict.partition(" (")
         metric = METRIC_OF[name].name if name in METRIC_OF else None
         yield {
-            "cells": row,
+            "text": row,
             "word": word,
             "verdict": "passed" if word == "met" else word.replace(" ", "_"),
             "flags": flags.removesuffix(")"),
@@ -146,13 +133,14 @@ def _rows(entries: Sequence[Entry]) -> Iterator[dict[str, Any]]:
         }
 
 
-def _gauge(quantity: Mapping[str, Any], threshold: str) -> dict[str, float] | None:
-    """Where a row's figures lie, from 0 to 100, on a scale that includes zero."""
-    if not threshold or quantity.get("value") is None:
+def _gauge(quantity: Estimate, threshold: str) -> dict[str, float] | None:
+    """Where a row's values lie, from 0 to 100, on a scale that includes zero."""
+    if not threshold or quantity.value is None:
         return None
     comparison, bound = threshold.split()
-    marks = {name: quantity.get(name) for name in ("value", "low", "high", "control")}
-    known = {name: mark for name, mark in marks.items() if mark is not None} | {"bound": float(bound)}
+    known = {name: mark for name, mark in asdict(quantity).items() if mark is not None} | {
+        "bound": float(bound)
+    }
     start = min(0, *known.values())
     span = max(0, *known.values()) - start or 1
     places = {name: round(5 + 84 * (mark - start) / span, 1) for name, mark in known.items()}
@@ -160,25 +148,13 @@ def _gauge(quantity: Mapping[str, Any], threshold: str) -> dict[str, float] | No
     return places | {"passes_from": passing[0], "passes_for": round(passing[1] - passing[0], 1)}
 
 
-def _failures(entries: Sequence[Entry]) -> dict[tuple[str, str, str], list[str]]:
-    """The headlines of failed tests, gathered by their verdict, reason and explanation."""
-    headlines = defaultdict(list)
+def _failures(entries: Sequence[Entry]) -> Iterator[tuple[tuple[str, str | None, str], str]]:
+    """Each headline of the failed tests, after its verdict, reason and explanation."""
     for entry in entries:
-        # The baseline's section says once why its tests are not comparable.
-        if entry.get("comparable", True):
-            judged = entry["verdict"] not in ("inconclusive", "error")
-            lines = (judged and terminal.headline(entry)) or [terminal.name_of(entry)]
-            headlines[entry["verdict"], entry["reason"], " ".join(entry["explanation"])].extend(lines)
-    return headlines
-
-
-def _readings(entries: Sequence[Entry], told: set[tuple[str, str]]) -> dict[str, list[str]]:
-    """What each metric says of its figures, less what a failure has said already."""
-    readings = defaultdict(list)
-    for metric, sentence in dict.fromkeys((e["metric"], s) for e in entries for s in e["explanation"]):
-        if (metric, sentence) not in told:
-            readings[metric].append(sentence)
-    return readings
+        if entry.comparable is not False:  # the baseline's section says that once
+            judged = entry.verdict not in ("inconclusive", "error")
+            for line in (judged and terminal.headline(entry)) or [entry.name]:
+                yield (entry.verdict, entry.reason, " ".join(entry.explanation)), line
 
 
 def _figures(entries: Sequence[Entry], place: int) -> Iterator[dict[str, Any]]:
@@ -194,28 +170,24 @@ def _figures(entries: Sequence[Entry], place: int) -> Iterator[dict[str, Any]]:
 
 def _controls(entries: Sequence[Entry]) -> str:
     """How many ran, and for which metrics if they differ in that."""
-    metrics = defaultdict(list)
-    for entry in entries:
-        if entry["metric"] and (count := controls_run(entry)):
-            metrics[str(count)].append(entry["metric"])
+    metrics = grouped((str(e.controls_run), e.metric) for e in entries if e.metric and e.controls_run)
     if len(metrics) < 2:
         return next(iter(metrics), "none")
-    return "\n".join(f"{count} for {', '.join(dict.fromkeys(names))}" for count, names in metrics.items())
+    return "\n".join(f"{count} for {', '.join(names)}" for count, names in metrics.items())
 
 
-def _method(entries: Sequence[Entry]) -> dict[str, Any]:
-    claim = entries[0]["claim"]
-    options = (f"{e['metric']}: {name} = {value!r}" for e in entries for name, value in e["options"].items())
+def _method(claim: Description, entries: Sequence[Entry]) -> dict[str, Any]:
+    options = (f"{e.metric}: {name} = {value!r}" for e in entries for name, value in e.options.items())
     facts = {
-        "model": claim["model"],
-        "stated for": claim.get("stated_model"),
-        "revision": claim.get("revision"),
-        "run on": f"{claim['device']}, {claim['dtype']}, {claim['engine']} engine",
-        "task": claim["task"],
-        "score": claim["score"],
-        "prompts": f"{claim['prompts']}, and {claim.get('held_out') or 'none'} held out",
-        "prompts hash": claim["prompts_hash"],
-        **({"seed": claim["method"]["seed"]} if terminal.only_probes(entries) else claim["method"]),
+        "model": claim.model,
+        "stated for": claim.stated_model,
+        "revision": claim.revision,
+        "run on": f"{claim.device}, {claim.dtype}, {claim.engine} engine",
+        "task": claim.task,
+        "score": claim.score,
+        "prompts": f"{claim.prompts}, and {claim.held_out or 'none'} held out",
+        "prompts hash": claim.prompts_hash,
+        **({"seed": claim.method.seed} if terminal.only_probes(entries) else asdict(claim.method)),
         "controls": _controls(entries),
         "options": "\n".join(dict.fromkeys(options)) or None,
     }

@@ -14,16 +14,16 @@ from .._errors import ClaimError
 from .._files import PLOT, check_output, write_output
 from .charts import circuits as circuit_charts
 from .charts import metrics as metric_charts
-from .charts.chart import Chart, Plot, look, short, to_svg
+from .charts.chart import Chart, Plot, claim_of, look, short, to_svg
 from .record import Entry, Record, by_claim
 
 
 def figure(entry: Entry) -> Figure:
-    """The entry's own plot, or else a plain one of its quantities. An edge's damage comes with the graph."""
+    """The entry's own plot, or else one of its quantities. An edge's damage comes with the graph."""
     own = _chart_of(entry)
-    if own is circuit_charts.LARGEST_DAMAGE:
-        return _draw([*circuit_charts.of_circuit(entry["claim"])[:1], own], entry)
-    return _draw([own or _plain(entry)], entry)
+    if own is circuit_charts.LARGEST_DAMAGE and entry.claim:
+        return _draw([*circuit_charts.of_circuit(entry.claim)[:1], own], entry)
+    return _draw([own or replace(metric_charts.QUANTITIES, title=short(entry.metric, 40))], entry)
 
 
 def svg(chart: Chart, entry: Entry, prefix: str = "") -> str:
@@ -32,24 +32,25 @@ def svg(chart: Chart, entry: Entry, prefix: str = "") -> str:
 
 def of_claim(entries: Sequence[Entry], place: int) -> Iterator[tuple[str, Chart, Entry]]:
     """The plots of the report's claim number `place`, each once, with a name that is safe for a file."""
-    claim = entries[0]["claim"]
+    claim = claim_of(entries[0])
     found = {(chart.name, ""): (chart, entries[0]) for chart in circuit_charts.of_circuit(claim)}
     for entry in entries:
         if chart := _chart_of(entry):
-            found.setdefault((chart.name, repr(entry["options"])), (chart, entry))
-    task = "-".join(re.findall("[a-z0-9]+", str(claim["task"]).lower()))[:40] or "claim"
+            found.setdefault((chart.name, repr(entry.options)), (chart, entry))
+    task = "-".join(re.findall("[a-z0-9]+", claim.task.lower()))[:40] or "claim"
     names: list[str] = []
     for chart, entry in found.values():
         names.append(chart.name)
         repeat = names.count(chart.name)
-        yield f"{place}-{task}-{chart.name}" + f"-{repeat}" * (repeat > 1), chart, entry
+        name = f"{chart.name}-{repeat}" if repeat > 1 else chart.name
+        yield f"{place}-{task}-{name}", chart, entry
 
 
 def save_plots(record: Record, folder: str | os.PathLike[str]) -> list[Path]:
     """Write each plot of the page as an SVG file, and give their paths."""
     plots = {
         Path(folder, f"{name}.svg"): (chart, entry)
-        for place, entries in enumerate(by_claim(record["results"]), 1)
+        for place, (_, entries) in enumerate(by_claim(record.results), 1)
         for name, chart, entry in of_claim(entries, place)
     }
     for path in plots:
@@ -60,19 +61,14 @@ def save_plots(record: Record, folder: str | os.PathLike[str]) -> list[Path]:
 
 
 def _chart_of(entry: Entry) -> Chart | None:
-    chart = metric_charts.BY_METRIC.get(entry["metric"])
-    if entry["metric"] == "effect_size" and entry["claim"]:
-        edges = entry["claim"]["kind"] == "edges"
-        chart = circuit_charts.LARGEST_DAMAGE if edges else circuit_charts.DAMAGE_MAP
-    if not chart or not all(entry["details"].get(key) for key in chart.needs):
+    chart = metric_charts.BY_METRIC.get(entry.metric or "")
+    if entry.metric == "effect_size" and entry.claim:
+        chart = next((circuit_charts.OF_DAMAGE[kind.chart] for kind in entry.claim.kinds), None)
+    if not chart or not all(entry.details.get(key) for key in chart.needs):
         return None
-    if variable := entry["options"].get("variable"):
+    if variable := entry.options.get("variable"):
         return replace(chart, title=f"{chart.title}: {short(variable, 18)}")
     return chart
-
-
-def _plain(entry: Entry) -> Chart:
-    return replace(metric_charts.QUANTITIES, title=short(entry["metric"], 40))
 
 
 def _draw(charts: Sequence[Chart], entry: Entry) -> Figure:
@@ -89,7 +85,7 @@ def _draw(charts: Sequence[Chart], entry: Entry) -> Figure:
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         # Details are free-form, so reading a results file does not check them.
         raise ClaimError(
-            f"Cannot draw {charts[-1].title!r}: the details of {short(entry['metric'], 40)} are malformed "
+            f"Cannot draw {charts[-1].title!r}: the details of {short(entry.metric, 40)} are malformed "
             f"({short(repr(error), 120)}). Run the claim again for a fresh results file."
         ) from error
     return drawn

@@ -1,4 +1,7 @@
-"""The results record: plain JSON data from which every report is drawn."""
+"""The results record, from which every report is drawn. Its fields, in order, are those of the results file.
+
+To add to the file, add a field with a default, which older files then get. An UNSET field is not written.
+"""
 
 from __future__ import annotations
 
@@ -6,70 +9,249 @@ import json
 import math
 import numbers
 import platform
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
-from typing import Any
+from typing import Any, Final, Literal, TypeVar, get_args
 
-FORMAT = 1
-VERDICTS = ("passed", "failed", "inconclusive", "reported", "known_failure", "regressed", "skipped", "error")
+from msgspec import UNSET, Struct, UnsetType, convert
+from msgspec.structs import asdict, replace
+
+from .._spec.kinds import KINDS, Kind
+from .._spec.threshold import COMPARISONS, Threshold
+
+FORMAT: Final = 1
+Outcome = Literal[
+    "passed", "failed", "inconclusive", "reported", "known_failure", "regressed", "skipped", "error"
+]
+VERDICTS = get_args(Outcome)
+NOT_JUDGED: Any = ""  # the verdict of a bare measurement, which no file holds
 _LIBRARIES = ("pytest-circuitlens", "pytest", "torch", "transformer-lens", "transformers", "numpy", "scipy")
 
-Entry = dict[str, Any]  # the result of one metric in one test
-Record = dict[str, Any]
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
 
 
-def plain(data: Any) -> Any:
+class Estimate(Struct):
+    """A quantity. What could not be computed is None, and a count stays an int."""
+
+    value: int | float | None
+    low: int | float | None = None
+    high: int | float | None = None
+    control: int | float | None = None
+
+
+class JudgedThreshold(Struct, kw_only=True):
+    quantity: str
+    comparison: Literal[">", ">=", "<", "<="]
+    bound: int | float
+    alias: str | UnsetType = UNSET
+    met: bool | None
+    flags: list[str]
+
+    @classmethod
+    def of(cls, threshold: Threshold, met: bool | None = None, flags: Sequence[str] = ()) -> JudgedThreshold:
+        alias = UNSET if threshold._typed == threshold.quantity else threshold._typed
+        return replace(convert(vars(threshold) | {"met": met, "flags": flags}, cls), alias=alias)
+
+    @property
+    def name(self) -> str:
+        """The quantity, by the name that the user gave it."""
+        return self.alias or self.quantity
+
+    def accepts(self, value: float | None) -> bool:
+        return value is not None and COMPARISONS[self.comparison](value, self.bound)
+
+
+class MethodUsed(Struct):
+    ablation: str
+    controls: int | None  # how many ran
+    seed: int
+
+
+class Description(Struct, kw_only=True):
+    """A claim: what is needed to repeat a measurement."""
+
+    title: str | None = None
+    source: str | None = None
+    model: str
+    stated_model: str | None = None
+    revision: str | None = None
+    dtype: str
+    device: str
+    engine: str
+    engine_note: str | None = None
+    shape: dict[str, int] = {}
+    task: str
+    score: str
+    prompts: int
+    held_out: int = 0
+    dropped: int = 0
+    prompts_hash: str
+    circuit: dict[str, list[str]]
+    size: int
+    kind: str  # as in "heads and MLPs"
+    method: MethodUsed
+    stated_controls: int | UnsetType | None = UNSET
+    overrides: list[str] = []
+
+    @property
+    def kinds(self) -> list[Kind]:
+        return [kind for kind in KINDS.values() if f"{kind.noun}s" in self.kind.split(" and ")]
+
+    @property
+    def controls_setting(self) -> int | None:
+        """A record without `stated_controls` has the claim's own setting in `method`, with 10 for None."""
+        return self.method.controls if self.stated_controls is UNSET else self.stated_controls
+
+    def with_controls(self, count: int | None) -> Description:
+        return replace(self, method=replace(self.method, controls=count))
+
+    def same_claim(self, other: Description) -> bool:
+        """One claim's metrics may run different numbers of controls."""
+        return self.with_controls(self.controls_setting) == other.with_controls(other.controls_setting)
+
+
+class Entry(Struct, kw_only=True):
+    """The result of one metric in one test."""
+
+    key: str
+    nodeid: str
+    metric: str | None
+    verdict: Outcome
+    reason: str | None = None
+    claim: Description | None = None
+    flags: list[str] = []
+    thresholds: list[JudgedThreshold] = []
+    explanation: list[str] = []
+    notes: list[str] = []
+    quantities: dict[str, Estimate]
+    details: dict[str, Any] = {}
+    options: dict[str, Any] = {}
+    expected: bool | UnsetType = UNSET  # the test asked for this outcome and got it
+    compared_with: str | UnsetType = UNSET
+    changed: list[str] | UnsetType = UNSET
+    comparable: bool | UnsetType = UNSET
+
+    @classmethod
+    def blank(cls, metric: str | None, verdict: Outcome = NOT_JUDGED, reason: str | None = None) -> Entry:
+        return cls(key="", nodeid="", metric=metric, verdict=verdict, reason=reason, quantities={})
+
+    @property
+    def file(self) -> str:
+        return self.key.partition("::")[0]
+
+    @property
+    def test(self) -> str:
+        """The key less its file: the test, and then the metric if there is one."""
+        return self.key.partition("::")[2]
+
+    @property
+    def name(self) -> str:
+        """The quantity that the entry tests, else its metric, else its test."""
+        return self.thresholds[0].name if len(self.thresholds) == 1 else self.metric or self.test
+
+    @property
+    def shown_verdict(self) -> str:
+        """A test that passed with nothing judged, as its reason says, must not read as a claim that passed."""
+        return "ran" if self.verdict == "passed" and self.reason and not self.thresholds else self.verdict
+
+    @property
+    def was_judged(self) -> bool:
+        return self.verdict not in ("skipped", "error")
+
+    @property
+    def is_failure(self) -> bool:
+        if self.verdict in ("inconclusive", "error"):
+            return not self.expected
+        return self.verdict in ("failed", "regressed")
+
+    @property
+    def failed_baseline(self) -> bool:
+        return self.verdict == "regressed" or self.comparable is False
+
+    @property
+    def controls_run(self) -> Any:
+        """In a record without `stated_controls`, only the details have the number, where it was not 10."""
+        if isinstance(drops := self.details.get("control_drops"), list):
+            return len(drops)
+        return self.details.get("controls", self.claim and self.claim.method.controls)
+
+    def estimate(self, quantity: str) -> Estimate:
+        return self.quantities.get(quantity, Estimate(None))
+
+
+class Overview(Struct):
+    """The keys that a baseline lacks, and those that only it has."""
+
+    new: list[str]
+    vanished: list[str]
+
+
+class Record(Struct, kw_only=True):
+    format: Literal[1]
+    command: str = ""
+    finished: bool = True
+    exit_status: int = 0
+    versions: dict[str, str] = {}
+    problems: list[str] = []
+    results: list[Entry]
+    baseline: Overview | UnsetType = UNSET
+
+    @property
+    def succeeded(self) -> bool:
+        return self.finished and self.exit_status == 0 and not any(e.is_failure for e in self.results)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the run reached its end and judged something, so that it may replace earlier results."""
+        return self.finished and any(entry.was_judged for entry in self.results)
+
+
+def make_record(entries: Iterable[Entry], **run: Any) -> Record:
+    """A record of this process's run. `run` has the record's other fields."""
+    versions = {"python": platform.python_version()}
+    for library in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
+    return replace(Record(format=FORMAT, results=list(entries), versions=versions), **run)
+
+
+def json_safe(data: Any) -> Any:
     """`data` as strict JSON holds it: NumPy's types become Python's, and NaN and infinity become None."""
     if data is None or isinstance(data, bool):
         return data
     if hasattr(data, "tolist"):
-        return plain(data.tolist())
+        return json_safe(data.tolist())
     if isinstance(data, numbers.Integral):
         return int(data)
     if isinstance(data, numbers.Real):
         return float(data) if math.isfinite(data) else None
+    if isinstance(data, Struct):
+        return {name: json_safe(value) for name, value in asdict(data).items() if value is not UNSET}
     if isinstance(data, Mapping):
-        return {str(name): plain(value) for name, value in data.items()}
+        return {str(name): json_safe(value) for name, value in data.items()}
     if isinstance(data, list | tuple):
-        return [plain(value) for value in data]
+        return [json_safe(value) for value in data]
     return str(data)
 
 
-def blank_entry(**known: Any) -> Entry:
-    """An entry with every field, for a test that measured nothing."""
-    fields: Entry = dict.fromkeys(("key", "nodeid", "metric", "verdict", "reason", "claim"))
-    fields |= {name: [] for name in ("flags", "thresholds", "explanation", "notes")}
-    return fields | {name: {} for name in ("quantities", "details", "options")} | known
+def to_json(data: Record | list[Entry], indent: int | None = 1) -> str:
+    # msgspec's own JSON refuses the lone surrogates that a prompt or a path may hold.
+    return json.dumps(json_safe(data), indent=indent, allow_nan=False) + "\n"
 
 
-def _versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for library in _LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            found[library] = metadata.version(library)
-    return found
+def from_json(text: str, shape: type[V]) -> V:
+    return convert(json.loads(text), shape)
 
 
-def make_record(entries: Iterable[Entry], **run: Any) -> Record:
-    """`run` overrides what is said of the run: its command, versions, exit_status and finished."""
-    defaults = {"command": "", "finished": True, "exit_status": 0, "versions": _versions()}
-    return {"format": FORMAT, **defaults, **run, "results": list(entries)}
-
-
-def to_json(record: Record) -> str:
-    return json.dumps(plain(record), indent=1, allow_nan=False) + "\n"
-
-
-def is_failure(entry: Entry) -> bool:
-    """Whether the entry fails a run. `expected` marks a test that asked for this outcome and got it."""
-    if entry["verdict"] in ("inconclusive", "error"):
-        return not entry.get("expected")
-    return entry["verdict"] in ("failed", "regressed")
-
-
-def was_judged(entry: Entry) -> bool:
-    return entry["verdict"] not in ("skipped", "error")
+def grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
+    """Each key's distinct values, in the order in which they first appear."""
+    groups: dict[K, list[V]] = {}
+    for key, value in pairs:
+        if value not in groups.setdefault(key, []):
+            groups[key].append(value)
+    return groups
 
 
 def is_under(key: str, tests: Iterable[str]) -> bool:
@@ -79,77 +261,38 @@ def is_under(key: str, tests: Iterable[str]) -> bool:
 
 def not_run(keys: set[str], entries: Sequence[Entry]) -> list[str]:
     """Those of a baseline's keys that no entry accounts for, not even as skipped."""
-    idle = [entry["key"] for entry in entries if not was_judged(entry)]
-    return sorted(key for key in keys - {e.get("compared_with") for e in entries} if not is_under(key, idle))
+    idle = [entry.key for entry in entries if not entry.was_judged]
+    return sorted(key for key in keys - {e.compared_with for e in entries} if not is_under(key, idle))
 
 
-def succeeded(record: Record) -> bool:
-    return record["finished"] and record["exit_status"] == 0 and not any(map(is_failure, record["results"]))
-
-
-def file_of(entry: Entry) -> str:
-    return str(entry.get("key") or "").partition("::")[0]
-
-
-def key_in_file(entry: Entry) -> str:
-    """The key less its file: the test, and then the metric if there is one."""
-    return str(entry.get("key")).partition("::")[2]
-
-
-def same_claim(one: Entry, other: Entry) -> bool:
-    """Whether the entries are of one claim, whose metrics may run different numbers of controls."""
-    first, second = (
-        claim and claim | {"method": claim["method"] | {"controls": controls_stated(claim)}}
-        for claim in (one["claim"], other["claim"])
-    )
-    return bool(first == second)
-
-
-def controls_stated(claim: Mapping[str, Any]) -> Any:
-    """The claim's own setting, or None. A record without the field has it in `method`, with 10 for None."""
-    return claim.get("stated_controls", claim["method"]["controls"])
-
-
-def controls_run(entry: Entry) -> Any:
-    """In a record without `stated_controls`, only the details have the number, where it was not 10."""
-    details = entry["details"]
-    if isinstance(drops := details.get("control_drops"), list):
-        return len(drops)
-    return details.get("controls", entry["claim"]["method"]["controls"])
-
-
-def by_claim(entries: Iterable[Entry]) -> list[list[Entry]]:
-    """The entries that have a claim, one list a claim and file, in the order in which they first appear."""
-    groups: list[list[Entry]] = []
+def by_claim(entries: Iterable[Entry]) -> list[tuple[Description, list[Entry]]]:
+    """Each claim with its entries in one file, in the order in which they first appear."""
+    groups: list[tuple[Description, list[Entry]]] = []
     for entry in entries:
-        if entry.get("claim"):
-            same = (g for g in groups if file_of(g[0]) == file_of(entry) and same_claim(g[0], entry))
+        if claim := entry.claim:
+            same = (own for other, own in groups if own[0].file == entry.file and other.same_claim(claim))
             if group := next(same, None):
                 group.append(entry)
             else:
-                groups.append([entry])
+                groups.append((claim, [entry]))
     return groups
 
 
 def merge(records: Sequence[Record]) -> Record:
     """The shards of a run as one record. It succeeded only if every shard did."""
-    entries = {json.dumps(entry, sort_keys=True): entry for record in records for entry in record["results"]}
-    libraries = dict.fromkeys(name for record in records for name in record["versions"])
-    merged = {
-        "format": FORMAT,
-        "command": "\n".join(dict.fromkeys(record["command"] for record in records if record["command"])),
-        "finished": all(record["finished"] for record in records),
-        "exit_status": next((record["exit_status"] for record in records if record["exit_status"]), 0),
-        "problems": list(dict.fromkeys(text for record in records for text in record.get("problems", ()))),
-        "versions": {
-            name: ", ".join(dict.fromkeys(r["versions"][name] for r in records if name in r["versions"]))
-            for name in libraries
-        },
-    }
-    if compared := [record["baseline"] for record in records if record.get("baseline")]:
-        missed = {key for shard in compared for key in shard["vanished"]}
-        merged["baseline"] = {
-            "new": list(dict.fromkeys(key for shard in compared for key in shard["new"])),
-            "vanished": not_run(missed, list(entries.values())),  # another shard may have had the test
-        }
-    return merged | {"results": list(entries.values())}
+    entries = {json.dumps(json_safe(e), sort_keys=True): e for record in records for e in record.results}
+    versions = grouped(pair for record in records for pair in record.versions.items())
+    merged = Record(
+        format=FORMAT,
+        command="\n".join(dict.fromkeys(record.command for record in records if record.command)),
+        finished=all(record.finished for record in records),
+        exit_status=next((record.exit_status for record in records if record.exit_status), 0),
+        versions={library: ", ".join(found) for library, found in versions.items()},
+        problems=list(dict.fromkeys(text for record in records for text in record.problems)),
+        results=list(entries.values()),
+    )
+    if compared := [record.baseline for record in records if record.baseline]:
+        new = list(dict.fromkeys(key for shard in compared for key in shard.new))
+        missed = {key for shard in compared for key in shard.vanished}
+        merged.baseline = Overview(new, not_run(missed, merged.results))  # another shard may have the test
+    return merged

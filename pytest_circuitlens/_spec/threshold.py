@@ -6,15 +6,14 @@ import math
 import numbers
 import operator
 import re
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from .._errors import ClaimError, UnknownQuantity, brief
 from .catalogue import METRIC_OF, direction_of, quantity_named
 from .results import Quantity
 
-_COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
+COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 _TEXT = re.compile(
     r"\s*(?:q\.)?(\w+)\s*([<>]=?)\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)\s*"
 )
@@ -33,7 +32,7 @@ class Threshold:
         object.__setattr__(self, "_typed", str(self.quantity))
         object.__setattr__(self, "quantity", quantity_named(self.quantity))
         number = isinstance(self.bound, numbers.Real) and not isinstance(self.bound, bool)
-        if self.comparison not in _COMPARISONS or not number or not math.isfinite(self.bound):
+        if self.comparison not in COMPARISONS or not number or not math.isfinite(self.bound):
             raise ClaimError(
                 f"'{self._typed} {self.comparison} {brief(self.bound)}' is not a threshold. Compare the "
                 f"quantity with a finite number by <, <=, > or >=, as in q.{self._typed} > 0.8."
@@ -48,12 +47,6 @@ class Threshold:
             f"'{self}' is a threshold, which is neither true nor false until a helper judges it. Write "
             f"assert_holds(q.{self}). Give several, or both ends of a range, as separate arguments."
         )
-
-    def _entry(self, met: bool | None = None, flags: Iterable[str] = ()) -> dict[str, Any]:
-        """As the results record holds it."""
-        stated = {"quantity": self.quantity, "comparison": self.comparison, "bound": self.bound}
-        alias = {"alias": self._typed} if self._typed != self.quantity else {}
-        return {**stated, **alias, "met": met, "flags": list(flags)}
 
 
 def as_threshold(given: object) -> Threshold:
@@ -71,12 +64,7 @@ def as_threshold(given: object) -> Threshold:
 
 
 def meets(value: float | None, threshold: Threshold) -> bool:
-    return value is not None and bool(_COMPARISONS[threshold.comparison](value, threshold.bound))
-
-
-def meets_recorded(value: float | None, threshold: Mapping[str, Any]) -> bool:
-    """Whether `value` meets a threshold as the results record holds it."""
-    return value is not None and bool(_COMPARISONS[threshold["comparison"]](value, threshold["bound"]))
+    return value is not None and bool(COMPARISONS[threshold.comparison](value, threshold.bound))
 
 
 def is_p_value(quantity: str) -> bool:

@@ -230,7 +230,7 @@ def test_an_unknown_architecture_runs_on_the_hooks_engine(architecture, output):
     edited.get_submodule(output).weight.data[:, 8:16] = 0
     claim = claim_on(model, ablation="zero")
     assert claim.engine_name == "hooks"
-    assert architecture in claim.measure("full_score")._claim["engine_note"]
+    assert architecture in claim.measure("full_score")._claim.engine_note
     assert_close(claim.scores(without="1.1"), claim_on(edited).scores())
     assert not np.allclose(claim.scores(without="1.1"), claim.scores())
 
@@ -245,13 +245,13 @@ def test_a_variant_that_fails_the_self_check_runs_on_the_hooks_engine():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("pytest_circuitlens._engines.incremental.network._tanh_gelu", torch.tanh)
         assert claim.engine_name == "hooks"
-        assert "off the model's own" in claim.measure("full_score")._claim["engine_note"]
+        assert "off the model's own" in claim.measure("full_score")._claim.engine_note
 
 
 def test_a_module_that_is_not_the_stock_one_is_named():
     model = tiny_model("gpt2")
     model.transformer.h[1].mlp.act = torch.nn.Tanh()
-    assert "transformer.h.1.mlp.act is a" in claim_on(model).measure("full_score")._claim["engine_note"]
+    assert "transformer.h.1.mlp.act is a" in claim_on(model).measure("full_score")._claim.engine_note
 
 
 @pytest.mark.parametrize("name", ["1.1", "1.1->logits", "0.1->2.3:v"])

@@ -175,7 +175,7 @@ def test_half_precision_gives_float64_figures_and_is_on_record(planted_folder, e
         claim = Claim(planted_folder, planted_task(), PLANTED, engine=engine)
     assert claim.scores().dtype == np.float64
     assert 0 < np.abs(claim.scores() - exact).max() < 0.3
-    assert claim.measure("output_variants")._claim["dtype"] == "bfloat16"
+    assert claim.measure("output_variants")._claim.dtype == "bfloat16"
 
 
 @ENGINES

@@ -122,4 +122,4 @@ def test_the_code_version_follows_every_file_wherever_it_lies(tmp_path):
 def test_a_claim_built_in_a_thread_has_the_flags_of_the_run(checkpoints):
     with Workspace(cache=None, dtype="float64").active(), ThreadPoolExecutor(1) as pool:
         measured = pool.submit(lambda: Claim(checkpoints[0], Task(ROWS), []).measure("full_score")).result()
-    assert measured._claim["dtype"] == "float64"
+    assert measured._claim.dtype == "float64"

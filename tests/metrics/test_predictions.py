@@ -48,7 +48,7 @@ def test_swapped_answers_are_shown_wherever_the_model_fails(with_rows):
     for text in (
         message(lambda: claim.measure("knockout")),
         message(lambda: find_counterexample(claim)),
-        verdict._entry()["explanation"][0],
+        verdict._entry().explanation[0],
     ):
         assert re.search(
             rf"{NAME}.*? the wrong one is ' \1' \(token \d\), and the model predicts ' \1'", text

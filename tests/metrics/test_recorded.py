@@ -1,22 +1,24 @@
 """What the record says of a measurement is what ran."""
 
 import pytest
+from msgspec import UNSET
+from msgspec.structs import replace
 
 from pytest_circuitlens._report.baseline import Baseline
 from pytest_circuitlens._report.page import _method
 from pytest_circuitlens._report.record import by_claim, make_record
+from tests.report.made_up import changes
 
 
 def entry_of(claim, metric):
-    return claim.judge(metric)[0]._entry() | {"key": f"test_it.py::test_it::{metric}"}
+    return replace(claim.judge(metric)[0]._entry(), key=f"test_it.py::test_it::{metric}")
 
 
 def as_first_released(entry):
     """With the claim's setting, or else 10, for the number of controls."""
-    claim = dict(entry["claim"])
-    stated = claim.pop("stated_controls")
-    claim["method"] = claim["method"] | {"controls": 10 if stated is None else stated}
-    return entry | {"claim": claim}
+    stated = entry.claim.stated_controls
+    claim = entry.claim.with_controls(10 if stated is None else stated)
+    return replace(entry, claim=replace(claim, stated_controls=UNSET))
 
 
 @pytest.mark.parametrize(
@@ -33,9 +35,9 @@ def as_first_released(entry):
 )
 def test_the_record_has_the_number_of_controls_that_ran(planted_claim, metric, stated, ran):
     entry = entry_of(planted_claim.replace(controls=stated), metric)
-    assert (entry["claim"]["method"]["controls"], entry["claim"]["stated_controls"]) == (ran, stated)
+    assert (entry.claim.method.controls, entry.claim.stated_controls) == (ran, stated)
     for old in (entry, as_first_released(entry)):
-        assert Baseline(make_record([old])).compare(entry) == {"compared_with": entry["key"], "changed": []}
+        assert changes(Baseline(make_record([old])), entry) == {"compared_with": entry.key, "changed": []}
 
 
 def test_a_circuit_probe_records_its_own_controls(planted_claim):
@@ -43,22 +45,22 @@ def test_a_circuit_probe_records_its_own_controls(planted_claim):
         circuit="m1", options={"circuit_probe": {"variable": "answer", "epochs": 1}}
     )
     entry = entry_of(claim, "circuit_probe")
-    assert entry["claim"]["method"]["controls"] == len(entry["details"]["control_drops"]) == 5
-    assert "verdict" not in Baseline(make_record([as_first_released(entry)])).compare(entry)
+    assert entry.claim.method.controls == len(entry.details["control_drops"]) == 5
+    assert "verdict" not in changes(Baseline(make_record([as_first_released(entry)])), entry)
 
 
 def test_another_number_of_controls_is_not_comparable(planted_claim):
     before, now = (entry_of(planted_claim.replace(controls=count), "minimality") for count in (None, 30))
     for old in (before, as_first_released(before)):
-        reason = Baseline(make_record([old])).compare(now)["reason"]
+        reason = Baseline(make_record([old])).compare(now).reason
         assert "its controls was 100, and this run's is 30" in reason
 
 
 def test_one_claims_entries_share_a_table_whatever_their_controls(planted_claim):
     entries = [entry_of(planted_claim, metric) for metric in ("knockout", "minimality", "full_score")]
     other = entry_of(planted_claim.replace(controls=2), "knockout")
-    assert by_claim([*entries, other]) == [entries, [other]]
-    assert _method(entries)["controls"] == "10 for knockout\n100 for minimality"
+    assert [own for _, own in by_claim([*entries, other])] == [entries, [other]]
+    assert _method(entries[0].claim, entries)["controls"] == "10 for knockout\n100 for minimality"
 
 
 @pytest.mark.parametrize(

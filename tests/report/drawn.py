@@ -2,7 +2,7 @@
 
 from itertools import islice, product
 
-from pytest_circuitlens._report.record import blank_entry
+from tests.report.made_up import blank_entry
 
 HOSTILE = '</script><img src=x onerror="document.title=1">$x$ $\\frac$ \x1b[31m\u202e\ud800 猫'
 HOSTILE_AS_TEXT = '</script><img src=x onerror="document.title=1">$x$ $\\frac$ \\x1b[31m\\u202e\\ud800 猫'

@@ -1,6 +1,8 @@
 """Entries with chosen figures, for the reports that are drawn from them."""
 
-from pytest_circuitlens._report.record import blank_entry
+import msgspec
+
+from pytest_circuitlens._report.record import Entry, json_safe
 
 CLAIM = {
     "title": "Names",
@@ -25,6 +27,17 @@ CLAIM = {
     "method": {"ablation": "mean", "controls": 10, "seed": 0},
     "overrides": [],
 }
+
+
+def blank_entry(**fields):
+    """From fields as the results file has them."""
+    return msgspec.convert({"key": "", "nodeid": "", "metric": None, "quantities": {}} | fields, Entry)
+
+
+def changes(baseline, now, **options):
+    """The fields that comparing with the baseline changes."""
+    before, after = json_safe(now), json_safe(baseline.compare(now, **options))
+    return {name: value for name, value in after.items() if before.get(name) != value}
 
 
 def quantity(value, spread=0.1, control=None):

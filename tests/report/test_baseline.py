@@ -1,12 +1,13 @@
 import pytest
 
 from pytest_circuitlens._report.baseline import Baseline
-from pytest_circuitlens._report.record import blank_entry, make_record
-from tests.report.made_up import CLAIM, entry, quantity, threshold
+from pytest_circuitlens._report.record import Estimate, Overview, make_record
+from tests.report import made_up
+from tests.report.made_up import CLAIM, blank_entry, entry, quantity, threshold
 
 
 def compare(now, *earlier, **options):
-    return Baseline(make_record(earlier or [entry()])).compare(now, **options)
+    return made_up.changes(Baseline(make_record(earlier or [entry()])), now, **options)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,7 @@ def test_quantity_with_no_interval_is_compared_with_its_value():
 
 def test_interval_that_misses_its_own_estimate_is_no_regression():
     odd = entry()
-    odd["quantities"]["output_variants"]["value"] = 0.7
+    odd.quantities["output_variants"].value = 0.7
     assert "verdict" not in compare(odd, odd)
 
 
@@ -64,7 +65,7 @@ def test_p_value_regresses_only_by_crossing_its_threshold(name, comparison, boun
 
 def test_untested_quantity_only_changes():
     before, now = entry(), entry()
-    before["quantities"]["glass_delta"], now["quantities"]["glass_delta"] = quantity(9.0), quantity(1.0)
+    before.quantities["glass_delta"], now.quantities["glass_delta"] = Estimate(9.0, 8.9, 9.1), Estimate(1.0)
     changes = compare(now, before)
     assert "verdict" not in changes
     assert changes["changed"] == ["glass_delta fell from 9.000 [8.900, 9.100] to 1.000"]
@@ -132,5 +133,13 @@ def test_overview_lists_new_and_vanished_tests_but_not_skipped_ones():
         entry(key="f::added::m"),
         blank_entry(key="f::skipped", verdict="skipped"),
     ]
-    now = [result | baseline.compare(result) for result in now]
-    assert baseline.overview(now) == {"new": ["f::added::m"], "vanished": ["f::gone::m"]}
+    now = [baseline.compare(result) for result in now]
+    assert baseline.overview(now) == Overview(new=["f::added::m"], vanished=["f::gone::m"])
+
+
+def test_a_metric_that_is_not_in_the_catalogue_regresses():
+    old, new = (
+        entry(metric="mine", quantities={"mine": quantity(v)}, thresholds=[threshold("mine", ">", 0.5)])
+        for v in (0.9, 0.6)
+    )
+    assert "mine fell from 0.900 [0.800, 1.000] to 0.600" in compare(new, old)["reason"]

@@ -8,11 +8,13 @@ import shutil
 import subprocess
 
 import pytest
+from msgspec.structs import replace
 
 from pytest_circuitlens._report.page import render_page
-from pytest_circuitlens._report.record import VERDICTS, blank_entry, make_record
+from pytest_circuitlens._report.record import VERDICTS, Overview, make_record
 from pytest_circuitlens._spec.catalogue import METRICS
 from tests.report.drawn import DETAILS, HOSTILE, HOSTILE_AS_TEXT, claim, edge_claim, entry
+from tests.report.made_up import blank_entry
 
 MISSED = [{"quantity": "ce_delta", "comparison": ">", "bound": 2.0, "met": False, "flags": []}]
 
@@ -66,15 +68,19 @@ def test_members_without_a_role_are_listed_apart_and_once():
 
 def test_an_alias_keeps_its_link_and_its_picture():
     aliased = entry("output_variants", details={})
-    aliased["thresholds"][0]["alias"] = "faithfulness"
+    aliased.thresholds[0].alias = "faithfulness"
     page = render_page(make_record([aliased]))
     assert '<a href="#metric-output_variants">faithfulness</a>' in page
     assert '<svg class="gauge"' in page
 
 
+def test_a_metric_that_is_not_in_the_catalogue_is_shown():
+    assert "mine 0.900 [0.800, 1.000] > 0.7 0.100 ✓ passed" in words(entry("mine"))
+
+
 def test_a_failure_is_explained_once():
     missed = entry("ce_delta", verdict="failed", thresholds=MISSED, explanation=["Head 1.1 is missing."])
-    text = words(missed | {"thresholds": [MISSED[0] | {"bound": 3.0}]}, missed)
+    text = words(replace(missed, thresholds=[replace(missed.thresholds[0], bound=3.0)]), missed)
     assert text.startswith("Circuit claims ✗ failed")
     assert "ce_delta = 0.900 [0.800, 1.000], needs > 2; random circuits: 0.100 Head 1.1 is missing." in text
     assert text.count("Head 1.1 is missing.") == 1
@@ -82,7 +88,7 @@ def test_a_failure_is_explained_once():
 
 def test_flags_and_notes_of_a_pass_are_shown():
     flagged = entry("ce_delta", flags=["borderline"], notes=["Few prompts."], explanation=["A large effect."])
-    flagged["thresholds"][0]["flags"] = ["borderline"]
+    flagged.thresholds[0].flags = ["borderline"]
     text = words(flagged)
     for expected in ("✓ ce_delta borderline", "✓ passed borderline", "Few prompts.", "A large effect."):
         assert expected in text
@@ -108,7 +114,7 @@ def test_an_unfinished_run_does_not_look_passed():
 def test_the_baseline_section_lists_what_differs():
     text = words(
         entry("ce_delta", verdict="regressed", reason="The circuit moved.", changed=["glass_delta fell"]),
-        baseline={"new": ["b.py::test_new"], "vanished": ["b.py::test_old"]},
+        baseline=Overview(new=["b.py::test_new"], vanished=["b.py::test_old"]),
     )
     assert "Against the baseline ↓ regressed ce_delta in copy.claim.toml The circuit moved." in text
     for expected in ("glass_delta fell", "new: b.py::test_new", "vanished: b.py::test_old"):
@@ -116,7 +122,7 @@ def test_the_baseline_section_lists_what_differs():
 
 
 def test_only_a_comparable_baseline_finds_no_regression():
-    baseline = {"new": [], "vanished": []}
+    baseline = Overview(new=[], vanished=[])
     assert "No test regressed." in words(entry("ce_delta"), baseline=baseline)
     refused = {"verdict": "failed", "reason": "It has other prompts.", "comparable": False}
     text = words(entry("ce_delta", **refused), entry("mdl_compression", **refused), baseline=baseline)
@@ -190,7 +196,7 @@ def seen(tmp_path_factory):
         blank_entry(key="b.py::test_b", verdict="error", reason=f"reason={HOSTILE}"),
     ]
     record = make_record(
-        results, command=f"command={HOSTILE}", baseline={"new": [f"new={HOSTILE}"], "vanished": []}
+        results, command=f"command={HOSTILE}", baseline=Overview(new=[f"new={HOSTILE}"], vanished=[])
     )
     folder = tmp_path_factory.mktemp("page")
     (folder / "report.html").write_text(render_page(record), encoding="utf-8")

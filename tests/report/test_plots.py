@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 from pytest_circuitlens import ClaimError
 from pytest_circuitlens._report import plots
 from pytest_circuitlens._report.charts import metrics as metric_charts
-from pytest_circuitlens._report.record import make_record
+from pytest_circuitlens._report.record import Estimate, make_record
 from tests.report.drawn import DETAILS, HOSTILE, claim, edge_claim, entry
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -115,7 +115,8 @@ def test_bars_hold_the_entrys_figures():
 @pytest.mark.parametrize("metric", [*DETAILS, "ce_delta"])
 def test_null_figures_are_left_out(metric):
     measured = entry(metric)
-    measured |= {name: nulled(measured[name]) for name in ("details", "quantities")}
+    measured.details = nulled(measured.details)
+    measured.quantities = dict.fromkeys(measured.quantities, Estimate(None))
     shown = texts(plots.figure(measured)._repr_svg_())
     assert shown
     assert not any("nan" in text or "None" in text for text in shown)

@@ -1,4 +1,3 @@
-import copy
 import json
 from pathlib import Path
 
@@ -11,9 +10,9 @@ from pytest_circuitlens import ClaimError
 from pytest_circuitlens._report import terminal
 from pytest_circuitlens._report.baseline import Baseline
 from pytest_circuitlens._report.markdown import render_markdown
-from pytest_circuitlens._report.reading import read_record
-from pytest_circuitlens._report.record import make_record, merge, succeeded, to_json
-from tests.report.made_up import entry
+from pytest_circuitlens._report.outputs import read_record
+from pytest_circuitlens._report.record import Overview, json_safe, make_record, merge, to_json
+from tests.report.made_up import changes, entry
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "results-format-1.json"
 
@@ -27,10 +26,18 @@ def test_file_is_strict_json_whatever_the_metric_gave():
 
 def test_format_1_is_still_read():
     record = read_record(SAMPLE)
-    assert succeeded(record)
+    assert record.succeeded
     assert "cohens_d" in terminal.summary(record)
     baseline = Baseline(record)
-    assert all("verdict" not in baseline.compare(result) for result in record["results"])
+    assert all("verdict" not in changes(baseline, result) for result in record.results)
+
+
+def test_writing_a_released_file_again_changes_nothing():
+    assert json.loads(to_json(read_record(SAMPLE))) == json.loads(SAMPLE.read_text())
+
+
+def _with(**fields):
+    return json.dumps({"format": 1, "results": [json_safe(entry()) | fields]})
 
 
 @pytest.mark.parametrize(
@@ -38,13 +45,14 @@ def test_format_1_is_still_read():
     [
         ("", "is not JSON"),
         ("[" * 100_000, "is not JSON"),
-        ("[]", "the file is"),
+        ("[]", "Expected `object`, got `array`"),
         ('{"format": 2}', "Upgrade pytest-circuitlens"),
-        ('{"format": 1}', "has no 'results'"),
-        (json.dumps(make_record([entry(verdict="fine")])), r"results\[0\].verdict is 'fine'"),
-        (json.dumps(make_record([entry(quantities={"d": {"value": "1"}})])), "quantities.d.value is '1'"),
+        ('{"format": 1}', "missing required field `results`"),
+        (_with(verdict="fine"), r"'fine' - at `\$.results\[0\].verdict`. Give a file that"),
+        (_with(quantities={"d": {"value": "1"}}), r"got `str` - at `\$.results\[0\].quantities.*value`"),
+        (_with(verdict="\ud800"), "is not a results file"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_refusal_names_the_file_and_the_fault(tmp_path, content, message):
     (path := tmp_path / "bad.json").write_text(content)
@@ -62,7 +70,7 @@ def _places(data):
 @settings(derandomize=True, database=None, deadline=None, max_examples=250)
 @given(data=st.data(), junk=st.sampled_from([..., None, "x", 1, 1.5, True, [], [1], {}, {"x": 1}]))
 def test_damaged_file_is_refused_or_can_be_reported(tmp_path_factory, data, junk):
-    record = copy.deepcopy(make_record([entry()], versions={}))
+    record = json_safe(make_record([entry()], versions={}))
     places = list(_places(record))
     holder, name = places[data.draw(st.integers(0, len(places) - 1))]
     if junk is ...:
@@ -76,7 +84,7 @@ def test_damaged_file_is_refused_or_can_be_reported(tmp_path_factory, data, junk
         refusal = str(error)
     else:
         assert render_markdown(merge([read])).startswith("## Circuit claims")
-        assert isinstance(Baseline(read).compare(entry(0.6)), dict)
+        assert Baseline(read).compare(entry(0.6)).key == entry().key
         return
     assert "damaged.json" in refusal
 
@@ -94,14 +102,14 @@ def test_merged_record_fails_if_any_shard_did(bad):
     good = make_record(
         [entry(), entry(verdict="known_failure"), entry(verdict="inconclusive", expected=True)]
     )
-    assert succeeded(merge([good, good]))
-    assert not succeeded(merge([good, bad]))
+    assert merge([good, good]).succeeded
+    assert not merge([good, bad]).succeeded
 
 
 def test_a_test_has_vanished_only_if_no_shard_ran_it():
     ran = [entry(compared_with="a"), entry(key="b", verdict="skipped")]
     shards = [
-        make_record([], baseline={"new": [], "vanished": ["a", "b::m", "c"]}),
-        make_record(ran, baseline={"new": [], "vanished": ["d"]}),
+        make_record([], baseline=Overview([], ["a", "b::m", "c"])),
+        make_record(ran, baseline=Overview([], ["d"])),
     ]
-    assert merge(shards)["baseline"]["vanished"] == ["c", "d"]
+    assert merge(shards).baseline.vanished == ["c", "d"]

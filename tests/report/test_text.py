@@ -21,8 +21,11 @@ def test_table_has_a_row_a_threshold_and_the_models_own_score():
 
 def test_title_tells_one_files_claims_apart():
     cases = [entry(key=f"a.py::test_d01[idle-{name}]::output_variants") for name in ("one", "two")]
-    assert terminal.title(cases) == "Names (a.py::test_d01[idle])"
-    assert terminal.title([*cases, entry(key="a.py::test_other::output_variants")]) == "Names (a.py)"
+    assert terminal.title(cases[0].claim, cases) == "Names (a.py::test_d01[idle])"
+    assert (
+        terminal.title(cases[0].claim, [*cases, entry(key="a.py::test_other::output_variants")])
+        == "Names (a.py)"
+    )
 
 
 def test_table_says_what_the_flags_changed():
@@ -55,7 +58,7 @@ def test_value_that_just_misses_is_not_rounded_onto_its_threshold():
     missed = [threshold("output_variants", ">=", 0.7, met=False)]
     failed = entry(0.69996, verdict="failed", thresholds=missed)
     assert terminal.explain(failed).startswith("output_variants = 0.69996 ")
-    assert terminal.rows([failed])[0].value == "0.69996"
+    assert next(iter(terminal.rows([failed]))).value == "0.69996"
 
 
 def test_users_text_cannot_steer_the_terminal():
@@ -83,7 +86,8 @@ def test_one_of_anything_is_singular():
 def test_a_table_of_probes_names_the_block_and_not_the_claims_ablation():
     probe, plain = (entry(metric=m, details={"block": "attn1"}) for m in ("circuit_probe", "residual_probe"))
     assert (
-        terminal.setting([plain, probe]) == "small, 64 prompts, neurons of attn1 zeroed, incremental engine"
+        terminal.setting(probe.claim, [plain, probe])
+        == "small, 64 prompts, neurons of attn1 zeroed, incremental engine"
     )
     assert "residual stream after attn1" in terminal.table([plain])
     assert "mean ablation, 2 heads" in terminal.table([probe, entry()])

@@ -15,7 +15,7 @@ from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..record import Entry
+from ..record import Description, Entry
 from ..terminal import printable
 
 # Colour only repeats what a marker, a dash or a label already says.
@@ -73,6 +73,11 @@ class Plot(Figure):
 def look() -> Any:
     """A context with our style in place of the user's."""
     return style.context(["default", _LOOK])
+
+
+def claim_of(entry: Entry) -> Description:
+    assert entry.claim, "only an entry with a claim has a circuit to draw"
+    return entry.claim
 
 
 def floats(values: Any) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -19,51 +19,52 @@ from matplotlib.ticker import MaxNLocator
 
 from ..._errors import counted
 from ..._spec.components import Edge, Node, parse
-from ..record import Entry
-from .chart import BLUE, FILL, GREEN, GREY, HEIGHT, INK, ORANGE, PALE, WIDTH, Chart, legend
+from ..._spec.kinds import KINDS
+from ..record import Description, Entry
+from .chart import BLUE, FILL, GREEN, GREY, HEIGHT, INK, ORANGE, PALE, WIDTH, Chart, claim_of, legend
 from .metrics import MAX_BARS, bars
 
 MAX_EDGES = 60  # in the graph; more cannot be followed by eye
 MAX_IN_ROW = 9
-MAX_NUMBERED = 17  # columns or rows of a grid whose cells have room for a number
+MAX_NUMBERED = 17  # columns or rows of a grid whose squares have room for a number
 _PORTS = {"q": (ORANGE, (0, (4, 1.5))), "k": (GREEN, (0, (1, 1.3))), "v": (BLUE, "-"), "": (GREY, "-")}
-
-Cell = tuple[float, float]
 
 
 def _circuit(entry: Entry) -> list[Any]:
     """Its components in the order given, whatever their positions."""
-    names = (name for names in entry["claim"]["circuit"].values() for name in names)
+    names = (name for names in claim_of(entry).circuit.values() for name in names)
     return list(dict.fromkeys(member.component for name in names for member in parse(name)))
 
 
 def _damage(entry: Entry) -> dict[Any, float]:
-    given = entry["details"].get("damage") or {}
+    given = entry.details.get("damage") or {}
     return {parse(name)[0].component: float(value) for name, value in given.items() if value is not None}
 
 
-def _squares(cells: Iterable[Cell], half: float, **look: Any) -> PolyCollection:
+def _squares(centres: Iterable[tuple[float, float]], half: float, **look: Any) -> PolyCollection:
     corners = half * np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)])
-    return PolyCollection([corners + cell for cell in cells], **look)
+    return PolyCollection([corners + centre for centre in centres], **look)
 
 
 def _damage_map(axes: Axes, entry: Entry) -> None:
-    damage, circuit, shape = _damage(entry), _circuit(entry), entry["claim"]["shape"]
-    layers, heads = int(shape["layers"]), int(shape["heads"])
-    mlp_column = heads + max(0.5, heads / 16)
-    has_mlps = any(node.kind == "mlp" for node in (*damage, *circuit))
-    cell = {n: (mlp_column if n.kind == "mlp" else n.unit, n.layer) for n in (*damage, *circuit)}
+    damage, circuit, shape = _damage(entry), _circuit(entry), claim_of(entry).shape
+    layers, heads = shape["layers"], shape["heads"]
+    nodes, gap = (*damage, *circuit), max(0.5, heads / 16)
+    # A kind with one part a layer, such as an MLP, gets a column to the right of the heads.
+    whole = dict.fromkeys(node.kind for node in nodes if not KINDS[node.kind].units)
+    columns = {kind: heads + gap + place for place, kind in enumerate(whole)}
+    square = {node: (columns.get(node.kind, node.unit), node.layer) for node in nodes}
     # One MLP can do many times the damage of any head, and would bleach them all.
-    of_heads = [abs(value) for node, value in damage.items() if node.kind == "head"]
+    of_heads = [abs(value) for node, value in damage.items() if node.kind not in columns]
     largest = max(map(abs, damage.values()), default=0)
     limit = max(of_heads, default=0) or largest or 1
     colours = LinearSegmentedColormap.from_list("damage", [ORANGE, "#f6f6f4", BLUE], 101)
-    squares = _squares([cell[n] for n in damage], 0.47, cmap=colours, norm=Normalize(-limit, limit))
+    squares = _squares([square[n] for n in damage], 0.47, cmap=colours, norm=Normalize(-limit, limit))
     squares.set(array=list(damage.values()), linewidth=0)
     axes.add_collection(squares)
     roomy = max(layers, heads) <= MAX_NUMBERED
     outline = 1.3 if roomy else 0.7
-    axes.add_collection(_squares([cell[n] for n in circuit], 0.46, fc="none", ec=INK, lw=outline))
+    axes.add_collection(_squares([square[n] for n in circuit], 0.46, fc="none", ec=INK, lw=outline))
     handles: list[Any] = [Patch(fc="none", ec=INK, lw=outline, label="in the circuit")]
     marked = {node: value for node, value in damage.items() if abs(value) >= max(limit / 10, 0.005)}
     if roomy:
@@ -71,16 +72,18 @@ def _damage_map(axes: Axes, entry: Entry) -> None:
             text = f"{value:.2f}".replace("0.", ".") if abs(value) < 0.995 else f"{value:.1f}"
             colour = "white" if abs(value) > 0.7 * limit else INK
             size = 6.5 if heads > 8 else 8.5
-            axes.text(*cell[node], text.replace("-", "−"), ha="center", va="center", size=size, color=colour)
-    elif negative := [cell[node] for node, value in marked.items() if value < 0]:
+            axes.text(
+                *square[node], text.replace("-", "−"), ha="center", va="center", size=size, color=colour
+            )
+    elif negative := [square[node] for node, value in marked.items() if value < 0]:
         handles += axes.plot(*np.transpose(negative), "_", color=INK, markersize=3, mew=0.8, label="negative")
     if len(of_heads) < layers * heads:
         handles.append(Patch(fc=PALE, label="not measured"))
         axes.set_facecolor(PALE)
     ticks = list(range(0, heads, math.ceil(heads / 12)))
-    axes.set_xticks(ticks + [mlp_column] * has_mlps, [*map(str, ticks), *["MLP"] * has_mlps])
+    axes.set_xticks([*ticks, *columns.values()], [*map(str, ticks), *(KINDS[kind].noun for kind in columns)])
     axes.set_yticks(range(0, layers, math.ceil(layers / MAX_NUMBERED)))
-    right = mlp_column + 0.55 if has_mlps else heads - 0.45
+    right = max(columns.values()) + 0.55 if columns else heads - 0.45
     axes.set(xlim=(-0.55, right), ylim=(layers - 0.45, -0.55), xlabel="head", ylabel="layer")
     _frameless(axes)
     extend = "both" if largest > limit else "neither"
@@ -159,7 +162,7 @@ def _graph(axes: Axes, entry: Entry) -> None:
     for edge in edges:
         start, end = places[edge.sender], places[edge.receiver]
         # Edges between the same two nodes bow apart, by this many inches.
-        bow = {"q": -0.16, "k": 0.16}.get(edge.port, 0) * (ports[edge.sender, edge.receiver] > 1)
+        bow = {"q": -0.16, "k": 0.16}.get(edge.port, 0) if ports[edge.sender, edge.receiver] > 1 else 0
         across, up = (end - start) * (WIDTH, 1)
         bend = (start + end) / 2 + bow * np.array([up / WIDTH, -across]) / np.hypot(across, up)
         lines.append(Path([start, bend, end], [Path.MOVETO, Path.CURVE3, Path.CURVE3]))
@@ -186,7 +189,7 @@ def _graph_size(entry: Entry) -> tuple[float, float]:
 
 
 def _edges_by_layer(axes: Axes, entry: Entry) -> None:
-    layers = int(entry["claim"]["shape"]["layers"])
+    layers = claim_of(entry).shape["layers"]
     counts = Counter(
         (layers if edge.receiver.kind == "logits" else edge.receiver.layer, edge.sender.layer)
         for edge in _circuit(entry)
@@ -198,9 +201,9 @@ def _edges_by_layer(axes: Axes, entry: Entry) -> None:
     axes.add_collection(squares)
     step = math.ceil(layers / MAX_NUMBERED)
     if step == 1:
-        for cell, count in counts.items():
+        for centre, count in counts.items():
             colour = "white" if count > 0.6 * most else INK
-            axes.text(*cell, str(count), ha="center", va="center", size=7, color=colour)
+            axes.text(*centre, str(count), ha="center", va="center", size=7, color=colour)
     else:
         axes.figure.colorbar(squares, ax=axes, label="edges", aspect=30, ticks=MaxNLocator(integer=True))
     across, down = range(0, layers - step + 1, step), range(step - 1, layers, step)
@@ -216,11 +219,11 @@ def _frameless(axes: Axes) -> None:
     axes.tick_params(length=0)
 
 
-def of_circuit(claim: Mapping[str, Any]) -> list[Chart]:
+def of_circuit(claim: Description) -> list[Chart]:
     """The plots that need no measurement: an edge circuit's graph, and a count of what that leaves out."""
-    if claim["kind"] != "edges" or not claim["size"]:
+    if claim.kind != "edges" or not claim.size:
         return []
-    return [GRAPH, EDGES_BY_LAYER] if claim["size"] > MAX_EDGES else [GRAPH]
+    return [GRAPH, EDGES_BY_LAYER] if claim.size > MAX_EDGES else [GRAPH]
 
 
 DAMAGE_MAP = Chart(
@@ -238,6 +241,7 @@ LARGEST_DAMAGE = Chart(
     _largest_damage,
     ("damage",),
 )
+OF_DAMAGE = {"grid": DAMAGE_MAP, "bars": LARGEST_DAMAGE}  # by the `chart` of a kind of part
 GRAPH = Chart(
     "graph",
     "The circuit",

@@ -1,4 +1,4 @@
-"""The plots of curves and per-prompt figures, and the plain plot of any metric's quantities."""
+"""The plots of curves and per-prompt results, and the plot of any metric's quantities."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from ..record import Entry
+from ..record import Entry, Estimate
 from ..terminal import estimate, number
 from .chart import BLUE, FILL, GREY, INK, ORANGE, PALE, WIDTH, Chart, floats, legend, short
 
@@ -20,7 +20,7 @@ NAMED_PROMPTS = 3
 
 
 def _dose_response(axes: Axes, entry: Entry) -> None:
-    details = entry["details"]
+    details = entry.details
     curves = details.get("control_curves") or []
     shown = curves[:MAX_CONTROL_CURVES]
     # One line with gaps, so the legend names the controls once.
@@ -47,7 +47,7 @@ def _dose_response(axes: Axes, entry: Entry) -> None:
 
 
 def _prompt_by_prompt(axes: Axes, entry: Entry) -> None:
-    details = entry["details"]
+    details = entry.details
     full, only = floats(details["full_scores"]), floats(details["only_scores"])
     many = len(full) > MAX_VECTOR_POINTS
     axes.plot(full, only, "o", color=BLUE, alpha=0.6, mew=0, markersize=2.5 if many else 5, rasterized=many)
@@ -56,9 +56,9 @@ def _prompt_by_prompt(axes: Axes, entry: Entry) -> None:
     for zero in (axes.axhline, axes.axvline):
         zero(0, color=PALE, linewidth=0.7, zorder=0)
     axes.set(xlim=ends, ylim=ends, xlabel="score in the full model", ylabel="score with only the circuit")
-    if entry["claim"] and len(full) < (total := entry["claim"]["prompts"]):
+    if entry.claim and len(full) < (total := entry.claim.prompts):
         axes.set_xlabel(f"{axes.get_xlabel()} ({len(full):,} of {total:,} prompts)")
-    gaps, texts = np.nan_to_num(abs(only - full)), details.get("prompts")
+    gaps, texts = np.nan_to_num(abs(only - full)), details.get("prompts") or []
     furthest = [i for i in np.argsort(-gaps, kind="stable")[:NAMED_PROMPTS] if texts and gaps[i] > 0]
     for rank, i in enumerate(furthest, 1):
         axes.plot(full[i], only[i], "o", color=BLUE, markersize=9.5, markerfacecolor="white")
@@ -69,7 +69,7 @@ def _prompt_by_prompt(axes: Axes, entry: Entry) -> None:
 
 
 def _calibration(axes: Axes, entry: Entry) -> None:
-    bins = entry["details"]["bins"]
+    bins = entry.details["bins"]
     places = np.arange(1, len(bins) + 1)
     only, full = (floats([group[run] for group in bins]) for run in ("only", "full"))
     axes.vlines(places, only, full, color=PALE, linewidth=3)
@@ -82,10 +82,10 @@ def _calibration(axes: Axes, entry: Entry) -> None:
 
 
 def _rise_by_token(axes: Axes, entry: Entry) -> None:
-    rise = floats(entry["details"]["rise_by_token"])
+    rise = floats(entry.details["rise_by_token"])
     axes.stairs(np.nan_to_num(rise), np.arange(len(rise) + 1) + 0.5, fill=True, fc=FILL, ec=BLUE, lw=0.8)
     axes.axhline(0, color=GREY, linewidth=0.8)
-    _level(axes, entry["details"].get("rise_on_answer"), "the rise on the answer")
+    _level(axes, entry.details.get("rise_on_answer"), "the rise on the answer")
     axes.use_sticky_edges = False
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="token of the prompt", ylabel="rise in −log P without the circuit (nats)")
@@ -93,20 +93,20 @@ def _rise_by_token(axes: Axes, entry: Entry) -> None:
 
 
 def _robustness(axes: Axes, entry: Entry) -> None:
-    bars(axes, entry["details"]["faithfulness"])
+    bars(axes, entry.details["faithfulness"])
     axes.axvline(1, color=INK, linestyle="--", linewidth=0.9, zorder=0, label="full model")
     axes.set_xlabel("faithfulness")
     legend(axes)
 
 
 def _probe_by_share(axes: Axes, entry: Entry) -> None:
-    _probe_curve(axes, entry["details"]["shares"], entry["details"])
+    _probe_curve(axes, entry.details["shares"], entry.details)
     axes.set(xlim=(0, 1.03), xlabel="share of the circuit that the probe reads")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
 
 
 def _probe_by_layer(axes: Axes, entry: Entry) -> None:
-    _probe_curve(axes, entry["details"]["layers"], entry["details"])
+    _probe_curve(axes, entry.details["layers"], entry.details)
     axes.set_xlabel("last layer that the probe reads")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
@@ -119,7 +119,7 @@ def _probe_curve(axes: Axes, places: Sequence[float], details: Mapping[str, Any]
 
 
 def _accuracy_by_label(axes: Axes, entry: Entry) -> None:
-    details = entry["details"]
+    details = entry.details
     by_label = details["accuracy_by_label"]
     xlabel = "accuracy"
     if len(by_label) > MAX_BARS:
@@ -141,7 +141,7 @@ def _quantities(axes: Axes, entry: Entry) -> None:
         return
     rows = np.arange(len(quantities))
     value, low, high, control = (
-        floats([quantity.get(field) for quantity in quantities.values()])
+        floats([getattr(quantity, field) for quantity in quantities.values()])
         for field in ("value", "low", "high", "control")
     )
     axes.plot(value, rows, "o", color=BLUE, markersize=7, zorder=3, label="value")
@@ -150,9 +150,7 @@ def _quantities(axes: Axes, entry: Entry) -> None:
     if np.isfinite(control).any():
         axes.plot(control, rows, "D", color=GREY, markerfacecolor="white", label="control")
     names = list(quantities)
-    if bounds := [
-        (t["bound"], names.index(t["quantity"])) for t in entry["thresholds"] if t["quantity"] in names
-    ]:
+    if bounds := [(t.bound, names.index(t.quantity)) for t in entry.thresholds if t.quantity in names]:
         axes.plot(*zip(*bounds, strict=True), "|", color=ORANGE, markersize=14, mew=2, label="threshold")
     axes.axvline(0, color=PALE, linewidth=0.7, zorder=0)
     axes.set_yticks(rows, [f"{short(name, 28)}\n{estimate(q)}" for name, q in quantities.items()])
@@ -160,9 +158,9 @@ def _quantities(axes: Axes, entry: Entry) -> None:
     legend(axes, columns=4)
 
 
-def _own_quantities(entry: Entry) -> dict[str, Any]:
+def _own_quantities(entry: Entry) -> dict[str, Estimate]:
     """Less the full model's score, which has another scale, unless it is all there is."""
-    quantities = entry["quantities"]
+    quantities = entry.quantities
     return {name: q for name, q in quantities.items() if name != "full_score"} or quantities
 
 
