@@ -26,7 +26,13 @@ def prompts_file(tmp_path_factory, planted_folder):
 
     claim = Claim(planted_folder, planted_task(), PLANTED, controls=2)
     claim.judge("D01")
-    for module in ("_report.page", "_plugin.claim_files", "_plugin.entries", "_counterexample", "strategies"):
+    for module in (
+        "_report.page",
+        "_plugin.claim_files",
+        "_plugin.entries",
+        "_claim.counterexample",
+        "strategies",
+    ):
         import_module(f"pytest_circuitlens.{module}")
     rows = (
         {name: row[name] for name in ("clean", "corrupt", "answer", "wrong", "group")}

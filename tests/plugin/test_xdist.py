@@ -118,7 +118,7 @@ def test_crashed_tests_key_names_no_model(pytester):
     config = pytester.parseconfigure("--circuit-model=gpt2", "--circuit-model=distilgpt2")
     ids = ["test_a.py::test_it[gpt2-d]", "test_a.py::test_it[d-distilgpt2]"]
     placed = [crash_entry(config, nodeid, ids) for nodeid in ids]
-    assert [(place, e["key"]) for place, e in placed] == [(n, "test_a.py::test_it[d]") for n in (0, 1)]
+    assert [(place, e.key) for place, e in placed] == [(n, "test_a.py::test_it[d]") for n in (0, 1)]
 
 
 def test_controller_learns_what_was_deselected(pytester):

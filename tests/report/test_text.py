@@ -85,10 +85,8 @@ def test_one_of_anything_is_singular():
 
 def test_a_table_of_probes_names_the_block_and_not_the_claims_ablation():
     probe, plain = (entry(metric=m, details={"block": "attn1"}) for m in ("circuit_probe", "residual_probe"))
-    assert (
-        terminal.setting(probe.claim, [plain, probe])
-        == "small, 64 prompts, neurons of attn1 zeroed, incremental engine"
-    )
+    setting = terminal.setting(probe.claim, [plain, probe])
+    assert setting == "small, 64 prompts, neurons of attn1 zeroed, incremental engine"
     assert "residual stream after attn1" in terminal.table([plain])
     assert "mean ablation, 2 heads" in terminal.table([probe, entry()])
 
