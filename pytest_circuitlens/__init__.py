@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import circuits, probing, strategies, tasks
+    from . import circuits, metrics, probing, strategies, tasks
     from ._claim.claim import Claim
     from ._claim.measurement import Measurement
     from ._errors import ClaimError, ClaimFailed, Inconclusive
@@ -39,6 +39,7 @@ __all__ = [
     "circuits",
     "d",
     "load_model",
+    "metrics",
     "monotonicity",
     "probing",
     "protocol",
@@ -65,6 +66,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name in _HOMES:
+        import_module("._metrics", __name__)  # declares the metrics, which thresholds and protocols name
         return getattr(import_module(f".{_HOMES[name]}", __name__), name)
     return import_module(f".{name}", __name__)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ._claim.claim import Claim
 from ._errors import ClaimError, brief
@@ -12,21 +12,19 @@ from ._masks.mask import NeuronMask
 from ._masks.search import BlockSearch
 from ._spec.circuit import Circuit
 from ._spec.components import Node
-
-if TYPE_CHECKING:
-    from ._study.study import Study
+from ._study.study import Study
 
 __all__ = ["BlockSearch", "NeuronMask", "find_mask", "search_blocks"]
 
 
 def find_mask(claim: Claim, variable: str | None = None, **options: Any) -> NeuronMask:
     """The neurons that `circuit_probe` finds in the claim's block. The options are that metric's."""
-    from ._metrics.probing import fitted_mask
+    from ._metrics.block_fitting import Question
 
     _check_claim(claim, "find_mask")
     chosen = claim._method.options_of("circuit_probe", _with_variable(variable, options))
     with claim._opened() as study:
-        return fitted_mask(study, **chosen)
+        return Question.of(study, chosen.pop("variable")).fit(**chosen)[0]
 
 
 def search_blocks(

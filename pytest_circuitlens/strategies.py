@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any
 
-from hypothesis import HealthCheck, assume, settings
+from hypothesis import HealthCheck, reject, settings
 from hypothesis import strategies as st
 
 from ._claim.claim import Claim
@@ -15,6 +15,8 @@ from ._errors import ClaimError, counted
 from ._spec.circuit import MAX_MEMBERS, Circuit
 from ._spec.method import whole_number
 from ._spec.prompt import Prompt
+from ._spec.scope import Scope
+from ._study.controls import random_circuit
 
 __all__ = ["claim_settings", "prompts", "random_circuits", "subsets"]
 
@@ -43,9 +45,7 @@ def prompts(*, claim: Claim | None = None) -> st.SearchStrategy[Prompt]:
             return bound.prompts[draw(_index(len(bound.prompts)))]
         row = templates[draw(_index(len(templates)))].draw(lambda count: draw(_index(count)))
         accepted = bound._accepts(row)
-        assume(accepted is not None)
-        assert accepted is not None
-        return accepted
+        return reject() if accepted is None else accepted
 
     return prompt()
 
@@ -85,9 +85,6 @@ def random_circuits(circuit: Any = None, *, claim: Claim | None = None) -> st.Se
 
     @st.composite
     def control(draw: st.DrawFn) -> Circuit:
-        from ._spec.scope import Scope
-        from ._study.controls import random_circuit
-
         study = running_claim(claim)._study
         like = study.circuit if given is None else study.fitted(given)
         scope = Scope.of(like._components, study.shape)

@@ -1,4 +1,5 @@
 import os
+from unittest.mock import patch
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -28,6 +29,16 @@ def planted_claim(planted_folder):
     from tests.models import PLANTED, planted_task
 
     return Claim(planted_folder, planted_task(), PLANTED)
+
+
+@pytest.fixture
+def own_metrics():
+    """The metrics that a test defines go when it ends."""
+    from pytest_circuitlens import metrics  # noqa: F401 - declares the built-in ones
+    from pytest_circuitlens._spec.catalogue import METRIC_OF, METRICS
+
+    with patch.dict(METRICS), patch.dict(METRIC_OF):
+        yield
 
 
 def pytest_collection_modifyitems(items):

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from pytest_circuitlens import Circuit, Claim, Task, q
-from pytest_circuitlens._spec.catalogue import METRIC_OF, PROTOCOLS
+from pytest_circuitlens._spec.catalogue import METRIC_OF, METRICS, PROTOCOLS
 
 pytestmark = pytest.mark.real_model
 REFERENCE = Path(__file__).parent / "reference"
 EXPECTED = json.loads((REFERENCE / "expected.json").read_text())
 CASES = EXPECTED["cases"]
 IOI_CASES = [name for name in CASES if "quantities" in CASES[name]]
-D01 = {quantity for metric in PROTOCOLS["D01"] for quantity in metric.quantities}
+D01 = {quantity for metric in PROTOCOLS["D01"] for quantity in METRICS[metric].quantities}
 SLOW_HOOKS = pytest.param("hooks", marks=pytest.mark.slow)
 
 

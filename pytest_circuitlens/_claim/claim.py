@@ -7,7 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from .._errors import ClaimError, Inconclusive, brief, counted
+from .._masks.mask import NeuronMask
+from .._metrics import measure
 from .._models.workspace import current_workspace
 from .._prompts.task import Task
 from .._report.record import Description, MethodUsed
@@ -18,14 +22,14 @@ from .._spec.prompt import Prompt
 from .._spec.protocol import plan
 from .._spec.run import Run
 from .._spec.threshold import Threshold
-from .measurement import Measurement, Verdict, Verdicts, verdict_on
+from .._study.damage import missing_heads
+from .._study.study import Study
+from .measurement import Measurement, Outcome, Verdict, Verdicts, verdict_on
 
 if TYPE_CHECKING:
-    import numpy as np
     from transformer_lens.model_bridge import TransformerBridge
 
     from .._models.model import Model
-    from .._study.study import Study
 
 
 class Claim:
@@ -122,26 +126,24 @@ class Claim:
         `only`, `without` or `restore` takes a Circuit, a name or a list of names, and `without` also a
         NeuronMask. `prompts` are other prompts from the task's templates, run with the task's own means.
         """
-        return self._figure("score", {"only": only, "without": without, "restore": restore}, prompts)
+        return self._per_prompt("score", {"only": only, "without": without, "restore": restore}, prompts)
 
     def measure(self, metric: str, **options: Any) -> Measurement:
         """Measure a metric by name, or raise Inconclusive. Keywords override the claim's `options`."""
-        from .._metrics import measure
-
         entry, chosen = metric_named(metric), self._method.options_of(metric, options)
         with self._opened() as study:
-            # A score function may read any state, so what it gave serves one call.
-            is_function = any(callable(task.score) for task in (self._task, *self._task.related))
-            key = (metric, repr(chosen), study.runner.call if is_function else study.runner.key)
+            # The user's functions may read any state, or be redefined, so what they gave serves one call.
+            tasks = (self._task, *self._task.related)
+            is_users = not entry.built_in or any(callable(task.score) for task in tasks)
+            key = (metric, repr(chosen), study.runner.call if is_users else study.runner.key)
             if key not in self._measured:
                 description = self._description(study)
                 try:
-                    self._measured[key] = Measurement(
-                        metric, measure(study, entry, chosen), chosen, description
-                    )
+                    finding = measure(study, entry, chosen, self._standing_in)
                 except Inconclusive as error:
                     error.measurement = Measurement(metric, error.measurement, chosen, description)
                     raise
+                self._measured[key] = Measurement(metric, finding, chosen, description)
             return self._measured[key]
 
     def judge(self, *tests: str | Threshold) -> Verdicts:
@@ -156,8 +158,8 @@ class Claim:
     def replace(self, **changes: Any) -> Claim:
         """A copy with some of Claim's arguments changed."""
         arguments = self._arguments()
-        for name in changes.keys() - arguments.keys():
-            raise ClaimError(f"A claim has no {name!r} to replace. It has: {', '.join(arguments)}.")
+        if unknown := [name for name in changes if name not in arguments]:
+            raise ClaimError(f"A claim has no {unknown[0]!r} to replace. It has: {', '.join(arguments)}.")
         with self._workspace.active():
             changed = Claim(**(arguments | changes))
         changed._prompt_count = self._prompt_count
@@ -198,8 +200,6 @@ class Claim:
 
     def _verdict(self, metric: str, threshold: Threshold | None, **options: Any) -> Verdict:
         """A test's verdict, which when faithfulness is too low also looks for the heads that are missing."""
-        from .._study.damage import missing_heads
-
         verdict = self._judged(metric, threshold, **options)
         # A negative claim fails because the circuit does too much, so nothing is missing from it.
         too_low = verdict.outcome == "failed" and threshold is not None and threshold.comparison[0] == ">"
@@ -213,14 +213,8 @@ class Claim:
         try:
             return verdict_on(self.measure(metric, **options), threshold)
         except Inconclusive as error:
-            return Verdict(
-                metric,
-                threshold,
-                "reported" if threshold is None else "inconclusive",
-                (),
-                str(error),
-                error.measurement,
-            )
+            outcome: Outcome = "reported" if threshold is None else "inconclusive"
+            return Verdict(metric, threshold, outcome, reason=str(error), measurement=error.measurement)
 
     def _on(self, model: str) -> Claim:
         """This claim, run on another checkpoint of its network."""
@@ -230,9 +224,17 @@ class Claim:
         moved._stated_model = None if moved._model is self._model else self._model.name
         return moved
 
+    def _standing_in(self, circuit: Circuit) -> Claim:
+        """This claim with a control in its circuit's place. The scope stays."""
+        if circuit is self._study.circuit:
+            return self
+        other = self.replace(circuit=circuit)
+        other._study.scope = self._study.scope
+        return other
+
     def _margins(self, *, only: Any = None, prompts: Iterable[Any] | None = None) -> np.ndarray:
         """Above 0 where a prompt is answered right: the answer beats the wrong one, or with none, every token."""
-        return self._figure("margin", {"only": only}, prompts)
+        return self._per_prompt("margin", {"only": only}, prompts)
 
     def _accepts(self, row: Any) -> Prompt | None:
         """The row as a prompt, if this model can run it with the task's own means and the circuit's positions."""
@@ -244,7 +246,7 @@ class Claim:
             return None
         return sample.prompts[0]
 
-    def _figure(self, name: str, interventions: dict[str, Any], rows: Iterable[Any] | None) -> np.ndarray:
+    def _per_prompt(self, name: str, interventions: dict[str, Any], rows: Iterable[Any] | None) -> np.ndarray:
         given = {kind: target for kind, target in interventions.items() if target is not None}
         if len(given) > 1:
             raise ClaimError(
@@ -252,10 +254,10 @@ class Claim:
             )
         study, run = self._study, Run()
         for kind, target in given.items():
-            if not hasattr(target, "_neurons"):
+            if not isinstance(target, NeuronMask):
                 run = getattr(study, kind)(study.fitted(Circuit(target)))
             elif kind == "without":
-                from .._metrics.probing import run_without
+                from .._metrics.block_fitting import run_without
 
                 run = run_without(study, target)
             else:
@@ -278,8 +280,6 @@ class Claim:
     @property
     def _study(self) -> Study:
         """The parts checked against each other, which needs the tokenizer and configuration but no weights."""
-        from .._study.study import Study
-
         model = self._model
         study = self._bound
         if (

@@ -14,6 +14,7 @@ from .._prompts.templates import Template, deal
 from .._prompts.tokenising import templates_of
 from .._spec.method import whole_number
 from .._spec.prompt import Prompt
+from .._study.sample import FEWEST_PROMPTS
 from .claim import Claim
 
 # A run on one prompt costs about as much as a run on eight, so candidates are tried together.
@@ -56,13 +57,14 @@ def find_counterexample(claim: Claim, *, max_examples: int = 200) -> Counterexam
     whole_number("max_examples", max_examples, 1, MAX_PROMPTS)
     search = _Search(claim)
     with claim._opened():
-        found, tried, right = search.first_failures(max_examples)
+        found = search.first_failures(max_examples)
+        tried = search.tried
         if not found:
-            _check_tested(claim, search.tried, right)
+            _check_tested(claim, tried, search.right)
             return None
         prompt = search.prompts[search.shrunk(min(found, key=search.complexity))]
         full, alone = claim.scores(prompts=[prompt]), claim.scores(only=claim.circuit, prompts=[prompt])
-    return Counterexample(prompt, float(full[0]), float(alone[0]), tried, len(found), claim.seed)
+    return Counterexample(prompt, float(full[0]), float(alone[0]), len(tried), len(found), claim.seed)
 
 
 def searchable_templates(claim: Claim) -> list[Template]:
@@ -75,8 +77,6 @@ def searchable_templates(claim: Claim) -> list[Template]:
 
 def _check_tested(claim: Claim, prompts: list[Prompt], right: int) -> None:
     """Finding nothing means something only if there was something to find."""
-    from .._study.sample import FEWEST_PROMPTS
-
     if (tried := len(prompts)) < FEWEST_PROMPTS:
         raise Inconclusive(
             f"The search for a counterexample could try only {tried} distinct prompts, and it needs "
@@ -95,20 +95,20 @@ class _Search:
         self._claim = claim
         self._templates = searchable_templates(claim)
         self._failed: dict[_Choice, bool] = {}
-        self._right = 0
+        self.right = 0  # of the prompts tried, in the full model
         self.prompts: dict[_Choice, Prompt] = {}
 
     @property
     def tried(self) -> list[Prompt]:
         return [self.prompts[choice] for choice in self._failed]
 
-    def first_failures(self, max_examples: int) -> tuple[list[_Choice], int, int]:
-        """The first counterexamples, how many prompts were tried, and how many the model got right."""
-        found: list[_Choice] = []
-        for batch in _batches(itertools.islice(self._candidates(max_examples), max_examples), _SEARCH_BATCH):
+    def first_failures(self, max_examples: int) -> list[_Choice]:
+        """The counterexamples of the first batch that has any."""
+        candidates = itertools.islice(self._candidates(max_examples), max_examples)
+        while batch := list(itertools.islice(candidates, _SEARCH_BATCH)):
             if found := self._failures(batch):
-                break
-        return found, len(self._failed), self._right
+                return found
+        return []
 
     def complexity(self, choice: _Choice) -> tuple[int, _Choice]:
         return len(self.prompts[choice].clean_ids), choice
@@ -158,7 +158,7 @@ class _Search:
     def _failures(self, batch: list[_Choice]) -> list[_Choice]:
         margins = self._claim._margins(prompts=[self.prompts[choice] for choice in batch])
         right = [choice for choice, margin in zip(batch, margins, strict=True) if margin > 0]
-        self._right += len(right)
+        self.right += len(right)
         self._failed |= dict.fromkeys(batch, False)
         if right:
             margins = self._claim._margins(only=self._claim.circuit, prompts=[self.prompts[c] for c in right])
@@ -190,10 +190,6 @@ def _fitted(template: Template, wanted: dict[str, int]) -> tuple[int, ...]:
         options = itertools.chain([wanted.get(slot, 0)], range(len(words)))
         picks[slot] = next(index for index in options if index < len(words) and index not in taken)
     return tuple(picks.values())
-
-
-def _batches(choices: Iterator[_Choice], size: int) -> Iterator[list[_Choice]]:
-    return iter(lambda: list(itertools.islice(choices, size)), [])
 
 
 def _shortened(text: str) -> str:

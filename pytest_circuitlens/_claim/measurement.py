@@ -1,4 +1,4 @@
-"""Measurement and Verdict: a metric's figures, and how they stand against a threshold."""
+"""Measurement and Verdict: a metric's quantities, and how they stand against a threshold."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from .._spec.threshold import Threshold, flags_of_pass, meets
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+Outcome = Literal["passed", "failed", "inconclusive", "reported"]
 
 
 class Measurement(Mapping[str, Quantity]):
@@ -88,7 +90,7 @@ class Verdict:
 
     metric: str
     threshold: Threshold | None
-    outcome: Literal["passed", "failed", "inconclusive", "reported"]
+    outcome: Outcome
     flags: tuple[str, ...] = ()  # "borderline", "uninformative"
     reason: str | None = None  # why it could not be judged or computed
     measurement: Measurement | None = None
@@ -145,10 +147,8 @@ def verdict_on(measurement: Measurement, threshold: Threshold | None) -> Verdict
     if threshold is None:
         return Verdict(metric, None, "reported", measurement=measurement)
     name = threshold.quantity
-    if name in finding.unjudged:
-        return Verdict(
-            metric, threshold, "inconclusive", reason=finding.unjudged[name], measurement=measurement
-        )
+    if reason := finding.unjudged.get(name):
+        return Verdict(metric, threshold, "inconclusive", reason=reason, measurement=measurement)
     if not meets(measurement[name].value, threshold):
         return Verdict(metric, threshold, "failed", measurement=measurement)
     flags = flags_of_pass(measurement[name], threshold, uninformative=name in finding.uninformative)

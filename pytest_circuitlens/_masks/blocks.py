@@ -25,12 +25,10 @@ class GatedBlock(ABC):
     def __init__(self, block: Block, names: tuple[str, ...]) -> None:
         self.block = block
         self.weights = {name: widened(block.matrices[name].weight) for name in names}  # [outputs, inputs]
-        self.biases = {
-            name: weight.new_zeros(len(weight))
-            if (bias := block.matrices[name].bias) is None
-            else widened(bias)
-            for name, weight in self.weights.items()
-        }
+        self.biases = {}
+        for name, weight in self.weights.items():
+            bias = block.matrices[name].bias
+            self.biases[name] = weight.new_zeros(len(weight)) if bias is None else widened(bias)
 
     @abstractmethod
     def __call__(self, gates: Gates, prompts: Tensor) -> Tensor:
@@ -71,19 +69,19 @@ class GatedAttention(GatedBlock):
         self._queries = self._product("q", normed[stream.last])  # [prompts, heads * d_head]
         self._keys, self._values = (self._product(name, normed).view(-1, block.d_head) for name in "kv")
         self._groups = len(self.weights["k"]) // block.d_head  # the key heads, which queries may share
-        self._cells = stream.cells
-        self._rotation = network.rotation(torch.arange(stream.cells.shape[1], device=normed.device))
+        self._token_rows = stream.token_rows
+        self._rotation = network.rotation(torch.arange(stream.token_rows.shape[1], device=normed.device))
 
     def __call__(self, gates: Gates, prompts: Tensor) -> Tensor:
-        block, groups, cells = self.block, self._groups, self._cells[prompts]
-        n, d_head, present = len(prompts), block.d_head, cells >= 0
-        slots = cells.clamp(min=0)[:, None] * groups + torch.arange(groups, device=cells.device)[:, None]
-        keys, values = (
-            table.index_select(0, slots.flatten()).view(
-                n, groups, -1, d_head
-            )  # [n, groups, positions, d_head]
-            for table in (self._keys, self._values)
+        block, groups, token_rows = self.block, self._groups, self._token_rows[prompts]
+        n, d_head, present = len(prompts), block.d_head, token_rows >= 0
+        slots = (
+            token_rows.clamp(min=0)[:, None] * groups
+            + torch.arange(groups, device=token_rows.device)[:, None]
         )
+        # [n, groups, positions, d_head]
+        keys = self._keys.index_select(0, slots.flatten()).view(n, groups, -1, d_head)
+        values = self._values.index_select(0, slots.flatten()).view(n, groups, -1, d_head)
         q = self._gated("q", gates, self._queries.index_select(0, prompts)).view(n, groups, -1, d_head)
         key_gates, key_bias = (vector.view(groups, 1, d_head) for vector in (gates["k"], self.biases["k"]))
         if self._rotation is None and not block.head_norms:

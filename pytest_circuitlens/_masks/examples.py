@@ -56,7 +56,7 @@ class Examples:
         train = [(prompt, name) for prompt, name in train if prompt.clean_ids not in held_out]
 
         names = sorted(
-            {name for _, name in train + test}, key=lambda name: (len(name) * name.isdigit(), name)
+            {name for _, name in train + test}, key=lambda name: (len(name) if name.isdigit() else 0, name)
         )
         _check_counts(names, Counter(name for _, name in train), variable, task)
         if len({name for _, name in test}) < 2:

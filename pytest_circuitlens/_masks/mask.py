@@ -46,7 +46,7 @@ class NeuronMask:
 
     def only(self, matrix: str) -> NeuronMask:
         """The part in one matrix. "qkv" stands for the queries, keys and values together."""
-        known = [*self._chosen, *["qkv"] * (self._block.kind == "attn")]
+        known = list(self._chosen | self._pools())
         if matrix not in known:
             raise ClaimError(f"{self.block} has no matrix {brief(matrix)}. {suggestion(matrix, known)}")
         kept = _QKV if matrix == "qkv" else (matrix,)
@@ -94,9 +94,8 @@ class NeuronMask:
         return sum(int(chosen.sum()) for chosen in self._chosen.values())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, NeuronMask) and (self._layout, self.neurons) == (
-            other._layout,
-            other.neurons,
+        return (
+            isinstance(other, NeuronMask) and self._layout == other._layout and self.neurons == other.neurons
         )
 
     def __hash__(self) -> int:

@@ -74,12 +74,12 @@ class BlockSearch(Mapping[str, Measured]):
         return len(self._found)
 
     def __repr__(self) -> str:
-        rows = [("block", "knn_accuracy", "ablation_drop", "random", "block_drop", "circuit_neurons")]
+        rows = [["block", "knn_accuracy", "ablation_drop", "random", "block_drop", "circuit_neurons"]]
         for block, found in self.items():
             drop = found["ablation_drop"]
-            figures = (found["knn_accuracy"].value, drop.value, drop.control, found["block_drop"].value)
-            cells = ("-" if figure is None else f"{figure:.3f}" for figure in figures)
-            rows.append((block, *cells, f"{found['circuit_neurons'].value:,.0f}"))  # type: ignore[arg-type]
+            shares = (found["knn_accuracy"].value, drop.value, drop.control, found["block_drop"].value)
+            texts = ("-" if share is None else f"{share:.3f}" for share in shares)
+            rows.append([block, *texts, f"{found['circuit_neurons'].value:,.0f}"])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join(
             "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows

@@ -17,7 +17,7 @@ from .._runs.store import Store
 from .._spec.components import Node
 from .._spec.prompt import Prompt
 
-CHUNK_CELLS = 2048  # tokens in one pass, before shared prefixes are merged
+CHUNK_TOKENS = 2048  # tokens in one pass, before shared prefixes are merged
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Stream:
     """What enters one layer."""
 
     x: Tensor  # [rows, d_model]
-    cells: Tensor  # [prompts, positions]: each token's row, or -1 past the prompt's end
+    token_rows: Tensor  # [prompts, positions]: each token's row, or -1 past the prompt's end
     last: Tensor  # [prompts]: the last token's row
     attended: Tensor  # [prompts, d_model]: the last token's stream after this layer's attention
 
@@ -34,7 +34,7 @@ class Stream:
 class Streams:
     """Gives any layer's stream for these prompts. `key` names the weights.
 
-    Each stream stays in the store's memory while there is room, and a deeper one continues from it,
+    Each stream stays in the store's memory while it fits, and a deeper one continues from it,
     so a search of every block runs each layer once.
     """
 
@@ -47,22 +47,20 @@ class Streams:
     def into(self, layer: int, advance: Callable[[float], object] = float) -> Stream:
         """`advance` is called with each share of the work that is done."""
         device = self.network.final_norm.weight.device
-        cells = np.full((len(self.prompts), max(len(p.clean_ids) for p in self.prompts)), -1)
+        token_rows = np.full((len(self.prompts), max(len(p.clean_ids) for p in self.prompts)), -1)
         parts, attended, order, rows = [], [], [], 0
         for indices, batch in self._batches():
             packing = batch.prefixes("clean")
             x, at_end = self._run(batch, layer)
-            cells[indices, : len(batch.steps)] = np.where(batch.filled, packing.rows + rows, -1)
+            token_rows[indices, : len(batch.steps)] = np.where(batch.filled, packing.rows + rows, -1)
             parts.append(x)
             attended.append(at_end)
             order += indices
             rows += len(x)
             advance(len(indices) / len(self.prompts))
-        last = cells[np.arange(len(cells)), (cells >= 0).sum(1) - 1]
-        grid, ends, back = (
-            torch.as_tensor(index, device=device) for index in (cells, last, np.argsort(order))
-        )
-        return Stream(torch.cat(parts), grid, ends, torch.cat(attended)[back])
+        last = token_rows[np.arange(len(token_rows)), (token_rows >= 0).sum(1) - 1]
+        grid, ends = torch.as_tensor(token_rows, device=device), torch.as_tensor(last, device=device)
+        return Stream(torch.cat(parts), grid, ends, torch.cat(attended)[np.argsort(order).tolist()])
 
     @torch.no_grad()
     def after(self, block: Node, advance: Callable[[float], object] = float) -> Tensor:
@@ -70,14 +68,14 @@ class Streams:
         stream = self.into(block.layer, advance)
         if block.kind == "attn":
             return stream.attended
-        chunks = mlp_input(self.network, stream).split(CHUNK_CELLS)
+        chunks = mlp_input(self.network, stream).split(CHUNK_TOKENS)
         return stream.attended + torch.cat([self.network.blocks[block.layer].mlp(x) for x in chunks])
 
     def rows(self) -> int:
         return sum(len(batch.prefixes("clean")) for _, batch in self._batches())
 
     def _batches(self) -> Iterator[tuple[list[int], Batch]]:
-        for indices in split(self.prompts, max_tokens=CHUNK_CELLS, max_prompts=CHUNK_CELLS, pad=True):
+        for indices in split(self.prompts, max_tokens=CHUNK_TOKENS, max_prompts=CHUNK_TOKENS, pad=True):
             yield indices, Batch([self.prompts[index] for index in indices])
 
     def _run(self, batch: Batch, layer: int) -> tuple[Tensor, Tensor]:

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Sequence
+from importlib.metadata import version
 
 import numpy as np
-import sklearn
-from sklearn.linear_model import RidgeClassifier
-from sklearn.model_selection import StratifiedKFold
-from sklearn.preprocessing import StandardScaler
 
 from .._errors import Inconclusive, counted
 from .._spec.components import Component, Edge, Node
 from .._spec.results import Finding
 from .._study.bootstrap import interval, quantity, ratio
-from .._study.damage import dose_orders
+from .._study.damage import dose_orders, quarters
 from .._study.study import Study
+from .declaring import metric
 
 FOLDS, SHUFFLES = 5, 5
 FEWEST_A_LABEL, FEWEST_PROMPTS = 3, 20
@@ -59,14 +56,8 @@ class _Probe:
         """Its draws. Resamples reweight each prompt's cross-validated result; nothing is refitted."""
         study, senders = self.study, sorted(_senders(components))
         labels = study.rng("shuffled labels").permutation(self.labels) if shuffled else self.labels
-        key = (
-            sklearn.__version__,
-            study.sample.digest,
-            senders,
-            self.rows.tolist(),
-            labels.tolist(),
-            study.method.seed,
-        )
+        prompts = study.sample.digest, self.rows.tolist(), labels.tolist()
+        key = (version("scikit-learn"), prompts, senders, study.method.seed)
         hits = study.remember(key, lambda: {"hits": self._hits(senders, labels)})["hits"]
         by_label = np.zeros((2, labels.max() + 1, len(study.sample.prompts)))
         by_label[0, labels, self.rows], by_label[1, labels, self.rows] = hits, 1
@@ -74,6 +65,11 @@ class _Probe:
         return ratio(np.nansum(recalls, 0), np.isfinite(recalls).sum(0))
 
     def _hits(self, senders: list[Node], labels: np.ndarray) -> np.ndarray:
+        import sklearn
+        from sklearn.linear_model import RidgeClassifier
+        from sklearn.model_selection import StratifiedKFold
+        from sklearn.preprocessing import StandardScaler
+
         # Parts of the claim's circuit share one reading of it.
         own = _senders(self.study.circuit._components)
         outputs = self.study.sample.outputs(own if set(senders) <= set(own) else senders)
@@ -93,7 +89,12 @@ def _senders(components: Sequence[Component]) -> list[Node]:
     return list(dict.fromkeys(c.sender if isinstance(c, Edge) else c for c in components))
 
 
+@metric(good="high", default="> 0.7")
 def subnetwork_probe(study: Study) -> Finding:
+    """A linear probe can read the label from the circuit's outputs at the last token.
+
+    Does not show: That the model uses that information. Random heads often hold it too, so read the control.
+    """
     circuits = [circuit._components for circuit in study.circuits]
     probe = _Probe(study)
     with study.runner.machine.progress("probing", len(circuits)) as bar:
@@ -103,10 +104,8 @@ def subnetwork_probe(study: Study) -> Finding:
             bar.update()
     measured, shuffled = quantity(np.array(draws)), float(probe.accuracy(circuits[0], shuffled=True)[0])
     notes = []
-    if (
-        measured.control is not None
-        and measured.control - probe.chance > (measured.value - probe.chance) / 2 > 0
-    ):
+    control, chance = measured.control, probe.chance
+    if control is not None and control - chance > (measured.value - chance) / 2 > 0:
         notes.append(
             f"Random circuits reach a probe accuracy of {measured.control:.2f}, so much of what the probe "
             "reads is not special to this circuit."
@@ -122,10 +121,15 @@ def subnetwork_probe(study: Study) -> Finding:
     )
 
 
+@metric(good="neither")
 def boundary_sweep(study: Study) -> Finding:
+    """The smallest share of the circuit from which the probe still reads the label.
+
+    Does not show: That the rest of the circuit is idle.
+    """
     probe = _Probe(study)
     (order,) = dose_orders(study, [study.circuit])
-    sizes = sorted({1, *(math.ceil(quarter * len(order) / 4) for quarter in range(1, 5))}, reverse=True)
+    sizes = sorted({1, *quarters(len(order))[1:]}, reverse=True)
     gain = np.array([probe.accuracy(order[:size]) for size in sizes]) - probe.chance
     if not (interval(gain[0])[0] or 0) > 0:
         raise Inconclusive(
@@ -144,7 +148,12 @@ def boundary_sweep(study: Study) -> Finding:
     )
 
 
+@metric(good="neither")
 def epistemic_gradient(study: Study) -> Finding:
+    """How fast the label becomes readable from the circuit as depth grows.
+
+    Does not show: Where the label is computed: it may only be moved to the last token there.
+    """
     probe, senders = _Probe(study), _senders(study.circuit._components)
     layers = sorted({max(sender.layer, 0) for sender in senders})
     if len(layers) < 2:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -11,10 +10,12 @@ import numpy as np
 
 from .._errors import Inconclusive
 from .._spec.components import Component
+from .._spec.kinds import KINDS
 from .._spec.results import Finding, Quantity
 from .._study.bootstrap import median, quantity, ratio
-from .._study.damage import MOST_MEASURED, damage_draws, dose_orders, listing, rest, sampled
+from .._study.damage import MOST_MEASURED, damage_draws, dose_orders, listing, quarters, rest, sampled
 from .._study.study import Study
+from .declaring import metric
 
 SMALLEST_SD = 1e-9
 PERMUTATIONS = 9999
@@ -23,19 +24,25 @@ SMALLEST_SLOPE = 0.05  # a random circuit's is near 0, and a pass should need a 
 SIZES = ("cohens_d", "glass_delta", "hedges_g")
 
 
+@metric(quantities=SIZES, good="high", default="cohens_d > 0.8")
 def effect_size(study: Study) -> Finding:
+    """Ablated one at a time, the circuit's components change the score more than the others do.
+
+    Does not show: That they work together, that they are enough, or that their positions are right.
+    """
     study.require_rest()
-    kinds = {_kind(component) for component in study.circuit._components}
-    finding = _effect_size_over(study, min(kinds))  # heads before MLPs: pooled, the MLPs would swamp them
+    own = {component.kind for component in study.circuit._components}
+    first, *others = (kind for kind in KINDS if kind in own)  # pooled, the MLPs would swamp the heads
+    finding = _effect_size_over(study, first)
     details, notes = dict(finding.details), list(finding.notes)
-    if len(kinds) > 1:
+    for kind in others:
         try:
-            mlps = _effect_size_over(study, "mlp")
+            other = _effect_size_over(study, kind)
         except Inconclusive as error:
-            notes.append(f"The MLPs have no effect size of their own. {error}")
+            notes.append(f"The {KINDS[kind].noun}s have no effect size of their own. {error}")
         else:
-            details["mlps"] = {name: mlps.quantities[name].value for name in SIZES}
-            details["damage"] = details["damage"] | mlps.details["damage"]
+            details[f"{kind}s"] = {name: other.quantities[name].value for name in SIZES}
+            details["damage"] = details["damage"] | other.details["damage"]
     if any(member.position for member in study.circuit._members):
         notes.append(
             "Effect size ablates each component at every position, "
@@ -44,19 +51,15 @@ def effect_size(study: Study) -> Finding:
     return replace(finding, details=details, notes=notes)
 
 
-def _kind(component: Component) -> str:
-    return getattr(component, "kind", "edge")
-
-
 def _effect_size_over(study: Study, kind: str) -> Finding:
-    own, *controls = ([c for c in circuit._components if _kind(c) == kind] for circuit in study.circuits)
-    inside, outside = sampled(study, own) if kind == "edge" else own, rest(study, kind)
+    own, *controls = ([c for c in circuit._components if c.kind == kind] for circuit in study.circuits)
+    inside, outside = sampled(study, own) if study.scope.on_edges else own, rest(study, kind)
     if not outside or len(inside) + len(outside) < 3:
         raise Inconclusive(
             f"Too few {kind}s are left outside the circuit to compare its own with. "
             "Claim less, or skip effect_size."
         )
-    if kind == "edge":
+    if study.scope.on_edges:
         controls = [sampled(study, control, max(2, MOST_MEASURED // len(controls))) for control in controls]
     components = list(dict.fromkeys([*inside, *outside, *(c for control in controls for c in control)]))
     signed = dict(zip(components, damage_draws(study, components), strict=True))
@@ -72,15 +75,17 @@ def _effect_size_over(study: Study, kind: str) -> Finding:
     ours_abs, theirs_abs = np.abs(list(ours.values())), np.abs(list(theirs.values()))
     p = _permutation_p(ours_abs, theirs_abs, study.rng("permutations"))
     reading = _effect_reading(quantities["cohens_d"].value, quantities["glass_delta"].value)
-    in_model = {"head": study.shape.layers * study.shape.heads, "mlp": study.shape.layers}
-    is_sample = len(inside) + len(outside) < in_model.get(kind, study.scope.size)
+    notes, unjudged = [], {}
+    if len(inside) + len(outside) < study.scope.count(kind):
+        notes.append(
+            f"A seeded sample was measured: {len(inside)} {kind}s in the circuit and {len(outside)} outside it."
+        )
+    if len(outside) < 2:
+        unjudged["glass_delta"] = f"One {kind} outside the circuit has no spread. Use cohens_d."
+    damage = {str(c): value for c, value in (ours | theirs).items()}
     return Finding(
         quantities,
-        {
-            "damage": {str(c): value for c, value in (ours | theirs).items()},
-            "permutation_p": p,
-            "reading": reading,
-        },
+        {"damage": damage, "permutation_p": p, "reading": reading},
         [
             f"{reading} Ablated alone, one of the circuit's {kind}s changes the score by "
             f"{ours_abs.mean():z.1%} on average, and one of the others by {theirs_abs.mean():z.1%} "
@@ -88,12 +93,9 @@ def _effect_size_over(study: Study, kind: str) -> Finding:
             f"Least damage inside the circuit: {listing(ours, most=False)}. "
             f"Most outside it: {listing(theirs)}.",
         ],
-        [f"A seeded sample was measured: {len(inside)} {kind}s in the circuit and {len(outside)} outside it."]
-        * is_sample,
-        {"glass_delta": f"One {kind} outside the circuit has no spread. Use cohens_d."}
-        if len(outside) < 2
-        else {},
-        ["cohens_d"] * (p > 0.05),
+        notes,
+        unjudged,
+        uninformative=["cohens_d"] if p > 0.05 else [],
     )
 
 
@@ -114,22 +116,30 @@ def _permutation_p(inside: np.ndarray, outside: np.ndarray, rng: np.random.Gener
 
 
 def _effect_reading(d: float, delta: float) -> str:
-    steps = (
-        (1.2, "very large: the circuit stands far apart from the rest"),
-        (0.8, "large: the circuit stands out"),
-        (0.5, "medium: the circuit differs somewhat from the rest"),
-    )
-    size = next(
-        (words for bound, words in steps if d > bound), "small: the circuit does not stand out from the rest"
-    )
+    size = "small: the circuit does not stand out from the rest"
+    if d > 1.2:
+        size = "very large: the circuit stands far apart from the rest"
+    elif d > 0.8:
+        size = "large: the circuit stands out"
+    elif d > 0.5:
+        size = "medium: the circuit differs somewhat from the rest"
     return f"The effect is {size}" + (", against a uniform background." if d > 0.5 and delta > 2 * d else ".")
 
 
+@metric(
+    quantities=["monotonicity", "selectivity"],
+    good="high",
+    default=["monotonicity >= 0.8", "selectivity > 2"],
+)
 def dose_response(study: Study) -> Finding:
+    """The behaviour fades as more of the circuit is ablated, and faster than for random circuits.
+
+    Does not show: That every component matters: one dominant head can give the same curve.
+    """
     study.require_rest()
     sample, circuits = study.sample, study.circuits
     orders = dose_orders(study, circuits)
-    doses = [sorted({math.ceil(quarter * len(order) / 4) for quarter in range(5)}) for order in orders]
+    doses = [quarters(len(order)) for order in orders]
     runs = [
         study.without(circuit._subset(order[:dose]))
         for circuit, order, steps in zip(circuits, orders, doses, strict=True)
@@ -158,7 +168,7 @@ def dose_response(study: Study) -> Finding:
         )
     for (before, after), fell in zip(pairwise(steps), falls[0], strict=True):
         if not fell:
-            added = ", ".join(map(str, order[before:after][:8])) + ", ..." * (after - before > 8)
+            added = ", ".join(map(str, order[before:after][:8])) + (", ..." if after - before > 8 else "")
             explanation.append(f"It does not fall on adding {added}.")
     details = {
         "fractions": [dose / len(order) for dose in steps],
@@ -197,7 +207,12 @@ def _dose_reading(monotonicity: float, selectivity: float, curve: np.ndarray) ->
     return "A good response: the score falls with the dose."
 
 
+@metric(quantities=["recovery"], good="low")
 def knockout(study: Study) -> Finding:
+    """The share of the score that is left when the circuit is ablated.
+
+    Does not show: That the circuit is idle when much is left: backup components can take over.
+    """
     sample = study.sample
     scores = sample.scores([study.without(circuit) for circuit in study.circuits], "knockout")
     full, without = sample.full.mean(), float(scores[0].mean())

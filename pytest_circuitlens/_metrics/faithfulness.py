@@ -13,6 +13,7 @@ from .._study.bootstrap import quantity, ratio
 from .._study.predictions import excerpt
 from .._study.sample import Sample
 from .._study.study import Study
+from .declaring import metric
 
 MOST_LISTED = 2000  # prompts in a finding's details
 
@@ -37,20 +38,30 @@ def faithfulness_draws(
 
 
 def alone(study: Study) -> dict[str, np.ndarray]:
-    """The figures of the circuit and then each control, with all else ablated: [circuits, prompts]."""
+    """The summaries of the circuit and then each control, with all else ablated: [circuits, prompts]."""
     return study.sample.summaries([study.only(circuit) for circuit in study.circuits], "circuits alone")
 
 
+@metric(good="high", needs_behaviour=False)
 def full_score(study: Study) -> Finding:
+    """How well the full model does the task. Every other metric reports it too.
+
+    Does not show: Anything about the circuit.
+    """
     predictions = study.sample.predictions
-    if not predictions.mostly_right:
+    if predictions.mostly_right:
         return Finding(
-            {}, explanation=[f"The model errs on half the prompts or more. {predictions.advice()}"]
+            {}, explanation=[f"The model does worst here. {predictions.examples(study.sample.full)}"]
         )
-    return Finding({}, explanation=[f"The model does worst here. {predictions.examples(study.sample.full)}"])
+    return Finding({}, explanation=[f"The model errs on half the prompts or more. {predictions.advice()}"])
 
 
+@metric(good="high", default="> 0.7")
 def output_variants(study: Study) -> Finding:
+    """Faithfulness: the share of the behaviour that the circuit keeps when all else in scope is ablated.
+
+    Does not show: That it works as the model does. A mean can hide prompts that err in opposite directions.
+    """
     sample = study.sample
     faithfulness = quantity(faithfulness_draws(study, sample, study.circuits))
     full, only, empty = sample.scores([Run(), study.only(study.circuit), study.empty])
@@ -59,6 +70,11 @@ def output_variants(study: Study) -> Finding:
         if faithfulness.value < 0
         else f"keeps {faithfulness.value:z.0%} of the behaviour"
     )
+    notes = []
+    if faithfulness.value > 1.2:
+        notes.append(
+            "Faithfulness is above 1.2, so the circuit probably lacks components that oppose the answer."
+        )
     listed = slice(None, None, len(full) // MOST_LISTED + 1)
     return Finding(
         {"output_variants": faithfulness},
@@ -76,12 +92,16 @@ def output_variants(study: Study) -> Finding:
             f"and {empty.mean():z.2f} with every {study.scope.unit} ablated.",
             sample.shortfall("It", only),
         ],
-        ["Faithfulness is above 1.2, so the circuit probably lacks components that oppose the answer."]
-        * (faithfulness.value > 1.2),
+        notes,
     )
 
 
+@metric(good="low", default="< 1")
 def output_variants_kl(study: Study) -> Finding:
+    """The circuit alone predicts nearly the same distribution over the vocabulary as the full model.
+
+    Does not show: That the answer is right: most of the distribution is about other tokens.
+    """
     sample, kl = study.sample, alone(study)["kl"]
     empty = float(sample.summaries([study.empty])["kl"].mean())
     return Finding(
@@ -95,7 +115,12 @@ def output_variants_kl(study: Study) -> Finding:
     )
 
 
+@metric(good="high", default="> 0.7")
 def output_variants_topk(study: Study) -> Finding:
+    """The circuit alone keeps the full model's five likeliest tokens.
+
+    Does not show: That it ranks them in the same order.
+    """
     sample, summary = study.sample, alone(study)
     overlap, agreement = summary["top_overlap"], float(summary["same_top"][0].mean())
     return Finding(
@@ -109,13 +134,23 @@ def output_variants_topk(study: Study) -> Finding:
     )
 
 
+@metric(good="high")
 def mean_centered_logit(study: Study) -> Finding:
+    """Faithfulness on the answer's logit against the whole vocabulary, with no wrong answer involved.
+
+    Does not show: Whether the answer beats its nearest rival.
+    """
     measured = quantity(faithfulness_draws(study, study.sample, study.circuits, name="centred"))
     explanation = f"Alone, the circuit keeps {measured.value:z.0%} of the answer's lead over the mean logit."
     return Finding({"mean_centered_logit": measured}, explanation=[explanation])
 
 
+@metric(good="high", default="> 0.5")
 def corrupt_restore_behavioral(study: Study) -> Finding:
+    """The circuit's clean outputs bring the behaviour back on the corrupt prompts.
+
+    Does not show: That the circuit computes the answer: late heads that only carry it pass too.
+    """
     sample = study.sample
     full, corrupt = sample.mean(sample.scores([Run(), Run("restore")]))
     span = sample.denominator(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import special, stats
+import scipy  # which loads its submodules on first use
 
 from .._engines.prompt_set import group_key
 from .._errors import Inconclusive, counted
@@ -16,6 +16,7 @@ from .._study.bootstrap import quantity, ratio
 from .._study.predictions import excerpt
 from .._study.sample import Sample
 from .._study.study import Study
+from .declaring import metric
 from .faithfulness import alone, faithfulness_draws
 
 BINS = 5
@@ -28,7 +29,12 @@ def _answer_loss_rise(study: Study) -> np.ndarray:
     return log_answer[0] - log_answer[1:]
 
 
+@metric(good="high", default="> 0.5")
 def ce_delta(study: Study) -> Finding:
+    """Without the circuit, the model gives the answer less probability.
+
+    Does not show: That the harm is specific to this task.
+    """
     sample, rise = study.sample, _answer_loss_rise(study)
     explanation = [
         f"Without the circuit the answer's loss changes by {rise[0].mean():+.2f} nats, so its probability "
@@ -38,7 +44,12 @@ def ce_delta(study: Study) -> Finding:
     return Finding({"ce_delta": quantity(sample.mean(rise))}, explanation=explanation)
 
 
+@metric(good="high")
 def per_token_nll(study: Study) -> Finding:
+    """How much more the ablation hurts the answer than the prompt's own tokens.
+
+    Does not show: What the ablation does to other text.
+    """
     sample = study.sample
     counts = np.array([len(prompt.clean_ids) - 1 for prompt in sample.prompts])
     if not counts.all():
@@ -59,10 +70,16 @@ def per_token_nll(study: Study) -> Finding:
     )
 
 
+@metric(good="low", default="< 0.1")
 def calibration(study: Study) -> Finding:
+    """The circuit alone is as confident as the full model, from the hard prompts to the easy ones.
+
+    Does not show: That either is calibrated against the truth.
+    """
+
     def confidence(summary: dict[str, np.ndarray]) -> np.ndarray:
         if study.sample.prompts[0].wrong_ids:
-            return special.expit(summary["log_answer"] - summary["log_wrong"])
+            return scipy.special.expit(summary["log_answer"] - summary["log_wrong"])
         return np.exp(summary["log_answer"])
 
     (own, *controls), full = confidence(alone(study)), confidence(study.sample.summaries([Run()]))[0]
@@ -92,7 +109,12 @@ def _calibration_error(own: np.ndarray, full: np.ndarray) -> float:
     return float(sum(abs(gap[rows].sum()) for rows in _bins(own)) / len(gap))
 
 
+@metric(good="low", default="< 0.2")
 def generalization_gap(study: Study) -> Finding:
+    """The circuit is as faithful on held-out prompts as on the others.
+
+    Does not show: That it is faithful on prompts unlike either set.
+    """
     circuits = study.circuits
     overall = faithfulness_draws(study, study.sample, circuits)
     if not overall[0, 0] > GENERALISABLE:
@@ -147,7 +169,12 @@ def _halves(study: Study) -> tuple[Sample, Sample, str]:
     return first, second, "group" if by_group else "row"
 
 
+@metric(good="high", default="> 0.5")
 def mdl_compression(study: Study) -> Finding:
+    """A small share of the components explains a large share of the output distribution.
+
+    Does not show: A code length: the measure only follows the spirit of minimum description length.
+    """
     sample = study.sample
     empty = sample.mean(sample.summaries([study.empty])["kl"][0])
     sample.denominator(
@@ -167,7 +194,12 @@ def mdl_compression(study: Study) -> Finding:
     )
 
 
+@metric(good="high")
 def normative_account(study: Study) -> Finding:
+    """How often the circuit alone prefers the right answer.
+
+    Does not show: That it errs where the model errs. The details count the shared mistakes.
+    """
     right, model_right = alone(study)["margin"] > 0, study.sample.summaries([Run()])["margin"][0] > 0
     mistakes, repeated = int((~model_right).sum()), int((~model_right & ~right[0]).sum())
     return Finding(
@@ -180,7 +212,12 @@ def normative_account(study: Study) -> Finding:
     )
 
 
+@metric(good="high")
 def error_boundary(study: Study) -> Finding:
+    """The circuit alone finds the same prompts easy and hard as the full model.
+
+    Does not show: That their scores are close: only the ranks are compared.
+    """
     sample = study.sample
     (own, *controls), full, empty = alone(study)["score"], sample.full, sample.scores([study.empty])[0]
     if min(np.ptp(own), np.ptp(full)) <= sample.noise:
@@ -193,12 +230,9 @@ def error_boundary(study: Study) -> Finding:
     groups = np.array([name or ungrouped for name in names])
     spans = {str(group): float((full - empty)[groups == group].mean()) for group in np.unique(groups)}
     worst, noise = np.argsort(own - full, kind="stable")[:5], sample.noise
+    draws = sample.bootstrap.apply(_spearman, own, full)
     return Finding(
-        {
-            "error_boundary": quantity(
-                sample.bootstrap.apply(_spearman, own, full), [_spearman(c, full) for c in controls]
-            )
-        },
+        {"error_boundary": quantity(draws, [_spearman(control, full) for control in controls])},
         {
             "faithfulness_by_group": {
                 group: float((own - empty)[groups == group].mean()) / span if span > noise else None
@@ -215,11 +249,16 @@ def error_boundary(study: Study) -> Finding:
 
 def _spearman(first: np.ndarray, second: np.ndarray) -> float:
     # Several times quicker than spearmanr, which also works out a p-value for each of the resamples.
-    ranks = stats.rankdata([first, second], axis=1)
+    ranks = scipy.stats.rankdata([first, second], axis=1)
     return float(np.corrcoef(ranks)[0, 1]) if np.ptp(ranks, axis=1).all() else np.nan
 
 
+@metric(good="high", default="> 0.5")
 def cross_task_generalization(study: Study) -> Finding:
+    """The circuit is faithful on every related task.
+
+    Does not show: That it serves no unrelated task just as well.
+    """
     if not study.related:
         raise Inconclusive("The task has no related task. Give it one with related=[...], or skip this test.")
     draws = np.stack([_faithfulness_on(study, sample, study.circuits) for _, sample in study.related])

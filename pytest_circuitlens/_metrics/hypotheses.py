@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import islice
 
 import numpy as np
-from scipy import stats
+import scipy  # which loads its submodules on first use
 
 from .._errors import Inconclusive, counted, first_few
 from .._spec.circuit import Circuit
@@ -15,9 +15,10 @@ from .._spec.components import Component, Member
 from .._spec.results import Finding, Quantity
 from .._spec.run import Run
 from .._study.bootstrap import median
-from .._study.controls import random_circuit, random_edges
-from .._study.damage import sampled
-from .._study.study import DEFAULT_CONTROLS, Study
+from .._study.controls import DEFAULT_CONTROLS, random_circuit, random_edges
+from .._study.damage import outside, sampled
+from .._study.study import Study
+from .declaring import metric
 
 ALPHA, SHARE_TO_BEAT = 0.05, 0.9
 REFERENCE_CIRCUITS = 100
@@ -52,7 +53,12 @@ def _with_controls(study: Study, intervention: Callable[[Circuit], Run]) -> np.n
     return study.sample.scores([intervention(circuit) for circuit in circuits], "random circuits")
 
 
+@metric(quantities=["win_rate_gap"], good="low", default="< 0.1")
 def equivalence(study: Study) -> Finding:
+    """The circuit alone outscores the full model about as often as it falls short.
+
+    Does not show: That the differences are small: it reads only their signs.
+    """
     sample = study.sample
     difference = _with_controls(study, study.only) - sample.full
     wins = np.where(np.abs(difference) < TIE * sample.height[0], 0.5, difference > 0)
@@ -71,7 +77,12 @@ def equivalence(study: Study) -> Finding:
     )
 
 
+@metric(quantities=["independence_p"], good="high", default="> 0.05")
 def independence(study: Study) -> Finding:
+    """No dependence was found between the model's scores with and without the circuit.
+
+    Does not show: That there is none: few prompts make this test easy to pass.
+    """
     sample, rng = study.sample, study.rng("independence")
     rows = rng.permutation(sample.bootstrap.first_rows)[:MOST_HSIC_PROMPTS]
     scores, full = _with_controls(study, study.without)[:, rows], sample.full[rows]
@@ -109,13 +120,23 @@ def _hsic_p(
     return float((statistics >= statistics[0]).mean())
 
 
+@metric(quantities=["sufficiency_p"], good="low", default="< 0.05")
 def sufficiency(study: Study) -> Finding:
+    """Alone, the circuit is closer to the full model than nine in ten random circuits are.
+
+    Does not show: That it is close: random circuits are a low bar.
+    """
     return _beats_references(
         study, "sufficiency_p", study.only, 1, "Alone, the circuit is closer to the full model"
     )
 
 
+@metric(quantities=["necessity_p"], good="low", default="< 0.05")
 def partial_necessity(study: Study) -> Finding:
+    """Ablating the circuit changes the score more than ablating nine in ten random circuits does.
+
+    Does not show: That the behaviour is gone without it.
+    """
     return _beats_references(
         study, "necessity_p", study.without, -1, "Ablating the circuit changes the scores more"
     )
@@ -129,7 +150,11 @@ def _beats_references(
     gaps = np.square(sample.changes(runs, sample.full, name.removesuffix("_p"))).mean(1)
     beaten = int((sign * (np.sqrt(gaps[1:]) - np.sqrt(gaps[0])) > sample.noise).sum())
     return Finding(
-        {name: Quantity(float(stats.binomtest(beaten, count, SHARE_TO_BEAT, alternative="greater").pvalue))},
+        {
+            name: Quantity(
+                float(scipy.stats.binomtest(beaten, count, SHARE_TO_BEAT, alternative="greater").pvalue)
+            )
+        },
         {
             "beaten": beaten,
             "controls": count,
@@ -144,7 +169,12 @@ def _beats_references(
     )
 
 
+@metric(quantities=["redundant_share"], good="low", default="<= 0")
 def minimality(study: Study) -> Finding:
+    """No member of the circuit matters as little as a random outsider.
+
+    Does not show: That no smaller circuit would do: members are taken out one at a time.
+    """
     sample, circuit, count = study.sample, study.circuit, _reference_count(study)
     members = sampled(study, circuit._components) if study.scope.on_edges else list(circuit._components)
     whole = study.only(circuit)
@@ -155,8 +185,10 @@ def minimality(study: Study) -> Finding:
     changes = np.abs(sample.changes(runs, sample.scores([whole])[0], "minimality")).mean(1)
     leaving, joining = changes[: len(members)], changes[len(members) :]
     beaten = (leaving[:, None] > joining).sum(1)
-    rejected = stats.binom.cdf(beaten, count, SHARE_TO_BEAT) < ALPHA / len(members)
+    rejected = scipy.stats.binom.cdf(beaten, count, SHARE_TO_BEAT) < ALPHA / len(members)
     redundant = [str(member) for member, is_redundant in zip(members, rejected, strict=True) if is_redundant]
+    if len(members) < len(circuit):
+        study.caution(f"A seeded sample of {len(members)} of the {len(circuit)} edges was tested.")
     return Finding(
         {"redundant_share": Quantity(len(redundant) / len(members))},
         {
@@ -168,8 +200,6 @@ def minimality(study: Study) -> Finding:
             f"Members that change the circuit's scores no more than random outsiders can, {len(redundant)} "
             f"of {len(members)}: {first_few(redundant, 12) or 'none'}."
         ],
-        [f"A seeded sample of {len(members)} of the {len(circuit)} edges was tested."]
-        * (len(members) < len(circuit)),
     )
 
 
@@ -181,9 +211,7 @@ def _outsiders(study: Study, count: int) -> list[Member]:
         # An edge that leads nowhere changes nothing, and any member would beat it.
         pool = list(islice(random_edges(shape, circuit, rng, attached=True), 100 * count))
     else:
-        pool = [
-            n for kind in study.scope.kinds for n in study.scope.nodes(kind) if n not in circuit._components
-        ]
+        pool = [node for kind in study.scope.kinds for node in outside(study, kind)]
     if not pool:
         raise Inconclusive(
             "No edge outside the circuit leads into it, so its members have no rivals. Claim less."

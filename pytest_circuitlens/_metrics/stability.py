@@ -9,18 +9,23 @@ import numpy as np
 from .._errors import Inconclusive, first_few
 from .._spec.catalogue import METRICS
 from .._spec.circuit import Circuit
-from .._spec.components import Component
 from .._spec.method import ABLATIONS
 from .._spec.results import Finding, Quantity
 from .._spec.threshold import as_threshold, meets
 from .._study.bootstrap import quantity, ratio
 from .._study.study import Study
+from .declaring import metric
 from .faithfulness import faithfulness_draws
 
 SEARCH_STEPS, CANDIDATES_A_STEP, PIECES = 4, 4, 26
 
 
+@metric(quantities=["worst_faithfulness"], good="high")
 def robustness(study: Study) -> Finding:
+    """Whether faithfulness survives each of the four ablations.
+
+    Does not show: Which ablation asks the right question. Zero ablation harms most circuits.
+    """
     own = faithfulness_draws(study, study.sample, study.circuits)
     draws, obstacles = {}, []
     for ablation in ABLATIONS:
@@ -33,25 +38,22 @@ def robustness(study: Study) -> Finding:
     flips = [
         ablation for ablation in draws if meets(values[ablation], threshold) != meets(own[0, 0], threshold)
     ]
-    explanation = [
-        "Faithfulness by ablation: "
-        + ", ".join(f"{ablation} {values[ablation]:z.2f}" for ablation in draws)
-        + ".",
-        f"The verdict on {threshold} "
-        + (f"flips under {', '.join(flips)}." if flips else "is the same under each."),
-    ]
+    listed = ", ".join(f"{ablation} {values[ablation]:z.2f}" for ablation in draws)
+    verdict = f"flips under {', '.join(flips)}" if flips else "is the same under each"
+    explanation = [f"Faithfulness by ablation: {listed}.", f"The verdict on {threshold} {verdict}."]
     # The lowest of only some could pass where the lowest of all would fail.
     worst = Quantity(math.nan) if obstacles else quantity(np.min(list(draws.values()), 0))
     unjudged = {"worst_faithfulness": " ".join(obstacles)} if obstacles else {}
-    return Finding(
-        {"worst_faithfulness": worst},
-        {"faithfulness": values, "flips": flips},
-        explanation,
-        unjudged=unjudged,
-    )
+    details = {"faithfulness": values, "flips": flips}
+    return Finding({"worst_faithfulness": worst}, details, explanation, unjudged=unjudged)
 
 
+@metric(quantities=["incompleteness"], good="low")
 def completeness(study: Study) -> Finding:
+    """Whether the circuit and the full model react alike when the same part is taken out of both.
+
+    Does not show: The worst case: it searches some subsets, so the value is a lower bound.
+    """
     sample, circuit = study.sample, study.circuit
     gaps: dict[Circuit, np.ndarray] = {}
 
@@ -67,10 +69,8 @@ def completeness(study: Study) -> Finding:
     components = sorted(circuit._components, key=str)
     # Greedy: each step moves a few seeded pieces into or out of the subset, and goes on from the worst.
     for _ in range(SEARCH_STEPS if components else 0):
-        pieces = np.array_split(rng.permutation(len(components)), min(PIECES, len(components)))[
-            :CANDIDATES_A_STEP
-        ]
-        moved: list[set[Component]] = [{components[index] for index in piece} for piece in pieces]
+        pieces = np.array_split(rng.permutation(len(components)), min(PIECES, len(components)))
+        moved = [{components[index] for index in piece} for piece in pieces[:CANDIDATES_A_STEP]]
         current = worst_of([circuit._subset(set(current._components) ^ piece) for piece in moved])
 
     worst = max(gaps, key=lambda subset: gaps[subset][0])

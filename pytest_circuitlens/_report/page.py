@@ -14,6 +14,7 @@ import jinja2
 from markupsafe import Markup
 from msgspec.structs import asdict, replace
 
+from .. import _metrics  # noqa: F401 - declares the built-in metrics
 from .._errors import ClaimError
 from .._spec.catalogue import METRIC_OF, METRICS
 from .._spec.circuit import NO_ROLE
@@ -57,7 +58,7 @@ def render_page(record: Record) -> str:
             ((e.file, e.verdict, e.reason or ""), e.name) for e in results if e.failed_baseline
         ),
         against_baseline=terminal.against_baseline(record),
-        metrics=[METRICS[name] for name in measured if name in METRICS],
+        metrics=[METRICS[name] for name in measured if name in METRICS and METRICS[name].built_in],
         header=terminal.HEADER,
         signs=_SIGNS,
         max_names=MAX_NAMES,
@@ -122,7 +123,7 @@ def _rows(entries: Sequence[Entry]) -> Iterator[dict[str, Any]]:
     for row, quantity in terminal.rows(entries).items():
         name = own_names.get(row.quantity, row.quantity)
         word, _, flags = row.verdict.partition(" (")
-        metric = METRIC_OF[name].name if name in METRIC_OF else None
+        metric = METRIC_OF[name].name if name in METRIC_OF and METRIC_OF[name].built_in else None
         yield {
             "text": row,
             "word": word,

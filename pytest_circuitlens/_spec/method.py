@@ -33,17 +33,14 @@ class Method:
         if self.controls is not None:
             object.__setattr__(self, "controls", whole_number("controls", self.controls, 0, MAX_CONTROLS))
         object.__setattr__(self, "seed", checked_seed(self.seed))
-        if not isinstance(self.options, Mapping) or not all(
-            isinstance(o, Mapping) for o in self.options.values()
-        ):
+        given = self.options
+        if not isinstance(given, Mapping) or not all(isinstance(part, Mapping) for part in given.values()):
             raise ClaimError(
                 "options maps each metric to its options, like {'circuit_probe': {'epochs': 90}}."
             )
-        for metric, options in self.options.items():
+        for metric, options in given.items():
             metric_named(metric).checked_options(options)
-        object.__setattr__(
-            self, "options", {metric: dict(options) for metric, options in self.options.items()}
-        )
+        object.__setattr__(self, "options", {metric: dict(options) for metric, options in given.items()})
 
     def options_of(self, metric: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
         """All of a metric's options: its defaults, then the claim's, then these."""

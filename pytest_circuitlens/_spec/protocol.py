@@ -64,11 +64,9 @@ def plan(
     return checks
 
 
-def _metrics_of(name: str) -> tuple[Metric, ...]:
-    if isinstance(name, str) and name in PROTOCOLS:
-        return PROTOCOLS[name]
-    if isinstance(name, str) and name in METRICS:
-        return (METRICS[name],)
+def _metrics_of(name: str) -> list[Metric]:
+    if isinstance(name, str) and (name in PROTOCOLS or name in METRICS):
+        return [METRICS[member] for member in PROTOCOLS.get(name, [name])]
     raise ClaimError(f"There is no protocol or metric {name!r}. {metric_hint(name, [*PROTOCOLS, *METRICS])}")
 
 

@@ -52,7 +52,7 @@ class Finding:
 
     quantities: Mapping[str, Quantity]
     details: Mapping[str, Any] = field(default_factory=dict)
-    explanation: Sequence[str] = ()  # what the figures mean, pointing at heads and prompts; shown on failure
+    explanation: Sequence[str] = ()  # what the values mean, pointing at heads and prompts; shown on failure
     notes: Sequence[str] = ()  # cautions; always shown
     unjudged: Mapping[str, str] = field(default_factory=dict)  # a quantity that is NaN -> the cause and hint
     uninformative: Sequence[str] = ()  # quantities whose pass means little, whatever the control says

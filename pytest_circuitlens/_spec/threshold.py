@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from .._errors import ClaimError, UnknownQuantity, brief
-from .catalogue import METRIC_OF, direction_of, quantity_named
+from .catalogue import HIGH, LOW, METRIC_OF, quantity_named
 from .results import Quantity
 
 COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
-_TEXT = re.compile(
+THRESHOLD_TEXT = re.compile(
     r"\s*(?:q\.)?(\w+)\s*([<>]=?)\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)\s*"
 )
 
@@ -53,7 +53,7 @@ def as_threshold(given: object) -> Threshold:
     """A Threshold from itself or from text such as "cohens_d > 0.8"."""
     if isinstance(given, Threshold):
         return given
-    if isinstance(given, str) and len(given) < 200 and (match := _TEXT.fullmatch(given)):
+    if isinstance(given, str) and len(given) < 200 and (match := THRESHOLD_TEXT.fullmatch(given)):
         return Threshold(match[1], match[2], float(match[3]))
     if isinstance(given, str):
         raise ClaimError(f"{brief(given)} is not a threshold. Write one like 'cohens_d > 0.8'.")
@@ -68,7 +68,7 @@ def meets(value: float | None, threshold: Threshold) -> bool:
 
 
 def is_p_value(quantity: str) -> bool:
-    """The catalogue ends the name of every p-value, and of nothing else, in `_p`."""
+    """The name of every p-value, and of nothing else, ends in `_p`."""
     return quantity.endswith("_p")
 
 
@@ -77,13 +77,11 @@ def flags_of_pass(
 ) -> tuple[str, ...]:
     """Why a pass deserves less trust. `uninformative` is the metric's own doubt, beside the control's."""
     flags = []
-    if (
-        measured.low is not None
-        and measured.high is not None
-        and measured.low <= threshold.bound <= measured.high
-    ):
+    low, high = measured.low, measured.high
+    if low is not None and high is not None and low <= threshold.bound <= high:
         flags.append("borderline")
-    positive_claim = direction_of(threshold.quantity) == (1 if threshold.comparison[0] == ">" else -1)
+    good = METRIC_OF[threshold.quantity].quantities[threshold.quantity]
+    positive_claim = good == (HIGH if threshold.comparison[0] == ">" else LOW)
     if positive_claim and (uninformative or meets(measured.control, threshold)):
         flags.append("uninformative")
     return tuple(flags)
@@ -138,6 +136,6 @@ class _Quantities:
 
 
 q = _Quantities()
-d = q.cohens_d
-monotonicity = q.monotonicity
-selectivity = q.selectivity
+d = _Comparable("cohens_d")
+monotonicity = _Comparable("monotonicity")
+selectivity = _Comparable("selectivity")

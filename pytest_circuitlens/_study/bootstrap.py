@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
+from statistics import NormalDist
 
 import numpy as np
-from scipy import stats
 
 from .._spec.results import Quantity
 
@@ -46,7 +46,7 @@ class Bootstrap:
 
     def share(self, hits: np.ndarray, controls: np.ndarray | Sequence[float] = ()) -> Quantity:
         """The share of rows that are hits, with Wilson's interval for as many trials as there are distinct prompts."""
-        share, z_squared = float(np.mean(hits)), stats.norm.ppf(0.975) ** 2 / self.distinct
+        share, z_squared = float(np.mean(hits)), NormalDist().inv_cdf(0.975) ** 2 / self.distinct
         # By formula, since SciPy's takes only a whole number of hits, and a tie counts half.
         reach = np.sqrt(z_squared * share * (1 - share) + z_squared**2 / 4)
         low, high = np.clip((share + z_squared / 2 + np.array([-reach, reach])) / (1 + z_squared), 0, 1)

@@ -13,6 +13,7 @@ from .._spec.components import EMBED, LOGITS, Component, Edge, Member, Position,
 from .._spec.kinds import KINDS
 from .._spec.scope import Scope
 
+DEFAULT_CONTROLS = 10
 FRUITLESS_PATHS = 2000  # in a row, after which no new edge is within reach
 
 

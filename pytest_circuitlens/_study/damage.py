@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import islice
 
@@ -34,12 +35,21 @@ def sampled(study: Study, components: Sequence[Component], size: int = MOST_MEAS
     return [ordered[index] for index in sorted(study.rng("sample").choice(len(ordered), size, replace=False))]
 
 
-def rest(study: Study, kind: str) -> list[Component]:
-    """The heads, MLPs or edges outside the circuit, or a sample of them."""
-    if kind == "edge":
-        return list(islice(random_edges(study.shape, study.circuit, study.rng("rest")), MOST_MEASURED))
+def outside(study: Study, kind: str) -> list[Component]:
     inside = set(study.circuit._components)
-    return sampled(study, [node for node in study.scope.nodes(kind) if node not in inside])
+    return [node for node in study.scope.nodes(kind) if node not in inside]
+
+
+def rest(study: Study, kind: str) -> list[Component]:
+    """The components of this kind outside the circuit, or a sample of them."""
+    if study.scope.on_edges:
+        return list(islice(random_edges(study.shape, study.circuit, study.rng("rest")), MOST_MEASURED))
+    return sampled(study, outside(study, kind))
+
+
+def quarters(size: int) -> list[int]:
+    """The doses: none, and then each quarter of a circuit of this size, rounded up."""
+    return sorted({math.ceil(quarter * size / 4) for quarter in range(5)})
 
 
 def dose_orders(study: Study, circuits: Sequence[Circuit]) -> list[list[Component]]:
@@ -62,7 +72,7 @@ def dose_orders(study: Study, circuits: Sequence[Circuit]) -> list[list[Componen
 
 
 def listing(damage: Mapping[Component, float], *, most: bool = True, count: int = 3) -> str:
-    """The components with the most or the least damage, whatever its sign, each with its figure."""
+    """The components with the most or the least damage, whatever its sign, each with its damage."""
     chosen = sorted(damage, key=lambda component: abs(damage[component]), reverse=most)[:count]
     return ", ".join(f"{component} ({damage[component]:z.2f})" for component in chosen)
 

@@ -46,7 +46,7 @@ class Predictions:
         return " ".join(map(self._example, distinct.values()))
 
     def advice(self) -> str:
-        """Examples of the model's mistakes, and their likeliest cure."""
+        """Examples of the model's mistakes, and their likeliest fix."""
         has_wrong = bool(self.prompts[0].wrong_ids)
         says_wrong = np.mean([top in p.wrong_ids for p, top in zip(self.prompts, self.tops, strict=True)])
         number = next(filter(None, map(_number_after_text, self.prompts)), None)
@@ -56,7 +56,7 @@ class Predictions:
                 f'in the field `answer`: "{number}", or " {number}" after a word.'
             )
         else:
-            swapped = " (are answer and wrong swapped?)" * (has_wrong and not self.mostly_right)
+            swapped = " (are answer and wrong swapped?)" if has_wrong and not self.mostly_right else ""
             hint = f"Check the answers{swapped}, or use a model that does the task."
         return f"{self.examples()} {hint}"
 

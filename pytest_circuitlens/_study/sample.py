@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from .._engines.prompt_set import PromptSet, group_key
 from .._errors import ClaimError, Inconclusive, MissingInput, first_few, suggestion
 from .._prompts.task import Score
-from .._runs.readouts import LastOutputs, Readout, Scores, TokenLosses
+from .._prompts.tokenising import Vocabulary
 from .._spec.components import Node, Position
 from .._spec.results import Quantity
 from .._spec.run import Run
@@ -19,7 +20,7 @@ from .bootstrap import Bootstrap, interval, quantity, ratio
 from .predictions import Predictions, quoted
 
 if TYPE_CHECKING:
-    from .._prompts.tokenising import Vocabulary
+    from .._runs.readouts import Readout
     from .._runs.runner import Runner
 
 FEWEST_PROMPTS, TRUSTED_PROMPTS = 5, 30
@@ -46,6 +47,9 @@ class Sample:
         vocabulary: Vocabulary,
         empty: Callable[[], Run],
     ) -> None:
+        from .._runs.readouts import Scores  # imports torch
+
+        self._score_only, self._summary = Scores(score), Scores(score, summary=True)
         self.name = name  # as it reads in a sentence: "the held-out prompts of ioi"
         self.prompts = prompts.prompts
         self.bootstrap = Bootstrap([prompt.clean_ids for prompt in self.prompts], seed)
@@ -106,11 +110,9 @@ class Sample:
         # Single knockouts are many, and no metric needs more of them than the score.
         single = np.array([run.kind == "without" and len(run.members) == 1 for run in runs], bool)
         scores = np.empty((len(runs), len(self.prompts)))
-        for readout, chosen in ((Scores(self._score), single), (Scores(self._score, summary=True), ~single)):
+        for readout, chosen in ((self._score_only, single), (self._summary, ~single)):
             if chosen.any():
-                scores[chosen] = self._measure(
-                    [runs[index] for index in chosen.nonzero()[0].tolist()], readout, label
-                )["score"]
+                scores[chosen] = self._measure(list(compress(runs, chosen)), readout, label)["score"]
         return scores
 
     def changes(self, runs: Sequence[Run], reference: np.ndarray, label: str) -> np.ndarray:
@@ -120,20 +122,24 @@ class Sample:
 
     def summaries(self, runs: Sequence[Run], label: str = "running") -> dict[str, np.ndarray]:
         """[runs, prompts] of score, log_answer, log_wrong, margin, centred, kl, top, top_overlap and same_top."""
-        return self._measure(runs, Scores(self._score, summary=True), label)
+        return self._measure(runs, self._summary, label)
 
     def margins(self, runs: Sequence[Run], label: str) -> np.ndarray:
         """How far the answer leads the wrong one or, with none, every other token: [runs, prompts]."""
         if self._score == "logit_diff":  # which is the margin, and spares unembedding every token
-            return self._measure(runs, Scores(self._score), label)["score"]
+            return self._measure(runs, self._score_only, label)["score"]
         return self.summaries(runs, label)["margin"]
 
     def token_losses(self, runs: Sequence[Run], label: str) -> np.ndarray:
         """−log P of each token after the first, and 0 past a prompt's end: [runs, prompts, positions − 1]."""
+        from .._runs.readouts import TokenLosses
+
         return self._measure(runs, TokenLosses(max(len(p.clean_ids) for p in self.prompts)), label)["losses"]
 
     def outputs(self, nodes: Sequence[Node]) -> dict[Node, np.ndarray]:
         """What these senders write at the last token of the full run, [prompts, width] each."""
+        from .._runs.readouts import LastOutputs
+
         found = self._measure([Run()], LastOutputs(tuple(sorted(set(nodes)))), "reading outputs")
         return {node: found[str(node)][0] for node in nodes}
 
@@ -207,11 +213,9 @@ class Sample:
         self.ablated |= bool(ablations)
         restores = any(run.reads == "corrupt" for run in runs)
         if self.prompts[0].corrupt_ids is None and (restores or ablations & {"mean", "resample"}):
-            use, hint = (
-                ("Restoring", "")
-                if restores
-                else ("The ablation " + min(filter(None, ablations)), ", or use ablation='clean_mean'")
-            )
+            use, hint = "Restoring", ""
+            if not restores:
+                use, hint = f"The ablation {min(filter(None, ablations))}", ", or use ablation='clean_mean'"
             raise MissingInput(
                 f"{use} needs corrupt prompts, and {self.name} have none. "
                 f"Add a `corrupt` field to each row{hint}."
@@ -249,12 +253,9 @@ class Sample:
                 "Use prompts from the task's templates, with their group, or ablation='resample'."
             )
         used = [groups[key].prompts for key in dict.fromkeys(map(group_key, self.prompts))]
-        if ablation == "mean":
-            alone = [quoted(group[0]) for group in used if len(group) == 1]
-        else:
-            alone = [
-                quoted(group[0]) for group in used if all(p.clean_ids == group[0].clean_ids for p in group)
-            ]
+        # clean_mean averages the clean prompts, so a prompt's repeats are no company for it.
+        sizes = [len(group if ablation == "mean" else {p.clean_ids for p in group}) for group in used]
+        alone = [quoted(group[0]) for group, size in zip(used, sizes, strict=True) if size == 1]
         if not alone:
             return
         found = (

@@ -7,28 +7,28 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._digest import digest
 from .._engines.prompt_set import PromptSet, grouped
 from .._errors import ClaimError, Inconclusive, counted
-from .._models.model import Model
 from .._prompts.rows import lookalikes
 from .._prompts.task import Task
 from .._prompts.tokenising import resolve_rows
-from .._runs.runner import Runner
-from .._runs.store import Arrays
 from .._spec.circuit import Circuit
 from .._spec.method import Method
 from .._spec.prompt import Prompt, TaskPrompts
 from .._spec.run import Run
 from .._spec.scope import Scope
-from .controls import random_circuit
+from .controls import DEFAULT_CONTROLS, random_circuit
 from .sample import Sample
 
-DEFAULT_CONTROLS = 10
+if TYPE_CHECKING:  # these import torch, and the metrics import this module while tests are collected
+    from .._models.model import Model
+    from .._runs.runner import Runner
+    from .._runs.store import Arrays
 
 
 class Study:
@@ -182,11 +182,12 @@ class Study:
 
     @contextmanager
     def collecting_cautions(self) -> Iterator[list[str]]:
+        outer = self._cautions  # a user's metric may measure another
         self._cautions, self.sample.ablated, self.controls_run = [], False, 0
         try:
             yield self._cautions
         finally:
-            self._cautions = []
+            self._cautions = outer
 
     def review_ablation(self) -> None:
         """After a metric that ablated: an ablation that does little lets any circuit look faithful, or idle."""

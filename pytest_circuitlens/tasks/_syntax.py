@@ -17,7 +17,7 @@ _OTHER_NOUNS = "banker neighbor reporter visitor worker owner writer leader tour
 _VERBS = "trust help follow know meet call thank respect visit remember"
 _PREPOSITIONS = "near,beside,behind,with,opposite,next to,close to,ahead of,in front of,across from"
 _PAST_VERBS = "blamed praised introduced defended taught described surprised protected cut reminded"
-_NUMBERS = ("singular", "plural")
+_NOUN_ENDINGS, _VERB_ENDINGS = {"singular": "", "plural": "s"}, {"singular": "s", "plural": ""}
 
 
 class _Prefix(NamedTuple):
@@ -53,15 +53,15 @@ def reflexives(*, pronoun: str = "himself", n: int = 2000, held_out: int = 1000,
 
 def _noun_pairs() -> Iterator[tuple[str, str, str, str]]:
     """Each subject with each other noun, both in both numbers."""
-    words = itertools.product(_SUBJECTS.split(), _NUMBERS, _OTHER_NOUNS.split(), _NUMBERS)
+    words = itertools.product(_SUBJECTS.split(), _NOUN_ENDINGS, _OTHER_NOUNS.split(), _NOUN_ENDINGS)
     for subject, number, noun, distractor in words:
-        yield subject + "s" * (number == "plural"), number, noun + "s" * (distractor == "plural"), distractor
+        yield subject + _NOUN_ENDINGS[number], number, noun + _NOUN_ENDINGS[distractor], distractor
 
 
 def _relative_clauses(endings: list[str]) -> Iterator[_Prefix]:
     for subject, number, noun, distractor in _noun_pairs():
         for verb, ending in itertools.product(_VERBS.split(), endings):
-            clause = f" that the {noun} {verb}{'s' * (distractor == 'singular')}{ending}"
+            clause = f" that the {noun} {verb}{_VERB_ENDINGS[distractor]}{ending}"
             yield _Prefix("relative clause", "the ", subject, clause, number, distractor)
 
 

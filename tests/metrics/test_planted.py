@@ -9,10 +9,10 @@ from pytest_circuitlens._spec.components import Shape
 from tests.models import IDLE, PETS, PLANTED, planted_model, planted_task, planted_tokenizer
 
 TESTS = [
-    (metric.name, text)
+    (metric, text)
     for protocol in PROTOCOLS.values()
     for metric in protocol
-    for text in metric.thresholds
+    for text in METRICS[metric].thresholds
 ]
 # The planted heads read the name with their keys and values; their queries are constant.
 PLANTED_EDGES = Circuit(
@@ -175,11 +175,7 @@ def edge_claim():
 
 @pytest.mark.parametrize("metric", [name for name, metric in METRICS.items() if metric.needs_behaviour])
 def test_every_metric_works_on_edges(edge_claim, metric):
-    claim = (
-        edge_claim.replace(controls=29)
-        if METRICS[metric] in PROTOCOLS["hypothesis_tests"][2:]
-        else edge_claim
-    )
+    claim = edge_claim.replace(controls=29) if metric in PROTOCOLS["hypothesis_tests"][2:] else edge_claim
     verdicts = claim.judge(metric)
     assert {verdict.outcome for verdict in verdicts} <= {"passed", "reported"}, verdicts
     assert all(verdict.reason is None for verdict in verdicts)

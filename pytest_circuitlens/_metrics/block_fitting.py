@@ -1,0 +1,172 @@
+"""What the probing metrics fit to a block. It imports torch, so they import it only when they run."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._engines.linear import Linear
+from .._errors import ClaimError, brief
+from .._masks.blocks import gated_block
+from .._masks.examples import Examples, block_of
+from .._masks.fitting import bytes_to_fit, fit_mask, probe_guesses
+from .._masks.mask import NeuronMask
+from .._masks.neighbours import draw_references, neighbour_hits
+from .._masks.stream import Streams, widened
+from .._modules.anatomy import Anatomy
+from .._runs.store import Arrays
+from .._spec.components import Node
+from .._spec.method import whole_number
+from .._spec.run import Run
+from .._study.sample import Sample
+from .._study.study import Study
+
+MAX_EPOCHS = 100_000
+_STREAM_SHARE = 0.2  # of a progress bar, for reaching the block
+
+
+@dataclass(frozen=True)
+class Question:
+    """Does this block compute this variable?"""
+
+    study: Study
+    block: Node
+    variable: str
+    examples: Examples
+
+    @classmethod
+    def of(cls, study: Study, variable: str) -> Question:
+        block = block_of(study.circuit, study.shape)
+        examples = Examples.of(study.resolved(study.task), variable, study.task.name, study.method.seed)
+        return cls(study, block, variable, examples)
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        examples = self.examples
+        prompts = [prompt.clean_ids for prompt in examples.prompts]
+        return self.block, prompts, examples.labels.tolist(), examples.trained_on, self.study.method.seed
+
+    def held_out(self) -> Sample:
+        """The prompts that are judged, if there are enough."""
+        sample = self.study.subset(
+            f"the held-out prompts of {self.study.task._called}", self.examples.held_out
+        )
+        sample.require_enough_prompts()
+        return sample
+
+    def streams(self, *, gated: bool) -> Streams:
+        model, prompts = self.study.model, self.examples.prompts
+        # Whichever engine runs the ablations, the fit reads plain weights, which must be the whole model.
+        with model.opened("auto", max(len(prompt.clean_ids) for prompt in prompts)) as runner:
+            if runner.engine_note:
+                raise ClaimError(
+                    f"Probing works on a block's plain weights, and cannot on {model.name}: "
+                    f"{runner.engine_note}. Use a GPT-2, Pythia or Llama-like model with no hooks on it."
+                )
+            streams = Streams(model.network(), prompts, runner.store, runner.key)
+            needed, budget = bytes_to_fit(streams, self.block, gated=gated), runner.engine().memory
+        if needed > budget:
+            raise ClaimError(
+                f"Probing {self.block} holds the features of all {len(prompts):,} prompts of the task "
+                f"{self.study.task.name!r} at once, about {needed / 1e6:,.0f} MB, and the memory budget is "
+                f"{budget / 1e6:,.0f} MB. Use fewer or shorter prompts, or raise the budget with "
+                f"--circuit-memory={math.ceil(needed / 1e9)}GB (outside pytest, CIRCUITLENS_MEMORY)."
+            )
+        return streams
+
+    def progress(self) -> Any:
+        # A total just over 1, so that rounding cannot carry the shares past it.
+        return self.study.runner.machine.progress(f"probing {self.block} for {self.variable}", 1.0001)
+
+    def require_finite(self, vectors: torch.Tensor) -> None:
+        if not vectors.isfinite().all():
+            raise ClaimError(
+                f"The model gave NaN or infinity at {self.block}, so nothing can be probed there. "
+                "Check its weights; if it runs in half precision, try float32."
+            )
+
+    def fit(self, epochs: int, penalty: float) -> tuple[NeuronMask, Arrays]:
+        epochs = whole_number("The option epochs", epochs, 1, MAX_EPOCHS)
+        if (
+            isinstance(penalty, bool)
+            or not isinstance(penalty, numbers.Real)
+            or not 0 <= float(penalty) < math.inf
+        ):
+            raise ClaimError(
+                f"The option penalty is {brief(penalty)}. Give a number from 0 up, such as 1e-7."
+            )
+        key = ("circuit_probe", self.key, epochs, float(penalty))
+        fit = self.study.remember(key, lambda: self._train(epochs, float(penalty)))
+        return NeuronMask(self.block, self.study.shape, fit), fit
+
+    def _train(self, epochs: int, penalty: float) -> Arrays:
+        """Each matrix's chosen neurons, the loss by epoch, and the held-out hits with and without the mask."""
+        study, examples, streams = self.study, self.examples, self.streams(gated=True)
+        with self.progress() as bar:
+            stream = streams.into(self.block.layer, _part_of(bar, _STREAM_SHARE))
+            gated = gated_block(streams.network, self.block, stream)
+            labels = torch.as_tensor(examples.labels, device=stream.x.device)
+            seen, unseen = labels.tensor_split([examples.trained_on])
+            advance = _part_of(bar, 1 - _STREAM_SHARE)
+            chosen, losses = fit_mask(
+                gated,
+                gated.weights,
+                seen,
+                epochs=epochs,
+                penalty=penalty,
+                seed=study.method.seed,
+                advance=advance,
+            )
+        self.require_finite(torch.as_tensor(losses))
+        references = draw_references(examples.labels[: examples.trained_on], study.rng("neighbours"))
+
+        def hits(masks: dict[str, np.ndarray]) -> np.ndarray:
+            gates = {name: torch.as_tensor(mask).to(gated.weights[name]) for name, mask in masks.items()}
+            vectors = gated.outputs(gates, torch.arange(len(labels), device=labels.device))
+            self.require_finite(vectors)
+            return neighbour_hits(
+                vectors[torch.as_tensor(references)], vectors[examples.trained_on :], unseen
+            )
+
+        unmasked = {name: np.ones_like(mask) for name, mask in chosen.items()}
+        return {**chosen, "losses": losses, "hits": hits(chosen), "unmasked_hits": hits(unmasked)}
+
+    def guesses(self, hidden: int) -> np.ndarray:
+        """A probe's guess at each prompt's label, from the residual stream after the block."""
+        study, examples = self.study, self.examples
+
+        def compute() -> Arrays:
+            with self.progress() as bar:
+                streams = self.streams(gated=False)
+                vectors = widened(streams.after(self.block, _part_of(bar, _STREAM_SHARE)))
+                self.require_finite(vectors)
+                labels = torch.as_tensor(examples.labels[: examples.trained_on], device=vectors.device)
+                advance = _part_of(bar, 1 - _STREAM_SHARE)
+                guesses = probe_guesses(
+                    vectors, labels, hidden=hidden, seed=study.method.seed, advance=advance
+                )
+                return {"guesses": guesses}
+
+        return study.remember(("residual_probe", self.key, hidden), compute)["guesses"]
+
+
+def run_without(study: Study, mask: NeuronMask) -> Run:
+    """The run that ablates a mask which may have been found in another model."""
+    run = Run(silenced=mask._neurons(study.shape))
+    parts = Anatomy(study.model.subject()).layers[mask._block.layer].matrices
+    try:
+        mask._check_matrices({name: len(Linear.of(part).weight) for name, part in parts.items()})
+    except TypeError as error:
+        raise ClaimError(
+            f"A mask cannot be ablated in {study.model.name}: {error}. Use a model with plain weights."
+        ) from None
+    return run
+
+
+def _part_of(bar: Any, part: float) -> Any:
+    return lambda share: bar.update(part * share)

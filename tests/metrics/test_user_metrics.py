@@ -1,0 +1,135 @@
+"""A user's own metric, against values worked out from `claim.scores` and SciPy's bootstrap."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from pytest_circuitlens import ClaimError, Inconclusive, metrics, q
+from tests.models import IDLE
+
+pytestmark = pytest.mark.usefixtures("own_metrics")
+
+
+def test_values_for_each_prompt_get_an_interval_and_a_control(planted_claim):
+    seen = []
+
+    @metrics.metric(default="> 0.5")
+    def kept(claim):
+        seen.append(claim.circuit)
+        return claim.scores(only=claim.circuit) + np.arange(len(claim.prompts))
+
+    claim = planted_claim.replace(controls=3)
+    found = claim.measure("kept")["kept"]
+    own, *controls = seen
+    assert own == claim.circuit
+    assert [len(set(control) - set(own)) for control in controls] == [3, 3, 3]
+    values = kept(claim)
+    low, high = stats.bootstrap([values], np.mean, method="percentile", rng=0).confidence_interval
+    assert found.value == values.mean()
+    assert (found.low, found.high) == pytest.approx((low, high), abs=(high - low) / 5)
+    assert found.control == pytest.approx(
+        np.median([kept(claim.replace(circuit=c)).mean() for c in controls])
+    )
+
+
+def test_a_mapping_may_hold_numbers_and_tensors(planted_claim):
+    @metrics.metric(quantities={"size": "low", "right": "high"}, default=["size < 4", "right >= 1"])
+    def both(claim):
+        return {"size": len(claim.circuit), "right": torch.tensor(claim.scores(only=claim.circuit)) > 1}
+
+    size, right = planted_claim.judge("both")
+    assert (size.outcome, size.flags, right.outcome) == ("passed", ("uninformative",), "passed")
+    assert vars(size.measurement["size"]) == {"value": 3, "low": None, "high": None, "control": 3}
+    assert not planted_claim.replace(circuit=IDLE).judge(q.right > 0.9)
+
+
+def test_a_control_runs_in_the_scope_of_the_claim(planted_claim):
+    empty = []
+
+    @metrics.metric
+    def floor(claim):
+        empty.append(claim.scores(only=[]))
+        return 0
+
+    # No MLP is left for a control, whose names alone would put only heads in scope.
+    planted_claim.replace(circuit=["0.1", "m0", "m1", "m2"], ablation="zero", controls=1).measure("floor")
+    np.testing.assert_array_equal(*empty)
+
+
+def test_it_may_measure_another_metric(planted_claim):
+    @metrics.metric
+    def lost(claim):
+        return 1 - claim.measure("knockout")["recovery"].value
+
+    recovery, found = planted_claim.measure("knockout")["recovery"], planted_claim.measure("lost")["lost"]
+    assert (found.value, found.control) == pytest.approx((1 - recovery.value, 1 - recovery.control))
+
+
+def test_no_measurement_is_stale(planted_claim):
+    state = {"offset": 0}
+    for base in (1, 2):
+
+        @metrics.metric
+        def level(claim, base=base):
+            return base + state["offset"]
+
+        for state["offset"] in (0, 10):
+            assert planted_claim.measure("level")["level"].value == base + state["offset"]
+
+
+@pytest.mark.parametrize(
+    ("returned", "message"),
+    [
+        (None, "returned None for odd"),
+        ("0.5", "returned '0.5' for odd"),
+        ([1.0, 2.0], r"shape \(2,\)"),
+        (np.ones((2, 2)), r"shape \(2, 2\)"),
+        (1j, "Return one number"),
+        ({"other": 1}, "its quantities are odd"),
+    ],
+)
+def test_a_bad_return_is_refused(planted_claim, returned, message):
+    @metrics.metric
+    def odd(claim):
+        return returned
+
+    with pytest.raises(ClaimError, match=message):
+        planted_claim.measure("odd")
+
+
+def test_what_cannot_be_computed_never_passes(planted_claim):
+    @metrics.metric(quantities=["endless", "fine"], default=["endless > 0", "fine > 0"])
+    def partly(claim):
+        if claim.circuit != planted_claim.circuit:
+            raise Inconclusive("Not on this one.")
+        return {"endless": np.inf, "fine": 1}
+
+    endless, fine = planted_claim.judge("partly")
+    assert (endless.outcome, fine.outcome) == ("inconclusive", "passed")
+    assert fine.measurement["fine"].control is None
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        *((name, {}, "built-in name") for name in ("knockout", "cohens_d", "faithfulness", "D01")),
+        ("mine", {"quantities": ["recovery"]}, "built-in name"),
+        ("mine", {"quantities": ["taken"]}, "which the metric taken"),
+        ("mine", {"quantities": "one"}, "a list of names"),
+        ("<lambda>", {}, "Give the function a name"),
+        ("mine", {"good": "up"}, "no good direction 'up'"),
+        ("mine", {"default": 0.9}, "not a threshold"),
+        ("mine", {"default": "cohens_d > 1"}, "not a threshold"),
+    ],
+)
+def test_a_bad_declaration_is_refused(name, arguments, message):
+    @metrics.metric
+    def taken(claim): ...
+
+    def function(claim): ...
+
+    function.__name__ = name
+    with pytest.raises(ClaimError, match=message):
+        metrics.metric(**arguments)(function)
+    assert not hasattr(q, "mine")
