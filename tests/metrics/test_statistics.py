@@ -28,6 +28,8 @@ class SimulatedSample(Sample):
 
     origin, _score = 0, "logit_diff"
 
+    _score_only = _summary = None
+
     def __init__(self, seed):
         rng = np.random.default_rng(seed)
         difficulty = rng.gamma(4, 0.75, 64)  # mean 3
@@ -56,7 +58,9 @@ def test_intervals_cover_the_true_value():
     covered = Counter()
     for seed in range(500):
         sample, circuit = SimulatedSample(seed), Circuit("0.0")
-        study = SimpleNamespace(sample=sample, circuits=[circuit], unit="head", without=lambda _: "without")
+        study = SimpleNamespace(
+            sample=sample, circuits=[circuit], scope=SimpleNamespace(unit="head"), without=lambda _: "without"
+        )
         study.only = lambda chosen, _: "only" if len(chosen) else "empty"
         found = {
             "faithfulness": quantity(faithfulness.faithfulness_draws(study, sample, [circuit])),
