@@ -14,7 +14,7 @@ PACKAGE = ROOT / "pytest_circuitlens"
 LAYERS = [
     "__init__", "__main__", "_plugin", "probing", "strategies", "metrics", "_claim", "_report", "_metrics",
     "_study", "_masks", "_models", "_runs", "_engines", "_modules", "_claim_file", "tasks", "circuits",
-    "_prompts", "_spec", "_machine", "_text", "_files", "_digest", "_errors",
+    "_prompts", "_spec", "_machine", "_text", "_files", "_digest", "_deferred", "_errors",
 ]  # fmt: skip
 WITH_TORCH = {"probing", "_metrics", "_masks", "_models", "_runs", "_engines", "_modules", "_machine"}
 

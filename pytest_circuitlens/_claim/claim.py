@@ -7,10 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from .._deferred import np
 from .._errors import ClaimError, Inconclusive, brief, counted
-from .._masks.mask import NeuronMask
 from .._metrics import measure
 from .._models.workspace import current_workspace
 from .._prompts.task import Task
@@ -254,7 +252,7 @@ class Claim:
             )
         study, run = self._study, Run()
         for kind, target in given.items():
-            if not isinstance(target, NeuronMask):
+            if not hasattr(target, "_neurons"):
                 run = getattr(study, kind)(study.fitted(Circuit(target)))
             elif kind == "without":
                 from .._metrics.block_fitting import run_without

@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
+from .._deferred import np
 from .._errors import ClaimError, brief, counted, first_few, suggestion
 from .._spec.circuit import Circuit
 from .._spec.components import Member, Node, Shape

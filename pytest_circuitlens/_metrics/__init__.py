@@ -1,4 +1,4 @@
-"""The metrics, one module a family. Importing it declares them all, and imports no torch."""
+"""The metrics, one module a family. Importing it declares them all, and imports nothing heavy."""
 
 from __future__ import annotations
 

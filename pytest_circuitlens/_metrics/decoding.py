@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from importlib.metadata import version
 
-import numpy as np
-
+from .._deferred import np
 from .._errors import Inconclusive, counted
 from .._spec.components import Component, Edge, Node
 from .._spec.results import Finding

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-import numpy as np
-
+from .._deferred import np
 from .._errors import Inconclusive
 from .._spec.components import Component
 from .._spec.kinds import KINDS

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
+from .._deferred import np
 from .._spec.circuit import Circuit
 from .._spec.results import Finding
 from .._spec.run import Run

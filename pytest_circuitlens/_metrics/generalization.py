@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-import scipy  # which loads its submodules on first use
-
+from .._deferred import np, scipy
 from .._engines.prompt_set import group_key
 from .._errors import Inconclusive, counted
 from .._spec.circuit import Circuit

@@ -6,9 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 
-import numpy as np
-import scipy  # which loads its submodules on first use
-
+from .._deferred import np, scipy
 from .._errors import Inconclusive, counted, first_few
 from .._spec.circuit import Circuit
 from .._spec.components import Component, Member

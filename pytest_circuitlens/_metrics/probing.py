@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-import numpy as np
-
+from .._deferred import np
 from .._errors import counted
 from .._masks.examples import Examples
-from .._masks.mask import NeuronMask
 from .._spec.method import whole_number
 from .._spec.results import Finding, Quantity
 from .._spec.run import Run
@@ -17,6 +16,9 @@ from .._study.bootstrap import quantity
 from .._study.sample import Sample
 from .._study.study import Study
 from .declaring import metric
+
+if TYPE_CHECKING:
+    from .._masks.mask import NeuronMask
 
 DEFAULT_DRAWS = 5
 MAX_HIDDEN = 65_536

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
+from .._deferred import np
 from .._errors import Inconclusive, first_few
 from .._spec.catalogue import METRICS
 from .._spec.circuit import Circuit

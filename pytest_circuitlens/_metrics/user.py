@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
+from .._deferred import np
 from .._errors import ClaimError, Inconclusive, brief
 from .._spec.catalogue import Metric
 from .._spec.circuit import Circuit

@@ -9,8 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from statistics import NormalDist
 
-import numpy as np
-
+from .._deferred import np
 from .._spec.results import Quantity
 
 RESAMPLES = 2000

@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
+from .._deferred import np
 from .._spec.circuit import Circuit
 from .._spec.components import EMBED, LOGITS, Component, Edge, Member, Position, Shape, ports
 from .._spec.kinds import KINDS

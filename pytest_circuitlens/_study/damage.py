@@ -6,8 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from itertools import islice
 
-import numpy as np
-
+from .._deferred import np
 from .._spec.circuit import Circuit
 from .._spec.components import Component, Member
 from .bootstrap import ratio

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
+from .._deferred import np
 from .._errors import first_few
 from .._prompts.encoder import Encoder
 from .._prompts.tokenising import Vocabulary

@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import TYPE_CHECKING
 
-import numpy as np
-
+from .._deferred import np
 from .._engines.prompt_set import PromptSet, group_key
 from .._errors import ClaimError, Inconclusive, MissingInput, first_few, suggestion
 from .._prompts.task import Score

@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from .._deferred import np
 from .._digest import digest
 from .._engines.prompt_set import PromptSet, grouped
 from .._errors import ClaimError, Inconclusive, counted

@@ -27,7 +27,6 @@ class SimulatedSample(Sample):
     """64 prompts whose figures are drawn, skewed and correlated as real ones are, in place of a model's."""
 
     origin, _score = 0, "logit_diff"
-
     _score_only = _summary = None
 
     def __init__(self, seed):
