@@ -89,9 +89,8 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes, *, like
         target.parent.mkdir(parents=True, exist_ok=True)
         earlier = next((p for p in (target, like) if p and p.exists()), None)
         try:
-            draft.touch(
-                0o600 if earlier else 0o666, exist_ok=False
-            )  # private content is never open to others
+            # Private content is never open to others.
+            draft.touch(0o600 if earlier else 0o666, exist_ok=False)
             draft.write_bytes(content.encode() if isinstance(content, str) else content)
             if earlier:
                 _copy_access(earlier, draft)

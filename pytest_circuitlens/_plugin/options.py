@@ -149,9 +149,8 @@ def _origin(config: pytest.Config, name: str) -> str:
 
 def _folder(config: pytest.Config, name: str) -> Path:
     """What a relative path starts from."""
-    return (
-        config.invocation_params.dir if _typed(config, name) or not config.inipath else config.inipath.parent
-    )
+    settings_file = None if _typed(config, name) else config.inipath
+    return settings_file.parent if settings_file else config.invocation_params.dir
 
 
 def _value(config: pytest.Config, option: _Option) -> Any:

@@ -61,7 +61,10 @@ class Baseline:
                 worse[name] = f"{shown} crossed its threshold, {span}"
             elif side := _side_left(before, now.value):
                 move = f"{shown} {'rose' if side == HIGH else 'fell'} {span}"
-                if side in _bad_sides(name, entry) and not is_p_value(name):
+                # A threshold says which side is bad, so that a negative claim is guarded too.
+                bad_sides = {LOW if threshold.comparison[0] == ">" else HIGH for threshold in own}
+                lost_task = name == "full_score" and not own and side == LOW
+                if (side in bad_sides or lost_task) and not is_p_value(name):
                     worse[name] = move
                 else:
                     changed.append(move)
@@ -170,12 +173,6 @@ def _side_left(before: Estimate, value: float) -> int:
     ends = [end for end in (before.value, before.low, before.high) if end is not None]
     low, high = min(ends), max(ends)
     return LOW if value < low - _noise(low) else HIGH if value > high + _noise(high) else 0
-
-
-def _bad_sides(name: str, entry: Entry) -> set[int]:
-    """The sides on which a threshold bounds the quantity, so that a negative claim is guarded too."""
-    sides = {LOW if t.comparison[0] == ">" else HIGH for t in entry.thresholds if t.quantity == name}
-    return sides or ({LOW} if name == "full_score" else set())
 
 
 def _cause(worse: Mapping[str, str], old: Entry, entry: Entry, *, same_circuit: bool) -> str:

@@ -103,7 +103,7 @@ def _claim(claim: Description, entries: Sequence[Entry], place: int) -> dict[str
         # A failure's reason is in its own box.
         "remarks": terminal.remarks([replace(e, reason=None) if e in at_fault else e for e in entries]),
         "readings": grouped(pair for pair in sentences if pair not in told),
-        "figures": list(_figures(entries, place)),
+        "figures": list(_figures(claim, entries, place)),
         "circuit": _roles(claim.circuit),
         "method": _method(claim, entries),
     }
@@ -158,8 +158,8 @@ def _failures(entries: Sequence[Entry]) -> Iterator[tuple[tuple[str, str | None,
                 yield (entry.verdict, entry.reason, " ".join(entry.explanation)), line
 
 
-def _figures(entries: Sequence[Entry], place: int) -> Iterator[dict[str, Any]]:
-    for name, chart, entry in plots.of_claim(entries, place):
+def _figures(claim: Description, entries: Sequence[Entry], place: int) -> Iterator[dict[str, Any]]:
+    for name, chart, entry in plots.of_claim(claim, entries, place):
         tall = False
         try:
             drawn, caption = Markup(plots.svg(chart, entry, f"f{name}-")), chart.caption

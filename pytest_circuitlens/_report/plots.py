@@ -14,25 +14,24 @@ from .._errors import ClaimError
 from .._files import PLOT, check_output, write_output
 from .charts import circuits as circuit_charts
 from .charts import metrics as metric_charts
-from .charts.chart import Chart, Plot, claim_of, look, short, to_svg
-from .record import Entry, Record, by_claim
+from .charts.chart import Chart, Plot, look, short, to_svg
+from .record import Description, Entry, Record, by_claim
 
 
 def figure(entry: Entry) -> Figure:
     """The entry's own plot, or else one of its quantities. An edge's damage comes with the graph."""
     own = _chart_of(entry)
-    if own is circuit_charts.LARGEST_DAMAGE and entry.claim:
+    if own is circuit_charts.OF_DAMAGE["bars"] and entry.claim:
         return _draw([*circuit_charts.of_circuit(entry.claim)[:1], own], entry)
-    return _draw([own or replace(metric_charts.QUANTITIES, title=short(entry.metric, 40))], entry)
+    return _draw([own or replace(metric_charts.all_quantities, title=short(entry.metric, 40))], entry)
 
 
 def svg(chart: Chart, entry: Entry, prefix: str = "") -> str:
     return to_svg(_draw([chart], entry), prefix)
 
 
-def of_claim(entries: Sequence[Entry], place: int) -> Iterator[tuple[str, Chart, Entry]]:
+def of_claim(claim: Description, entries: Sequence[Entry], place: int) -> Iterator[tuple[str, Chart, Entry]]:
     """The plots of the report's claim number `place`, each once, with a name that is safe for a file."""
-    claim = claim_of(entries[0])
     found = {(chart.name, ""): (chart, entries[0]) for chart in circuit_charts.of_circuit(claim)}
     for entry in entries:
         if chart := _chart_of(entry):
@@ -50,8 +49,8 @@ def save_plots(record: Record, folder: str | os.PathLike[str]) -> list[Path]:
     """Write each plot of the page as an SVG file, and give their paths."""
     plots = {
         Path(folder, f"{name}.svg"): (chart, entry)
-        for place, (_, entries) in enumerate(by_claim(record.results), 1)
-        for name, chart, entry in of_claim(entries, place)
+        for place, (claim, entries) in enumerate(by_claim(record.results), 1)
+        for name, chart, entry in of_claim(claim, entries, place)
     }
     for path in plots:
         check_output(path, PLOT)

@@ -50,6 +50,8 @@ _LOOK = {
 }
 _SVG, _XLINK = "http://www.w3.org/2000/svg", "http://www.w3.org/1999/xlink"
 
+Draw = Callable[[Axes, Entry], None]
+
 
 @dataclass(frozen=True)
 class Chart:
@@ -58,9 +60,14 @@ class Chart:
     name: str
     title: str
     caption: str
-    draw: Callable[[Axes, Entry], None]
+    draw: Draw
     needs: tuple[str, ...] = ()
     size: Callable[[Entry], tuple[float, float]] = lambda _: (WIDTH, HEIGHT)
+
+
+def chart(name: str, title: str, needs: tuple[str, ...] = (), **more: Any) -> Callable[[Draw], Chart]:
+    """Make a Chart of the function that draws it, whose docstring is its caption."""
+    return lambda draw: Chart(name, title, " ".join((draw.__doc__ or "").split()), draw, needs, **more)
 
 
 class Plot(Figure):

@@ -21,7 +21,7 @@ from ..._errors import counted
 from ..._spec.components import Edge, Node, parse
 from ..._spec.kinds import KINDS
 from ..record import Description, Entry
-from .chart import BLUE, FILL, GREEN, GREY, HEIGHT, INK, ORANGE, PALE, WIDTH, Chart, claim_of, legend
+from .chart import BLUE, FILL, GREEN, GREY, HEIGHT, INK, ORANGE, PALE, WIDTH, Chart, chart, claim_of, legend
 from .metrics import MAX_BARS, bars
 
 MAX_EDGES = 60  # in the graph; more cannot be followed by eye
@@ -46,7 +46,11 @@ def _squares(centres: Iterable[tuple[float, float]], half: float, **look: Any) -
     return PolyCollection([corners + centre for centre in centres], **look)
 
 
+@chart("damage", "Damage by layer and head", ("damage",))
 def _damage_map(axes: Axes, entry: Entry) -> None:
+    """The share of the score that is lost when one component is ablated at every position. A negative value
+    marks a component that works against the answer.
+    """
     damage, circuit, shape = _damage(entry), _circuit(entry), claim_of(entry).shape
     layers, heads = shape["layers"], shape["heads"]
     nodes, gap = (*damage, *circuit), max(0.5, heads / 16)
@@ -92,24 +96,25 @@ def _damage_map(axes: Axes, entry: Entry) -> None:
     legend(axes, handles)
 
 
+@chart("damage", "The edges with the most damage", ("damage",))
 def _largest_damage(axes: Axes, entry: Entry) -> None:
+    """The share of the score that is lost when one edge is ablated."""
     damage, circuit = _damage(entry), set(_circuit(entry))
     largest = sorted(damage, key=lambda edge: -abs(damage[edge]))[:MAX_BARS]
     fills = [FILL if edge in circuit else "white" for edge in largest]
     bars(axes, {str(edge): damage[edge] for edge in largest}, fills)
     axes.set_xlabel(f"damage, of {counted(len(damage), 'edge')} measured")
-    legend(
-        axes,
-        [Patch(fc=FILL, ec=BLUE, label="in the circuit"), Patch(fc="white", ec=BLUE, label="outside it")],
-    )
+    handles = [
+        Patch(fc=FILL, ec=BLUE, label="in the circuit"),
+        Patch(fc="white", ec=BLUE, label="outside it"),
+    ]
+    legend(axes, handles)
 
 
 def _rows(edges: Iterable[Edge]) -> list[list[Node]]:
     """The nodes by depth, from the embedding up. A crowded layer takes several rows."""
-    nodes = sorted(
-        {node for edge in edges for node in (edge.sender, edge.receiver)},
-        key=lambda node: (node.depth, node.unit),
-    )
+    ends = {node for edge in edges for node in (edge.sender, edge.receiver)}
+    nodes = sorted(ends, key=lambda node: (node.depth, node.unit))
     rows = []
     for _, same_depth in groupby(nodes, lambda node: node.depth):
         layer = list(same_depth)
@@ -154,7 +159,15 @@ def _clutter(x: np.ndarray, y: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     return 1000 * overlaps + hidden + 1.2 * (run**2).sum(1) + 0.6 * ((x - 0.5) ** 2).sum(1)
 
 
+def _graph_size(entry: Entry) -> tuple[float, float]:
+    return WIDTH, max(HEIGHT, 1 + _heights(_circuit(entry)[:MAX_EDGES])[-1])
+
+
+@chart("graph", "The circuit", size=_graph_size)
 def _graph(axes: Axes, entry: Entry) -> None:
+    """Read upwards: each edge runs from a sender to a later receiver, and its line names the input that it
+    feeds. Edges are taken in the circuit's order, which for a scored graph is their importance.
+    """
     circuit = _circuit(entry)
     edges = circuit[:MAX_EDGES]
     places, ports = _places(edges), Counter((edge.sender, edge.receiver) for edge in edges)
@@ -184,11 +197,9 @@ def _graph(axes: Axes, entry: Entry) -> None:
     legend(axes, handles, columns=4)
 
 
-def _graph_size(entry: Entry) -> tuple[float, float]:
-    return WIDTH, max(HEIGHT, 1 + _heights(_circuit(entry)[:MAX_EDGES])[-1])
-
-
+@chart("edges-by-layer", "Edges between layers")
 def _edges_by_layer(axes: Axes, entry: Entry) -> None:
+    """Every edge of the circuit, counted by the layers that it joins."""
     layers = claim_of(entry).shape["layers"]
     counts = Counter(
         (layers if edge.receiver.kind == "logits" else edge.receiver.layer, edge.sender.layer)
@@ -223,36 +234,7 @@ def of_circuit(claim: Description) -> list[Chart]:
     """The plots that need no measurement: an edge circuit's graph, and a count of what that leaves out."""
     if claim.kind != "edges" or not claim.size:
         return []
-    return [GRAPH, EDGES_BY_LAYER] if claim.size > MAX_EDGES else [GRAPH]
+    return [_graph, _edges_by_layer] if claim.size > MAX_EDGES else [_graph]
 
 
-DAMAGE_MAP = Chart(
-    "damage",
-    "Damage by layer and head",
-    "The share of the score that is lost when one component is ablated at every position. "
-    "A negative value marks a component that works against the answer.",
-    _damage_map,
-    ("damage",),
-)
-LARGEST_DAMAGE = Chart(
-    "damage",
-    "The edges with the most damage",
-    "The share of the score that is lost when one edge is ablated.",
-    _largest_damage,
-    ("damage",),
-)
-OF_DAMAGE = {"grid": DAMAGE_MAP, "bars": LARGEST_DAMAGE}  # by the `chart` of a kind of part
-GRAPH = Chart(
-    "graph",
-    "The circuit",
-    "Read upwards: each edge runs from a sender to a later receiver, and its line names the input that "
-    "it feeds. Edges are taken in the circuit's order, which for a scored graph is their importance.",
-    _graph,
-    size=_graph_size,
-)
-EDGES_BY_LAYER = Chart(
-    "edges-by-layer",
-    "Edges between layers",
-    "Every edge of the circuit, counted by the layers that it joins.",
-    _edges_by_layer,
-)
+OF_DAMAGE = {"grid": _damage_map, "bars": _largest_damage}  # by the `chart` of a kind of part

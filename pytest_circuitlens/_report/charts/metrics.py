@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ..record import Entry, Estimate
 from ..terminal import estimate, number
-from .chart import BLUE, FILL, GREY, INK, ORANGE, PALE, WIDTH, Chart, floats, legend, short
+from .chart import BLUE, FILL, GREY, INK, ORANGE, PALE, WIDTH, chart, floats, legend, short
 
 MAX_CONTROL_CURVES = 30
 MAX_VECTOR_POINTS = 600  # more points become one picture, which keeps the file small
@@ -19,7 +20,11 @@ MAX_BARS = 16
 NAMED_PROMPTS = 3
 
 
+@chart("dose-response", "Dose response", ("fractions", "faithfulness_at_fraction"))
 def _dose_response(axes: Axes, entry: Entry) -> None:
+    """The circuit is ablated in growing doses, the most damaging components first. Its curve should fall
+    while those of the random circuits stay level.
+    """
     details = entry.details
     curves = details.get("control_curves") or []
     shown = curves[:MAX_CONTROL_CURVES]
@@ -46,7 +51,11 @@ def _dose_response(axes: Axes, entry: Entry) -> None:
     legend(axes)
 
 
+@chart("prompts", "The circuit alone against the full model", ("full_scores", "only_scores"))
 def _prompt_by_prompt(axes: Axes, entry: Entry) -> None:
+    """One point a prompt. On the dashed line the circuit alone scores as the full model does. The prompts
+    furthest from it are numbered.
+    """
     details = entry.details
     full, only = floats(details["full_scores"]), floats(details["only_scores"])
     many = len(full) > MAX_VECTOR_POINTS
@@ -68,7 +77,9 @@ def _prompt_by_prompt(axes: Axes, entry: Entry) -> None:
         axes.figure.supxlabel(key, x=0.015, ha="left", fontsize=7.5, linespacing=1.4)
 
 
+@chart("calibration", "Confidence", ("bins",))
 def _calibration(axes: Axes, entry: Entry) -> None:
+    """Prompts in bins of equal size. The metric is the mean gap between the two curves."""
     bins = entry.details["bins"]
     places = np.arange(1, len(bins) + 1)
     only, full = (floats([group[run] for group in bins]) for run in ("only", "full"))
@@ -81,7 +92,9 @@ def _calibration(axes: Axes, entry: Entry) -> None:
     legend(axes)
 
 
+@chart("tokens", "Harm to the prompt's own tokens", ("rise_by_token",))
 def _rise_by_token(axes: Axes, entry: Entry) -> None:
+    """A circuit that serves only the task leaves the model's other predictions alone."""
     rise = floats(entry.details["rise_by_token"])
     axes.stairs(np.nan_to_num(rise), np.arange(len(rise) + 1) + 0.5, fill=True, fc=FILL, ec=BLUE, lw=0.8)
     axes.axhline(0, color=GREY, linewidth=0.8)
@@ -92,20 +105,26 @@ def _rise_by_token(axes: Axes, entry: Entry) -> None:
     legend(axes)
 
 
+@chart("ablations", "Faithfulness under each ablation", ("faithfulness",))
 def _robustness(axes: Axes, entry: Entry) -> None:
+    """The same circuit and prompts. Only the value written in place of an ablated component differs."""
     bars(axes, entry.details["faithfulness"])
     axes.axvline(1, color=INK, linestyle="--", linewidth=0.9, zorder=0, label="full model")
     axes.set_xlabel("faithfulness")
     legend(axes)
 
 
+@chart("probe-by-share", "Probe accuracy by share of the circuit", ("shares", "accuracy"))
 def _probe_by_share(axes: Axes, entry: Entry) -> None:
+    """The probe reads more and more of the circuit, the most damaging components first."""
     _probe_curve(axes, entry.details["shares"], entry.details)
     axes.set(xlim=(0, 1.03), xlabel="share of the circuit that the probe reads")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
 
 
+@chart("probe-by-layer", "Probe accuracy by depth", ("layers", "accuracy"))
 def _probe_by_layer(axes: Axes, entry: Entry) -> None:
+    """The probe reads the circuit's components up to each layer."""
     _probe_curve(axes, entry.details["layers"], entry.details)
     axes.set_xlabel("last layer that the probe reads")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -118,7 +137,9 @@ def _probe_curve(axes: Axes, places: Sequence[float], details: Mapping[str, Any]
     legend(axes)
 
 
+@chart("labels", "Circuit probe accuracy", ("accuracy_by_label",))
 def _accuracy_by_label(axes: Axes, entry: Entry) -> None:
+    """How well the masked block's output sorts the prompts of each label."""
     details = entry.details
     by_label = details["accuracy_by_label"]
     xlabel = "accuracy"
@@ -133,7 +154,8 @@ def _accuracy_by_label(axes: Axes, entry: Entry) -> None:
     legend(axes)
 
 
-def _quantities(axes: Axes, entry: Entry) -> None:
+@chart("quantities", "", size=lambda entry: (WIDTH + 1, 1.2 + 0.45 * max(1, len(_own_quantities(entry)))))
+def all_quantities(axes: Axes, entry: Entry) -> None:
     quantities = _own_quantities(entry)
     if not quantities:
         axes.set_axis_off()
@@ -149,8 +171,8 @@ def _quantities(axes: Axes, entry: Entry) -> None:
         axes.hlines(rows, low, high, color=BLUE, linewidth=2, label="95% interval")
     if np.isfinite(control).any():
         axes.plot(control, rows, "D", color=GREY, markerfacecolor="white", label="control")
-    names = list(quantities)
-    if bounds := [(t.bound, names.index(t.quantity)) for t in entry.thresholds if t.quantity in names]:
+    row_of = {name: row for row, name in enumerate(quantities)}
+    if bounds := [(t.bound, row_of[t.quantity]) for t in entry.thresholds if t.quantity in row_of]:
         axes.plot(*zip(*bounds, strict=True), "|", color=ORANGE, markersize=14, mew=2, label="threshold")
     axes.axvline(0, color=PALE, linewidth=0.7, zorder=0)
     axes.set_yticks(rows, [f"{short(name, 28)}\n{estimate(q)}" for name, q in quantities.items()])
@@ -184,77 +206,19 @@ def _level(axes: Axes, height: float | None, label: str) -> None:
         axes.axhline(float(height), color=INK, linestyle="--", linewidth=0.9, label=label)
 
 
-QUANTITIES = Chart(
-    "quantities",
-    "",
-    "",
-    _quantities,
-    size=lambda entry: (WIDTH + 1, 1.2 + 0.45 * max(1, len(_own_quantities(entry)))),
-)
 BY_METRIC = {
-    "dose_response": Chart(
-        "dose-response",
-        "Dose response",
-        "The circuit is ablated in growing doses, the most damaging components first. "
-        "Its curve should fall while those of the random circuits stay level.",
-        _dose_response,
-        ("fractions", "faithfulness_at_fraction"),
-    ),
-    "output_variants": Chart(
-        "prompts",
-        "The circuit alone against the full model",
-        "One point a prompt. On the dashed line the circuit alone scores as the full model does. "
-        "The prompts furthest from it are numbered.",
-        _prompt_by_prompt,
-        ("full_scores", "only_scores"),
-    ),
-    "calibration": Chart(
-        "calibration",
-        "Confidence",
-        "Prompts in bins of equal size. The metric is the mean gap between the two curves.",
-        _calibration,
-        ("bins",),
-    ),
-    "per_token_nll": Chart(
-        "tokens",
-        "Harm to the prompt's own tokens",
-        "A circuit that serves only the task leaves the model's other predictions alone.",
-        _rise_by_token,
-        ("rise_by_token",),
-    ),
-    "robustness": Chart(
-        "ablations",
-        "Faithfulness under each ablation",
-        "The same circuit and prompts. Only the value written in place of an ablated component differs.",
-        _robustness,
-        ("faithfulness",),
-    ),
-    "boundary_sweep": Chart(
-        "probe-by-share",
-        "Probe accuracy by share of the circuit",
-        "The probe reads more and more of the circuit, the most damaging components first.",
-        _probe_by_share,
-        ("shares", "accuracy"),
-    ),
-    "epistemic_gradient": Chart(
-        "probe-by-layer",
-        "Probe accuracy by depth",
-        "The probe reads the circuit's components up to each layer.",
-        _probe_by_layer,
-        ("layers", "accuracy"),
-    ),
-    "circuit_probe": Chart(
-        "labels",
-        "Circuit probe accuracy",
-        "How well the masked block's output sorts the prompts of each label.",
+    "dose_response": _dose_response,
+    "output_variants": _prompt_by_prompt,
+    "calibration": _calibration,
+    "per_token_nll": _rise_by_token,
+    "robustness": _robustness,
+    "boundary_sweep": _probe_by_share,
+    "epistemic_gradient": _probe_by_layer,
+    "circuit_probe": _accuracy_by_label,
+    "residual_probe": replace(
         _accuracy_by_label,
-        ("accuracy_by_label",),
-    ),
-    "residual_probe": Chart(
-        "residual-labels",
-        "Residual probe accuracy",
-        "How well a probe reads each label from the residual stream after the block.",
-        _accuracy_by_label,
-        ("accuracy_by_label",),
+        name="residual-labels",
+        title="Residual probe accuracy",
+        caption="How well a probe reads each label from the residual stream after the block.",
     ),
 }
