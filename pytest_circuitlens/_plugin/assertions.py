@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from .._claim.running import running_claim
 from .._errors import ClaimError, ClaimFailed, Inconclusive, brief
-from .._report.record import Entry
 from .._report.terminal import explain, printable_lines
 from .._spec.catalogue import METRIC_OF, METRICS
 from .._spec.protocol import Check
@@ -91,8 +90,12 @@ def _judge(claim: Claim, checks: Sequence[tuple[str, Threshold | None]], /, **op
     if test:
         test.claim_in_use = claim
     verdicts = [claim._verdict(metric, threshold, **options) for metric, threshold in dict.fromkeys(checks)]
-    entries = [_entry(verdict, strict=bool(test and test.settings.strict)) for verdict in verdicts]
+    entries = [verdict._entry() for verdict in verdicts]
     if test:
+        for entry in entries:
+            if test.settings.strict and entry.verdict == "passed" and entry.flags:
+                entry.verdict = "failed"
+                entry.reason = "The threshold is met, but --circuit-strict fails a flagged pass."
         test.judged += [(claim, entry) for entry in entries]
 
     faults = [(v, e) for v, e in zip(verdicts, entries, strict=True) if e.verdict in _ERRORS]
@@ -105,11 +108,3 @@ def _judge(claim: Claim, checks: Sequence[tuple[str, Threshold | None]], /, **op
 
 
 _ERRORS = {"inconclusive": Inconclusive, "failed": ClaimFailed}
-
-
-def _entry(verdict: Verdict, *, strict: bool) -> Entry:
-    entry = verdict._entry()
-    if strict and verdict.outcome == "passed" and verdict.flags:
-        entry.verdict = "failed"
-        entry.reason = "The threshold is met, but --circuit-strict fails a flagged pass."
-    return entry

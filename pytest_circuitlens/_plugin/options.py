@@ -43,6 +43,7 @@ _OPTIONS = (
     _Option("data_only", "bool", "", "Collect only *.claim.toml files, and import nothing beside them"),
 )
 _SHORT = {"--model": "model", "--device": "device", "--n-prompts": "prompts", "--tasks": "tasks"}
+_OF_METHOD = ("ablation", "controls", "seed", "engine")
 _DEVICE = re.compile(r"(cpu|cuda|xpu)(:[0-9]+)?")
 
 
@@ -111,7 +112,7 @@ def read_settings(config: pytest.Config) -> Settings:
         dtype=given["dtype"],
         prompts=given["prompts"],
         tasks=tuple(filter(None, tasks)),
-        overrides={n: given[n] for n in ("ablation", "controls", "seed", "engine") if given[n] is not None},
+        overrides={n: given[n] for n in _OF_METHOD if given[n] is not None},
         memory=given["memory"] and parse_size(given["memory"]),
         strict=bool(given["strict"]),
         json=path("json"),
@@ -170,7 +171,7 @@ def _check(name: str, value: Any) -> None:
     # An unset shell variable must not turn a flag off in silence.
     if any(isinstance(v, str) and not v.strip(", ") for v in (value if isinstance(value, list) else [value])):
         raise ClaimError("the value is empty. Give one, or leave the option out.")
-    if name in ("ablation", "controls", "seed", "engine"):
+    if name in _OF_METHOD:
         Method(**{name: value})
     elif name == "dtype":
         check_choice(name, value, DTYPES)

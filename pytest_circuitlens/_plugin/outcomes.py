@@ -60,7 +60,8 @@ class Outcomes:
         from .entries import Ending, properties
 
         error = call.excinfo.value if call.excinfo else None
-        entries = Ending(test, report, error).settle(self._key(item), self._baseline)
+        key = f"{self._file_names.get(item.path, item.path.name)}::{name_in_file(item)}"
+        entries = Ending(test, report, error).settle(key, self._baseline)
         test.judged.clear()
         for pair in properties(entries):
             item.user_properties.append(pair)
@@ -74,10 +75,6 @@ class Outcomes:
             "flags": sorted({flag for entry in entries for flag in entry.flags}),
         }
         return report
-
-    def _key(self, item: pytest.Item) -> str:
-        """The file and the test, named in a way that depends on neither the model nor the rootdir."""
-        return f"{self._file_names.get(item.path, item.path.name)}::{name_in_file(item)}"
 
     @cached_property
     def _file_names(self) -> dict[Path, str]:

@@ -35,11 +35,8 @@ def protocol(
     """
     checks = plan([name], thresholds, known_failures=known_failures, skip=skip)
     caller, running = sys._getframe(1), RUNNING_TEST.get()
-    if (
-        running
-        and running.is_claim_test
-        and caller.f_code.co_name == getattr(running.item, "originalname", None)
-    ):
+    test_name = running and running.is_claim_test and getattr(running.item, "originalname", None)
+    if caller.f_code.co_name == test_name:
         raise ClaimError(
             f"protocol() makes tests, so inside one it checks nothing. Write test_it = protocol({name!r}) at the "
             f"top of the file, or here, assert claim.judge({name!r})."

@@ -30,12 +30,8 @@ def rerun_command(config: pytest.Config) -> str:
 
 def _data_only(config: pytest.Config) -> Iterator[str]:
     """No settings file, and no plugin that one may have named. Its keys for the method become flags."""
-    yield from (
-        "-c",
-        os.devnull,
-        f"--rootdir={_nearby(config, config.rootpath) or '.'}",
-        "--circuit-data-only",
-    )
+    root = _nearby(config, config.rootpath) or "."
+    yield from ("-c", os.devnull, f"--rootdir={root}", "--circuit-data-only")
     for plugin in _plugins(config):
         if plugin.startswith("no:"):
             yield from ("-p", plugin)

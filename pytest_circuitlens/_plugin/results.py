@@ -65,8 +65,7 @@ class Results:
         self._cut_short = False
         self._collected: Sequence[str] = ()  # by xdist's workers
         self._crashed: list[str] = []
-        self._record: Record | None = None
-        self._saved: list[str] = []
+        self._summary = ""
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -131,6 +130,7 @@ class Results:
         if not wanted or any(getattr(option, name, False) for name in _NO_TESTS_RUN):
             return
         from .._report.record import make_record
+        from .._report.terminal import printable, summary
         from .crashes import crash_entry
         from .rerun import rerun_command
 
@@ -150,38 +150,26 @@ class Results:
         )
         if self._baseline:
             record.baseline = self._baseline.overview(entries, self._config.stash.get(LEFT_OUT, []))
-        self._record = record
+        saved: list[str] = []
         try:
-            self._saved.extend(self._save(record))
+            saved.extend(self._save(record))
         except ClaimError as error:
             record.problems.append(str(error))
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+        for entry in entries:
+            if entry.verdict == "error" and any(
+                why.startswith(entry.reason or "") for why in self._unavailable
+            ):
+                entry.reason = (
+                    "the model is unavailable"  # the file has the cause, and the error has shown it
+                )
+        self._summary = "\n\n".join(filter(None, [summary(record), "\n".join(map(printable, saved))]))
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if self._record is None:
-            return
-        from msgspec.structs import replace
-
-        from .._report.terminal import printable, summary
-
-        record = self._record
-        # The reason why a model is unavailable has been shown once, as the error.
-        shown = [
-            replace(entry, reason="the model is unavailable") if self._lacked_model(entry) else entry
-            for entry in record.results
-        ]
-        text = "\n\n".join(
-            filter(None, [summary(replace(record, results=shown)), "\n".join(map(printable, self._saved))])
-        )
-        if text:
+        if self._summary:
             terminalreporter.write_sep("=", "circuit claims")
-            for line in text.split("\n"):
+            for line in self._summary.split("\n"):
                 terminalreporter.write_line(line)
-
-    def _lacked_model(self, entry: Entry) -> bool:
-        return entry.verdict == "error" and any(
-            why.startswith(entry.reason or "") for why in self._unavailable
-        )
 
     def _problems(self, entries: list[Entry]) -> Iterator[str]:
         """Ways to fail that belong to no one test."""

@@ -25,7 +25,7 @@ class Baseline:
     def __init__(self, record: Record) -> None:
         self.record = record
         self._entries = [entry for entry in record.results if entry.was_judged]
-        self._by_test = grouped((entry.test, entry) for entry in self._entries)
+        self._by_test = grouped((entry.test, place) for place, entry in enumerate(self._entries))
 
     def compare(self, entry: Entry, measure_damage: Callable[[], Damage] = dict) -> Entry:
         """The entry as it stands against the baseline, with another verdict if it got worse.
@@ -90,11 +90,10 @@ class Baseline:
 
     def _candidates(self, entry: Entry) -> list[Entry]:
         """The same test's entries. There are several only if none of their models is the obvious one."""
-        same_test = self._by_test.get(entry.test, [])
+        same_test = [self._entries[place] for place in self._by_test.get(entry.test, [])]
         # A claim file's name has more or fewer folders once it is copied out of its project.
-        found = [old for old in same_test if old.key == entry.key] or [
-            old for old in same_test if _is_copy(old, entry)
-        ]
+        same_key = [old for old in same_test if old.key == entry.key]
+        found = same_key or [old for old in same_test if _is_copy(old, entry)]
         on_this_model = [old for old in found if _model(old) == _model(entry)]
         as_stated = [old for old in found if not (old.claim and old.claim.stated_model)]
         return on_this_model or (as_stated if len(as_stated) == 1 else found)

@@ -139,9 +139,8 @@ def _gauge(quantity: Estimate, threshold: str) -> dict[str, float] | None:
     if not threshold or quantity.value is None:
         return None
     comparison, bound = threshold.split()
-    known = {name: mark for name, mark in asdict(quantity).items() if mark is not None} | {
-        "bound": float(bound)
-    }
+    marks = asdict(quantity) | {"bound": float(bound)}
+    known = {name: mark for name, mark in marks.items() if mark is not None}
     start = min(0, *known.values())
     span = max(0, *known.values()) - start or 1
     places = {name: round(5 + 84 * (mark - start) / span, 1) for name, mark in known.items()}

@@ -248,9 +248,8 @@ def from_json(text: str, shape: type[V]) -> V:
 def grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
     """Each key's distinct values, in the order in which they first appear."""
     groups: dict[K, list[V]] = {}
-    for key, value in pairs:
-        if value not in groups.setdefault(key, []):
-            groups[key].append(value)
+    for key, value in dict.fromkeys(pairs):
+        groups.setdefault(key, []).append(value)
     return groups
 
 

@@ -209,9 +209,7 @@ def against_baseline(record: Record) -> list[str]:
 
 def tally(record: Record) -> str:
     counts = Counter(entry.shown_verdict for entry in record.results)
-    text = ", ".join(
-        f"{counts[verdict]} {_word(verdict)}" for verdict in (*VERDICTS, "ran") if counts[verdict]
-    )
+    text = ", ".join(f"{counts[name]} {_word(name)}" for name in (*VERDICTS, "ran") if counts[name])
     state = "" if record.finished else " The run did not finish."
     if record.finished and record.exit_status:
         state = f" The run failed, with exit status {record.exit_status}."
@@ -252,8 +250,13 @@ def _row(name: str, quantity: Estimate, threshold: str = "", verdict: str = "") 
 
 
 def _threshold_row(threshold: JudgedThreshold, entry: Entry) -> Row:
+    """With the entry's verdict, except for a threshold that is clearly met beside one that is missed."""
+    missed_one = entry.verdict in ("failed", "known_failure") and not all(t.met for t in entry.thresholds)
+    verdict = "met" if threshold.met and missed_one else _word(entry.verdict)
+    if threshold.flags:
+        verdict += f" ({', '.join(threshold.flags)})"
     quantity = entry.estimate(threshold.quantity)
-    row = _row(threshold.name, quantity, _bound(threshold), _verdict_on(threshold, entry))
+    row = _row(threshold.name, quantity, _bound(threshold), verdict)
     return row._replace(value=_beside(quantity.value, threshold.bound))
 
 
@@ -263,15 +266,6 @@ def _bound(threshold: JudgedThreshold) -> str:
 
 def _word(verdict: str) -> str:
     return verdict.replace("_", " ")
-
-
-def _verdict_on(threshold: JudgedThreshold, entry: Entry) -> str:
-    """The entry's verdict, except for a threshold that is clearly met beside one that is missed."""
-    missed_another = entry.verdict in ("failed", "known_failure") and not all(
-        other.met for other in entry.thresholds
-    )
-    word = "met" if threshold.met and missed_another else _word(entry.verdict)
-    return f"{word} ({', '.join(threshold.flags)})" if threshold.flags else word
 
 
 def _wrap(text: str, first: str = "  ") -> str:

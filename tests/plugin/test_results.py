@@ -44,7 +44,7 @@ def test_weaker_model_fails_every_test_though_it_meets_the_thresholds(project, b
     assert "Damage fell in the circuit at 0.1 (" in result.text
 
 
-def test_model_that_lost_the_task_altogether_is_given_one_cure(project):
+def test_model_that_lost_the_task_altogether_is_given_one_hint(project):
     project.write("""
         test_alone = protocol("output_variants")
         test_reported = protocol("knockout")
