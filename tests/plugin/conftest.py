@@ -26,6 +26,7 @@ def prompts_file(tmp_path_factory, planted_folder):
 
     claim = Claim(planted_folder, planted_task(), PLANTED, controls=2)
     claim.judge("D01")
+    import_module("transformer_lens.model_bridge")
     for module in (
         "_report.page",
         "_plugin.claim_files",
