@@ -27,7 +27,7 @@ def pair(request):
 
 def streams_of(claim, key=None):
     with claim._opened() as study:
-        store = study.runner.workspace.store
+        store = study.runner.store
         return stream.Streams(study.model.network(), claim.prompts, store, key or study.runner.key)
 
 
@@ -85,12 +85,12 @@ def test_neither_small_chunks_nor_starting_from_a_kept_layer_change_the_stream(p
     _, claim = pair
     name = claim._study.model.config.model_type
     direct = streams_of(claim, f"direct {name}").into(2)
-    monkeypatch.setattr(stream, "CHUNK_CELLS", 12)
+    monkeypatch.setattr(stream, "CHUNK_TOKENS", 12)
     chunked = streams_of(claim, f"chunked {name}")
     chunked.into(1)
     continued = chunked.into(2)
-    present = direct.cells >= 0
+    present = direct.token_rows >= 0
     assert len(direct.x) < len(continued.x) <= present.sum()
     torch.testing.assert_close(
-        continued.x[continued.cells[present]], direct.x[direct.cells[present]], atol=2e-4, rtol=1e-4
+        continued.x[continued.token_rows[present]], direct.x[direct.token_rows[present]], atol=2e-4, rtol=1e-4
     )
