@@ -72,7 +72,7 @@ def main():
     with claim._opened() as study:
         claim.scores(restore=[])  # the plain runs, made once for a task, are outside both timings
         for _ in range(ROUNDS):
-            study.runner.workspace.store._memory.clear()
+            study.runner.store._memory.clear()
             ours.append(timed(lambda: study.sample.scores([study.only(circuit)])[0]))
             theirs.append(timed(hooks.scores))
     gap = np.abs(ours[-1][0] - theirs[-1][0]).max()
