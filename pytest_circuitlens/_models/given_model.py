@@ -8,10 +8,10 @@ from typing import Any
 from .._digest import digest
 from .._errors import ClaimError
 from .._modules.alterations import users_code
-from .._modules.anatomy import Anatomy, config_of, device_of, dtype_of, is_bridge
+from .._modules.anatomy import Anatomy, is_bridge
 from .._spec.components import Shape
 from . import fingerprint
-from .intake import bridge_of, checked_name, choose_device, dtype_name, tokenizer_of
+from .intake import bridge_of, checked_name, tokenizer_of
 from .model import Model, State
 
 
@@ -25,23 +25,8 @@ class GivenModel(Model):
         self._as_lent = ["", ""]  # all else of the model, and of the bridge
 
     @property
-    def config(self) -> Any:
-        return config_of(self._subject)
-
-    @property
     def shape(self) -> Shape:  # type: ignore[override]
         return Anatomy(self._subject).shape
-
-    @property
-    def dtype(self) -> str:  # type: ignore[override]
-        return dtype_name(dtype_of(self._subject))
-
-    @property
-    def device(self) -> str:  # type: ignore[override]
-        return choose_device(device_of(self._subject))
-
-    def subject(self) -> Any:
-        return self._subject
 
     def held(self) -> Any:
         return self._subject

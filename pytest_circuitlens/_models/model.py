@@ -21,7 +21,7 @@ from .._engines.incremental.network import Network, longest_exact_prompt
 from .._errors import ClaimError
 from .._machine import Machine, free_memory
 from .._modules.alterations import departure, named_modules, users_code
-from .._modules.anatomy import Anatomy, is_bridge
+from .._modules.anatomy import Anatomy, config_of, device_of, dtype_of, is_bridge
 from .._modules.exactness import exact_arithmetic
 from .._modules.families import family_of
 from .._prompts.tokenising import Vocabulary, resolve_task
@@ -31,6 +31,7 @@ from .._spec.components import Shape
 from .._spec.prompt import TaskPrompts
 from . import fingerprint
 from .bridging import require_faithful, start_tokens
+from .intake import choose_device, dtype_name
 from .self_check import fault_of, require_causal
 
 CPU_MEMORY = 10**9
@@ -64,11 +65,9 @@ class State(NamedTuple):
 
 class Model(ABC):
     name: str
-    config: Any  # of the language model, without any other part
     shape: Shape
-    dtype: str
-    device: str
     revision: str | None = None
+    _stated: tuple[Any, str, str]  # the configuration, dtype and device while the user does not hold it
     resolve: Callable[..., TaskPrompts]  # (task, n=) to its prompts, which claims share
 
     def __init__(self, machine: Machine, store: Store, release_others: Callable[[Model], None]) -> None:
@@ -80,9 +79,9 @@ class Model(ABC):
         self._lock = threading.RLock()  # engines, and the hooks that they add, serve one caller at a time
         self._call = ""  # names the outermost `opened` block, while there is one
 
-    @abstractmethod
     def subject(self) -> Any:
         """The module whose forward pass is the truth, loaded if need be."""
+        return self.held()
 
     @abstractmethod
     def held(self) -> Any | None:
@@ -98,6 +97,19 @@ class Model(ABC):
 
     @abstractmethod
     def _inspect(self) -> State: ...
+
+    @property
+    def config(self) -> Any:
+        """Of the language model, without any other part."""
+        return self._stated[0] if self.held() is None else config_of(self.held())
+
+    @property
+    def dtype(self) -> str:
+        return dtype_name(self._stated[1] if self.held() is None else dtype_of(self.held()))
+
+    @property
+    def device(self) -> str:
+        return self._stated[2] if self.held() is None else choose_device(device_of(self.held()))
 
     @property
     def in_use(self) -> bool:

@@ -33,14 +33,14 @@ class Models:
 
     def get(self, given: Any) -> Model:
         if not isinstance(given, str | os.PathLike):
-            known = next((named for named in self._kept if named.lent is given), self._given.get(id(given)))
+            known = next((named for named in self._kept if named.lent() is given), self._given.get(id(given)))
             return known or self._given.setdefault(id(given), GivenModel(given, *self._shared))
         source = self._source(given)
         model = self._named.get(source)
         if model is None or model.outdated:
             name = os.fspath(given) if source.revision is None else source.name
             model = self._named[source] = NamedModel(source, name, *self._shared)
-        self._kept = [m for m in self._kept if m is not model and (m.lent or m.is_loaded)] + [model]
+        self._kept = [m for m in self._kept if m is not model and (m.lent() or m.loaded)] + [model]
         return model
 
     def blueprint(self, given: Any) -> tuple[Any, ...]:

@@ -12,12 +12,12 @@ from .._digest import digest
 from .._errors import ClaimError, ModelUnavailable, short_name
 from .._machine import Machine
 from .._modules.alterations import ambient_code, skeleton
-from .._modules.anatomy import Anatomy, config_of, device_of, dtype_of
+from .._modules.anatomy import Anatomy
 from .._modules.families import family_of, shape_of
 from .._spec.components import Shape
 from .._spec.method import HubName
 from . import fingerprint
-from .intake import bridge_of, choose_device, dtype_name
+from .intake import bridge_of, choose_device
 from .model import Model, State
 from .sources import Source, explained
 
@@ -29,16 +29,17 @@ class NamedModel(Model):
         super().__init__(machine, *shared)
         self._source, self.name, self.revision = source, short_name(name), source.revision
         self._stamp = fingerprint.stamp_of_folders(source.folders)  # before anything is read
-        self._whole_config, self._device = source.config(), choose_device(machine.device, machine.worker)
-        self._loaded: Any = None  # the Hugging Face model
+        self._whole_config = source.config()
+        self._stated = (
+            self._whole_config.get_text_config(),
+            machine.dtype or "float32",
+            choose_device(machine.device, machine.worker),
+        )
+        self.loaded: Any = None  # the Hugging Face model
         self._bridge: Any = None  # kept with it, since changes to the one reach the other
-        self._lent: Callable[[], Any] = lambda: None  # the bridge, for as long as anyone holds it
+        self.lent: Callable[[], Any] = lambda: None  # the bridge, for as long as anyone holds it
         self._as_lent, self._changed = State(""), False
         self._failure: ModelUnavailable | None = None
-
-    @property
-    def config(self) -> Any:
-        return self._whole_config.get_text_config() if self.held() is None else config_of(self.held())
 
     @cached_property
     def shape(self) -> Shape:  # type: ignore[override]
@@ -49,36 +50,18 @@ class NamedModel(Model):
             return Anatomy(skeleton(self._whole_config)).shape
 
     @property
-    def dtype(self) -> str:  # type: ignore[override]
-        if self.held() is None:
-            return dtype_name(self._machine.dtype or "float32")
-        return dtype_name(dtype_of(self.held()))
-
-    @property
-    def device(self) -> str:  # type: ignore[override]
-        return self._device if self.held() is None else str(device_of(self.held()))
-
-    @property
     def outdated(self) -> bool:
         return self._stamp != fingerprint.stamp_of_folders(self._source.folders)
 
-    @property
-    def lent(self) -> Any | None:
-        return self._lent()
-
-    @property
-    def is_loaded(self) -> bool:
-        return self._loaded is not None
-
     def held(self) -> Any | None:
-        return self._lent() if self._changed else None
+        return self.lent() if self._changed else None
 
     def subject(self) -> Any:
         if self._failure:
             raise self._failure.with_traceback(None)
         if self.held() is not None:
             return self.held()
-        if self._loaded is None:
+        if self.loaded is None:
             self._release_others(self)
             self._machine.announce(self._source.notice(self.device))
             try:
@@ -88,14 +71,14 @@ class NamedModel(Model):
                 self._failure = error
                 raise
             self._require_same_files()
-            self._loaded = loaded
-        return self._loaded
+            self.loaded = loaded
+        return self.loaded
 
     def lend(self) -> Any:
-        if self._lent() is None:
+        if self.lent() is None:
             self._bridge = bridge_of(self.subject(), self._tokenizer, self._source.name)
-            self._lent, self._as_lent = weakref.ref(self._bridge), State.of(self._bridge, self.device)
-        return self._lent()
+            self.lent, self._as_lent = weakref.ref(self._bridge), State.of(self._bridge, self.device)
+        return self.lent()
 
     def address(self) -> str | Path:
         if self._inspect() != self._state_of_files:
@@ -104,11 +87,11 @@ class NamedModel(Model):
         return Path(source.name) if source.revision is None else HubName(f"{source.name}@{source.revision}")
 
     def release(self) -> bool:
-        had, self._loaded, self._bridge = self.is_loaded, None, None
+        had, self.loaded, self._bridge = self.loaded is not None, None, None
         return super().release() or had
 
     def _tokenizers(self) -> tuple[Any, Any]:
-        bridge = self._lent()
+        bridge = self.lent()
         return (self._tokenizer if bridge is None else bridge.tokenizer), bridge
 
     @cached_property
@@ -123,7 +106,7 @@ class NamedModel(Model):
 
     def _inspect(self) -> State:
         """The files say what the model is, until the user changes the bridge that was lent for it."""
-        state = self._as_lent if self._lent() is None else State.of(self._lent(), self.device)
+        state = self._as_lent if self.lent() is None else State.of(self.lent(), self.device)
         self._changed = state != self._as_lent
         return state if self._changed else State.of_code(ambient_code(self.config)) or self._state_of_files
 
