@@ -1,4 +1,4 @@
-"""The table and the plots of docs/probing.md, from a run of the experiments.
+"""The tables of docs/probing-replication.md and the two plots of probing, from a run of the experiments.
 
     pytest example_claims/circuit_probing -m slow --circuit-json=out/run.json --junitxml=out/run.xml
     python -m tests.benchmarks.probing_table out --images docs/images
@@ -65,45 +65,42 @@ def experiment_1(results):
         return shown(results.value("knn_accuracy", "test_1_algorithm", test, f"[{v}]") for test, v in names)
 
     yield (
-        "1",
         "Circuit accuracy for a², −b², a+b, a−b",
         "0.99, 0.99, 0.01, 0.01",
         knn("each_square", "attention_computes_neither"),
     )
-    yield "1", "The same in the MLP", "lower", knn("mlp_scores", "mlp_computes")
+    yield "The same in the MLP", "lower", knn("mlp_scores", "mlp_computes")
     ablated = results.entry("at_chance")["details"]["ablated_accuracy"]
-    yield "1", "Model accuracy without the a² circuit", "", shown([ablated])
+    yield "Model accuracy without the a² circuit", "", shown([ablated])
     for probe, paper in zip(PROBES, ["1.00, 1.00, 0.00, 0.00", "1.00, 1.00, 0.01, 0.01"], strict=True):
         for block, label in (("attn0", f"{probe.capitalize()} probe"), ("m0", "The same after the MLP")):
             found = results.summaries("probes_read_the_squares", f"[{block}-{probe}]")
-            yield "1", label, paper if block == "attn0" else "lower", shown(found[v] for v in VARIABLES)
+            yield label, paper if block == "attn0" else "lower", shown(found[v] for v in VARIABLES)
     das, late, oblique = map(results.figures, ["das_finds_the_squares", "das_finds_less", "orthogonal"])
-    yield "1", "Boundless DAS", "0.98, 0.99, 0.01, 0.01", shown(das[v]["accuracy"] for v in VARIABLES)
+    yield "Boundless DAS", "0.98, 0.99, 0.01, 0.01", shown(das[v]["accuracy"] for v in VARIABLES)
     yield (
-        "1",
         "The same after the MLP, a² and −b²",
         "lower",
         shown(late[v]["accuracy"] for v in VARIABLES[:2]),
     )
-    yield "1", "A linear swap that need not be orthogonal", "", shown(oblique[v] for v in VARIABLES)
+    yield "A linear swap that need not be orthogonal", "", shown(oblique[v] for v in VARIABLES)
     for probe in PROBES:
         found = [results.summaries("test_1_baselines", f"[{v}-{probe}]") for v in VARIABLES]
         yield (
-            "1",
             f"Counterfactual embeddings flip the {probe} probe",
             "",
             shown(f["probe_flips"] for f in found),
         )
-        yield "1", "... and the model", "at most 0.02", shown(f["model_flips"] for f in found)
+        yield "... and the model", "at most 0.02", shown(f["model_flips"] for f in found)
     for variable, name, paper in (("a_squared", "a²", "3, 10"), ("a_plus_b", "a+b", "264, 61")):
         found = results.summaries(f"learns_{variable}")
-        yield "1", f"Epochs to learn {name}: trained, fresh", paper, f"{found['trained']}, {found['fresh']}"
+        yield f"Epochs to learn {name}: trained, fresh", paper, f"{found['trained']}, {found['fresh']}"
 
 
 def experiment_2(results):
     def row(label, paper, values):
         kinds = (f"{kind}: {shown(values(kind))}" for kind in ("independent", "permuted"))
-        return "2", label, paper, "<br>".join(kinds)
+        return label, paper, "<br>".join(kinds)
 
     def both_tasks(quantity, test, *parts):
         return lambda kind: (results.value(quantity, "test_2", test, kind, task, *parts) for task in TASKS)
@@ -146,18 +143,18 @@ def checkpoints(results):
 def experiment_3(results):
     curve = results.summaries("model_groks")
     grokked = next(e for e, test in zip(curve["epoch"], curve["test_accuracy"], strict=True) if test >= 0.99)
-    yield "3", "Epochs to generalise", "17,500", f"{grokked:,}"
+    yield "Epochs to generalise", "17,500", f"{grokked:,}"
     early = [found for found in checkpoints(results).values() if found["test_accuracy"] < 0.35]
     best = max(early, key=lambda found: found["circuit"])
     label = "Best circuit accuracy for a² while test accuracy is under 0.35; that test accuracy"
-    yield "3", label, "0.94, 0.32", shown([best["circuit"], best["test_accuracy"]])
+    yield label, "0.94, 0.32", shown([best["circuit"], best["test_accuracy"]])
     final = (results.value("knn_accuracy", "test_3", test) for test in ("at_the_end", "mlp_scores"))
-    yield "3", "At the end, a²: attention, MLP", "", shown(final)
+    yield "At the end, a²: attention, MLP", "", shown(final)
     b_squared = (
         results.value("knn_accuracy", "compute_b_squared"),
         results.value("probe_accuracy", "reads_b_squared"),
     )
-    yield "3", "At the end, b²: circuit, linear probe", "0.55, 1.00", shown(b_squared)
+    yield "At the end, b²: circuit, linear probe", "0.55, 1.00", shown(b_squared)
 
 
 def experiment_4(results):
@@ -170,28 +167,26 @@ def experiment_4(results):
     for task, entry in entries.items():
         full, drops = entry["details"]["model_accuracy"], entry["details"]["control_drops"]
         found = full, entry["details"]["ablated_accuracy"], full - sum(drops) / len(drops)
-        yield "4", f"Accuracy, {task}: full, circuit ablated, mean of 5 random", paper[task], shown(found, 3)
+        yield f"Accuracy, {task}: full, circuit ablated, mean of 5 random", paper[task], shown(found, 3)
 
     def each(quantity, digits):
         return shown((entry["quantities"][quantity]["value"] for entry in entries.values()), digits)
 
     yield (
-        "4",
         "The largest random drop, in those three",
         "",
         shown((max(e["details"]["control_drops"]) for e in entries.values()), 3),
     )
     even_mix = results.value("ablation_drop", "half_the_sentences")
-    yield "4", "`ablation_drop`, himself, in an even mix of the sentence forms", "", shown([even_mix], 3)
+    yield "`ablation_drop`, himself, in an even mix of the sentence forms", "", shown([even_mix], 3)
     shared = results.summaries("also_serves")
     found = shared["overlap"], shared["accuracy"] - shared["ablated_accuracy"]
-    yield "4", "Agreement's circuit: its overlap with himself's, and its drop there", "", shown(found, 3)
-    yield "4", "`block_drop`", "", each("block_drop", 3)
-    yield "4", "`knn_accuracy`", "", each("knn_accuracy", 3)
-    yield "4", "`circuit_neurons`", "about 455", each("circuit_neurons", 0)
-    yield "4", "`knn_accuracy` for shuffled labels", "", shown([results.value("knn_accuracy", "shuffled")], 3)
+    yield "Agreement's circuit: its overlap with himself's, and its drop there", "", shown(found, 3)
+    yield "`block_drop`", "", each("block_drop", 3)
+    yield "`knn_accuracy`", "", each("knn_accuracy", 3)
+    yield "`circuit_neurons`", "about 455", each("circuit_neurons", 0)
+    yield "`knn_accuracy` for shuffled labels", "", shown([results.value("knn_accuracy", "shuffled")], 3)
     yield (
-        "4",
         "The block whose circuit matters most to agreement",
         "`attn6`",
         f"`{block_search(results).strongest}`",
@@ -236,8 +231,8 @@ def main():
     parser.add_argument("--images", type=Path, help="the folder for the two plots")
     arguments = parser.parse_args()
     results = Results(arguments.results)
-    print("| Experiment | Figure | Paper | Here |\n|---|---|---|---|")
-    for experiment in (experiment_1, experiment_2, experiment_3, experiment_4):
+    for number, experiment in enumerate((experiment_1, experiment_2, experiment_3, experiment_4), 1):
+        print(f"\nExperiment {number}\n\n| Figure | Paper | Here |\n|---|---|---|")
         for row in experiment(results):
             print(f"| {' | '.join(row)} |")
     print(f"\n{block_search(results)}")
