@@ -14,7 +14,7 @@ import tomli_w
 
 from .._errors import ClaimError
 from .._files import CLAIM_FILE, check_output, write_atomically, write_output
-from .._prompts.rows import plain
+from .._prompts.rows import as_builtin
 from .._prompts.task import Task
 from .._spec.circuit import NO_ROLE, Circuit
 from .._spec.prompt import TaskPrompts
@@ -22,9 +22,10 @@ from .._spec.threshold import as_threshold
 from .._text import MAX_BYTES as MAX_DATA_BYTES
 from .folder import Folder
 from .reading import FORMAT, MAX_BYTES, MAX_RELATED, SEARCH, SUFFIX, planned
+from .schema import ClaimTable
 
 _MEMBERS_INLINE = 200
-_DEFAULTS = {"controls": None, "seed": 0, "engine": "auto"}
+_DEFAULTS = {"title": None, "source": None, "ablation": None, "controls": None, "seed": 0, "engine": "auto"}
 
 
 def write_claim_file(
@@ -47,30 +48,25 @@ def write_claim_file(
     if not isinstance(known_failures, Mapping) or not isinstance(skip, Mapping):
         raise ClaimError("known_failures and skip map each quantity to a reason.")
     beside = _Companions(path)
-    content = {
-        "format": FORMAT,
-        "title": arguments.get("title"),
-        "source": arguments.get("source"),
-        "model": _model(arguments["model"], Folder(path)),
-        "ablation": arguments.get("ablation"),
-        **{
-            key: arguments[key]
-            for key, default in _DEFAULTS.items()
-            if arguments.get(key, default) != default
-        },
-        "protocols": list(protocols) or None,
-        "thresholds": [str(as_threshold(threshold)) for threshold in thresholds] or None,
-        "task": _task(arguments["task"], prompts, beside),
-        "circuit": _circuit(Circuit(arguments["circuit"]), beside),
-        "options": plain(arguments.get("options")) or None,
-        SEARCH: {} if SEARCH in known_failures or SEARCH in skip else None,
-        "known_failures": dict(known_failures) or None,
-        "skip": dict(skip) or None,
+    chosen = {
+        key: arguments[key] for key, default in _DEFAULTS.items() if arguments.get(key, default) != default
     }
-    content = {key: value for key, value in content.items() if value is not None}
+    content = ClaimTable(
+        format=FORMAT,
+        model=_model(arguments["model"], Folder(path)),
+        **chosen,
+        protocols=list(protocols) or None,
+        thresholds=[str(as_threshold(threshold)) for threshold in thresholds] or None,
+        task=_task(arguments["task"], prompts, beside),
+        circuit=_circuit(Circuit(arguments["circuit"]), beside),
+        options=as_builtin(arguments.get("options")) or None,
+        counterexample={} if SEARCH in known_failures or SEARCH in skip else None,
+        known_failures=dict(known_failures) or None,
+        skip=dict(skip) or None,
+    )
     planned(content)
     try:
-        text = tomli_w.dumps(content).encode()
+        text = tomli_w.dumps(content.given()).encode()
     except (TypeError, ValueError) as error:
         raise ClaimError(
             f"A claim file holds only text, numbers and lists, and this claim has more ({error}). "
@@ -98,7 +94,7 @@ class _Companions:
         if len(data) > MAX_DATA_BYTES:
             raise ClaimError(f"The {label} would take over {MAX_DATA_BYTES:,} bytes, the limit. Use fewer.")
         stem = f"{self._claim_file.name.removesuffix(SUFFIX)}.{re.sub(r'[^A-Za-z0-9_-]+', '_', label)[:60]}"
-        names = (f"{stem}{f'-{number}' * (number > 1)}{suffix}" for number in itertools.count(1))
+        names = (f"{stem}-{n}{suffix}" if n > 1 else f"{stem}{suffix}" for n in itertools.count(1))
         path = next(p for p in map(self._claim_file.with_name, names) if self._can_hold(p, data))
         self.files[path] = data
         return path.name

@@ -11,7 +11,7 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,22 +26,30 @@ from .._text import (
     quoted_line,
     read_text,
 )
+from .rows import BLIMP_NAMES, ID_NAMES, OTHER_NAMES, normalised
 
 Rows = Iterator[tuple[str, Any]]
-FieldOf = Callable[[str], str | None]  # a column's name -> the field that it holds
-NESTED = "nested"  # in place of a field: a column whose cells hold fields inside them
+_NESTED = "nested"  # in place of a field: a column whose cells hold fields inside them
 
 _DELIMITERS = ",\t;|"
 _LINES_ABOVE_HEADER = 30
 
 
-def read_prompts(path: str | os.PathLike[str], *, field_of: FieldOf, note: Note) -> Rows:
+def read_prompts(path: str | os.PathLike[str], columns: Mapping[str, str], note: Note) -> Rows:
     suffix = Path(path).suffix.lower()
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _json_rows(read_text(path, note=note), path)
     if suffix in (".csv", ".tsv", ".txt"):
-        return _table_rows(read_text(path, note=note), path, field_of, note)
+        return _table_rows(read_text(path, note=note), path, _field_of_column(columns), note)
     raise ClaimError(f"{path}: prompts are read from .jsonl, .json, .csv and .tsv files. Save it as one.")
+
+
+def _field_of_column(columns: Mapping[str, str]) -> dict[str, str]:
+    """The field that a column holds, by the column's normalised name."""
+    fields = {other: field for field, others in OTHER_NAMES.items() for other in (field, *others)}
+    fields |= {name: name for name in ID_NAMES.values()} | {BLIMP_NAMES["clean"]: "clean"}
+    fields |= {normalised(dotted.split(".")[0]): _NESTED for dotted in columns.values() if "." in dotted}
+    return fields | {normalised(column): field for field, column in columns.items()}
 
 
 def _json_rows(text: str, path: object) -> Rows:
@@ -63,14 +71,14 @@ def _json_rows(text: str, path: object) -> Rows:
         yield f"row {number}", {**shared, **row} if isinstance(row, dict) else row
 
 
-def _table_rows(text: str, path: str | os.PathLike[str], field_of: FieldOf, note: Note) -> Rows:
+def _table_rows(text: str, path: str | os.PathLike[str], field_of: Mapping[str, str], note: Note) -> Rows:
     check_count(text.count("\n"), MAX_LINES, "lines", path)
     skipped, delimiter, header = _find_header(text, path, field_of)
     check_count(text.count(delimiter), MAX_VALUES, "cells", path)
     names = Counter(filter(None, header))
-    for name in (name for name, count in names.items() if count > 1):
-        raise ClaimError(f"{path}, line {skipped}: two columns are called {name!r}. Rename one.")
-    fields = {name: field_of(name) for name in names}
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise ClaimError(f"{path}, line {skipped}: two columns are called {repeated[0]!r}. Rename one.")
+    fields = {name: field_of.get(normalised(name)) for name in names}
     table = _unpadded(text.split("\n", skipped - 1)[-1], delimiter, [fields.get(name) for name in header])
     quoted, doubt = _quoting_of_tsv(table) if delimiter == "\t" else (True, None)
     if doubt is not None:
@@ -104,14 +112,14 @@ def _table_rows(text: str, path: str | os.PathLike[str], field_of: FieldOf, note
         ) from None
 
 
-def _find_header(text: str, path: object, field_of: FieldOf) -> tuple[int, str, list[str]]:
+def _find_header(text: str, path: object, field_of: Mapping[str, str]) -> tuple[int, str, list[str]]:
     """The header's line number, the delimiter and the names: the first line that names the clean prompt."""
     lines = [line[:100_000] for line in text.split("\n", _LINES_ABOVE_HEADER)[:_LINES_ABOVE_HEADER]]
     for number, line in enumerate(lines, 1):
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             names = [cell.strip() for cell in cells]
-            if sum(map(bool, names)) > 1 and "clean" in map(field_of, names):
+            if sum(map(bool, names)) > 1 and "clean" in map(field_of.get, map(normalised, names)):
                 return number, delimiter, names
     names = re.split(f"[{_DELIMITERS}]", text.strip().partition("\n")[0][:1000])
     raise ClaimError(
@@ -186,7 +194,7 @@ def _structure(cell: str, field: str | None) -> Any:
                 value = parse(cell.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
-        if field == NESTED:
+        if field == _NESTED:
             return value
         if field in ("clean", "corrupt"):
             return value if isinstance(value, list) and set(map(type, value)) == {int} else cell

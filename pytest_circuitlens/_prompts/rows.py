@@ -26,7 +26,9 @@ OTHER_NAMES = {
     "positions": (),
     "word_idxs": (),
 }
+TOKEN_FIELDS = ("clean", "corrupt", "answer", "wrong")
 ID_NAMES = {"answer": "correct_idx", "wrong": "incorrect_idx"}
+_FIELD_NAMES = (*OTHER_NAMES, *ID_NAMES.values())
 # These are read together, in rows that have no other prompt.
 BLIMP_NAMES = {"clean": "one_prefix_prefix", "answer": "one_prefix_word_good", "wrong": "one_prefix_word_bad"}
 
@@ -70,11 +72,11 @@ def _looks_like(name: str, field: str) -> bool:
     stems = _STEMS[field]
     pairs = [(name, known) for known in (field, *OTHER_NAMES[field])]
     pairs += [(word, stem) for word in name.split("_") for stem in stems]
-    numbered = name[-1:].isdigit()  # label1 and label2 are no slips of the hand
-    return any(stem in name for stem in stems) or (not numbered and any(_within_a_slip(*p) for p in pairs))
+    numbered = name[-1:].isdigit()  # label1 and label2 are not typos
+    return any(stem in name for stem in stems) or (not numbered and any(_one_typo_apart(*p) for p in pairs))
 
 
-def _within_a_slip(a: str, b: str) -> bool:
+def _one_typo_apart(a: str, b: str) -> bool:
     """Whether at most one letter is added, dropped, changed, or swapped with the next."""
     while a and a[0] == b[:1]:
         a, b = a[1:], b[1:]
@@ -97,7 +99,9 @@ class RowFault(Exception):
 def refusal(source: str, faults: Sequence[str], total: int, *, droppable: bool = True) -> ClaimError:
     count = "its prompt" if total == 1 else f"{len(faults):,} of its {total:,} prompts"
     listed = first_few(faults, 3, "\n  ")
-    hint = '\nTo leave such rows out, give the task invalid="drop".' * (droppable and len(faults) < total)
+    hint = (
+        '\nTo leave such rows out, give the task invalid="drop".' if droppable and len(faults) < total else ""
+    )
     return ClaimError(f"{source}: {count} cannot be used.\n  {listed}{hint}")
 
 
@@ -121,11 +125,10 @@ def checked_columns(columns: object) -> dict[str, str]:
         raise ClaimError(
             "columns maps each field to the name that it has in the rows, like {'clean': 'text'}."
         )
-    known = [*OTHER_NAMES, *ID_NAMES.values()]
     for field in columns:
-        if field not in known:
+        if field not in _FIELD_NAMES:
             raise ClaimError(
-                f"columns names the field {field!r}, which tasks do not have. {suggestion(field, known)} "
+                f"columns names the field {field!r}, which tasks do not have. {suggestion(field, _FIELD_NAMES)} "
                 "The field comes first, as in {'clean': 'text'}."
             )
     return dict(columns)
@@ -133,18 +136,18 @@ def checked_columns(columns: object) -> dict[str, str]:
 
 def field_names(keys: Sequence[Any], columns: Mapping[str, str]) -> list[tuple[str, Any]]:
     """Each field with the key that holds it. Keys that are no field of ours stay the user's."""
-    spelt: dict[str, list[Any]] = {}
+    by_name: dict[str, list[Any]] = {}
     for key in keys:
-        spelt.setdefault(normalised(key), []).append(key)
+        by_name.setdefault(normalised(key), []).append(key)
     claimed = {normalised(name) for name in columns.values()}
     chosen: dict[str, Any] = {}
     for field, others in OTHER_NAMES.items():
         id_name = ID_NAMES.get(field, field)
         if given := next((name for name in (field, id_name) if name in columns), None):
-            tiers = [(given, spelt.get(normalised(columns[given]), []))]
+            tiers = [(given, by_name.get(normalised(columns[given]), []))]
         else:
             tiers = [
-                (read_as, [key for name in names if name not in claimed for key in spelt.get(name, [])])
+                (read_as, [key for name in names if name not in claimed for key in by_name.get(name, [])])
                 for read_as, names in ((field, [field]), (field, others), (id_name, [id_name]))
             ]
         read_as, found = next((tier for tier in tiers if tier[1]), (field, []))
@@ -157,12 +160,10 @@ def field_names(keys: Sequence[Any], columns: Mapping[str, str]) -> list[tuple[s
             )
         if found:
             chosen[read_as] = found[0]
-    if "clean" not in {*chosen, *columns} and set(BLIMP_NAMES.values()) <= spelt.keys():
+    if "clean" not in {*chosen, *columns} and set(BLIMP_NAMES.values()) <= by_name.keys():
         return field_names(keys, {**BLIMP_NAMES, **columns})
-    reserved = {*OTHER_NAMES, *ID_NAMES.values()}
     rest = [(str(key).strip(), key) for key in keys if key not in chosen.values()]
-    rest = [(name, key) for name, key in rest if name not in reserved]
-    return [*chosen.items(), *rest]
+    return [*chosen.items(), *((name, key) for name, key in rest if name not in _FIELD_NAMES)]
 
 
 def checked_rows(
@@ -200,12 +201,11 @@ def checked_rows(
     total = len(rows) + len(faults)
     if not total:
         raise ClaimError(f"{source} has no prompts. Give rows with at least a 'clean' and an 'answer'.")
-    for name in columns.values() if first else ():
-        present = sorted({str(key) for keys in names_of for key in keys})
-        if normalised(name) not in map(normalised, present):
-            raise ClaimError(
-                f"{source} has no column {name!r}. {suggestion(name, [*present, *_paths(first)])}"
-            )
+    present = sorted({str(key) for keys in names_of for key in keys})
+    for name in columns.values():
+        if first and normalised(name) not in map(normalised, present):
+            hint = suggestion(name, [*present, *_paths(first)])
+            raise ClaimError(f"{source} has no column {name!r}. {hint}")
     for field in ("corrupt", "wrong"):
         if any(field in row.fields for row in rows):
             cause = f"it has no {field!r}, and other rows have. Give every row one, or none."
@@ -225,11 +225,9 @@ def _with_nested(raw: Mapping[Any, Any], paths: Sequence[str]) -> Mapping[Any, A
         value: Any = raw
         for step in path.split("."):
             inner = _entries(value)
-            value = (
-                inner[step]
-                if step in inner
-                else {normalised(k): v for k, v in inner.items()}.get(normalised(step))
-            )
+            if step not in inner:
+                inner, step = {normalised(key): item for key, item in inner.items()}, normalised(step)
+            value = inner.get(step)
         if value is not None:
             found.setdefault(path, value)
     return found
@@ -247,35 +245,39 @@ def _paths(row: Mapping[Any, Any]) -> list[str]:
     return [f"{key}.{inner}" for key, value in row.items() if isinstance(value, Mapping) for inner in value]
 
 
-def plain(value: Any) -> Any:
+def as_builtin(value: Any) -> Any:
     """A copy as built-in types, so that arrays work and later changes to the original do not show."""
     if value is None or type(value) in (str, int, float, bool):
         return value
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, list | tuple | range):
-        return [item if type(item) in (str, int) else plain(item) for item in value]
+        return [item if type(item) in (str, int) else as_builtin(item) for item in value]
     if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: as_builtin(item) for key, item in value.items()}
     return copy.copy(value)
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _fields(raw: Mapping[Any, Any], names: list[tuple[str, Any]], add_space: bool) -> dict[str, Any]:
     try:
-        fields = {field: plain(raw[key]) for field, key in names}
+        fields = {field: as_builtin(raw[key]) for field, key in names}
     except RecursionError:
         raise RowFault("its values are nested too deeply. Flatten them.") from None
     for field, id_name in ID_NAMES.items():
         if id_name in fields:
             fields[field] = _ids(id_name, fields.pop(id_name))
-    for field in OTHER_NAMES:
-        if field in fields and _is_blank(fields[field]):
-            del fields[field]
+    fields = {
+        name: value for name, value in fields.items() if name not in OTHER_NAMES or not _is_blank(value)
+    }
 
     for field in ("clean", "answer"):
         if field not in fields:
             present = first_few([brief(name, 40) for name in fields], 8) or "blanks"
-            as_id = ", or with {'correct_idx': 'its name'} if it is a token id" * (field == "answer")
+            as_id = ", or with {'correct_idx': 'its name'} if it is a token id" if field == "answer" else ""
             raise RowFault(
                 f"it has no {field!r}, only {present}. "
                 f"Add one, or say which column holds it with columns={{{field!r}: 'its name'}}{as_id}."
@@ -292,8 +294,8 @@ def _fields(raw: Mapping[Any, Any], names: list[tuple[str, Any]], add_space: boo
                 f"columns={{{field!r}: {brief(path)}}}."
             )
         check(field, fields[field])
-    for field in ID_NAMES.keys() & fields.keys() if add_space else ():
-        fields[field] = _spaced(fields[field])
+        if add_space and field in ID_NAMES:
+            fields[field] = _spaced(fields[field])
     if "split" in fields:
         fields["split"] = split_named(fields["split"])
     for field in ("group", "label"):
@@ -356,7 +358,7 @@ def _check_prompt(field: str, value: Any) -> None:
 
 
 def _check_answers(field: str, value: Any) -> None:
-    for item in value if isinstance(value, list) else [value]:
+    for item in as_list(value):
         if isinstance(item, str) and 0 < len(item) <= 1000:
             _check_text(field, item)
         elif type(item) is not int or item < 0:

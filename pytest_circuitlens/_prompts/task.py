@@ -9,17 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from .._errors import ClaimError, brief, counted
 from .._spec.method import check_choice, checked_seed, whole_number
-from .rows import (
-    BLIMP_NAMES,
-    ID_NAMES,
-    MAX_PROMPTS,
-    OTHER_NAMES,
-    Row,
-    checked_columns,
-    checked_rows,
-    ids_read_as_text,
-    normalised,
-)
+from .files import read_prompts
+from .rows import MAX_PROMPTS, Row, checked_columns, checked_rows, ids_read_as_text
 from .templates import Template, checked_templates, generate
 
 DIFFERENCES = ("logit_diff", "mean_logit_diff", "prob_diff")  # the scores that need wrong answers
@@ -28,12 +19,13 @@ SCORES = (*DIFFERENCES, "prob")
 Score = str | Callable[..., Any]
 Split = Callable[[str], list[str]]  # a text -> its tokens, as text
 Wording = Callable[[Split], tuple[Sequence[Mapping[str, Any]], Mapping[str, Any]]]  # -> templates, words
+Templates = tuple[Template, ...] | Wording
 
 
 class Recipe(NamedTuple):
     """How a task generates its rows. Built-in tasks have a wording that depends on the tokenizer."""
 
-    templates: tuple[Template, ...] | Wording
+    templates: Templates
     n: int
     held_out: int
 
@@ -57,7 +49,7 @@ class Task:
     bos: bool
     related: tuple[Task, ...]
     _source: str  # for messages
-    _invalid: str
+    _drop: bool  # leave out rows that cannot be used
     _answer_tokens: str
     _rows: tuple[Row, ...] = ()
     _dropped: int = 0
@@ -106,20 +98,13 @@ class Task:
         add_space: bool = False,
     ) -> Task:
         """Read the rows from a .jsonl, .json, .csv or .tsv file. The task's name defaults to its stem."""
-        from .files import NESTED, read_prompts
-
         if not isinstance(path, str | os.PathLike):
             raise ClaimError(f"Task.load takes a file's path, not {brief(path)}. For rows, use Task(rows).")
         task = cls.__new__(cls)
         name = Path(path).stem or None if name is None else name
         task._configure(name, str(path), score, bos, related, invalid, answer_tokens)
         renamed = checked_columns(columns)
-        meanings = {other: field for field, others in OTHER_NAMES.items() for other in (field, *others)}
-        meanings |= {name: name for name in ID_NAMES.values()} | {BLIMP_NAMES["clean"]: "clean"}
-        meanings |= {normalised(dotted.split(".")[0]): NESTED for dotted in renamed.values() if "." in dotted}
-        meanings |= {normalised(column): field for field, column in renamed.items()}
-        given = read_prompts(path, field_of=lambda column: meanings.get(normalised(column)), note=task._note)
-        task._keep(given, renamed, add_space)
+        task._keep(read_prompts(path, renamed, task._note), renamed, add_space)
         return task
 
     @classmethod
@@ -150,7 +135,7 @@ class Task:
         task._plan(checked, n, held_out, seed)
         # Two rows a template show most faults now, before any model loads.
         sample = generate(checked, 2 * len(checked), 2 * len(checked), task._seed)
-        task._settle_score(checked_rows(sample, task._source, {}, drop=invalid == "drop")[0])
+        task._settle_score(checked_rows(sample, task._source, {}, drop=task._drop)[0])
         return task
 
     @classmethod
@@ -196,7 +181,7 @@ class Task:
         if self._recipe is None:
             return self._rows, self._dropped
         rows = generate(self._templates(split), n or self._recipe.n, self._recipe.held_out, self._seed)
-        return checked_rows(rows, self._source, {}, drop=self._invalid == "drop")
+        return checked_rows(rows, self._source, {}, drop=self._drop)
 
     def _configure(
         self,
@@ -225,7 +210,7 @@ class Task:
             bos=bos,
             related=others,
             _source=path or (f"The task {name!r}" if name else "The task"),
-            _invalid=invalid,
+            _drop=invalid == "drop",
             _answer_tokens=answer_tokens,
         )
 
@@ -235,9 +220,7 @@ class Task:
     def _keep(self, given: Iterable[tuple[str, Any]], columns: Mapping[str, str], add_space: bool) -> None:
         if not isinstance(add_space, bool):
             raise ClaimError(f"A task's add_space is true or false, not {brief(add_space)}.")
-        rows, dropped = checked_rows(
-            given, self._source, columns, drop=self._invalid == "drop", add_space=add_space
-        )
+        rows, dropped = checked_rows(given, self._source, columns, drop=self._drop, add_space=add_space)
         if all(row.held_out for row in rows):
             raise ClaimError(f"{self._source}: every prompt is held out. Take split 'test' off most of them.")
         vars(self).update(_rows=rows, _dropped=dropped, _columns=columns, _add_space=add_space)
@@ -245,14 +228,11 @@ class Task:
             self._note(message)
         self._settle_score(rows)
 
-    def _plan(
-        self, templates: tuple[Template, ...] | Wording, n: int, held_out: int | None, seed: int
-    ) -> None:
+    def _plan(self, templates: Templates, n: int, held_out: int | None, seed: int) -> None:
         n = whole_number("n", n, 1, MAX_PROMPTS)
-        room = MAX_PROMPTS - n
-        held_out = (
-            min(max(2, n // 2), room) if held_out is None else whole_number("held_out", held_out, 0, room)
-        )
+        if held_out is None:
+            held_out = min(max(2, n // 2), MAX_PROMPTS - n)
+        held_out = whole_number("held_out", held_out, 0, MAX_PROMPTS - n)
         vars(self).update(_recipe=Recipe(templates, n, held_out), _seed=checked_seed(seed))
 
     def _settle_score(self, rows: Sequence[Row]) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._errors import ClaimError, brief, suggestion
-from .rows import RowFault, field_names, plain, split_named
+from .rows import TOKEN_FIELDS, RowFault, as_builtin, as_list, field_names, split_named
 
 MAX_TEMPLATES = 1_000
 MAX_SLOTS = 500
@@ -19,7 +19,6 @@ MAX_WORDS = 100_000
 # A small file could otherwise ask for more text than memory holds.
 MAX_ROW_SIZE, MAX_GENERATED_SIZE = 1_000_000, 200_000_000
 _SLOT = re.compile(r"\{\{|\}\}|\{([^\W\d]\w*)(?:\.(\w+))?\}")
-_TOKEN_FIELDS = ("clean", "corrupt", "answer", "wrong")
 _TRIES_FOR_A_NEW_PROMPT = 20
 
 
@@ -60,7 +59,7 @@ class Template:
         is_text = isinstance(self.fields["clean"], str)
         # In a text prompt the word 7 is the text "7", never the token with that id.
         row = {
-            field: _filled(value, chosen, as_text=is_text and field in _TOKEN_FIELDS)
+            field: _filled(value, chosen, as_text=is_text and field in TOKEN_FIELDS)
             for field, value in self.fields.items()
         }
         given = row.get("positions", {})
@@ -182,7 +181,7 @@ class _WordLists:
     def _shared(self, slot: str, given: Any) -> tuple[Any, ...]:
         if isinstance(given, range):
             given = given[: MAX_WORDS + 1]
-        listed = plain(sorted(given, key=repr) if isinstance(given, set | frozenset) else given)
+        listed = as_builtin(sorted(given, key=repr) if isinstance(given, set | frozenset) else given)
         if not isinstance(listed, list) or not 0 < len(listed) <= MAX_WORDS:
             raise RowFault(f"give the slot {slot!r} a list of 1 to {MAX_WORDS:,} words, or a slot to repeat.")
         distinct = {repr(word): word for word in listed}
@@ -192,7 +191,7 @@ class _WordLists:
 def _template(given: Any, name: str, shared: dict[str, Any], lists: _WordLists) -> Template:
     if not isinstance(given, Mapping):
         raise RowFault(f"{brief(given)} is not a row. Write {{'clean': ..., 'answer': ...}}.")
-    fields = {field: plain(given[key]) for field, key in field_names(list(given), {})}
+    fields = {field: as_builtin(given[key]) for field, key in field_names(list(given), {})}
     known = shared | lists.read(fields.pop("words", {}))
     fields.setdefault("group", name)
     if fields.get("split") and not any(_slots(fields["split"])):
@@ -252,7 +251,7 @@ def _filled(value: Any, chosen: Mapping[str, Any], *, as_text: bool) -> Any:
     """A value that is one slot alone takes the word as it is, which may be an id or a list."""
     if isinstance(value, list):
         parts = (_filled(item, chosen, as_text=as_text) for item in value)
-        return [item for part in parts for item in (part if isinstance(part, list) else [part])]
+        return [item for part in parts for item in as_list(part)]
     if not isinstance(value, str):
         return value
     if whole := _SLOT.fullmatch(value):

@@ -12,11 +12,21 @@ from .._errors import ClaimError, brief, counted, first_few
 from .._spec.method import whole_number
 from .._spec.prompt import Prompt, TaskPrompts
 from .encoder import Encoder, NoLeadingSpace
-from .rows import ID_NAMES, MAX_PROMPTS, Row, RowFault, checked_rows, is_numeral, refusal
-from .task import DIFFERENCES, Split, Task
+from .rows import (
+    ID_NAMES,
+    MAX_PROMPTS,
+    TOKEN_FIELDS,
+    Row,
+    RowFault,
+    as_list,
+    checked_rows,
+    is_numeral,
+    refusal,
+)
+from .task import DIFFERENCES, Task
 from .templates import Template
 
-_LISTS_SPELT = 100  # enough to tell a task of phrases from one of alternatives
+_LISTS_TO_DECODE = 100  # enough to tell a task of phrases from one of alternatives
 
 
 @dataclass(frozen=True)
@@ -34,10 +44,11 @@ def resolve_task(task: Task, vocabulary: Vocabulary, *, n: int | None = None) ->
     """The task's prompts. `n` is how many to generate, or to sample from its rows; held-out ones stay."""
     if n is not None:
         whole_number("The number of prompts", n, 1, MAX_PROMPTS)
-    rows, dropped = task._rows_for(_splitter(task, vocabulary), n)
-    resolved, faults = _Resolver(task, vocabulary).resolve(rows)
+    resolver = _Resolver(task, vocabulary)
+    rows, dropped = task._rows_for(resolver.split, n)
+    resolved, faults = resolver.resolve(rows)
     prompts = [prompt for prompt in resolved if prompt.split != "test"]
-    if faults and (task._invalid != "drop" or not prompts):
+    if faults and (not task._drop or not prompts):
         raise refusal(f"{task._source}, on {vocabulary.model}", faults, len(rows), droppable=bool(prompts))
     if not prompts:
         raise ClaimError(f"{task._source}: only held-out prompts are left. Correct the dropped rows.")
@@ -69,16 +80,18 @@ def resolve_rows(rows: Iterable[Any], task: Task, vocabulary: Vocabulary) -> tup
 
 def templates_of(task: Task, vocabulary: Vocabulary) -> tuple[Template, ...]:
     """The task's templates with the words that suit this tokenizer; none for a task of fixed rows."""
-    return task._templates(_splitter(task, vocabulary))
+    return task._templates(_Resolver(task, vocabulary).split)
 
 
 def _phrases(prompts: Sequence[Prompt], task: Task, vocabulary: Vocabulary) -> Iterator[str]:
     """A warning where the lists of ids are what a tokenizer returns for a phrase, and so no alternatives."""
+    if vocabulary.tokenizer is None:
+        return
     encoder = Encoder(vocabulary.tokenizer)
-    for field in ID_NAMES if vocabulary.tokenizer is not None else ():
-        given = (_listed(prompt.fields.get(field)) for prompt in prompts)
+    for field in ID_NAMES:
+        given = (as_list(prompt.fields.get(field, [])) for prompt in prompts)
         several = (tuple(ids) for ids in given if len(ids) > 1 and all(type(token) is int for token in ids))
-        lists = list(dict.fromkeys(islice(several, _LISTS_SPELT)))
+        lists = list(dict.fromkeys(islice(several, _LISTS_TO_DECODE)))
         if lists and all(ids[0] == vocabulary.start_id or encoder.spells_one_text(ids) for ids in lists):
             pieces = encoder.pieces(lists[0])
             yield (
@@ -87,24 +100,6 @@ def _phrases(prompts: Sequence[Prompt], task: Task, vocabulary: Vocabulary) -> I
                 f"{first_few([repr(piece) for piece in pieces], separator=' or ')}. For a phrase, give its text "
                 'and answer_tokens="first". If they are alternatives, give each as text.'
             )
-
-
-def _splitter(task: Task, vocabulary: Vocabulary) -> Split:
-    encoder = Encoder(vocabulary.tokenizer)
-
-    def split(text: str) -> list[str]:
-        if vocabulary.tokenizer is None:
-            raise _no_tokenizer(task, vocabulary)
-        return encoder.pieces(encoder.ids(text))
-
-    return split
-
-
-def _no_tokenizer(task: Task, vocabulary: Vocabulary) -> ClaimError:
-    return ClaimError(
-        f"{task._source} has text, and {vocabulary.model} has no tokenizer. Give prompts and answers as "
-        "token ids, or load the model with load_model(model, tokenizer=...)."
-    )
 
 
 def _sample(prompts: list[Prompt], n: int, seed: int) -> list[Prompt]:
@@ -116,15 +111,9 @@ def _sample(prompts: list[Prompt], n: int, seed: int) -> list[Prompt]:
     pairs = [group[at : at + 2] for group in groups.values() for at in range(0, len(group), 2)]
     rng.shuffle(pairs)
     chosen = {index for pair in [pair for pair in pairs if len(pair) == 2][: n // 2] for index in pair}
-    rest = sorted(
-        ((not chosen.isdisjoint(group), group) for group in groups.values()), key=lambda entry: not entry[0]
-    )
-    spare = [index for _, group in rest for index in group if index not in chosen]
+    rest = sorted(groups.values(), key=chosen.isdisjoint)  # first the groups that are already in
+    spare = [index for group in rest for index in group if index not in chosen]
     return [prompts[index] for index in sorted([*chosen, *spare[: n - len(chosen)]])]
-
-
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else value if isinstance(value, list) else [value]
 
 
 class _Resolver:
@@ -147,18 +136,25 @@ class _Resolver:
                 faults.append(f"{row.place}: {fault}")
         return prompts, faults
 
+    def split(self, text: str) -> list[str]:
+        self._require_tokenizer()
+        return self._encoder.pieces(self._encoder.ids(text))
+
+    def _require_tokenizer(self) -> None:
+        if self._vocabulary.tokenizer is None:
+            raise ClaimError(
+                f"{self._task._source} has text, and {self._vocabulary.model} has no tokenizer. Give prompts and "
+                "answers as token ids, or load the model with load_model(model, tokenizer=...)."
+            )
+
     def _prepare(self, rows: Sequence[Row]) -> None:
-        """Tokenise all text at once, and refuse what no dropping of rows can cure."""
-        texts: dict[str, None] = {}
+        """Tokenise all text at once, and refuse what no dropping of rows can mend."""
+        texts: list[str] = []
         foreign = []
         for row in rows:
-            highest = -1
-            for field in ("clean", "corrupt", "answer", "wrong"):
-                for item in _listed(row.fields.get(field)):
-                    if isinstance(item, str):
-                        texts[item] = None
-                    elif item > highest:
-                        highest = item
+            items = [item for field in TOKEN_FIELDS for item in as_list(row.fields.get(field, []))]
+            texts += [item for item in items if isinstance(item, str)]
+            highest = max((item for item in items if not isinstance(item, str)), default=-1)
             if highest >= self._vocabulary.size:
                 foreign.append(f"{row.place} ({highest})")
         if foreign:
@@ -168,8 +164,8 @@ class _Resolver:
                 "tokenizer, so even the ids in range name the wrong tokens. Give the text instead of ids, "
                 "or run the model that they were made for."
             )
-        if texts and self._vocabulary.tokenizer is None:
-            raise _no_tokenizer(self._task, self._vocabulary)
+        if texts:
+            self._require_tokenizer()
         located = (row.fields["clean"] for row in rows if "positions" in row.fields)
         self._encoder.prepare((text for text in located if isinstance(text, str)), offsets=True)
         self._encoder.prepare(texts)
@@ -179,12 +175,14 @@ class _Resolver:
         ids, starts, shift = self._tokens(clean)
         answers = self._answers(fields, "answer")
         wrong = self._answers(fields, "wrong")
-        for token in answers.keys() & wrong.keys():
-            same = "is also a wrong answer" if answers[token] == wrong[token] else None
+        if shared := answers.keys() & wrong.keys():
+            token = shared.pop()
+            if answers[token] == wrong[token]:
+                cause = "is also a wrong answer"
+            else:
+                cause = f"and the wrong answer {wrong[token]!r} begin with the same token"
             raise RowFault(
-                f"the answer {answers[token]!r} "
-                f"{same or f'and the wrong answer {wrong[token]!r} begin with the same token'}, "
-                "so the score cannot tell them apart. Change one."
+                f"the answer {answers[token]!r} {cause}, so the score cannot tell them apart. Change one."
             )
         corrupt = None
         if "corrupt" in fields:
@@ -197,21 +195,19 @@ class _Resolver:
         """The ids to run, how many start tokens lead them, and how far that moved the prompt's own."""
         is_text = isinstance(prompt, str)
         given = self._encoder.ids(prompt) if isinstance(prompt, str) else tuple(prompt)
-        written = 0
+        own_starts = 0
         if self._task.bos or is_text:
-            written = next((at for at, token in enumerate(given) if token != self._start), len(given))
-        if written == len(given):
+            own_starts = next((at for at, token in enumerate(given) if token != self._start), len(given))
+        if own_starts == len(given):
             raise RowFault("the prompt has no token besides the start token. Give it some.")
-        start = (self._start,) if self._start is not None and (self._task.bos or written) else ()
-        ids = start + given[written:]
+        start = (self._start,) if self._start is not None and (self._task.bos or own_starts) else ()
+        ids = start + given[own_starts:]
         context = self._vocabulary.context
         if context and len(ids) > context:
-            raise RowFault(
-                f"the prompt is {len(ids):,} tokens{' with its start token' * len(start)}, and the model's "
-                f"context holds {context:,}. Shorten it."
-            )
+            size = f"{len(ids):,} tokens with its start token" if start else f"{len(ids):,} tokens"
+            raise RowFault(f"the prompt is {size}, and the model's context holds {context:,}. Shorten it.")
         self._check_known(ids)
-        return ids, len(start), len(start) - written
+        return ids, len(start), len(start) - own_starts
 
     def _check_known(self, ids: Sequence[int]) -> None:
         if max(ids) >= self._vocabulary.size:
@@ -222,7 +218,7 @@ class _Resolver:
 
     def _answers(self, fields: Mapping[str, Any], field: str) -> dict[int, str | int]:
         """Each distinct token, with the answer that gave it."""
-        clean, listed = fields["clean"], _listed(fields.get(field))
+        clean, listed = fields["clean"], as_list(fields.get(field, []))
         if not listed:
             return {}
         prompt = clean if isinstance(clean, str) else ""
@@ -253,9 +249,8 @@ class _Resolver:
 
     def _check_pair(self, fields: Mapping[str, Any], clean: Sequence[int], corrupt: Sequence[int]) -> None:
         if len(clean) != len(corrupt):
-            show = (
-                self._encoder.shown if isinstance(fields["clean"], str) else lambda ids: f"{list(ids)!s:.300}"
-            )
+            is_text = isinstance(fields["clean"], str)
+            show = self._encoder.shown if is_text else lambda ids: str(list(ids))[:300]
             raise RowFault(
                 f"the clean prompt is {counted(len(clean), 'token')} and the corrupt one {len(corrupt)}. "
                 "Values are swapped token by token, so choose words that make them equal.\n"

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-import re
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._errors import ClaimError, brief
 from .._text import MAX_LINES, Note, check_count, check_json_size, parse_json, read_text
@@ -15,8 +13,7 @@ from .._text import MAX_LINES, Note, check_count, check_json_size, parse_json, r
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".bin", ".joblib", ".npy", ".npz")
 
 
-@dataclass(frozen=True)
-class CircuitFile:
+class CircuitFile(NamedTuple):
     roles: dict[str, list[Any]]  # the role "" holds a plain list
     ranked: bool = False  # the names are in order of absolute score, most first
     shape: dict[str, Any] | None = None  # the fields of Shape
@@ -111,7 +108,7 @@ def _magnitude(entry: dict[str, Any], name: str, path: object) -> float | None:
     score = entry.get("score")
     if score is None or (isinstance(score, float) and math.isnan(score)):
         return None
-    if type(score) not in (int, float) or re.fullmatch(r"-?inf", str(score)):
+    if type(score) not in (int, float) or abs(score) == math.inf:
         raise ClaimError(
             f"{path}: the edge {brief(name)} has the score {brief(score)}. Give a finite number."
         )

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from pytest_circuitlens import Circuit, ClaimError, circuits
 from pytest_circuitlens._claim_file import Search, read_claim_file
+from pytest_circuitlens._claim_file.schema import ClaimTable, Table, checked
 from pytest_circuitlens._spec.method import HubName
 
 SAMPLE = Path(__file__).parents[1] / "samples/format_1/sample.claim.toml"
@@ -203,3 +204,31 @@ def test_an_adapter_may_not_lead_to_a_model_outside_the_folder(tmp_path, planted
     )
     with pytest.raises(ClaimError, match="Copy it into the folder"):
         read_claim_file(path)
+
+
+class Thing(Table):
+    file: str
+    layer: int | None = None
+
+
+class WithThings(ClaimTable):
+    things: dict[str, Thing] | None = None
+
+
+def test_a_family_of_tables_is_one_more_field():
+    assert checked({"format": 1, "things": {"a": {"file": "x"}}}, WithThings).things == {"a": Thing("x")}
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"file": "x", "layr": 1}, "no key 'layr' here. Did you mean 'layer'"),
+        ({"file": "x", "layer": True}, "layer is True. Give a whole number"),
+        ({"file": 1}, "file is 1. Give text in quotes"),
+        ({}, "`file`. Add it"),
+        (3, "3 is not a table"),
+    ],
+)
+def test_a_fault_in_a_family_of_tables_names_the_table(table, message):
+    with pytest.raises(ClaimError, match=rf"\[things\.b\]: .*{message}"):
+        checked({"format": 1, "things": {"a": {"file": "x"}, "b": table}}, WithThings)

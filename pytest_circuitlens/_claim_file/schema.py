@@ -1,0 +1,134 @@
+"""The tables of a claim file, and what to say when one does not fit.
+
+A new key is a field here. A new family of tables, such as [things.NAME], is a field `dict[str, ThingTable] | None`.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from types import NoneType, UnionType
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from .._errors import ClaimError, brief, suggestion
+
+_KINDS = {
+    str: "text in quotes",
+    int: "a whole number",
+    bool: "true or false",
+    list: "a list",
+    dict: "a table",
+}
+
+
+class Table(msgspec.Struct, forbid_unknown_fields=True):
+    """TOML has no null, so None is a key that the file leaves out."""
+
+    def given(self) -> dict[str, Any]:
+        return {key: value for key, value in msgspec.structs.asdict(self).items() if value is not None}
+
+
+class ClaimTable(Table):
+    format: int
+    title: str | None = None
+    source: str | None = None
+    model: str | None = None
+    ablation: str | None = None
+    controls: int | None = None
+    seed: int | None = None
+    engine: str | None = None
+    protocols: list[Any] | None = None
+    thresholds: list[Any] | None = None
+    task: dict[str, Any] | str | None = None
+    circuit: dict[str, Any] | list[Any] | None = None
+    options: dict[str, Any] | None = None
+    counterexample: dict[str, Any] | bool | None = None
+    known_failures: dict[str, Any] | None = None
+    skip: dict[str, Any] | None = None
+
+
+class _OwnTask(Table, kw_only=True):
+    related: list[Any] | None = None
+    name: str | None = None
+    score: str | None = None
+    bos: bool | None = None
+    invalid: str | None = None
+    answer_tokens: str | None = None
+
+
+class _Prompts(_OwnTask):
+    prompts: str | list[Any]
+    columns: dict[str, Any] | None = None
+    add_space: bool | None = None
+
+
+class _Templates(_OwnTask):
+    templates: list[Any]
+    words: dict[str, Any] | None = None
+    n: int | None = None
+    held_out: int | None = None
+    seed: int | None = None
+
+
+class _BuiltIn(Table):
+    builtin: str
+    pronoun: str | None = None
+    n: int | None = None
+    held_out: int | None = None
+    seed: int | None = None
+
+
+TASK_TABLES: Mapping[str, type[Table]] = {"prompts": _Prompts, "templates": _Templates, "builtin": _BuiltIn}
+
+
+class CircuitTable(Table):
+    file: str | None = None
+    top_k: int | None = None
+    builtin: str | None = None
+    mlps: bool = False
+    ranked: bool | None = None
+
+
+class SearchTable(Table):
+    max_examples: int | None = None
+
+
+T = TypeVar("T", bound=Table)
+
+
+def checked(table: Any, schema: type[T], *, advice: str = "") -> T:
+    """The table as a record. `advice` ends the message for a key that is unknown."""
+    try:
+        return msgspec.convert(table, schema)
+    except msgspec.ValidationError as error:
+        if not isinstance(table, Mapping):
+            raise ClaimError(f"{brief(table)} is not a table. Give it keys.") from None
+        refuse_unknown(table, schema.__struct_fields__, advice)
+        path = re.search(r"`\$\.(\w+)([^`]*)`$", str(error))
+        if path is None:
+            raise ClaimError(f"{error}. Add it.") from None
+        key, kinds = path[1], get_type_hints(schema)[path[1]]
+        options = get_args(kinds) if isinstance(kinds, UnionType) else (kinds,)
+        if path[2]:  # msgspec does not say in which table of the family
+            for name, inner in table[key].items():
+                with within(f"[{key}.{name}]"):
+                    checked(inner, get_args(options[0])[1])
+        wanted = " or ".join(_KINDS[get_origin(kind) or kind] for kind in options if kind is not NoneType)
+        raise ClaimError(f"{key} is {brief(table[key])}. Give {wanted}.") from None
+
+
+def refuse_unknown(keys: Iterable[str], known: Collection[str], advice: str = "") -> None:
+    for key in keys:
+        if key not in known:
+            misplaced = key in ClaimTable.__struct_fields__
+            hint = "Move it above the first [table]." if misplaced else suggestion(key, known) + advice
+            raise ClaimError(f"there is no key {brief(key)} here. {hint}")
+
+
+@contextmanager
+def within(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ClaimError as error:
+        raise ClaimError(f"{place}: {error}") from None
