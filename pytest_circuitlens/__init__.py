@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import circuits, metrics, probing, strategies, tasks
     from ._claim.claim import Claim
+    from ._claim.direction import Direction
     from ._claim.measurement import Measurement
     from ._errors import ClaimError, ClaimFailed, Inconclusive
     from ._models.loading import load_model
+    from ._parts.dictionary import Dictionary
     from ._plugin.assertions import (
         assert_computes,
         assert_dose_response,
@@ -27,6 +29,8 @@ __all__ = [
     "Claim",
     "ClaimError",
     "ClaimFailed",
+    "Dictionary",
+    "Direction",
     "Inconclusive",
     "Measurement",
     "Task",
@@ -52,6 +56,8 @@ __all__ = [
 _HOMES = {
     "Circuit": "_spec.circuit",
     "Claim": "_claim.claim",
+    "Dictionary": "_parts.dictionary",
+    "Direction": "_claim.direction",
     "Measurement": "_claim.measurement",
     "Task": "_prompts.task",
     "load_model": "_models.loading",

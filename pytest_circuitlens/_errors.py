@@ -45,6 +45,10 @@ class Inconclusive(Exception):
         self.measurement = measurement  # the model's own score, if it got that far
 
 
+class NotApplicable(Inconclusive, ClaimError):
+    """A metric makes no sense for this kind of circuit: bad input to `scores`, and a skipped test."""
+
+
 class MissingInput(Inconclusive, ClaimError):
     """The task lacks what a run needs: bad input to `scores`, and an inconclusive test."""
 
@@ -76,3 +80,8 @@ def counted(count: float | None, noun: str, plural: str | None = None) -> str:
 def short_name(model: str) -> str:
     """Reports get published, so they name a model's folder without the path to it."""
     return Path(model).name if os.path.isabs(model) else model
+
+
+def gist(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300].rstrip('.') if lines else 'no reason given'}."

@@ -49,6 +49,7 @@ MARKDOWN = Kind("a Markdown report", rb"## Circuit claims: (passed|failed)\r?\n"
 PLOT = Kind("a plot of a report", rb'<svg [^>]*><defs><style type="text/css">.*?fill: #1d232b')
 CLAIM_FILE = Kind("a claim file", rb"""(.*?\n)?[ \t]*["']?format["']?[ \t]*=[ \t]*\d""")
 MASK = Kind("a mask file", rb'.{8}\{"__metadata__":\{"circuitlens_mask":')
+DIRECTION = Kind("a direction file", rb'.{8}\{"__metadata__":\{"circuitlens_direction":')
 
 
 def obstacle(path: str | os.PathLike[str], kind: Kind) -> str | None:

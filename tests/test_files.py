@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 from matplotlib.figure import Figure
 
-from pytest_circuitlens import ClaimError, _files
+from pytest_circuitlens import ClaimError, Direction, _files
 from pytest_circuitlens.__main__ import main
 from pytest_circuitlens._masks.mask import NeuronMask
 from pytest_circuitlens._report.record import make_record, to_json
@@ -32,6 +32,7 @@ def report(*arguments):
 MASK = NeuronMask.load(SAMPLES / "format_1/mask.safetensors")
 # A kind: a name for it, a file that the first release wrote, and how a user writes it.
 OUTPUTS = {
+    "DIRECTION": ("out.safetensors", SAMPLES / "format_1/direction.safetensors", Direction([1.0]).save),
     "RESULTS": ("out.json", RESULTS, lambda path: report(RESULTS, "--json", path)),
     "PAGE": ("out.html", SAMPLES / "outputs_1/report.html", lambda path: report("good.json", "--html", path)),
     "MARKDOWN": (

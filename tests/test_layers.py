@@ -14,9 +14,19 @@ PACKAGE = ROOT / "pytest_circuitlens"
 LAYERS = [
     "__init__", "__main__", "_plugin", "probing", "strategies", "metrics", "_claim", "_report", "_metrics",
     "_study", "_masks", "_models", "_runs", "_engines", "_modules", "_claim_file", "tasks", "circuits",
-    "_prompts", "_spec", "_machine", "_text", "_files", "_digest", "_deferred", "_errors",
+    "_prompts", "_spec", "_parts", "_hub", "_machine", "_text", "_files", "_digest", "_deferred", "_errors",
 ]  # fmt: skip
-WITH_TORCH = {"probing", "_metrics", "_masks", "_models", "_runs", "_engines", "_modules", "_machine"}
+WITH_TORCH = {
+    "probing",
+    "_metrics",
+    "_masks",
+    "_models",
+    "_runs",
+    "_engines",
+    "_modules",
+    "_machine",
+    "_parts",
+}
 
 
 def read_package(package):

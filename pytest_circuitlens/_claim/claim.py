@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from .._deferred import np
@@ -117,14 +120,19 @@ class Claim:
         only: Any = None,
         without: Any = None,
         restore: Any = None,
+        add: Any = None,
+        strength: float = 1.0,
         prompts: Iterable[Any] | None = None,
     ) -> np.ndarray:
         """Each prompt's score in one run; with no argument, in the full model.
 
         `only`, `without` or `restore` takes a Circuit, a name or a list of names, and `without` also a
-        NeuronMask. `prompts` are other prompts from the task's templates, run with the task's own means.
+        NeuronMask. `add` steers with directions or features. `strength` scales the change: 0 makes none.
+        `prompts` are other prompts from the task's templates, run with the task's own means.
         """
-        return self._per_prompt("score", {"only": only, "without": without, "restore": restore}, prompts)
+        return self._per_prompt(
+            "score", {"only": only, "without": without, "restore": restore, "add": add}, prompts, strength
+        )
 
     def measure(self, metric: str, **options: Any) -> Measurement:
         """Measure a metric by name, or raise Inconclusive. Keywords override the claim's `options`."""
@@ -133,7 +141,7 @@ class Claim:
             # The user's functions may read any state, or be redefined, so what they gave serves one call.
             tasks = (self._task, *self._task.related)
             is_users = not entry.built_in or any(callable(task.score) for task in tasks)
-            key = (metric, repr(chosen), study.runner.call if is_users else study.runner.key)
+            key = (metric, repr(chosen), study.runner.call if is_users else study.state)
             if key not in self._measured:
                 description = self._description(study)
                 try:
@@ -244,22 +252,37 @@ class Claim:
             return None
         return sample.prompts[0]
 
-    def _per_prompt(self, name: str, interventions: dict[str, Any], rows: Iterable[Any] | None) -> np.ndarray:
+    def _per_prompt(
+        self, name: str, interventions: dict[str, Any], rows: Iterable[Any] | None, strength: float = 1.0
+    ) -> np.ndarray:
         given = {kind: target for kind, target in interventions.items() if target is not None}
         if len(given) > 1:
             raise ClaimError(
-                f"A run takes one of only=, without= and restore=, not {' and '.join(given)} together."
+                f"A run takes one of only=, without=, restore= and add=, not {' and '.join(given)} together."
             )
         study, run = self._study, Run()
         for kind, target in given.items():
             if not hasattr(target, "_neurons"):
-                run = getattr(study, kind)(study.fitted(Circuit(target)))
+                run = getattr(study, kind)(study.fitted(self._circuit._read(target)))
             elif kind == "without":
                 from .._metrics.block_fitting import run_without
 
                 run = run_without(study, target)
             else:
                 raise ClaimError(f"A neuron mask can only be ablated. Give it as without=, not as {kind}=.")
+        if (
+            isinstance(strength, bool)
+            or not isinstance(strength, numbers.Real)
+            or not math.isfinite(strength)
+        ):
+            raise ClaimError(
+                f"strength is {brief(strength)}. Give a number, such as 0.5 for half of the change."
+            )
+        if strength != 1 and (run.silenced or not given):
+            raise ClaimError(
+                "strength scales only=, without=, restore= or add= on a circuit. Give one of those."
+            )
+        run = replace(run, strength=float(strength)) if run != Run() else run
         sample = study.sample if rows is None else study.sample_of(rows)
         sample.check([run])
         with study.opened(sample.prompts):

@@ -7,7 +7,7 @@ import re
 from pathlib import Path, PureWindowsPath
 
 from .._errors import ClaimError, brief
-from .._spec.method import HubName
+from .._hub import HubName
 from .._text import parse_json, read_text
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?(@\w[\w./-]{0,127})?", re.ASCII)

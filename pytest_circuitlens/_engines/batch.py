@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from .._digest import digest
-from .._spec.components import Position
+from .._parts.position import Position
 from .._spec.prompt import Prompt
 from .._spec.run import Run
 from .prompt_set import Group, GroupKey, group_key, shared_length, token_ids

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -12,19 +12,22 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from .._modules.anatomy import Anatomy
+from .._parts.dictionary import Dictionary
+from .._parts.site import Site
 from .._spec.components import Shape
 from .._spec.prompt import Prompt
 from .._spec.run import Run
-from .._spec.site import Site
+from .activations import Activations, Features, Key, keys_of
 from .batch import SOURCES, Batch, split
-from .edit import Activations
+from .coder import Coder
 from .prompt_set import Group
 
 # The budget's parts: the clean and the corrupt run of a batch, the group means, and the pass in progress.
 CACHE_SHARE, MEANS_SHARE, WORK_SHARE = 0.6, 0.1, 0.3
+CODER_SHARE = 0.1  # for a dictionary's features, within the pass's share
 LOGIT_COPIES = 5  # tensors of the vocabulary's size that reading out one prompt takes
 
-Means = dict[Site, Tensor]  # of one group: [positions, ...]
+Means = dict[Key, Tensor]  # of one group: [positions, ...]
 
 
 class Engine(ABC):
@@ -33,9 +36,8 @@ class Engine(ABC):
     def __init__(self, anatomy: Anatomy, shape: Shape, memory: int) -> None:
         config = anatomy.config
         self.anatomy, self.shape, self.device, self.dtype = anatomy, shape, anatomy.device, anatomy.dtype
-        self.d_model, self.d_head, self.d_vocab = config.hidden_size, anatomy.d_head, config.vocab_size
-        stated = getattr(config, "intermediate_size", None) or getattr(config, "n_inner", None)
-        self.d_mlp = stated if isinstance(stated, int) else 4 * config.hidden_size
+        self.d_model, self.d_head, self.d_mlp = config.hidden_size, shape.d_head, shape.neurons
+        self.d_vocab = config.vocab_size
         self.kv_heads = getattr(config, "num_key_value_heads", None) or shape.heads
         self.senders = list(dict.fromkeys(node.site for node in shape.senders()))  # their sites
         self.set_memory(memory)
@@ -49,8 +51,12 @@ class Engine(ABC):
         """−log P of each clean token after the first: [prompts, positions − 1]."""
 
     @abstractmethod
-    def _record(self, batch: Batch, which: str) -> Activations:
-        """Run the clean or the corrupt prompts with no intervention, and keep at least the senders' sites."""
+    def _record(self, batch: Batch, which: str, sites: Sequence[Site]) -> Activations:
+        """Run the clean or the corrupt prompts with no intervention. Keep the senders' sites, and perhaps these."""
+
+    @abstractmethod
+    def _site_values(self, batch: Batch, which: str, cached: Activations, sites: Sequence[Site]) -> Means:
+        """The rows of a cached run at sites that it did not keep."""
 
     @abstractmethod
     def _max_tokens(self, runs: Sequence[Run]) -> float:
@@ -58,6 +64,8 @@ class Engine(ABC):
 
     def set_memory(self, memory: int) -> None:
         self.memory = memory
+        self.coders: dict[Dictionary, Coder] = {}
+        self._stamps: dict[Dictionary, str] = {}
         self._cache: dict[tuple[str, str], Activations] = {}
         self._means: LRUCache[tuple[str, str], Means] = LRUCache(MEANS_SHARE * memory, _bytes)
 
@@ -70,46 +78,84 @@ class Engine(ABC):
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self.device)
 
-    def cached(self, batch: Batch, which: str) -> Activations:
-        """The clean or the corrupt run. Both are kept until another batch is run."""
-        key = (batch.digest, which)
-        if key not in self._cache:
+    def use(self, stamps: Mapping[Dictionary, str]) -> None:
+        """Have these dictionaries ready, and forget all that came of one whose content has changed."""
+        if any(self._stamps.get(dictionary, stamp) != stamp for dictionary, stamp in stamps.items()):
+            self.set_memory(self.memory)
+        if stamps and stamps.keys() - self.coders.keys():  # their weights are large, so others go
+            self.coders = {
+                dictionary: self.coders.get(dictionary)
+                or Coder(
+                    dictionary,
+                    self.device,
+                    int(CODER_SHARE * self.memory),
+                    width=self.shape.width_of(dictionary.site),
+                )
+                for dictionary in stamps
+            }
+        self._stamps |= stamps
+
+    def cached(self, batch: Batch, which: str, keys: Sequence[Key] = ()) -> Activations:
+        """The clean or the corrupt run, with these sites and features. Both are kept until another batch is run."""
+        name, sites = (batch.digest, which), [key for key in keys if isinstance(key, Site)]
+        if name not in self._cache:
             self._cache = {other: kept for other, kept in self._cache.items() if other[0] == batch.digest}
-            self._cache[key] = self._record(batch, which)
-        return self._cache[key]
+            self._cache[name] = self._record(batch, which, sites)
+        cached = self._cache[name]
+        if missing := [key for key in keys if key not in cached.sites]:
+            for key in cached.extras - set(keys):
+                del cached.sites[key]
+            cached.extras = cached.extras.intersection(keys).union(missing)
+            if unread := [site for site in sites if site in missing]:
+                cached.sites |= self._site_values(batch, which, cached, unread)
+            for key in missing:
+                if isinstance(key, Features):
+                    x = cached.sites[key.dictionary.site].flatten(1)
+                    cached.sites[key] = key.read(self.coders[key.dictionary], x)
+        return cached
+
+    def extra_width(self, runs: Sequence[Run]) -> int:
+        """How many numbers a token these runs keep beside those that every run does."""
+        return sum(
+            self.shape.width_of(key) if isinstance(key, Site) else len(key.numbers) + self.d_model
+            for key in keys_of(runs)
+            if key not in self.senders
+        )
 
     def source(self, batch: Batch, runs: Sequence[Run]) -> Activations:
         """The values that these runs write, which must be of one ablation, or the full run's."""
-        sites = self.senders if runs[0].on_edges else {site for run in runs for site in run.sites}
+        keys = list(self.senders) if runs[0].on_edges else keys_of(runs)
         if runs[0].writes not in SOURCES:
             stream = torch.zeros(1, self.d_model, device=self.device, dtype=self.dtype)
             z = stream.new_zeros(1, self.shape.heads, self.d_head)
-            zeros = {site: z if site.kind == "z" else stream for site in sites}
+            zeros: Means = {site: z if site.kind == "z" else stream for site in self.senders}
             return Activations(np.zeros(batch.filled.shape, np.int64), zeros)
         which, averaged = SOURCES[runs[0].writes]
         if not averaged:
-            return self.cached(batch, which)
+            return self.cached(batch, which, keys)
         known = {group: self._means.get((group.digest, which)) for group in batch.groups}
-        means = {group: found for group, found in known.items() if found is not None}
-        means |= self._average([group for group in known if group not in means], which)
+        means = {group: found for group, found in known.items() if found and found.keys() >= set(keys)}
+        means |= self._average([group for group in known if group not in means], which, keys, runs)
         starts = _first_rows(list(means))
         rows = np.where(batch.filled, np.array([[starts[group]] for group in batch.groups]) + batch.steps, 0)
-        return Activations(rows, {site: torch.cat([mean[site] for mean in means.values()]) for site in sites})
+        return Activations(rows, {key: torch.cat([mean[key] for mean in means.values()]) for key in keys})
 
-    def _average(self, groups: list[Group], which: str) -> dict[Group, Means]:
+    def _average(
+        self, groups: list[Group], which: str, keys: Sequence[Key], runs: Sequence[Run]
+    ) -> dict[Group, Means]:
         """Each group's mean activations, position by position, over all its prompts and not just one batch."""
         if not groups:
             return {}
         starts = _first_rows(groups)
         members = [(prompt, group) for group in groups for prompt in group.prompts]
         wide, totals = torch.promote_types(self.dtype, torch.float32), Means()
-        for indices in self.split([prompt for prompt, _ in members]):
+        for indices in self.split([prompt for prompt, _ in members], runs):
             batch = Batch([members[index][0] for index in indices])
-            cached = self.cached(batch, which)
+            cached = self.cached(batch, which, keys)
             targets = np.array([[starts[members[index][1]]] for index in indices]) + batch.steps
             rows, target = self.tensor(cached.rows[batch.filled]), self.tensor(targets[batch.filled])
-            for site in self.senders:
-                values = cached[site][rows].to(wide)  # [tokens, ...]
+            for site in dict.fromkeys([*self.senders, *keys]):
+                values = cached.sites[site][rows].to(wide)  # [tokens, ...]
                 if site not in totals:
                     totals[site] = values.new_zeros(sum(group.length for group in groups), *values.shape[1:])
                 totals[site].index_add_(0, target, values)
@@ -118,7 +164,8 @@ class Engine(ABC):
         for group in groups:
             own = slice(starts[group], starts[group] + group.length)
             means[group] = {
-                site: (total[own] / len(group.prompts)).to(self.dtype) for site, total in totals.items()
+                site: (total[own] / len(group.prompts)).to(self.dtype if isinstance(site, Site) else wide)
+                for site, total in totals.items()
             }
             if _bytes(means[group]) <= self._means.maxsize:
                 self._means[group.digest, which] = means[group]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Any
 
 from .._deferred import np
 from .._errors import Inconclusive, counted
@@ -84,7 +85,7 @@ class _Probe:
         return hits / SHUFFLES
 
 
-def _senders(components: Sequence[Component]) -> list[Node]:
+def _senders(components: Sequence[Component]) -> list[Any]:
     return list(dict.fromkeys(c.sender if isinstance(c, Edge) else c for c in components))
 
 

@@ -8,8 +8,8 @@ from itertools import pairwise
 
 from .._deferred import np
 from .._errors import Inconclusive
+from .._parts.kinds import KINDS
 from .._spec.components import Component
-from .._spec.kinds import KINDS
 from .._spec.results import Finding, Quantity
 from .._study.bootstrap import median, quantity, ratio
 from .._study.damage import MOST_MEASURED, damage_draws, dose_orders, listing, quarters, rest, sampled

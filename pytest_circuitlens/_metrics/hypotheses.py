@@ -13,7 +13,7 @@ from .._spec.components import Component, Member
 from .._spec.results import Finding, Quantity
 from .._spec.run import Run
 from .._study.bootstrap import median
-from .._study.controls import DEFAULT_CONTROLS, random_circuit, random_edges
+from .._study.controls import DEFAULT_CONTROLS, random_edges
 from .._study.damage import outside, sampled
 from .._study.study import Study
 from .declaring import metric
@@ -28,10 +28,7 @@ PERMUTATIONS, CONTROL_PERMUTATIONS, MOST_HSIC_PROMPTS = 1000, 99, 1000
 def _references(study: Study, count: int) -> list[Circuit]:
     """Drawn from the whole scope: against circuits from outside it, a random one passes too often."""
     study.controls_run = count
-    return [
-        random_circuit(study.circuit, study.scope, study.rng("references", n), overlap=True)
-        for n in range(count)
-    ]
+    return [study.control("references", n, overlap=True) for n in range(count)]
 
 
 def _reference_count(study: Study) -> int:

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._errors import ClaimError, ModelUnavailable, short_name
+from .._errors import ClaimError, ModelUnavailable, gist, short_name
 from .._modules.anatomy import core_of, is_bridge
 from .._spec.method import DTYPES, check_choice
 from .bridging import build_bridge, refusal
-from .sources import Source, explained, gist, require_language_model
+from .sources import Source, explained, require_language_model
 
 if TYPE_CHECKING:
     from transformer_lens.model_bridge import TransformerBridge

@@ -10,12 +10,12 @@ from typing import Any
 
 from .._digest import digest
 from .._errors import ClaimError, ModelUnavailable, short_name
+from .._hub import HubName
 from .._machine import Machine
 from .._modules.alterations import ambient_code, skeleton
 from .._modules.anatomy import Anatomy
 from .._modules.families import family_of, shape_of
 from .._spec.components import Shape
-from .._spec.method import HubName
 from . import fingerprint
 from .intake import bridge_of, choose_device
 from .model import Model, State

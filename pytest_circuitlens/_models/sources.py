@@ -13,9 +13,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .._errors import ClaimError, ModelUnavailable, short_name
+from .._errors import ClaimError, ModelUnavailable, gist, short_name
+from .._hub import HubName
 from .._machine import free_memory
-from .._spec.method import HubName
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
@@ -314,8 +314,3 @@ def _advice(error: Exception) -> str:
     ]
     otherwise = "Check that its files are whole, and that this version of transformers opens them."
     return next((text for kinds, text in advice if isinstance(error, kinds)), otherwise)
-
-
-def gist(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300].rstrip('.') if lines else 'no reason given'}."

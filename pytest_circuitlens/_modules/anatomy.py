@@ -19,8 +19,8 @@ from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
 from .._errors import ClaimError, ModelUnavailable, brief
+from .._parts.site import SITE_KINDS, Site
 from .._spec.components import Shape
-from .._spec.site import SITE_KINDS, Site
 from .families import family_of, shape_of
 
 # What transformers calls each module. Of two that a block has, the earlier here counts.
@@ -47,6 +47,7 @@ _MLP_NORM = (
     "feedforward_layernorm", "ffn_norm", "pre_ff_layernorm",
 )  # fmt: skip
 _NORM_AFTER_MLP = ("post_feedforward_layernorm", "post_mlp_layernorm")
+_NORM_AFTER_ATTENTION = ("post_self_attn_layernorm", "post_attention_layernorm")
 _FINAL_NORM = (
     "norm",
     "ln_f",
@@ -99,7 +100,7 @@ class Layer:
 
     block: Module
     attention: Module | None
-    points: dict[str, Point]  # resid (into the block), z, mlp_in and mlp (what it adds to the stream)
+    points: dict[str, Point]  # of each kind of site, and mlp_in
     matrices: dict[str, Matrix]  # q, k, v, o, in, gate and out
     attention_norm: Module | None
     mlp_norm: Module | None
@@ -127,12 +128,14 @@ class Anatomy:
             for kind in SITE_KINDS
             if kind not in layer.points
         ]
-        return replace(shape_of(self.config), absent=tuple(absent))
+        stated = shape_of(self.config)
+        outs = (unbridged(layer.matrices["out"].module) for layer in self.layers if "out" in layer.matrices)
+        neurons = next((getattr(out, "in_features", None) or getattr(out, "nx", None) for out in outs), None)
+        return replace(stated, absent=tuple(absent), neurons=neurons or stated.neurons)
 
     @property
     def d_head(self) -> int:
-        stated = getattr(self.config, "v_head_dim", None) or getattr(self.config, "head_dim", None)
-        return stated or self.config.hidden_size // self.config.num_attention_heads
+        return self.shape.d_head
 
     @property
     def dtype(self) -> torch.dtype:
@@ -142,9 +145,9 @@ class Anatomy:
     def device(self) -> torch.device:
         return device_of(self.model)
 
-    def logits(self, tokens: Tensor) -> Tensor:
+    def logits(self, tokens: Tensor, **options: Any) -> Tensor:
         """The model's own forward pass: [prompts, positions, vocabulary]."""
-        tokens, taken, options = tokens.to(self.device), self._signature.parameters, dict[str, Any]()
+        tokens, taken = tokens.to(self.device), self._signature.parameters
         if hasattr(self.core, "config") and any(
             p.name == "use_cache" or p.kind == p.VAR_KEYWORD for p in taken.values()
         ):
@@ -155,6 +158,8 @@ class Anatomy:
         return output if isinstance(output, Tensor) else getattr(output, "logits", output[0])
 
     def point(self, site: Site) -> Point:
+        if site.layer == len(self.layers):  # the stream before the last norm
+            return Point(self.layers[-1].block, "output")
         point = self.layers[site.layer].points[site.kind]
         if (
             len(sharing := [n for n, layer in enumerate(self.layers) if layer.points.get(site.kind) == point])
@@ -190,11 +195,14 @@ class Anatomy:
         )
         points = {"resid": Point(block, "input")}
         if "o" in matrices:
-            points["z"] = Point(matrices["o"].module, "input")
+            # Gemma and OLMo norm what attention writes, under the name that others give the MLP's norm.
+            normed = _child(block, _NORM_AFTER_MLP) and _child(block, _NORM_AFTER_ATTENTION)
+            whole = matrices["o"].module if _adds_stream(attention) else attention
+            points |= {"z": Point(matrices["o"].module, "input"), "attn": Point(normed or whole, "output")}
+        if "out" in matrices:
+            points["neurons"] = Point(matrices["out"].module, "input")
         if mlp is not None:
-            # Bloom's and MPT's MLPs add the stream to their own output.
-            adds_stream = "residual" in inspect.signature(mlp.forward).parameters
-            last = _child(block, _NORM_AFTER_MLP) or (matrices["out"].module if adds_stream else mlp)
+            last = _child(block, _NORM_AFTER_MLP) or (matrices["out"].module if _adds_stream(mlp) else mlp)
             points |= {"mlp_in": Point(mlp, "input"), "mlp": Point(last, "output")}
         elif "out" in matrices:  # OPT's matrices stand in the block itself
             points["mlp_in"] = Point(matrices["in"].module, "input")
@@ -216,6 +224,8 @@ class Anatomy:
         names = {
             "resid": "hook_resid_pre",
             "z": "attn.hook_z",
+            "attn": "hook_attn_out",
+            "neurons": "mlp.out.hook_in",
             "mlp_in": "mlp.hook_in",
             "mlp": "hook_mlp_out",
         }
@@ -310,6 +320,11 @@ def config_of(model: Any) -> Any:
         max_position_embeddings=native.n_ctx,
         use_parallel_residual=native.parallel_attn_mlp,
     )
+
+
+def _adds_stream(module: Module) -> bool:
+    """As Bloom's and MPT's do, to their own output."""
+    return "residual" in inspect.signature(module.forward).parameters
 
 
 def _child(module: Module | None, names: tuple[str, ...]) -> Any:

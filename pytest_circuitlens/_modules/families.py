@@ -56,8 +56,18 @@ def shape_of(config: Any) -> Shape:
     if isinstance(parallel, str):
         parallel = bool(getattr(config, parallel, False))
     try:
-        return Shape(config.num_hidden_layers, config.num_attention_heads, config.hidden_size, parallel)
+        layers, heads, width = config.num_hidden_layers, config.num_attention_heads, config.hidden_size
     except AttributeError:
         raise ModelUnavailable(
             f"A {config.model_type} model has no layers of attention heads. Use a transformer."
         ) from None
+    stated = getattr(config, "intermediate_size", None) or getattr(config, "n_inner", None)
+    d_head = getattr(config, "v_head_dim", None) or getattr(config, "head_dim", None) or width // heads
+    return Shape(
+        layers,
+        heads,
+        width,
+        parallel,
+        neurons=stated if isinstance(stated, int) else 4 * width,
+        d_head=d_head,
+    )

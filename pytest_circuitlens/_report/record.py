@@ -17,7 +17,7 @@ from typing import Any, Final, Literal, TypeVar, get_args
 from msgspec import UNSET, Struct, UnsetType, convert
 from msgspec.structs import asdict, replace
 
-from .._spec.kinds import KINDS, Kind
+from .._parts.kinds import KINDS, Kind
 from .._spec.threshold import COMPARISONS, Threshold
 
 FORMAT: Final = 1

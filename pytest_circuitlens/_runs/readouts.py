@@ -1,30 +1,41 @@
-"""From a run's logits to the few results a prompt that metrics need. Logits themselves are never kept."""
+"""Readouts: the few numbers that are kept of a run. Logits and whole activations never are."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._engines.activations import Features
 from .._engines.batch import Batch
 from .._engines.engine import Engine
-from .._errors import ClaimError, brief, counted
+from .._modules.patterns import attention_weights
+from .._parts.dictionary import Dictionary, Feature
+from .._parts.direction import Direction
+from .._parts.position import Position
+from .._parts.site import Site
 from .._prompts.task import Score
-from .._spec.components import Node
+from .._spec.components import Member, Node, sites_of
 from .._spec.run import Run
+from .scoring import Scorer, refuse_nan
 
-TOP = 5
 Results = dict[str, Tensor]  # a row for each prompt
 
 
 class Readout(ABC):
     """What to keep of a run. Its repr is part of the key under which that is stored."""
+
+    pooled: ClassVar[bool] = False  # whether it gives sums over the prompts, in place of a row for each
+
+    @property
+    def dictionaries(self) -> tuple[Dictionary, ...]:
+        return ()
 
     @abstractmethod
     def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]: ...
@@ -38,7 +49,7 @@ class Readout(ABC):
         for results in self.of(engine, batch, runs):
             arrays = {name: result.double().cpu().numpy() for name, result in results.items()}
             for name, array in arrays.items():
-                _refuse_nan(array, batch, name)
+                refuse_nan(array, batch, name)
             yield arrays
 
 
@@ -50,7 +61,7 @@ class Scores(Readout):
     summary: bool = False
 
     def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]:
-        return _Scorer(engine, batch, self.score).read(runs, summary=self.summary)
+        return Scorer(engine, batch, self.score).read(runs, summary=self.summary)
 
 
 @dataclass(frozen=True)
@@ -63,121 +74,120 @@ class TokenLosses(Readout):
 
 
 @dataclass(frozen=True)
-class LastOutputs(Readout):
-    """What these senders write at the last token of the full run."""
+class Outputs(Readout):
+    """What these parts, or whole sites, hold in the full run: [prompts, width] each, by its place in the list.
 
-    nodes: tuple[Node, ...]
+    One with no position is read at the last token or, with `whole_prompt`, as a mean over all but the start token.
+    """
+
+    members: tuple[Member, ...]
+    whole_prompt: bool = False
+
+    @property
+    def dictionaries(self) -> tuple[Dictionary, ...]:
+        return tuple(dict.fromkeys(part.dictionary for part, _ in self.members if isinstance(part, Feature)))
+
+    def __repr__(self) -> str:
+        return repr(
+            ([(getattr(part, "digest", str(part)), place) for part, place in self.members], self.whole_prompt)
+        )
 
     def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]:
-        full, outputs = engine.cached(batch, "clean"), {}
-        rows = engine.tensor(batch.last_tokens.pick(full.rows))
-        for node in self.nodes:
-            units = engine.shape.units(node.kind) if node.unit >= 0 else 1
-            outputs[str(node)] = full[node.site][rows].reshape(len(rows), units, -1)[:, node.unit]
+        outputs, features = {}, [part for part, _ in self.members if isinstance(part, Feature)]
+        sites = [[part] if isinstance(part, Site) else sites_of(part) for part, _ in self.members]
+        read = {dictionary: Features.of(dictionary, features) for dictionary in self.dictionaries}
+        full = engine.cached(
+            batch, "clean", [*dict.fromkeys(site for own in sites for site in own), *read.values()]
+        )
+        for number, ((part, position), own) in enumerate(zip(self.members, sites, strict=True)):
+            if position is None and self.whole_prompt:
+                (x,), mask = [full.sites[site].flatten(1).double() for site in own], _own_tokens(batch)
+                outputs[str(number)] = torch.stack(
+                    [x[engine.tensor(r[m])].mean(0) for r, m in zip(full.rows, mask, strict=True)]
+                )
+                continue
+            rows = engine.tensor(full.rows[batch.mask_at(position or Position("end"))])
+            if isinstance(part, Feature):
+                kept = read[part.dictionary]
+                outputs[str(number)] = kept.narrowed(
+                    full.sites[kept][rows], Features.of(part.dictionary, [part])
+                )
+                continue
+            x = torch.stack(
+                [full.sites[site][rows].flatten(1) for site in own], 1
+            ).double()  # [prompts, sites, width]
+            if isinstance(part, Direction):
+                x = x @ torch.tensor(part.basis).to(x).T
+            elif isinstance(part, Node) and part.unit >= 0:
+                x = x.view(len(x), engine.shape.units(part.kind), -1)[:, part.unit]
+            outputs[str(number)] = x.flatten(1)
         yield outputs
 
 
-def _refuse_nan(array: np.ndarray, batch: Batch, name: str) -> None:
-    bad = np.isnan(array) if name != "score" else ~np.isfinite(array)
-    if bad.any():
-        prompt = batch.prompts[bad.reshape(len(batch), -1).any(1).argmax()]
-        raise ClaimError(
-            f"The model gave NaN or infinity on {prompt}, so nothing can be judged. Check its weights, its "
-            "hooks and the task's score; if it runs in half precision, try float32."
+@dataclass(frozen=True)
+class Attention(Readout):
+    """Each head's weight from one position to another in the full run: [prompts, heads]."""
+
+    heads: tuple[Node, ...]
+    query: Position
+    key: Position
+
+    def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]:
+        prompts, query, key = np.arange(len(batch)), batch.index_of(self.query), batch.index_of(self.key)
+        layers = sorted({head.layer for head in self.heads})
+        weights = attention_weights(
+            engine.anatomy, engine.tensor(batch.ids("clean")), layers, (prompts, query, key)
         )
+        yield {"attention": torch.stack([weights[head.layer][:, head.unit] for head in self.heads], 1)}
 
 
-class _Scorer:
-    def __init__(self, engine: Engine, batch: Batch, score: Score) -> None:
-        self.engine, self.batch, self.score = engine, batch, score
-        sides = [
-            [prompt.answer_ids for prompt in batch.prompts],
-            [prompt.wrong_ids for prompt in batch.prompts],
-        ]
-        columns = np.unique([token for side in sides for ids in side for token in ids])
-        self.columns = engine.tensor(columns)
-        # Which of the columns are each prompt's answers, and which its wrong ones.
-        chosen = np.zeros((2, len(batch), len(columns)), bool)
-        for side, lists in enumerate(sides):
-            rows = np.repeat(np.arange(len(batch)), [len(ids) for ids in lists])
-            chosen[side, rows, np.searchsorted(columns, [token for ids in lists for token in ids])] = True
-        self.is_answer, self.is_wrong = engine.tensor(chosen)
-        self.has_wrong = bool(chosen[1].any())
+@dataclass(frozen=True)
+class Moments(Readout):
+    """The sums from which the covariance of these sites' activations follows, each about its own mean."""
 
-    def read(self, runs: Sequence[Run], *, summary: bool) -> Iterator[dict[str, Tensor]]:
-        engine, batch = self.engine, self.batch
-        if not summary and self.score in ("logit_diff", "mean_logit_diff"):
-            for logits in engine.logits(batch, runs, self.columns):
-                yield {"score": self._difference(logits)}
-            return
-        if not summary:
-            yield from (self._scored(logits)[0] for logits in engine.logits(batch, runs))
-            return
-        full = self._scored(next(engine.logits(batch, [Run()])))[1]
-        full_probs, full_top = full.exp(), full.topk(min(TOP, full.shape[1])).indices
-        for logits in engine.logits(batch, runs):
-            results, log_probs = self._scored(logits)
-            answer, wrong = self._sides(log_probs[:, self.columns])
-            top = log_probs.topk(full_top.shape[1]).indices
-            results |= {
-                "log_answer": answer,
-                "log_wrong": wrong,
-                "centred": answer - log_probs.mean(1),
-                "kl": (full - log_probs).mul_(full_probs).nan_to_num_(0, torch.inf).sum(1).clamp_(min=0),
-                "top": top[:, 0],
-                "top_overlap": (top[:, :, None] == full_top[:, None]).any(2).double().mean(1),
-                "same_top": top[:, 0] == full_top[:, 0],
-            }
-            yield results | {"margin": answer - wrong if self.has_wrong else self._lead(log_probs)}
+    pooled = True
+    sites: tuple[Site, ...]
 
-    def _scored(self, logits: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        log_probs = logits.log_softmax(1)
-        _refuse_nan(log_probs[:, 0].cpu().numpy(), self.batch, "logits")
-        if callable(self.score):
-            return {"score": self._users_score(self.score, logits)}, log_probs
-        listed = log_probs[:, self.columns]
-        answer, wrong = (side.exp() for side in self._sides(listed))
-        by_probability = {"prob_diff": answer - wrong, "prob": answer}
-        score = by_probability[self.score] if self.score in by_probability else self._difference(listed)
-        return {"score": score}, log_probs
+    def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]:
+        full = engine.cached(batch, "clean", self.sites)
+        rows, sums, products = engine.tensor(full.rows[_own_tokens(batch)]), [], torch.tensor(0.0)
+        for site in self.sites:
+            x = full.sites[site][rows].flatten(1).double()  # [tokens, width]
+            sums.append(x.sum(0))
+            products = x.T @ x + products
+        yield {"count": torch.tensor([len(rows)]), "sums": torch.stack(sums), "products": products}
 
-    def _difference(self, logits: Tensor) -> Tensor:
-        """Of the answers and the wrong ones. It needs only their columns, since the softmax's sum cancels."""
-        answer, wrong = self._means(logits) if self.score == "mean_logit_diff" else self._sides(logits)
-        return answer - wrong
 
-    def _means(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The answers' mean logit, and the wrong answers'."""
-        answer, wrong = (
-            torch.where(side, logits.double(), 0).sum(1) / side.sum(1)
-            for side in (self.is_answer, self.is_wrong)
+@dataclass(frozen=True)
+class DictionaryUse(Readout):
+    """How often each feature fires at these positions, and the sums that give the variance left unexplained."""
+
+    pooled = True
+    dictionary: Dictionary
+    positions: tuple[Position | None, ...]
+
+    @property
+    def dictionaries(self) -> tuple[Dictionary, ...]:
+        return (self.dictionary,)
+
+    def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]:
+        site, coder, own = self.dictionary.site, engine.coders[self.dictionary], _own_tokens(batch)
+        full, named = (
+            engine.cached(batch, "clean", [site]),
+            np.any([batch.mask_at(p) for p in self.positions], 0),
         )
-        return answer, wrong
-
-    def _sides(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The answers' and the wrong answers' logits, each summed as probabilities."""
-        answer, wrong = (
-            torch.where(side, logits.double(), -torch.inf) for side in (self.is_answer, self.is_wrong)
+        x, at_positions = (
+            full.sites[site][engine.tensor(full.rows[mask])].flatten(1) for mask in (own, own & named)
         )
-        return answer.logsumexp(1), wrong.logsumexp(1)
+        yield {
+            "activity": coder.activity(at_positions),
+            "error": (x.double() - coder.reconstruct(x)).square().sum(0),
+            "count": torch.tensor([len(x)]),
+            "sum": x.double().sum(0),
+            "squares": x.double().square().sum(0),
+        }
 
-    def _lead(self, log_probs: Tensor) -> Tensor:
-        """How far the likeliest answer is ahead of every other token. Overwrites `log_probs`."""
-        listed = log_probs[:, self.columns]
-        log_probs[:, self.columns] = listed.masked_fill(self.is_answer, -torch.inf)
-        return listed.masked_fill(~self.is_answer, -torch.inf).amax(1) - log_probs.amax(1)
 
-    def _users_score(self, score: Callable[..., Any], logits: Tensor) -> Tensor:
-        given = score(logits, list(self.batch.prompts))
-        try:
-            scores = torch.as_tensor(given, dtype=torch.float64)
-        except (TypeError, ValueError, RuntimeError):
-            scores = None
-        if scores is None or scores.shape != (len(logits),):
-            found = brief(given) if scores is None else f"shape {tuple(scores.shape)}"
-            raise ClaimError(
-                f"The task's score gave {found} for {counted(len(logits), 'prompt')}. "
-                "score(logits, prompts) must give one number for each prompt."
-            )
-        return scores
+def _own_tokens(batch: Batch) -> np.ndarray:
+    """All but the start token, whose activations are unlike any other's: [prompts, positions]."""
+    return batch.filled & (batch.steps >= np.array([[prompt.start_tokens] for prompt in batch.prompts]))

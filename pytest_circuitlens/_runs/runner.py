@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from .._engines.engine import Engine
 from .._engines.prompt_set import PromptSet
 from .._errors import ClaimError, counted
 from .._machine import Machine
+from .._parts.dictionary import Dictionary
 from .._spec.components import Shape
 from .._spec.run import Run
 from .readouts import Readout
@@ -45,13 +46,19 @@ class Runner:
     engine_name: str
     engine_note: str | None  # why it is not the incremental engine
     engine: Callable[[], Engine]  # loads the model, which finished runs do not need
+    _stamps: dict[Dictionary, str] = field(default_factory=dict)
 
     def measure(self, prompts: PromptSet, runs: Sequence[Run], readout: Readout, label: str) -> list[Arrays]:
         """Each run's results, with a row for each prompt. `label` goes on the progress bar."""
         store = self.store
-        durable = self.durable and not readout.is_users
-        setting = digest(self.key, prompts.digest, readout, self.call if readout.is_users else None)
-        keys = [digest(setting, run.text) for run in runs]
+        dictionaries = dict.fromkeys([*readout.dictionaries, *(d for run in runs for d in run.dictionaries)])
+        stamps = {dictionary: self.stamp(dictionary) for dictionary in dictionaries}
+        durable = self.durable and not readout.is_users and self.call not in stamps.values()
+        of_readout = [stamps[dictionary] for dictionary in readout.dictionaries]
+        setting = digest(
+            self.key, prompts.digest, readout, of_readout, self.call if readout.is_users else None
+        )
+        keys = [digest(setting, run.text, [(d.name, stamps[d]) for d in run.dictionaries]) for run in runs]
         found = {key: results for key in keys if (results := store.get(key)) is not None}
         ordered = sorted(
             zip(keys, runs, strict=True), key=lambda item: (item[1].reads, item[1].first_layer(self.shape))
@@ -76,6 +83,12 @@ class Runner:
                         found |= done
         return [found[key] for key in keys]
 
+    def stamp(self, dictionary: Dictionary) -> str:
+        """Its content's digest or, where that cannot be known, this call's name."""
+        if dictionary not in self._stamps:
+            self._stamps[dictionary] = dictionary.digest or self.call
+        return self._stamps[dictionary]
+
     def _cost(self, run: Run) -> int:
         return (
             self.shape.layers + 1 - (run.first_layer(self.shape) if self.engine_name == "incremental" else 0)
@@ -94,6 +107,8 @@ class Runner:
         while True:
             try:
                 with torch.no_grad():
+                    needed = [*readout.dictionaries, *(d for run in runs for d in run.dictionaries)]
+                    engine.use({dictionary: self.stamp(dictionary) for dictionary in needed})
                     return self._over_batches(engine, prompts, runs, readout, bar)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
@@ -117,6 +132,9 @@ class Runner:
             batch = Batch([prompts.prompts[index] for index in indices], prompts.groups)
             for run, result, part in zip(runs, results, readout.read(engine, batch, runs), strict=True):
                 for name, rows in part.items():
-                    result.setdefault(name, np.empty((count, *rows.shape[1:])))[indices] = rows
+                    if readout.pooled:
+                        result[name] = result.get(name, 0) + rows
+                    else:
+                        result.setdefault(name, np.empty((count, *rows.shape[1:])))[indices] = rows
                 bar.update(self._cost(run) * len(batch) / count * 0.9999)  # rounding must not pass the total
         return results

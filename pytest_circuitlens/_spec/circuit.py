@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 import os
 import re
 import warnings
@@ -11,8 +13,11 @@ from functools import cached_property
 from typing import Any
 
 from .._errors import ClaimError, counted, first_few, suggestion
-from .components import EMBED, LOGITS, Component, Edge, Member, Node, Shape, is_pair, parse
-from .kinds import KINDS
+from .._parts.dictionary import Dictionary, Feature
+from .._parts.direction import Direction
+from .._parts.kinds import KINDS
+from .._parts.site import Site
+from .components import EMBED, LOGITS, Component, Edge, Member, Name, Node, Shape, is_pair, parse, sites_of
 
 MAX_MEMBERS = 1_000_000
 NO_ROLE = ""
@@ -20,7 +25,7 @@ _AUTO_CIRCUIT_EDGE = re.compile(r"(Resid Start|A\d+\.\d+|MLP \d+)->(Resid End|A\
 
 
 class Circuit:
-    """Heads and MLPs, or edges, each at one position or at all.
+    """Heads, MLPs, neurons, directions and features in any mix, or edges, each at one position or at all.
 
     Give a list of names, or a mapping from each role to a list. `mlps=True` puts the MLPs in scope
     although the circuit names none. Iterating gives the names; `len` counts components, and a
@@ -34,19 +39,24 @@ class Circuit:
         # What a graph file says beyond its edges: their order of importance and the model it was made for.
         self._ranked = False
         self._shape: Shape | None = None
+        self._chosen_on: frozenset[str] = frozenset()  # the identities of the prompts that it was chosen on
         self._notes: tuple[str, ...] = ()  # on how its file was read, for the report
         if not isinstance(mlps, bool):
             raise ClaimError(f"A circuit's mlps is true or false, not {mlps!r}.")
         if isinstance(components, Circuit):
             self._ranked, self._shape, mlps = components._ranked, components._shape, mlps or components._mlps
-            self._notes, components = components._notes, components._roles
+            self._notes, self._chosen_on, components = (
+                components._notes,
+                components._chosen_on,
+                components._roles,
+            )
         roles = components if isinstance(components, Mapping) else {NO_ROLE: components}
         _check_size(sum(len(names) for names in roles.values() if isinstance(names, list)))
-        self._roles = {role: _read_role(role, names) for role, names in roles.items()}
+        self._roles = _distinctly_named({role: _read_role(role, names) for role, names in roles.items()})
         self._mlps = mlps or any(isinstance(part, Circuit) and part._mlps for part in roles.values())
-        if len({type(member.component) for member in self._members}) > 1:
+        if 0 < len(self._edges) < len(self):
             raise ClaimError(
-                "A circuit holds either heads and MLPs, or edges, and this one has both. "
+                "A circuit holds either heads, MLPs and other parts, or edges, and this one has both. "
                 "List only edges, or use circuit.nodes() for the components that they join."
             )
 
@@ -95,18 +105,19 @@ class Circuit:
         return self._with({role: self._roles[role]})
 
     def __or__(self, other: Any) -> Circuit:
-        added = Circuit(other)
+        added = self._read(other)
         roles = dict(self._roles)
         for role, members in added._roles.items():
             roles[role] = (*roles.get(role, ()), *members)
         union = self._with(roles)
         union._mlps |= added._mlps
+        union._chosen_on |= added._chosen_on
         union._shape = self._shape or added._shape
         return union
 
     def __sub__(self, other: Any) -> Circuit:
         """Without these members. A name with no position removes its component at every position."""
-        removed = set(Circuit(other)._members)
+        removed = set(self._read(other)._members)
         for member in removed:
             if member.position and Member(member.component) in self._members:
                 raise ClaimError(
@@ -130,11 +141,11 @@ class Circuit:
         return all(
             _covered(member, self._members)
             or (member.position is None and any(_covered(own, {member}) for own in self._members))
-            for member in parse(name)
+            for member in parse(name, self._named)
         )
 
     def __iter__(self) -> Iterator[str]:
-        return map(str, self._members)
+        return map(Name.of, self._members)
 
     def __len__(self) -> int:
         return len(self._components)
@@ -166,6 +177,32 @@ class Circuit:
     @cached_property
     def _components(self) -> tuple[Component, ...]:
         return tuple(dict.fromkeys(member.component for member in self._members))
+
+    @cached_property
+    def _named(self) -> dict[str, Direction | Dictionary]:
+        """The directions and dictionaries, by the names that reports and claim files use."""
+        return {holder.name: holder for holder in filter(None, map(_holder, self._components))}
+
+    @property
+    def _fitted_on(self) -> frozenset[str]:
+        """The identities of the prompts that it, or a direction in it, was fitted or chosen on."""
+        parts = (member.component for members in self._roles.values() for member in members)
+        return self._chosen_on.union(*(part.fitted_on for part in parts if isinstance(part, Direction)))
+
+    @property
+    def _weight(self) -> int:
+        """Its size as a share of a scope counts it, where a subspace has as many parts as dimensions."""
+        return sum(
+            len(c.basis) * len(sites_of(c)) if isinstance(c, Direction) else 1 for c in self._components
+        )
+
+    def _read(self, other: Any) -> Circuit:
+        """`other` as a circuit, in which text may name this one's directions and dictionaries."""
+        if not self._named or not isinstance(other, str | list | tuple) or is_pair(other):
+            return Circuit(other)
+        return Circuit(
+            [m for name in ([other] if isinstance(other, str) else other) for m in parse(name, self._named)]
+        )
 
     @cached_property
     def _edges(self) -> list[Edge]:
@@ -206,6 +243,7 @@ class Circuit:
         if self.mlps and not circuit.mlps:
             circuit._mlps = True
         circuit._shape, circuit._notes = self._shape, self._notes
+        circuit._chosen_on = self._chosen_on
         circuit._ranked = self._ranked and circuit._members.keys() <= self._members.keys()
         return circuit
 
@@ -215,7 +253,7 @@ class Circuit:
         return Circuit([member for member in self._members if member.component in kept], mlps=self.mlps)
 
     def _fitted(self, shape: Shape, model: str) -> Circuit:
-        """With whole attention blocks spelt out, after checking that the model has every component."""
+        """With whole attention blocks and "all" spelt out, after checking that the model has every component."""
         made_for = self._shape
         if made_for and made_for != Shape(
             shape.layers, shape.heads, made_for.width and shape.width, shape.parallel
@@ -229,9 +267,9 @@ class Circuit:
         if faults:
             raise ClaimError(
                 f"The circuit does not fit {model}, which has {shape}, counted from 0: "
-                f"{first_few(faults, separator='; ')}. Correct the names, or name the model that has them."
+                f"{first_few(faults, separator='; ')}. Correct these, or name the model that has them."
             )
-        if not any(c.kind == "attn" for c in self._components):
+        if not any(c.kind == "attn" or not sites_of(c) for c in self._components):
             return self
         return self._with({role: list(_spelt_out(members, shape)) for role, members in self._roles.items()})
 
@@ -246,7 +284,7 @@ def _read_role(role: object, names: Any) -> tuple[Member, ...]:
             "A neuron mask is not a circuit. To ablate its neurons, write claim.scores(without=mask)."
         )
     # [9, 6] could be a head or two layers, so only a tuple is read as a pair.
-    single = isinstance(names, str | Member) or (isinstance(names, tuple) and is_pair(names))
+    single = isinstance(names, str | Member | Dictionary) or (isinstance(names, tuple) and is_pair(names))
     listed = [names] if single or not isinstance(names, Iterable) else list(names)
     _check_size(len(listed))
     for name, count in Counter(name for name in listed if isinstance(name, str)).items():
@@ -256,9 +294,43 @@ def _read_role(role: object, names: Any) -> tuple[Member, ...]:
                 "token, so its positions would be lost and a larger circuit tested. Write each edge as "
                 'f"{edge.name}@end-{model.seq_len - 1 - edge.seq_idx}", or list it once to mean every position.'
             )
-    members = [member for name in listed for member in parse(name)]
+    members = [member for name in _flattened(listed) for member in parse(name)]
     # A set has no order, and controls are drawn in the circuit's order.
     return tuple(sorted(members, key=str) if isinstance(names, set | frozenset) else dict.fromkeys(members))
+
+
+def _flattened(names: list[Any]) -> Iterator[Any]:
+    """So that a list may hold `sae[1, 2]`, which is a list of features."""
+    for name in names:
+        is_features = isinstance(name, list) and name and isinstance(name[0], Feature)
+        yield from name if is_features else [name]
+
+
+def _holder(component: Component) -> Direction | Dictionary | None:
+    if isinstance(component, Feature):
+        return component.dictionary
+    return component if isinstance(component, Direction) else None
+
+
+def _distinctly_named(roles: dict[str, tuple[Member, ...]]) -> dict[str, tuple[Member, ...]]:
+    """Two directions or dictionaries of one name would be one in a report, so the later gets a number."""
+    named: dict[Any, Any] = {}
+
+    def renamed(member: Member) -> Member:
+        if (holder := _holder(member.component)) is None:
+            return member
+        if holder not in named:
+            taken = {other.name for other in named.values()}
+            names = (
+                f"{holder.name}_{number}" if number > 1 else holder.name for number in itertools.count(1)
+            )
+            named[holder] = holder if holder.name not in taken else copy.copy(holder)
+            vars(named[holder])["name"] = next(name for name in names if name not in taken)
+        if isinstance(member.component, Feature):
+            return Member(Feature(named[holder], member.component.index), member.position)
+        return member if named[holder].name == holder.name else Member(named[holder], member.position)
+
+    return {role: tuple(map(renamed, members)) for role, members in roles.items()}
 
 
 def _check_size(count: int) -> None:
@@ -282,22 +354,41 @@ def _spelt_out(members: Iterable[Member], shape: Shape) -> Iterator[Member]:
         component = member.component
         if isinstance(component, Node) and component.kind == "attn":
             yield from (Member(Node("head", component.layer, h), member.position) for h in range(shape.heads))
+        elif isinstance(component, Direction) and component.sites == "all":
+            everywhere = [Site("resid", layer) for layer in range(shape.layers + 1)]
+            yield Member(Direction(component, everywhere), member.position)
         else:
             yield member
 
 
 def _misfit(component: Component, shape: Shape) -> str | None:
+    if isinstance(component, Direction | Feature):
+        return _misplaced(component, shape)
     ends = (component.sender, component.receiver) if isinstance(component, Edge) else (component,)
-    if shape.absent and len(ends) > 1:
+    if shape.is_hybrid and len(ends) > 1:
         return "edges are not defined, since some layers lack heads or an MLP"
     for node in ends:
         if node.site in shape.absent:
-            lacking = "attention" if node.site.kind == "z" else KINDS[node.kind].noun
-            return f"there is no {node}, since layer {node.layer} has no {lacking}"
+            return f"there is no {node}, since {shape.lacks(node.site)}"
+        if node.kind == "neuron" and node.layer < shape.layers and node.unit >= shape.neurons:
+            return f"there is no {node}, since an MLP has {counted(shape.neurons, 'neuron')}"
         if node.layer >= shape.layers or (node.kind in KINDS and node.unit >= shape.units(node.kind)):
             return f"there is no {node}" + (f" for {component}" if len(ends) > 1 else "")
     if shape.parallel and len(ends) > 1 and ends[0].layer == ends[1].layer >= 0:
         return (
             f"{component} does not exist, because an MLP here runs beside its layer's heads, not after them"
         )
+    return None
+
+
+def _misplaced(part: Direction | Feature, shape: Shape) -> str | None:
+    holder = part.dictionary if isinstance(part, Feature) else part
+    called = f"the {'dictionary' if isinstance(part, Feature) else 'direction'} {holder.name}"
+    if origin := getattr(holder, "model_name", None):
+        called += f", which was trained on {origin},"
+    for site in sites_of(part) or [Site("resid", 0)]:
+        if cause := shape.lacks(site):
+            return f"{called} is at {site}, and there is no such site, since {cause}"
+        if holder.width not in (None, shape.width_of(site)):
+            return f"{called} has width {holder.width}, and {site} has width {shape.width_of(site)}"
     return None

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import numbers
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from .._errors import ClaimError, brief, counted
-from .kinds import KINDS
-from .site import Site
+from .._parts.dictionary import Dictionary, Feature
+from .._parts.direction import Direction
+from .._parts.kinds import KINDS
+from .._parts.position import Position, parse_position
+from .._parts.site import Site
 
 
 class Node(NamedTuple):
@@ -60,19 +63,14 @@ class Edge(NamedTuple):
         return f"{self.sender}->{self.receiver}" + (f":{self.port}" if self.port else "")
 
 
-Component = Node | Edge
+Component = Node | Edge | Direction | Feature  # the last two without a position, which a Member adds
 
 
-class Position(NamedTuple):
-    """A token: `offset` after a named one, or with no name, counted from the first after the start token."""
-
-    name: str
-    offset: int = 0
-
-    def __str__(self) -> str:
-        if not self.name:
-            return str(self.offset)
-        return f"{self.name}{self.offset:+d}" if self.offset else self.name
+def sites_of(component: Component) -> tuple[Site, ...]:
+    """Where a part is edited; for an edge, its receiver's site. "all" has none until a model is known."""
+    if isinstance(component, Direction):
+        return () if component.sites == "all" else component.sites
+    return (component.dictionary.site if isinstance(component, Feature) else component.site,)
 
 
 class Member(NamedTuple):
@@ -85,6 +83,20 @@ class Member(NamedTuple):
         return f"{self.component}@{self.position}" if self.position else str(self.component)
 
 
+class Name(str):
+    """A member's name that leads back to it, which the text alone cannot for a direction or a feature."""
+
+    member: Member
+
+    @classmethod
+    def of(cls, member: Member) -> str:
+        if isinstance(member.component, Node | Edge):
+            return str(member)
+        name = cls(member)
+        name.member = member
+        return name
+
+
 @dataclass(frozen=True)
 class Shape:
     """What a component's name needs to know of a model. In parallel blocks the MLP does not read the heads."""
@@ -94,11 +106,32 @@ class Shape:
     width: int | None = None
     parallel: bool = False
     absent: tuple[Site, ...] = ()  # those that a hybrid's layers lack
+    # A graph file or a mask does not give these.
+    neurons: int = field(default=0, compare=False)
+    d_head: int = field(default=0, compare=False)
 
     def __str__(self) -> str:
         width = f", width {self.width}" if self.width else ""
         size = f"{counted(self.layers, 'layer')} of {counted(self.heads, 'head')}"
         return size + width + ", parallel blocks" * self.parallel
+
+    @property
+    def is_hybrid(self) -> bool:
+        return any(site.kind in ("z", "mlp") for site in self.absent)
+
+    def width_of(self, site: Site) -> int:
+        return {"z": self.heads * self.d_head, "neurons": self.neurons}.get(site.kind, self.width or 0)
+
+    def lacks(self, site: Site) -> str | None:
+        """Why the model has no such site, if it has none."""
+        if site.layer >= self.layers + (site.kind == "resid"):
+            return f"the last is {site.kind}{self.layers - (site.kind != 'resid')}"
+        what = {"z": "attention", "attn": "attention", "mlp": "MLP", "neurons": "single MLP, so no neurons"}
+        return f"layer {site.layer} has no {what[site.kind]}" if site in self.absent else None
+
+    def require(self, site: Site, model: str) -> None:
+        if cause := self.lacks(site):
+            raise ClaimError(f"There is no site {site} in {model}, since {cause}. Name another.")
 
     def units(self, kind: str) -> int:
         """How many parts of this kind a layer has."""
@@ -142,8 +175,10 @@ _PATTERNS = {name: kind.pattern for name, kind in KINDS.items() if kind.pattern}
 _NODES = {name: re.compile(pattern.replace("#", "([0-9]{1,6})")) for name, pattern in _PATTERNS.items()}
 _ENDS = {"embed": EMBED, "input": EMBED, "resid start": EMBED, "logits": LOGITS, "resid end": LOGITS}
 _PORT = re.compile(r"(.*?) ?(?:[:.]([qkv])|<([qkv])>)")
-_POSITION = re.compile(r"([^\W\d]\w*)(?: ?([+-]) ?([0-9]{1,6}))?|([0-9]{1,6})")
-_EXAMPLES = "Write a head as '9.6', an MLP as 'm10', a position as '9.6@end' and an edge as '5.5->8.6:v'."
+_EXAMPLES = (
+    "Write a head as '9.6', an MLP as 'm10', a neuron as 'm8.90', a position as '9.6@end' and an edge as "
+    "'5.5->8.6:v'."
+)
 
 
 def is_pair(name: object) -> bool:
@@ -156,10 +191,19 @@ def is_pair(name: object) -> bool:
     )
 
 
-def parse(name: object) -> list[Member]:
-    """The members that a name stands for: one, or three for an edge into a head that names no input."""
-    if isinstance(name, Member):
-        return [name]
+def parse(name: object, known: Mapping[str, Direction | Dictionary] | None = None) -> list[Member]:
+    """The members that a name stands for: one, or three for an edge into a head that names no input.
+
+    `known` are the directions and dictionaries that text may name, as in "mood@word", "sae.21" and "sae.error".
+    """
+    if isinstance(name, Member | Name):
+        return [name if isinstance(name, Member) else name.member]
+    if isinstance(name, Direction | Feature):
+        return [Member(name.at(None), name.position)]
+    if isinstance(name, Dictionary):
+        raise ClaimError(
+            f"A dictionary is not a part. Name its features, as in {name.name}[21], or its .error."
+        )
     if isinstance(name, tuple | list) and is_pair(name):
         layer, head = name
         return [Member(Node("mlp", int(layer)) if head is None else Node("head", int(layer), int(head)))]
@@ -171,7 +215,13 @@ def parse(name: object) -> list[Member]:
     if not isinstance(name, str):
         raise ClaimError(f"{brief(name)} is not a component's name. {_EXAMPLES}")
     text, at, place = " ".join(name.split()).partition("@")
-    position = _position(place.strip(), name) if at else None
+    position = parse_position(place.strip(), name) if at else None
+    holder, _, index = text.strip().rpartition(".")
+    if isinstance(direction := (known or {}).get(text.strip()), Direction):
+        return parse(direction.at(position or direction.position))
+    if isinstance(dictionary := (known or {}).get(holder), Dictionary):
+        number: Any = int(index) if index.isdecimal() else index
+        return parse((dictionary.error if index == "error" else dictionary[number]).at(position))
     components = _edges(text.lower(), name) if "->" in text else [_node(text.lower(), name)]
     if components[0] in (EMBED, LOGITS):
         raise ClaimError(f"{name!r} can only be one end of an edge, as in 'embed->m0' or '9.9->logits'.")
@@ -207,14 +257,3 @@ def _edges(text: str, name: str) -> list[Component]:
         raise ClaimError(f"The edge {name!r} names an input, but only a head has q, k and v. Leave it out.")
     chosen = [with_port[2] or with_port[3]] if with_port else ports(receiver)
     return [Edge(sender, receiver, port) for port in chosen]
-
-
-def _position(text: str, name: str) -> Position:
-    match = _POSITION.fullmatch(text)
-    if not match:
-        raise ClaimError(
-            f"{brief(name)} has no position after its '@'. Write a name (@end, @S2), a name and an "
-            "offset in tokens (@S1+1), or an index from 0 (@4)."
-        )
-    label, sign, offset, index = match.groups()
-    return Position(label, int(sign + offset) if offset else 0) if label else Position("", int(index))

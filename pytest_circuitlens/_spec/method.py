@@ -60,7 +60,3 @@ def whole_number(what: str, value: object, low: int, high: int) -> int:
 
 def checked_seed(seed: object) -> int:
     return whole_number("seed", seed, 0, 2**63 - 1)
-
-
-class HubName(str):
-    """A model's name on the hub, never to be taken for a folder that happens to have the same name."""

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from .._digest import digest
 from .._errors import brief
-from .components import Position
+from .._parts.position import Position
 
 OPTIONAL_FIELDS = ("corrupt", "wrong", "group", "split", "label", "positions")
 
@@ -43,6 +44,11 @@ class Prompt:
             if name in self.fields
         )
         return f"Prompt({', '.join(shown)})"
+
+    @property
+    def identity(self) -> str:
+        """The same for one prompt in any task, so that what was fitted on it can remember it."""
+        return digest(self.fields["clean"])[:16]
 
     def _token_at(self, position: Position) -> int | None:
         """The index in `clean_ids`, or None if this prompt has no such position."""

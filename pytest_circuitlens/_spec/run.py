@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from .components import Edge, Member, Shape
+from .._parts.dictionary import Dictionary, Feature
+from .._parts.site import Site
+from .components import Edge, Member, Shape, sites_of
 from .scope import Scope
-from .site import Site
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,12 @@ class Silenced:
 class Run:
     """`without` and `restore` write values into the members; `only` writes into all else in its scope.
 
+    `add` steers with the members' vectors.
+
     The full run is `Run()`, and the corrupt run is `Run("restore")`.
     """
 
-    kind: Literal["only", "without", "restore"] = "without"
+    kind: Literal["only", "without", "restore", "add"] = "without"
     members: frozenset[Member] = frozenset()
     ablation: str | None = None  # None where nothing is ablated
     scope: Scope | None = None  # for `only`
@@ -40,9 +43,15 @@ class Run:
 
     @cached_property
     def text(self) -> str:
-        """The same for equal runs in every process."""
-        members = sorted(map(str, self.members))
-        return repr((self.kind, members, self.ablation, self.scope, self.strength, self.silenced))
+        """The same for equal runs in every process, but for the content of their dictionaries."""
+        members = sorted(f"{getattr(part, 'digest', part)}@{position}" for part, position in self.members)
+        scope = self.scope and self.scope.regions
+        return repr((self.kind, members, self.ablation, scope, self.strength, self.silenced))
+
+    @cached_property
+    def dictionaries(self) -> tuple[Dictionary, ...]:
+        own = (part.dictionary for part, _ in self.members if isinstance(part, Feature))
+        return tuple(sorted({*own, *(self.scope.dictionaries if self.scope else ())}, key=lambda d: d.name))
 
     @property
     def reads(self) -> str:
@@ -61,13 +70,16 @@ class Run:
     @cached_property
     def sites(self) -> list[Site]:
         """Those that it edits; for an edge, its receiver's."""
-        return self.scope.sites if self.scope else sorted({component.site for component, _ in self.members})
+        return (
+            self.scope.sites
+            if self.scope
+            else sorted({s for part, _ in self.members for s in sites_of(part)})
+        )
 
     def first_layer(self, shape: Shape) -> int:
         """No earlier layer is changed. For a run that changes nothing, the number of layers."""
         if self.scope and self.on_edges:
             return 0
-        layers = (
-            shape.layers - 1 if site.layer < 0 else site.layer for site in self.sites
-        )  # the logits have none
+        # The logits, and the stream that they read, count as the last layer.
+        layers = (site.layer if 0 <= site.layer < shape.layers else shape.layers - 1 for site in self.sites)
         return min([*layers, *(group.layer for group in self.silenced)], default=shape.layers)

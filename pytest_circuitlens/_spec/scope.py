@@ -6,15 +6,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from .components import Component, Node, Shape
-from .kinds import KINDS
-from .site import Site
+from .._parts.dictionary import Dictionary, Feature
+from .._parts.direction import Direction
+from .._parts.kinds import KINDS
+from .._parts.site import Site
+from .components import Component, Node, Shape, sites_of
 
 
 @dataclass(frozen=True)
 class Scope:
     shape: Shape
-    layers: tuple[tuple[str, tuple[int, ...]], ...]  # each kind, with the layers in which it is in scope
+    regions: tuple[tuple[str, tuple[Site, ...]], ...]  # each kind, with the sites at which it is in scope
+    dictionaries: tuple[Dictionary, ...] = ()
+    obstacle: str | None = None  # why nothing can be run alone in it
 
     @classmethod
     def of(cls, components: Iterable[Component], shape: Shape, *, mlps: bool = False) -> Scope:
@@ -24,13 +28,25 @@ class Scope:
             return cls(shape, (("edge", ()),))
         kinds = own | {"mlp"} if mlps else own or {"head"}
         everywhere = {other for kind in kinds for other in KINDS[kind].scope}
-        nodes = [*parts, *(node for kind in everywhere for node in shape.nodes(kind))]
-        layers = {kind: {node.site.layer for node in nodes if node.kind == kind} for kind in KINDS}
-        return cls(shape, tuple((kind, tuple(sorted(found))) for kind, found in layers.items() if found))
+        parts += [node for kind in everywhere for node in shape.nodes(kind)]
+        sites = {
+            kind: {site for part in parts if part.kind == kind for site in sites_of(part)} for kind in KINDS
+        }
+        # An MLP whose neurons are in scope is ablated through them, or those that are kept would be lost.
+        sites["mlp"] -= {Site("mlp", site.layer) for site in sites["neuron"]}
+        spread = [part for part in parts if isinstance(part, Direction) and len(sites_of(part)) > 1]
+        return cls(
+            shape,
+            tuple((kind, tuple(sorted(found))) for kind, found in sites.items() if found or kind in own),
+            tuple(dict.fromkeys(part.dictionary for part in parts if isinstance(part, Feature))),
+            f"the direction {spread[0]} is at several sites, where each would undo the last"
+            if spread
+            else None,
+        )
 
     @property
     def kinds(self) -> list[str]:
-        return [kind for kind, _ in self.layers]
+        return [kind for kind, _ in self.regions]
 
     @property
     def on_edges(self) -> bool:
@@ -48,15 +64,20 @@ class Scope:
 
     @cached_property
     def sites(self) -> list[Site]:
-        return [Site(KINDS[kind].site, layer) for kind, layers in self.layers for layer in layers]
+        return list(dict.fromkeys(site for _, sites in self.regions for site in sites))
 
     def nodes(self, kind: str) -> list[Node]:
-        return self.shape.nodes(kind, dict(self.layers).get(kind, ()))
+        return self.shape.nodes(kind, [site.layer for site in dict(self.regions).get(kind, ())])
 
     def count(self, kind: str) -> int:
-        if kind == "edge":
-            return self.shape.edge_count()
-        return len(dict(self.layers)[kind]) * self.shape.units(kind)
+        """How many parts of this kind there are. A site has as many directions as dimensions."""
+        sites = dict(self.regions)[kind]
+        counts = {
+            "edge": self.shape.edge_count,
+            "direction": lambda: sum(map(self.shape.width_of, sites)),
+            "feature": lambda: sum((dictionary.size or 0) + 1 for dictionary in self.dictionaries),
+        }
+        return counts[kind]() if kind in counts else len(sites) * self.shape.units(kind)
 
     @property
     def size(self) -> int:

@@ -36,7 +36,7 @@ def sampled(study: Study, components: Sequence[Component], size: int = MOST_MEAS
 
 def outside(study: Study, kind: str) -> list[Component]:
     inside = set(study.circuit._components)
-    return [node for node in study.scope.nodes(kind) if node not in inside]
+    return [node for node in study.population(kind) if node not in inside]
 
 
 def rest(study: Study, kind: str) -> list[Component]:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._deferred import np
 from .._engines.prompt_set import PromptSet, group_key
 from .._errors import ClaimError, Inconclusive, MissingInput, first_few, suggestion
+from .._parts.position import Position
 from .._prompts.task import Score
 from .._prompts.tokenising import Vocabulary
-from .._spec.components import Node, Position
+from .._spec.components import Component, Member
 from .._spec.results import Quantity
 from .._spec.run import Run
 from .bootstrap import Bootstrap, interval, quantity, ratio
@@ -21,6 +22,7 @@ from .predictions import Predictions, quoted
 if TYPE_CHECKING:
     from .._runs.readouts import Readout
     from .._runs.runner import Runner
+    from .._runs.store import Arrays
 
 FEWEST_PROMPTS, TRUSTED_PROMPTS = 5, 30
 ROUNDING = 1e-5  # as a share of the score: a smaller change is the arithmetic's, not the model's
@@ -135,12 +137,18 @@ class Sample:
 
         return self._measure(runs, TokenLosses(max(len(p.clean_ids) for p in self.prompts)), label)["losses"]
 
-    def outputs(self, nodes: Sequence[Node]) -> dict[Node, np.ndarray]:
-        """What these senders write at the last token of the full run, [prompts, width] each."""
-        from .._runs.readouts import LastOutputs
+    def outputs(self, parts: Sequence[Component | Member]) -> dict[Any, np.ndarray]:
+        """What these parts hold in the full run, at a member's position or else the last token: [prompts, width]."""
+        from .._runs.readouts import Outputs
 
-        found = self._measure([Run()], LastOutputs(tuple(sorted(set(nodes)))), "reading outputs")
-        return {node: found[str(node)][0] for node in nodes}
+        members = {part: part if isinstance(part, Member) else Member(part) for part in parts}
+        ordered = tuple(sorted(set(members.values()), key=str))
+        found = self.read(Outputs(ordered))
+        return {part: found[str(ordered.index(member))] for part, member in members.items()}
+
+    def read(self, readout: Readout) -> Arrays:
+        """A readout of the full run."""
+        return self._runner().measure(self._set, [Run()], readout, "reading activations")[0]
 
     def require_enough_prompts(self) -> None:
         if (count := self.bootstrap.distinct) < FEWEST_PROMPTS:

@@ -12,17 +12,23 @@ from typing import TYPE_CHECKING, Any
 from .._deferred import np
 from .._digest import digest
 from .._engines.prompt_set import PromptSet, grouped
-from .._errors import ClaimError, Inconclusive, counted
+from .._errors import ClaimError, Inconclusive, NotApplicable, counted
+from .._parts.dictionary import Feature
+from .._parts.direction import Direction
+from .._parts.kinds import KINDS
+from .._parts.site import Site
 from .._prompts.rows import lookalikes
 from .._prompts.task import Task
 from .._prompts.tokenising import resolve_rows
 from .._spec.circuit import Circuit
+from .._spec.components import Component, Member, Node, sites_of
 from .._spec.method import Method
 from .._spec.prompt import Prompt, TaskPrompts
 from .._spec.run import Run
 from .._spec.scope import Scope
 from .controls import DEFAULT_CONTROLS, random_circuit
 from .sample import Sample
+from .statistics import ActivationStatistics
 
 if TYPE_CHECKING:  # these import torch, and the metrics import this module while tests are collected
     from .._models.model import Model
@@ -45,6 +51,8 @@ class Study:
         self._prompt_count = prompt_count
         self._resolved: dict[Task, TaskPrompts] = {}
         self._cautions: list[str] = []
+        self._statistics: tuple[str, ActivationStatistics] | None = None
+        self._drawn: tuple[str, list[Circuit]] = "", []
         self.field_warnings: list[str] = []  # they hold for every metric
         self._warn(circuit._notes)
         self.sample = self._sample(f"the prompts of {task._called}", task, self.resolved(task).prompts)
@@ -111,7 +119,9 @@ class Study:
         scope = self.scope
         if len(circuit) and circuit._has_edges != scope.on_edges:
             scope = Scope.of(circuit._components, self.shape, mlps=True)
-        members = frozenset(m for m in circuit._members if m.component.kind in scope.kinds)
+        if scope.obstacle:
+            raise NotApplicable(f"The circuit cannot be run alone, because {scope.obstacle}. Use one site.")
+        members = frozenset(member for own in circuit._members for member in _in_scope(own, scope))
         return Run("only", members, self._usable(ablation or self.ablation), scope)
 
     def without(self, circuit: Circuit) -> Run:
@@ -123,6 +133,14 @@ class Study:
 
     def restore(self, circuit: Circuit) -> Run:
         return Run("restore", frozenset(circuit._members))
+
+    def add(self, circuit: Circuit) -> Run:
+        for part in circuit._components:
+            if not isinstance(part, Direction | Feature) or getattr(part, "index", 0) is None:
+                raise NotApplicable(
+                    f"Only a direction or a feature has a vector to add, and {part} is neither."
+                )
+        return Run("add", frozenset(circuit._members))
 
     @property
     def empty(self) -> Run:
@@ -140,13 +158,54 @@ class Study:
     def remember(self, key: object, compute: Callable[[], Arrays]) -> Arrays:
         """Keep what was fitted to this model's activations. `key` must cover all else that it depends on."""
         store = self.runner.store
-        full_key = digest(self.runner.key, key)
-        return store.remember(full_key, compute, durable=self.runner.durable)
+        durable = self.runner.durable and self.runner.call not in map(
+            self.runner.stamp, self.scope.dictionaries
+        )
+        full_key = digest(self.state, key)
+        return store.remember(full_key, compute, durable=durable)
 
     # Circuits
 
     def fitted(self, circuit: Circuit) -> Circuit:
-        return circuit._fitted(self.shape, self.model.name)
+        fitted = circuit._fitted(self.shape, self.model.name)
+        for part in fitted._components:
+            if isinstance(part, Feature):
+                if part.dictionary.size is None:  # an object that does not state it is tried
+                    from .._engines.coder import Coder
+
+                    Coder(part.dictionary, width=self.shape.width_of(part.dictionary.site))
+                part.dictionary.checked(part.index or 0)
+        return fitted
+
+    @property
+    def in_sample(self) -> int:
+        """How many of the prompts the circuit, or a direction in it, was fitted or chosen on."""
+        seen = self.circuit._fitted_on
+        return sum(prompt.identity in seen for prompt in self.sample.prompts) if seen else 0
+
+    @property
+    def statistics(self) -> ActivationStatistics:
+        if self._statistics is None or self._statistics[0] != self.state:
+            self._statistics = self.state, ActivationStatistics(self.circuit, self.sample.read)
+        return self._statistics[1]
+
+    @property
+    def state(self) -> str:
+        """Names all that the claim's runs depend on and that can change: the model, and the dictionaries."""
+        return digest(
+            self.runner.key, [self.runner.stamp(dictionary) for dictionary in self.scope.dictionaries]
+        )
+
+    def population(self, kind: str) -> list[Component]:
+        """The parts of this kind that the circuit's are compared with. Edges and directions are too many to list."""
+        if kind == "feature":
+            return [Feature(d, int(n)) for d in self.scope.dictionaries for n in self.statistics.active(d)]
+        return [*self.scope.nodes(kind)] if KINDS[kind].site else []
+
+    def control(self, purpose: str, number: int, *, overlap: bool = False) -> Circuit:
+        """A seeded random circuit like the claim's."""
+        rng = self.rng(purpose, number)
+        return random_circuit(self.circuit, self.scope, rng, overlap=overlap, statistics=self.statistics)
 
     @property
     def circuits(self) -> list[Circuit]:
@@ -164,7 +223,7 @@ class Study:
             raise Inconclusive(
                 "The circuit is empty, so it cannot be compared with the rest. Name its components."
             )
-        if len(self.circuit) >= self.scope.size:
+        if self.circuit._weight >= self.scope.size:
             raise Inconclusive(
                 f"The circuit holds every {self.scope.unit}, so nothing is left to compare it with. Claim less."
             )
@@ -207,13 +266,12 @@ class Study:
                 "Try corrupt prompts that remove it, or put the MLPs in scope."
             )
 
-    @cached_property
+    @property
     def _controls(self) -> list[Circuit]:
-        drawn = (
-            random_circuit(self.circuit, self.scope, self.rng("controls", n))
-            for n in range(self.control_count)
-        )
-        return [control for control in drawn if len(control)]
+        if self._drawn[0] != self.state:
+            drawn = (self.control("controls", number) for number in range(self.control_count))
+            self._drawn = self.state, [control for control in drawn if len(control)]
+        return self._drawn[1]
 
     @cached_property
     def _own_groups(self) -> Mapping[Any, Any]:
@@ -246,3 +304,11 @@ class Study:
                 "mode. Load the model with load_model."
             )
         return ablation
+
+
+def _in_scope(member: Member, scope: Scope) -> list[Member]:
+    """What `only` keeps for a member: nothing outside the scope, and for an MLP that is split, all its neurons."""
+    part, position = member
+    if isinstance(part, Node) and part.kind == "mlp" and Site("neurons", part.layer) in scope.sites:
+        return [Member(neuron, position) for neuron in scope.shape.nodes("neuron", [part.layer])]
+    return [member] if scope.on_edges or set(sites_of(part)) & set(scope.sites) else []

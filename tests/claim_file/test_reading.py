@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pytest_circuitlens import Circuit, ClaimError, circuits
 from pytest_circuitlens._claim_file import Search, read_claim_file
 from pytest_circuitlens._claim_file.schema import ClaimTable, Table, checked
-from pytest_circuitlens._spec.method import HubName
+from pytest_circuitlens._hub import HubName
 
 SAMPLE = Path(__file__).parents[1] / "samples/format_1/sample.claim.toml"
 ROW = {"clean": "a", "answer": " b"}

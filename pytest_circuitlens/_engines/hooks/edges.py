@@ -14,11 +14,12 @@ from torch import Tensor
 from ..._errors import ClaimError
 from ..._modules.alterations import users_code
 from ..._modules.anatomy import Anatomy, Matrix, Point
-from ..._spec.components import LOGITS, Edge, Node, Position, Shape
+from ..._parts.position import Position
+from ..._parts.site import Site
+from ..._spec.components import LOGITS, Edge, Node, Shape
 from ..._spec.run import Run
-from ..._spec.site import Site
+from ..activations import Activations
 from ..batch import Batch
-from ..edit import Activations
 from ..linear import Linear
 
 
@@ -31,7 +32,7 @@ class Hook(NamedTuple):
 class EdgeHooks:
     def __init__(self, anatomy: Anatomy, shape: Shape, batch: Batch, run: Run, source: Activations) -> None:
         self.anatomy, self.shape, self.source = anatomy, shape, source
-        self.only = run.kind == "only"
+        self.only, self.strength = run.kind == "only", run.strength
         self.rows = torch.as_tensor(source.rows, device=source["resid", 0].device)
         self.order = {sender: index for index, sender in enumerate(shape.senders())}
         self.listed: dict[tuple[Node, str], list[tuple[Node, Position | None]]] = defaultdict(list)
@@ -106,7 +107,7 @@ class EdgeHooks:
         listed = torch.zeros(*self.rows.shape, self.shape.fan_in(receiver), dtype=torch.bool)
         for sender, position in self.listed[receiver, port]:
             listed[..., self.order[sender]] |= self.tokens[position]
-        cut = (~listed if self.only else listed).to(stream)
+        cut = self.strength * (~listed if self.only else listed).to(stream)
         if not cut.any():
             return stream
         return stream + torch.einsum("bps,bpsd->bpd", cut, self.swaps[:, :, : cut.shape[-1]])

@@ -14,13 +14,14 @@ from ..._errors import ClaimError, first_few
 from ..._modules.alterations import users_code
 from ..._modules.anatomy import Anatomy, Matrix, Point
 from ..._modules.exactness import disagreement
+from ..._parts.site import Site
 from ..._spec.components import Shape
 from ..._spec.prompt import Prompt
 from ..._spec.run import Run
-from ..._spec.site import Site
+from ..activations import Activations
 from ..batch import Batch
-from ..edit import Activations, Edit, edits_of
-from ..engine import CACHE_SHARE, WORK_SHARE, Engine
+from ..edit import Edit, edits_of
+from ..engine import CACHE_SHARE, WORK_SHARE, Engine, Means
 from ..linear import Linear
 from .edges import EdgeHooks, Hook
 
@@ -68,22 +69,35 @@ class HooksEngine(Engine):
             return False
 
     def _max_tokens(self, runs: Sequence[Run]) -> float:
-        kept = 2 * self.shape.layers * (self.d_model + self.shape.heads * self.d_head)
+        kept = 2 * self.shape.layers * (self.d_model + self.shape.heads * self.d_head) + self.extra_width(
+            runs
+        )
         work = self.d_vocab + 5 * self.d_mlp + 12 * self.d_model
         if any(run.on_edges for run in runs):
             work += (len(self.shape.senders()) + 3 * self.shape.heads) * self.d_model
         return min(CACHE_SHARE / kept, WORK_SHARE / work) * self.memory / self.dtype.itemsize
 
-    def _record(self, batch: Batch, which: str) -> Activations:
-        seen: dict[Site, Tensor] = {}
+    def _record(self, batch: Batch, which: str, sites: Sequence[Site]) -> Activations:
+        rows, extras = (
+            np.arange(batch.filled.size).reshape(batch.filled.shape),
+            set(sites) - set(self.senders),
+        )
+        return Activations(
+            rows, self._site_values(batch, which, None, [*self.senders, *extras]), extras={*extras}
+        )
+
+    def _site_values(
+        self, batch: Batch, which: str, cached: Activations | None, sites: Sequence[Site]
+    ) -> Means:
+        seen: Means = {}
 
         def keep(site: Site, x: Tensor) -> Tensor:
             seen[site] = x.flatten(0, 1).to(self.device, copy=True)  # [tokens, width]
             return x
 
-        hooks = [self._at(site, batch, partial(keep, site)) for site in self.senders]
+        hooks = [self._at(site, batch, partial(keep, site)) for site in sites]
         self._forward(batch, which, hooks, every_token=False)
-        return Activations(np.arange(batch.filled.size).reshape(batch.filled.shape), seen)
+        return seen
 
     def _intervene(self, batch: Batch, run: Run, *, every_token: bool) -> Tensor:
         def edited(edit: Edit, live: Tensor) -> Tensor:
@@ -96,7 +110,7 @@ class HooksEngine(Engine):
             if run.on_edges:
                 hooks = EdgeHooks(self.anatomy, self.shape, batch, run, source).install(cleanup)
             else:
-                edits, zeroes = edits_of(run, self.shape, source), run.writes == "zero"
+                edits, zeroes = edits_of(run, self.shape, source, self.coders), run.writes == "zero"
                 hooks = [self._at(site, batch, partial(edited, edits[site]), zeroes=zeroes) for site in edits]
             return self._forward(batch, run.reads, [*hooks, *self._silencers(run)], every_token=every_token)
 

@@ -15,10 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._spec.components import EMBED, LOGITS, Edge, Node, Position, Shape
+from ..._parts.position import Position
+from ..._spec.components import EMBED, LOGITS, Edge, Node, Shape
 from ..._spec.run import Run
+from ..activations import Activations
 from ..batch import Batch
-from ..edit import Activations
 from .attention import Layout
 from .network import Network
 from .trace import Trace
@@ -31,7 +32,9 @@ MIXED_AT_ONCE = 2**21  # numbers; few enough to stay in the processor's cache un
 class EdgePass:
     def __init__(self, network: Network, shape: Shape, run: Run, cached: Trace, source: Activations) -> None:
         self.network, self.shape, self.run, self.cached, self.source = network, shape, run, cached, source
-        self.only = run.kind == "only"
+        # At less than full strength every sender is live, and the common stream holds a blend.
+        self.only = run.kind == "only" and run.strength == 1
+        self.blend = run.strength if run.kind == "only" and not self.only else 0
         self.device = network.device
         edges = [(edge, position) for edge, position in run.members if isinstance(edge, Edge)]
         self.into: dict[Input, dict[Node, Places]] = defaultdict(dict)
@@ -78,7 +81,11 @@ class EdgePass:
                 self._send_heads(layer, cached["z", layer][cached_rows])
             if Node("mlp", layer) in self.senders:
                 self._send(Node("mlp", layer), cached["mlp", layer][cached_rows], source["mlp", layer])
-        x = source["resid", 0][self.source_rows] if self.only else cached["resid", start][cached_rows]
+        x = (
+            source["resid", 0][self.source_rows]
+            if self.only
+            else self._blended(cached["resid", start][cached_rows], "resid", 0)
+        )
         needed, place = self.source_rows.unique(return_inverse=True)
 
         for layer, block in list(enumerate(network.blocks))[start:]:
@@ -89,19 +96,24 @@ class EdgePass:
             if self.only:
                 attended = x + block.matrices["o"](source["z", layer][needed].flatten(1))[place]
             else:
-                attended = x + block.matrices["o"](z.flatten(1))
+                attended = x + block.matrices["o"](self._blended(z, "z", layer).flatten(1))
             if layer == self.shape.layers - 1 and not every_token:
                 x, attended = x[layout.last], attended[layout.last]
                 self._narrow()
             if mlp in self.senders or not self.only:
                 output = block.mlp(self._read(mlp, x if network.parallel else attended))
                 self._send(mlp, output, source["mlp", layer])
-            x = attended + (source["mlp", layer][self.source_rows] if self.only else output)
+            x = attended + (
+                source["mlp", layer][self.source_rows] if self.only else self._blended(output, "mlp", layer)
+            )
 
         x = self._read(LOGITS, x)
         return (
             torch.cat([x, cached["resid", self.shape.layers][layout.kept]])[layout.keys] if every_token else x
         )
+
+    def _blended(self, live: Tensor, kind: str, layer: int) -> Tensor:
+        return live.lerp(self.source[kind, layer][self.source_rows], self.blend) if self.blend else live
 
     def _narrow(self) -> None:
         """After the last attention, only each prompt's last token matters."""
@@ -161,7 +173,7 @@ class EdgePass:
 
     def _mixed(self, inputs: list[Input], x: Tensor, step: int) -> Iterator[tuple[Tensor, Tensor]]:
         """`step` rows at a time, those rows and what each input reads there: [rows, inputs, d_model]."""
-        terms, starts, sign = list[tuple[int, int, int]](), [], 1 if self.only else -1
+        terms, starts, sign = list[tuple[int, int, int]](), [], 1 if self.run.kind == "only" else -1
         for key in inputs:
             starts.append(len(terms))
             edges = self.into.get(key, {}).items()
@@ -170,6 +182,7 @@ class EdgePass:
                 *sorted((self.senders[node], self.places[places], sign) for node, places in edges),
             ]
         (slots, places, signs), offsets = self._tensor(np.array(terms).T), self._tensor(np.array(starts))
+        weights = torch.where(slots == 0, 1.0, self.run.strength * signs.double()).to(x)
         self.gaps[0] = x
         for rows in torch.arange(len(x), device=self.device).split(step):
             # A sparse sum of rows of a table, which is what an embedding bag is.
@@ -178,7 +191,7 @@ class EdgePass:
                 self.gaps.flatten(0, 1),
                 (offsets + len(terms) * (rows - rows[0])[:, None]).flatten(),
                 mode="sum",
-                per_sample_weights=(self.present[rows][:, places] * signs).flatten(),
+                per_sample_weights=(self.present[rows][:, places] * weights).flatten(),
             )
             yield rows, mixed.unflatten(0, (len(rows), -1))
 

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from ..._modules.anatomy import Anatomy
-from ..._spec.components import Shape
+from ..._parts.site import Site
+from ..._spec.components import Shape, sites_of
 from ..._spec.run import Run
+from ..activations import Activations
 from ..batch import Batch, Packing
-from ..edit import Activations
-from ..engine import CACHE_SHARE, LOGIT_COPIES, WORK_SHARE, Engine
+from ..engine import CACHE_SHARE, LOGIT_COPIES, WORK_SHARE, Engine, Means
 from .edge_pass import EdgePass
 from .network import Network
 from .node_pass import NodePass
@@ -70,14 +71,29 @@ class IncrementalEngine(Engine):
         ).double()
         return losses
 
-    def _record(self, batch: Batch, which: str) -> Trace:
+    def _record(self, batch: Batch, which: str, sites: Sequence[Site]) -> Trace:
         recorded = trace(self.network, batch, which)
         self.network.scratch.clear()  # passes may need far smaller buffers, and workers have their own
         return recorded
 
+    def _site_values(self, batch: Batch, which: str, cached: Activations, sites: Sequence[Site]) -> Means:
+        values: Means = {}
+        for site in sites:
+            block, stream = self.network.blocks[site.layer], cached["resid", site.layer]
+            values[site] = attention = block.matrices["o"](
+                cached["z", site.layer].flatten(1)
+            )  # [rows, d_model]
+            if site.kind == "neurons":
+                values[site] = block.neurons(stream if self.network.parallel else stream + attention).clone()
+        return values
+
     def _max_tokens(self, runs: Sequence[Run]) -> float:
         per_layer = 2 * self.d_model + (self.shape.heads + 2 * self.kv_heads) * self.d_head
-        kept = CACHE_SHARE * self.memory / (2 * self.shape.layers * per_layer * self.dtype.itemsize)
+        kept = (
+            CACHE_SHARE
+            * self.memory
+            / ((2 * self.shape.layers * per_layer + self.extra_width(runs)) * self.dtype.itemsize)
+        )
         return min(kept, self._pass_tokens)
 
     @property
@@ -124,7 +140,7 @@ class IncrementalEngine(Engine):
             else:
                 shortcut = self._shortcut(group, cached, start)
                 for together in self._passes(batch, group, self._pass_tokens / workers):
-                    nodes = NodePass(self.network, self.shape, batch, together, cached, source)
+                    nodes = NodePass(self.network, self.shape, batch, together, cached, source, self.coders)
                     yield partial(nodes.final_stream, shortcut, every_token=every_token)
 
     def _passes(self, batch: Batch, runs: list[Run], tokens: float) -> Iterator[list[tuple[Run, Packing]]]:
@@ -141,7 +157,8 @@ class IncrementalEngine(Engine):
     def _shortcut(self, runs: list[Run], cached: Trace, start: int) -> FirstLayer | None:
         """It pays for several runs that each change one head here. Half precision would round it differently."""
         few_heads = all(
-            run.kind != "only" and [c.kind for c, _ in run.members if c.site.layer == start] == ["head"]
+            run.kind != "only"
+            and [c.kind for c, _ in run.members if any(s.layer == start for s in sites_of(c))] == ["head"]
             for run in runs
         )
         if (

@@ -120,8 +120,12 @@ class Block:
         return projected if rotation is None or port == "v" else rotation(projected)
 
     def mlp(self, x: Tensor) -> Tensor:
+        return self.apply("out", self.neurons(x))
+
+    def neurons(self, x: Tensor) -> Tensor:
+        """What the MLP's last matrix reads, [rows, d_mlp], valid until the next call."""
         normed = self.mlp_norm(x)
-        return self.finish_mlp({name: self.apply(name, normed) for name in self.mlp_inputs})
+        return self.activated({name: self.apply(name, normed) for name in self.mlp_inputs})
 
     @property
     def mlp_inputs(self) -> tuple[str, ...]:
@@ -134,14 +138,14 @@ class Block:
         values, gates = hidden["in"], self.activation(hidden["gate"])
         return values * gates if values.requires_grad else values.mul_(gates)
 
-    def finish_mlp(self, hidden: Mapping[str, Tensor]) -> Tensor:
-        """The MLP's output, from the outputs of its `mlp_inputs`, which it overwrites."""
+    def activated(self, hidden: Mapping[str, Tensor]) -> Tensor:
+        """`activate`, a few rows at a time and in place."""
         values = hidden["in"]
         step = max(1, ACTIVATED_AT_ONCE // values.shape[1]) if values.is_cpu else len(values)
         for parts in zip(*(tensor.split(step) for tensor in hidden.values()), strict=True):
             rows = dict(zip(hidden, parts, strict=True))
             rows["in"].copy_(self.activate(rows))  # free where that worked in place
-        return self.apply("out", values)
+        return values
 
     def with_heads(self, heads: Tensor, key_heads: Tensor) -> Block:
         """A block whose q, k and v give only these query heads, and for each the key head that it reads."""

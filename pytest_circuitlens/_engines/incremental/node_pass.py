@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..._parts.dictionary import Dictionary
+from ..._parts.site import Site
 from ..._spec.components import Shape
 from ..._spec.run import Run
-from ..._spec.site import Site
+from ..activations import Activations
 from ..batch import Batch, Packing, Tokens
-from ..edit import Activations, edits_of
+from ..coder import Coder
+from ..edit import Edit, edits_of
 from .attention import Layout
 from .network import Block, Network, Rotation
 from .shortcuts import FirstLayer, attend_from_last
@@ -30,13 +33,14 @@ class NodePass:
         runs: Sequence[tuple[Run, Packing]],
         cached: Trace,
         source: Activations,
+        coders: Mapping[Dictionary, Coder],
     ) -> None:
         self.network, self.batch, self.cached, self.device = network, batch, cached, network.device
         self.start, self.silenced = runs[0][0].first_layer(shape), runs[0][0].silenced
         self.layout = layout = Layout.of(
             [packing for _, packing in runs], cached.rows, self.device, network.scratch
         )
-        self.edits = [edits_of(run, shape, source) for run, _ in runs]
+        self.edits = [edits_of(run, shape, source, coders) for run, _ in runs]
         # One entry for each row that is computed; `_narrow` cuts them down to the last tokens.
         self.tokens = [Tokens(batch, packing.prompt, packing.position) for _, packing in runs]
         self.cached_rows = self._tensor(cached.rows[layout.prompt, layout.position])
@@ -49,6 +53,7 @@ class NodePass:
         x = self._cached("resid", self.start)  # [rows, d_model]
         for layer in range(self.start, last + 1):
             block = network.blocks[layer].for_pass(group for group in self.silenced if group.layer == layer)
+            self._edit("resid", layer, x)
             narrows = layer == last and not every_token
             z = self._edit(
                 "z", layer, self._attend(layer, block, x, narrows).flatten(1)
@@ -56,18 +61,19 @@ class NodePass:
             if narrows:
                 x = x[layout.last]  # [prompts, d_model]
             if shortcut and layer == self.start:
-                heads = self._tensor(np.flatnonzero(self._chosen("z", layer).any(0)))
+                heads = self._tensor(np.flatnonzero(self._units(Edit.chosen, "z", layer).any(0)))
                 x, mlp = shortcut.finish(
                     self.cached_rows, heads, z.unflatten(1, (network.heads, -1))[:, heads]
                 )
             else:
-                attention = block.apply("o", z)
+                attention = self._edit("attn", layer, block.apply("o", z))
                 if not network.parallel:
                     x.add_(attention)
                 mlp = self._mlp(layer, block, x)
                 if network.parallel:
                     x.add_(attention)
             x.add_(self._edit("mlp", layer, mlp))
+        self._edit("resid", last + 1, x)
         return torch.cat([x, self.cached["resid", last + 1][layout.kept]])[layout.keys] if every_token else x
 
     def _edit(self, kind: str, layer: int, x: Tensor) -> Tensor:
@@ -79,27 +85,33 @@ class NodePass:
             start += len(tokens)
         return x
 
-    def _chosen(self, kind: str, layer: int) -> np.ndarray:
-        """The units of this site that are edited: [rows, units]."""
+    def _units(self, which: Callable[[Edit, Tokens], np.ndarray], kind: str, layer: int) -> np.ndarray:
+        """[rows, units] of this site, as `which` marks them for each run."""
         site, units = Site(kind, layer), self.network.heads if kind == "z" else 1
         return np.concatenate(
             [
-                edits[site].chosen(tokens) if site in edits else np.zeros((len(tokens), units), bool)
+                which(edits[site], tokens) if site in edits else np.zeros((len(tokens), units), bool)
                 for edits, tokens in zip(self.edits, self.tokens, strict=True)
             ]
         )
 
     def _needed(self, kind: str, layer: int) -> np.ndarray:
         """The units of this site whose live value matters in some row."""
-        replaced = all(edit.strength == 1 for edits in self.edits for edit in edits.values())
-        return np.flatnonzero(~(self._chosen(kind, layer).all(0) & replaced))
+        return np.flatnonzero(~self._units(Edit.replaces, kind, layer).all(0))
+
+    def _is_edited(self, kind: str, layer: int) -> bool:
+        return any(Site(kind, layer) in edits for edits in self.edits)
+
+    def _reads_cached(self, layer: int) -> bool:
+        """Whether the stream into this layer is still the cached run's."""
+        return layer == self.start and not self._is_edited("resid", layer)
 
     def _mlp(self, layer: int, block: Block, x: Tensor) -> Tensor:
         """Its output, which may be anything if it is replaced in every row."""
-        as_cached = self.network.parallel and layer == self.start and not self.silenced
-        return (
-            self._cached("mlp", layer) if as_cached or not len(self._needed("mlp", layer)) else block.mlp(x)
-        )
+        unchanged = self._reads_cached(layer) and not (self.silenced or self._is_edited("neurons", layer))
+        if (self.network.parallel and unchanged) or not len(self._needed("mlp", layer)):
+            return self._cached("mlp", layer)
+        return block.apply("out", self._edit("neurons", layer, block.neurons(x)))
 
     def _attend(self, layer: int, block: Block, x: Tensor, narrows: bool) -> Tensor:
         """z, [rows, heads, d_head], which may be anything for a head that is replaced in every row."""
@@ -108,7 +120,7 @@ class NodePass:
             self._narrow()
         heads = self._tensor(self._needed("z", layer))
         # In the first layer the heads read what they read in the cached run.
-        as_cached = layer == self.start and not any(block.matrices[port].silenced for port in "qkv")
+        as_cached = self._reads_cached(layer) and not any(block.matrices[port].silenced for port in "qkv")
         if as_cached or not len(heads):
             return self._cached("z", layer)
         normed, keys, values = block.attention_norm(x), cached.keys[layer], cached.values[layer]

@@ -34,7 +34,7 @@ class FirstLayer:
         for name, lifted in self._unscaled(directions).items():
             product = block.scratch.rows(name, self.hidden[name], rows).addmm_(change, lifted)
             hidden[name] = torch.addcmul(self.offsets[name], product, scale, out=product)
-        return attended, block.finish_mlp(hidden)
+        return attended, block.apply("out", block.activated(hidden))
 
     def _unscaled(self, x: Tensor) -> dict[str, Tensor]:
         x = self.block.mlp_norm.linear_part(x)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..._spec.site import Site
+from ..._parts.site import Site
+from ..activations import Activations
 from ..batch import Batch
-from ..edit import Activations
 from .attention import Layout
 from .network import Network
 

@@ -18,8 +18,8 @@ from matplotlib.path import Path
 from matplotlib.ticker import MaxNLocator
 
 from ..._errors import counted
+from ..._parts.kinds import KINDS
 from ..._spec.components import Edge, Node, parse
-from ..._spec.kinds import KINDS
 from ..record import Description, Entry
 from .chart import BLUE, FILL, GREEN, GREY, HEIGHT, INK, ORANGE, PALE, WIDTH, Chart, chart, claim_of, legend
 from .metrics import MAX_BARS, bars

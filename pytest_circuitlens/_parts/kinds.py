@@ -39,5 +39,16 @@ KINDS = {
         pattern=r"m(?:lp)? ?#",
         scope=("head", "mlp"),
     ),
+    "neuron": Kind(
+        "neuron",
+        controls="same layers",
+        chart="bars",
+        site="neurons",
+        units="neurons",
+        name="m{layer}.{unit}",
+        pattern=r"m(?:lp)? ?#\.n?#",
+    ),
+    "feature": Kind("feature", controls="active", chart="bars"),
+    "direction": Kind("direction", controls="covariance", chart="bars"),
     "edge": Kind("edge", controls="paths", chart="bars"),
 }

@@ -1,0 +1,55 @@
+"""Attention weights, as the model's own attention gives them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .._errors import ClaimError
+from .alterations import users_code
+from .anatomy import Anatomy, Point, is_bridge
+
+
+def attention_weights(
+    anatomy: Anatomy, tokens: Tensor, layers: Sequence[int], index: tuple[np.ndarray, np.ndarray, np.ndarray]
+) -> dict[int, Tensor]:
+    """For each layer, [prompts, heads] at these prompts, queries and keys. Padding on the right changes none."""
+    found, (prompts, query, key) = {}, index
+
+    def keep(layer: int, module: Any, inputs: Any, output: Any) -> None:
+        for pattern in output if isinstance(output, tuple) else [output]:  # [prompts, heads, queries, keys]
+            if isinstance(pattern, Tensor) and pattern.dim() == 4:
+                # From the end, since prompt tuning puts tokens in front.
+                found[layer] = pattern[prompts, :, query - tokens.shape[1], key - tokens.shape[1]]
+
+    bridged, config = is_bridge(anatomy.model), anatomy.config
+    with ExitStack() as cleanup:
+        for layer in layers:
+            attention: Any = anatomy.layers[layer].attention
+            cleanup.enter_context(
+                (attention.hook_pattern if bridged else attention).register_forward_hook(partial(keep, layer))
+            )
+        if config._attn_implementation in (
+            "sdpa",
+            "flash_attention_2",
+            "flash_attention_3",
+            "flex_attention",
+        ):
+            cleanup.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+            config._attn_implementation = "eager"  # the others never form the weights
+        if not users_code(anatomy.model):
+            cleanup.enter_context(Point(anatomy.unembed, "input").hook(lambda stream: stream[:, -1:]))
+        anatomy.logits(tokens)
+        if len(found) < len(layers) and not bridged:
+            anatomy.logits(tokens, output_attentions=True)
+    if missing := [layer for layer in layers if layer not in found]:
+        raise ClaimError(
+            f"The attention of layer {missing[0]} does not give its weights. Load the model with "
+            "attn_implementation='eager'."
+        )
+    return found

@@ -1,0 +1,60 @@
+"""Site: an activation that directions, neurons and features live in, and the names by which people write it."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from .._errors import ClaimError, brief
+
+SITE_KINDS = ("resid", "z", "attn", "neurons", "mlp")  # in the order of a block's forward pass
+
+
+class Site(NamedTuple):
+    """`resid` enters the block, `z` is its heads' outputs side by side, and `attn` and `mlp` are what it writes."""
+
+    kind: str
+    layer: int
+
+    def __str__(self) -> str:
+        return f"{self.kind}{self.layer}"
+
+
+_LAYER = r"([0-9]{1,5})"
+_BLOCK = rf"blocks\.{_LAYER}\."  # TransformerLens
+_MODULE = rf"(?:[a-z_]+\.)*(?:layers|h)\.{_LAYER}"  # sparsify names the module whose output it reads
+# A name, its kind, and what to add to its layer.
+_NAMES: list[tuple[str, str, int]] = [
+    (rf"resid ?{_LAYER}", "resid", 0),
+    (rf"z ?{_LAYER}", "z", 0),
+    (rf"attn ?{_LAYER}", "attn", 0),
+    (rf"neurons ?{_LAYER}", "neurons", 0),
+    (rf"(?:mlp|m) ?{_LAYER}", "mlp", 0),
+    (_BLOCK + "hook_resid_pre", "resid", 0),
+    (_BLOCK + "hook_resid_post", "resid", 1),
+    (_BLOCK + r"attn\.hook_z", "z", 0),
+    (_BLOCK + "hook_attn_out", "attn", 0),
+    (_BLOCK + r"mlp\.hook_post", "neurons", 0),
+    (_BLOCK + "hook_mlp_out", "mlp", 0),
+    (_MODULE, "resid", 1),
+    (_MODULE + r"\.(?:attn|attention|self_attn|self_attention)", "attn", 0),
+    (_MODULE + r"\.mlp", "mlp", 0),
+]
+_REFUSED = {
+    "resid_mid": "is the stream between attention and the MLP, which cannot be edited",
+    "hook_mlp_in|hook_normalized": "is a block's input, as a transcoder reads it, and cannot be edited",
+}
+_EXAMPLES = (
+    "Write 'resid6' for the stream that enters block 6, 'attn6' or 'mlp6' for what its attention or MLP writes, "
+    "or 'z6' for its heads' outputs."
+)
+
+
+def parse_site(text: object) -> Site:
+    """Our own names, TransformerLens's hook names and sparsify's module names."""
+    name = str(text).strip().lower() if isinstance(text, str | Site) else ""
+    for pattern, kind, shift in _NAMES:
+        if match := re.fullmatch(pattern, name):
+            return Site(kind, int(match[1]) + shift)
+    cause = next((why for word, why in _REFUSED.items() if re.search(word, name)), "is not a site's name")
+    raise ClaimError(f"{brief(text)} {cause}. {_EXAMPLES}")

@@ -1,0 +1,162 @@
+"""Vectors as people hold and save them: lists, arrays and tensors, in files that are never run as code."""
+
+from __future__ import annotations
+
+import json
+import pickle
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from .._deferred import np
+from .._errors import ClaimError, brief, first_few, suggestion
+from .._text import MAX_BYTES, _read_bytes, parse_json, read_text
+
+MAX_NUMBERS = 2**22  # a subspace of rank 256 in the widest models, or the whole of a stream of width 2,048
+_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1"}
+
+
+def as_array(value: Any, what: str) -> np.ndarray:
+    """A new array of shape [d] or [k, d], of float32 if it had no more precision and otherwise of float64."""
+    try:
+        array = np.asarray(_without_tensors(value, what))
+    except ClaimError:
+        raise
+    except ValueError:
+        raise ClaimError(f"{what} has rows of different lengths. Give every row the model's width.") from None
+    except (TypeError, RuntimeError) as error:
+        raise ClaimError(f"{what} cannot be read as numbers: {error}. Give a dense tensor.") from None
+    if array.dtype.kind not in "fiu":
+        hint = " For a file, use Direction.load." if isinstance(value, str | Path) else ""
+        raise ClaimError(f"{what} is {brief(value)}. Give a list, array or tensor of real numbers.{hint}")
+    if array.ndim not in (1, 2) or not array.size:
+        raise ClaimError(
+            f"{what} has the shape {list(array.shape)}. Give [d] for one direction, or [k, d] for a subspace."
+        )
+    _check_count(array.size, what)
+    narrow = array.dtype.kind == "f" and array.itemsize <= 4
+    array = array.astype(np.float32 if narrow else np.float64, order="C")
+    if not np.isfinite(array).all():
+        place = np.argwhere(~np.isfinite(array))[0].tolist()
+        raise ClaimError(f"{what} has NaN or an infinity at {place}. Check how it was computed.")
+    return array
+
+
+def _without_tensors(value: Any, what: str, depth: int = 0) -> Any:
+    if hasattr(value, "detach"):
+        _check_count(value.numel(), what)
+        value = value.detach().cpu()
+        return (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
+    if isinstance(value, list | tuple) and depth < 2:
+        _check_count(
+            len(value) * (len(value[0]) if value and isinstance(value[0], list | tuple) else 1), what
+        )
+        return [_without_tensors(item, what, depth + 1) for item in value]
+    return value
+
+
+def _check_count(count: int, what: str) -> None:
+    if count > MAX_NUMBERS:
+        raise ClaimError(f"{what} has {count:,} numbers, and the limit is {MAX_NUMBERS:,}. Give fewer rows.")
+
+
+def read_vector(path: Path, key: str | int | None) -> tuple[Any, Mapping[str, str]]:
+    """The file's one vector, or the one under `key`, and the file's metadata."""
+    if path.suffix.lower() not in _FORMATS:
+        raise ClaimError(f"Cannot tell the format of {path}. Give a file that ends in {', '.join(_FORMATS)}.")
+    content, metadata = _FORMATS[path.suffix.lower()](path)
+    if isinstance(content, Mapping):
+        named = {str(name): value for name, value in content.items()}
+        if key is None:
+            vectors = [name for name, value in named.items() if _may_be_vector(value)]
+            if len(vectors) != 1:
+                found = first_few([brief(name) for name in vectors], 10) or "no vector"
+                raise ClaimError(f"{path} holds {found}. Choose one vector with key=.")
+            key = vectors[0]
+        if str(key) not in named:
+            raise ClaimError(f"{path} has no key {brief(key)}. {suggestion(key, named)}")
+        content = named[str(key)]
+    elif key is not None:
+        raise ClaimError(f"{path} holds one vector with no name. Leave out key={brief(key)}.")
+    return content() if isinstance(content, _Stored) else content, metadata
+
+
+def _may_be_vector(value: object) -> bool:
+    return isinstance(value, list | tuple | _Stored) or bool(getattr(value, "ndim", 0))
+
+
+def _bytes_of(path: Path) -> bytes:
+    content = _read_bytes(path, MAX_BYTES)
+    if content.startswith(b"version https://git-lfs"):
+        raise ClaimError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    return content
+
+
+def _broken(path: Path, error: object) -> ClaimError:
+    return ClaimError(
+        f"Cannot read {path} as a {path.suffix} file: {brief(str(error), 200)}. Check that it was saved or "
+        "downloaded whole, and that it holds only numbers."
+    )
+
+
+def _json(path: Path) -> tuple[Any, dict[str, str]]:
+    return parse_json(read_text(path), path), {}
+
+
+def _npy(path: Path) -> tuple[Any, dict[str, str]]:
+    _bytes_of(path)
+    try:  # mapped, so that a header cannot ask for more memory than the file has; pickles cannot be mapped
+        return np.lib.format.open_memmap(path, mode="r"), {}
+    except Exception as error:
+        raise _broken(path, error) from None
+
+
+class _Stored:
+    """One tensor of a safetensors file, decoded only if it is chosen. NumPy itself has no bfloat16."""
+
+    def __init__(self, path: Path, entry: dict[str, Any]) -> None:
+        self._path, self._entry = path, entry
+
+    def __call__(self) -> np.ndarray:
+        dtype, shape, data = (self._entry[field] for field in ("dtype", "shape", "data"))
+        if dtype == "BF16":
+            return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32).reshape(shape)
+        if dtype not in _DTYPES:
+            raise ClaimError(f"{self._path} holds numbers of the type {dtype}. Save them as float32.")
+        return np.frombuffer(data, _DTYPES[dtype]).reshape(shape)
+
+
+def _safetensors(path: Path) -> tuple[Any, dict[str, str]]:
+    content = _bytes_of(path)
+    try:
+        tensors = {name: _Stored(path, entry) for name, entry in sorted(safetensors.deserialize(content))}
+    except safetensors.SafetensorError as error:
+        raise _broken(path, error) from None
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return tensors, header.get("__metadata__") or {}
+
+
+def _pt(path: Path) -> tuple[Any, dict[str, str]]:
+    _bytes_of(path)
+    import torch  # the one format that cannot be read without it
+
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True), {}
+    except pickle.UnpicklingError:
+        raise ClaimError(
+            f"{path} is broken, or is a pickle of more than tensors. Opening such a pickle could run code, "
+            "which is never done here. Save the tensor alone, or as safetensors."
+        ) from None
+    except Exception as error:
+        raise _broken(path, error) from None
+
+
+_FORMATS: dict[str, Callable[[Path], tuple[Any, dict[str, str]]]] = {
+    ".json": _json,
+    ".npy": _npy,
+    ".safetensors": _safetensors,
+    ".pt": _pt,
+    ".pth": _pt,
+}

@@ -1,0 +1,56 @@
+"""What the clean activations on a task say of directions and dictionaries. The start token is left out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING
+
+from .._deferred import np
+from .._parts.dictionary import Dictionary, Feature
+from .._parts.direction import Direction
+from .._parts.site import Site
+from .._spec.circuit import Circuit
+from .._spec.components import sites_of
+
+if TYPE_CHECKING:
+    from .._runs.readouts import Readout
+    from .._runs.store import Arrays
+
+
+class ActivationStatistics:
+    """For one state of the model. `pooled` gives a readout's sums over the task's prompts."""
+
+    def __init__(self, circuit: Circuit, pooled: Callable[[Readout], Arrays]) -> None:
+        self._circuit, self._pooled = circuit, pooled
+        self._root = cache(self._covariance_root)
+
+    def active(self, dictionary: Dictionary) -> np.ndarray:
+        """The features that fire on some prompt, at a position where the circuit has one of this dictionary."""
+        return np.flatnonzero(self._use(dictionary)["activity"])
+
+    def unexplained_variance(self, dictionary: Dictionary) -> float:
+        use = self._use(dictionary)
+        variance = (use["squares"] - use["sum"] ** 2 / use["count"]).sum()
+        return float(use["error"].sum() / variance) if variance > 0 else np.inf
+
+    def spread(self, direction: Direction) -> np.ndarray:
+        """The matrix, [d, d], that gives white noise the covariance of the activations at its sites."""
+        return self._root(sites_of(direction))
+
+    def _covariance_root(self, sites: tuple[Site, ...]) -> np.ndarray:
+        from .._runs.readouts import Moments
+
+        sums = self._pooled(Moments(sites))
+        covariance = (sums["products"] - sums["sums"].T @ sums["sums"] / sums["count"]) / sums["count"]
+        variances, axes = np.linalg.eigh(covariance)
+        return axes * np.sqrt(variances.clip(0)) @ axes.T
+
+    def _use(self, dictionary: Dictionary) -> Arrays:
+        from .._runs.readouts import DictionaryUse
+
+        members = self._circuit._members
+        positions = {
+            place for part, place in members if isinstance(part, Feature) and part.dictionary == dictionary
+        }
+        return self._pooled(DictionaryUse(dictionary, tuple(sorted(positions or {None}, key=str))))

@@ -1,0 +1,74 @@
+"""Directions, neurons, features and strength on GPT-2, against an independent implementation's values."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pytest_circuitlens import Claim, Dictionary, Direction, Task, circuits
+
+REFERENCE = Path(__file__).parent / "reference"
+EXPECTED = json.loads((REFERENCE / "mechanisms.json").read_text())
+SENTIMENT = EXPECTED["sentiment"]
+pytestmark = [
+    pytest.mark.real_model,
+    pytest.mark.parametrize("engine", ["auto", pytest.param("hooks", marks=pytest.mark.slow)]),
+]
+
+
+def sentiment(circuit, engine, ablation="mean"):
+    return Claim("gpt2", Task.load(REFERENCE / "sentiment.jsonl"), circuit, ablation=ablation, engine=engine)
+
+
+def assert_matches(scores, expected):
+    assert scores.mean() == pytest.approx(expected, abs=0.005)
+
+
+def assert_runs_match(circuit, expected, engine):
+    assert_matches(sentiment(circuit, engine).scores(restore=circuit), expected["restore"])
+    runs = {"without": {"without": circuit}, "only": {"only": circuit}, "empty": {"only": []}}
+    for ablation in expected.keys() & {"mean", "resample", "zero"}:
+        for name, value in expected[ablation].items():
+            assert_matches(sentiment(circuit, engine, ablation).scores(**runs[name]), value)
+
+
+def test_the_sentiment_direction(engine):
+    mood = Direction.load(REFERENCE / "sentiment_direction.json", site="resid6", position="word")
+    claim, expected = sentiment(mood, engine), SENTIMENT["direction"]
+    assert_matches(claim.scores(), SENTIMENT["full"])
+    assert_matches(claim.scores(restore=[]), SENTIMENT["corrupt"])
+    assert_runs_match(mood, expected, engine)
+    assert_matches(claim.scores(without=mood.at(None)), expected["without_everywhere"])
+    assert_matches(claim.scores(without=mood, strength=0.5), expected["half_strength"])
+    np.testing.assert_allclose(claim.scores(add=mood), expected["add_one"], atol=0.005)
+    fitted = Direction.from_means("gpt2", claim.task, site="resid6", position="word", by="label")
+    np.testing.assert_allclose(fitted.vector, mood.vector, atol=0.005)
+
+
+def test_the_sentiment_neurons(engine):
+    assert_runs_match(SENTIMENT["neurons"]["circuit"], SENTIMENT["neurons"], engine)
+
+
+def test_the_sentiment_features(engine):
+    sae, expected = Dictionary.load(REFERENCE / "sentiment_sae"), SENTIMENT["features"]
+    claim = sentiment(features := sae[expected["features"]], engine)
+    assert_runs_match(features, expected, engine)
+    assert_matches(claim.scores(without=sae.error), expected["without_error"])
+    with claim._opened() as study:
+        assert study.statistics.unexplained_variance(sae) == pytest.approx(
+            expected["unexplained_variance"], abs=1e-3
+        )
+
+
+@pytest.mark.slow
+def test_ioi_by_strength(engine):
+    expected, heads = EXPECTED["ioi_by_strength"], [name.partition("@")[0] for name in circuits.ioi()]
+    tasks = {
+        "on_target": (Task.load(REFERENCE / "ioi.jsonl"), circuits.ioi()),
+        "greater_than": (Task.load(REFERENCE / "greater_than.jsonl", score="prob_diff"), heads),
+    }
+    for name, (task, circuit) in tasks.items():
+        claim = Claim("gpt2", task, circuit, engine=engine)
+        for strength, value in zip(expected["strengths"], expected[name], strict=True):
+            assert_matches(claim.scores(without=circuit, strength=strength), value)
