@@ -10,6 +10,7 @@ from .._errors import ClaimError, brief
 from .._hub import HubName
 from .._text import parse_json, read_text
 
+_HUB_FOLDER = re.compile(r"\w[\w.-]*(/\w[\w.-]*)+(@\w[\w./-]*)?", re.ASCII)
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?(@\w[\w./-]{0,127})?", re.ASCII)
 
 
@@ -41,6 +42,13 @@ class Folder:
                 "Write one like 'gpt2' or 'EleutherAI/pythia-70m@main'."
             )
         return HubName(name)
+
+    def dictionary(self, name: str) -> Path | HubName:
+        """Likewise, but a hub id may name a folder of its repository."""
+        if not os.path.isdir(self.file(name)) and _HUB_FOLDER.fullmatch(name) and ".." not in name:
+            return HubName(name)
+        self.check_model(path := self.file(name))
+        return path
 
     def check_model(self, path: Path) -> None:
         """Refuse a model whose folder leads out, by a link or by the name of a file of weights."""

@@ -13,19 +13,23 @@ from typing import Any
 
 from .. import circuits, tasks
 from .._errors import ClaimError, brief, suggestion
+from .._parts.dictionary import Dictionary
+from .._parts.direction import Direction
 from .._prompts.rows import MAX_PROMPTS
 from .._prompts.task import Task
 from .._spec.circuit import NO_ROLE, Circuit
+from .._spec.components import parse
 from .._spec.method import Method, whole_number
 from .._spec.protocol import Check, plan
 from .._text import read_text
 from .folder import Folder
 from .schema import TASK_TABLES, CircuitTable, ClaimTable, SearchTable, checked, refuse_unknown, within
 
-FORMAT = 1
+FORMAT = 2  # the newest; it adds [directions.*] and [dictionaries.*]
 SUFFIX = ".claim.toml"
 MAX_BYTES = 1_000_000
 MAX_RELATED = 20
+MAX_NAMED = 1000
 MAX_THRESHOLDS = 200
 SEARCH = "counterexample"
 
@@ -73,8 +77,9 @@ def read_claim_file(path: str | os.PathLike[str]) -> ClaimFile:
             arguments["model"] = folder.model(content.model)
         with within("[task]"):
             arguments["task"] = _task(content.task, folder)
+        named = _named_parts(content, folder)
         with within("[circuit]"):
-            arguments["circuit"] = _circuit(content.circuit, folder)
+            arguments["circuit"] = _circuit(content.circuit, folder, named)
     arguments["circuit"]._notes += tuple(notes)  # the circuit stays with the claim under every flag
     return ClaimFile(arguments, checks, search)
 
@@ -119,13 +124,11 @@ def _parsed(text: str) -> dict[str, Any]:
     version = content.get("format")
     if type(version) is int and version > FORMAT:
         raise ClaimError(
-            f"the file is in format {version}, and this pytest-circuitlens reads format {FORMAT}. "
+            f"the file is in format {version}, and this pytest-circuitlens reads formats up to {FORMAT}. "
             "Upgrade pytest-circuitlens."
         )
-    if type(version) is not int or version != FORMAT:
-        raise ClaimError(
-            f"the file does not say that it is in format {FORMAT}. Begin it with: format = {FORMAT}"
-        )
+    if type(version) is not int or version < 1:
+        raise ClaimError("the file does not say which format it is in. Begin it with: format = 1")
     return content
 
 
@@ -162,7 +165,33 @@ def _task(given: Any, folder: Folder, inherited: Mapping[str, Any] | None = None
     return Task.load(folder.file(origin), **options) if isinstance(origin, str) else Task(origin, **options)
 
 
-def _circuit(given: Any, folder: Folder) -> Circuit:
+def _named_parts(content: ClaimTable, folder: Folder) -> dict[str, Direction | Dictionary]:
+    """The directions and dictionaries that the circuit may name."""
+    directions, dictionaries = content.directions or {}, content.dictionaries or {}
+    if (directions or dictionaries) and content.format < 2:
+        raise ClaimError(
+            "[directions] and [dictionaries] came with format 2. Begin the file with: format = 2"
+        )
+    if len(directions) + len(dictionaries) > MAX_NAMED:
+        raise ClaimError(f"there are over {MAX_NAMED:,} directions and dictionaries, the limit. List fewer.")
+    if twice := directions.keys() & dictionaries.keys():
+        raise ClaimError(f"{min(twice)!r} names a direction and a dictionary. Rename one.")
+    named: dict[str, Direction | Dictionary] = {}
+    for name, direction in directions.items():
+        with within(f"[directions.{name}]"):
+            path = folder.file(direction.file)
+            named[name] = Direction.load(
+                path, direction.site, direction.position, key=direction.key, name=name
+            )
+    for name, table in dictionaries.items():
+        with within(f"[dictionaries.{name}]"):
+            named[name] = Dictionary.load(
+                folder.dictionary(table.path), site=table.site, name=name, centred=table.centred
+            )
+    return named
+
+
+def _circuit(given: Any, folder: Folder, named: Mapping[str, Direction | Dictionary]) -> Circuit:
     if isinstance(given, list):
         given = {NO_ROLE: given}
     # A list is a role, so that a role may be called "mlps". The claim's own two lists are only misplaced.
@@ -176,8 +205,18 @@ def _circuit(given: Any, folder: Folder) -> Circuit:
         found = Circuit.load(folder.file(table.file), top_k=table.top_k)
     elif table.top_k is not None:
         raise ClaimError("top_k ranks the edges of a graph file. Give file too, or leave top_k out.")
+    elif table.builtin is not None:
+        found = _built_in(circuits, table.builtin)()
     else:
-        found = Circuit(roles) if table.builtin is None else _built_in(circuits, table.builtin)()
+        found = Circuit(
+            {role: [m for name in names for m in parse(name, named)] for role, names in roles.items()}
+            if named
+            else roles
+        )
+    if unused := named.keys() - found._named.keys():
+        raise ClaimError(
+            f'no role lists {min(unused)!r}. Add it to one, as in "{min(unused)}" or "sae.21", or remove its table.'
+        )
     circuit = Circuit(found, mlps=table.mlps)
     if table.ranked is not None:
         circuit._ranked = table.ranked

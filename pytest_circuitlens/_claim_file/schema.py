@@ -29,6 +29,19 @@ class Table(msgspec.Struct, forbid_unknown_fields=True):
         return {key: value for key, value in msgspec.structs.asdict(self).items() if value is not None}
 
 
+class DirectionTable(Table):
+    file: str
+    key: str | int | None = None
+    site: str | list[Any] | None = None
+    position: str | int | None = None
+
+
+class DictionaryTable(Table):
+    path: str
+    site: str | None = None
+    centred: bool | None = None
+
+
 class ClaimTable(Table):
     format: int
     title: str | None = None
@@ -41,6 +54,8 @@ class ClaimTable(Table):
     protocols: list[Any] | None = None
     thresholds: list[Any] | None = None
     task: dict[str, Any] | str | None = None
+    directions: dict[str, DirectionTable] | None = None
+    dictionaries: dict[str, DictionaryTable] | None = None
     circuit: dict[str, Any] | list[Any] | None = None
     options: dict[str, Any] | None = None
     counterexample: dict[str, Any] | bool | None = None

@@ -14,6 +14,8 @@ import tomli_w
 
 from .._errors import ClaimError
 from .._files import CLAIM_FILE, check_output, write_atomically, write_output
+from .._parts.dictionary import Dictionary
+from .._parts.direction import Direction
 from .._prompts.rows import as_builtin
 from .._prompts.task import Task
 from .._spec.circuit import NO_ROLE, Circuit
@@ -21,7 +23,7 @@ from .._spec.prompt import TaskPrompts
 from .._spec.threshold import as_threshold
 from .._text import MAX_BYTES as MAX_DATA_BYTES
 from .folder import Folder
-from .reading import FORMAT, MAX_BYTES, MAX_RELATED, SEARCH, SUFFIX, planned
+from .reading import MAX_BYTES, MAX_RELATED, SEARCH, SUFFIX, planned
 from .schema import ClaimTable
 
 _MEMBERS_INLINE = 200
@@ -51,14 +53,16 @@ def write_claim_file(
     chosen = {
         key: arguments[key] for key, default in _DEFAULTS.items() if arguments.get(key, default) != default
     }
+    circuit = Circuit(arguments["circuit"])
     content = ClaimTable(
-        format=FORMAT,
+        format=2 if circuit._named else 1,
         model=_model(arguments["model"], Folder(path)),
         **chosen,
         protocols=list(protocols) or None,
         thresholds=[str(as_threshold(threshold)) for threshold in thresholds] or None,
         task=_task(arguments["task"], prompts, beside),
-        circuit=_circuit(Circuit(arguments["circuit"]), beside),
+        **_named_parts(circuit, Folder(path), beside),
+        circuit=_circuit(circuit, beside),
         options=as_builtin(arguments.get("options")) or None,
         counterexample={} if SEARCH in known_failures or SEARCH in skip else None,
         known_failures=dict(known_failures) or None,
@@ -88,9 +92,10 @@ class _Companions:
         self._claim_file = claim_file
         self.files: dict[Path, bytes] = {}
 
-    def add(self, label: str, suffix: str, text: str) -> str:
+    def add(self, label: str, suffix: str, content: str | bytes) -> str:
         """The name for this content: the first that is free or already holds it."""
-        data = text.encode(errors="backslashreplace")  # which JSON reads back as the same character
+        # JSON reads the replacement back as the same character.
+        data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
         if len(data) > MAX_DATA_BYTES:
             raise ClaimError(f"The {label} would take over {MAX_DATA_BYTES:,} bytes, the limit. Use fewer.")
         stem = f"{self._claim_file.name.removesuffix(SUFFIX)}.{re.sub(r'[^A-Za-z0-9_-]+', '_', label)[:60]}"
@@ -160,11 +165,50 @@ def _task(
     return table
 
 
+def _named_parts(circuit: Circuit, folder: Folder, beside: _Companions) -> dict[str, Any]:
+    """The tables of the circuit's directions and dictionaries. Their positions stand in its names."""
+    tables: dict[str, Any] = {}
+    for name, part in circuit._named.items():
+        if "@" in name or name != " ".join(name.split()):
+            raise ClaimError(
+                f"A claim file cannot name a part {name!r}. Give it a name with no '@' or stray space."
+            )
+        if isinstance(part, Direction):
+            sites = part.site_names
+            table = {
+                "file": beside.add(name, ".safetensors", part.saved()),
+                "site": sites if sites[1:] else sites[0],
+            }
+            tables.setdefault("directions", {})[name] = table
+        else:
+            place = {"path": _dictionary(part, folder), "site": str(part.site)}
+            tables.setdefault("dictionaries", {})[name] = place | {"centred": part.centred}
+    return tables
+
+
+def _dictionary(dictionary: Dictionary, folder: Folder) -> str:
+    if (address := dictionary.address) is None:
+        raise ClaimError(
+            f"The dictionary {dictionary.name} is an object in memory, and a claim file holds no code. Save it with "
+            "SAELens or sparsify beside the claim, and read it with Dictionary.load."
+        )
+    if isinstance(address, str):
+        return address
+    if not folder.holds(address):
+        raise ClaimError(
+            f"The dictionary {address} is outside {folder.root}, and a claim file reads nothing outside its own "
+            "folder. Copy it there, or put it on the hub."
+        )
+    folder.check_model(address)
+    return f"./{address.relative_to(folder.root).as_posix()}"
+
+
 def _circuit(circuit: Circuit, beside: _Companions) -> list[str] | dict[str, Any]:
     roles = circuit._listing() or {NO_ROLE: []}
     flags = {"mlps": circuit.mlps and not Circuit(list(circuit)).mlps, "ranked": circuit._ranked}
     flags = {name: True for name, is_set in flags.items() if is_set}
-    if sum(map(len, roles.values())) > _MEMBERS_INLINE or roles.keys() & {*flags, "protocols", "thresholds"}:
+    is_long = sum(map(len, roles.values())) > _MEMBERS_INLINE and not circuit._named
+    if is_long or roles.keys() & {*flags, "protocols", "thresholds"}:
         listing = roles[NO_ROLE] if roles.keys() == {NO_ROLE} else roles
         return {"file": beside.add("circuit", ".json", json.dumps(listing, indent=0) + "\n"), **flags}
     return roles[NO_ROLE] if roles.keys() == {NO_ROLE} and not flags else roles | flags

@@ -99,6 +99,12 @@ class Dictionary:
         self.centred = is_centred(settings) if centred is None else bool(centred)
         self.model_name = model if isinstance(model := settings.get("model_name"), str) and model else None
 
+    @property
+    def address(self) -> Path | str | None:
+        """Its folder, or its hub id at the commit that was read. A wrapped object has none."""
+        commit = self.design and self._saved[0].commit
+        return f"{str(self.source).partition('@')[0]}@{commit}" if commit else self.source
+
     def weights_file(self) -> Path:
         """Of a saved dictionary; downloaded if need be."""
         files, design = self._saved

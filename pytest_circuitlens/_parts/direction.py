@@ -85,7 +85,7 @@ class Direction:
     @cached_property
     def digest(self) -> str:
         """Of all that a run depends on: the numbers, the sites and the position."""
-        place = repr((self.vector.shape, self._site_names, str(self.position or ""))).encode()
+        place = repr((self.vector.shape, self.site_names, str(self.position or ""))).encode()
         return xxhash.xxh3_128_hexdigest(place + (self.vector.astype("<f8") + 0.0).tobytes())
 
     def at(self, position: Place) -> Self:
@@ -125,19 +125,22 @@ class Direction:
             raise ClaimError(
                 f"Cannot write {path}: a direction is saved as safetensors. End it in .safetensors."
             )
+        write_output(Path(path).expanduser(), self.saved(), DIRECTION)
+
+    def saved(self) -> bytes:
+        """The content of that file."""
         header = {
             "format": FORMAT,
-            "site": self._site_names,
+            "site": self.site_names,
             "position": self.position and str(self.position),
             "fitted_on": sorted(self.fitted_on),
         }
         import safetensors.numpy
 
-        content = safetensors.numpy.save({"vector": self.vector}, metadata={_KEY: json.dumps(header)})
-        write_output(Path(path).expanduser(), content, DIRECTION)
+        return safetensors.numpy.save({"vector": self.vector}, metadata={_KEY: json.dumps(header)})
 
     @property
-    def _site_names(self) -> list[str]:
+    def site_names(self) -> list[str]:
         return ["all"] if self.sites == "all" else [str(site) for site in self.sites]
 
     def __eq__(self, other: object) -> bool:
@@ -154,7 +157,7 @@ class Direction:
         return f"{self.name}@{self.position}" if self.position else self.name
 
     def __repr__(self) -> str:
-        return f"<Direction {self}: {list(self.vector.shape)} at {', '.join(self._site_names)}>"
+        return f"<Direction {self}: {list(self.vector.shape)} at {', '.join(self.site_names)}>"
 
 
 def as_position(position: object) -> Position | None:

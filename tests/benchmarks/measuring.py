@@ -56,15 +56,17 @@ class PlainLoop:
         self.answer = torch.tensor([prompt.answer_ids[0] for prompt in prompts])
         self.wrong = torch.tensor([prompt.wrong_ids[0] for prompt in prompts])
 
-    def z_of(self, tokens):
-        names = [f"blocks.{layer}.attn.hook_z" for layer in range(self.model.cfg.n_layers)]
+    def z_of(self, tokens, names=None):
+        names = names or [f"blocks.{layer}.attn.hook_z" for layer in range(self.model.cfg.n_layers)]
         cache = self.model.run_with_cache(tokens, names_filter=names)[1]
         return [cache[name] for name in names]
 
-    def means(self):
+    def means(self, names=None):
         groups = [(prompt.group, len(prompt.clean_ids)) for prompt in self.prompts]
         same = torch.tensor([[float(one == other) for other in groups] for one in groups])
-        return [torch.tensordot(same / same.sum(1, keepdim=True), z, 1) for z in self.z_of(self.corrupt)]
+        return [
+            torch.tensordot(same / same.sum(1, keepdim=True), z, 1) for z in self.z_of(self.corrupt, names)
+        ]
 
     def logits(self, tokens, hooks=(), rows=slice(None)):
         logits = self.model.run_with_hooks(tokens[rows], fwd_hooks=list(hooks))

@@ -1,0 +1,86 @@
+"""Format 2: directions and dictionaries."""
+
+import shutil
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pytest_circuitlens import Circuit, Claim, ClaimError, Dictionary, Direction, Task
+from pytest_circuitlens._claim_file import read_claim_file
+from tests.engines.test_parts import Smooth
+from tests.models import random_rows, tiny_model
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tiny_model("gpt2").save_pretrained(tmp_path / "model")
+    shutil.copytree(SAMPLES / "dictionaries" / "standard", tmp_path / "sae")
+    return tmp_path
+
+
+def test_a_saved_claim_is_read_back_with_the_same_scores(folder):
+    task = Task([row | {"label": number % 2} for number, row in enumerate(random_rows())])
+    mood, sae = (
+        Direction.from_means(folder / "model", task, "resid1", "end", name="mood"),
+        Dictionary.load(folder / "sae"),
+    )
+    circuit = Circuit(
+        {"a": [mood, Direction(mood, "all", name="everywhere")], "b": [sae[3], sae.error.at(1), "m1.9"]}
+    )
+    claim = Claim(folder / "model", task, circuit)
+    claim.save(path := folder / "a.claim.toml")
+    again = Claim(**read_claim_file(path).arguments)
+    assert tomllib.loads(path.read_text())["format"] == 2
+    assert (again.circuit, list(again.circuit["b"])) == (circuit, ["sae.3", "sae.error@1", "m1.9"])
+    assert again._study.in_sample == len(claim.prompts)
+    np.testing.assert_array_equal(again.scores(without=again.circuit), claim.scores(without=circuit))
+
+
+def test_a_claim_about_neurons_stays_in_format_1(folder):
+    Claim(folder / "model", Task(random_rows()), ["m1.9"]).save(path := folder / "a.claim.toml")
+    assert tomllib.loads(path.read_text())["format"] == 1
+
+
+def test_the_sample_of_format_2_opens():
+    circuit = read_claim_file(SAMPLES / "format_2" / "sample.claim.toml").arguments["circuit"]
+    assert list(circuit) == ["mood@end", "sae.21", "sae.error@1", "m1.9"]
+
+
+@pytest.mark.parametrize(
+    ("dictionary", "message"),
+    [
+        (lambda: Dictionary(Smooth(), "resid1"), "an object in memory"),
+        (lambda: Dictionary.load(SAMPLES / "dictionaries" / "standard"), "is outside"),
+    ],
+)
+def test_a_dictionary_that_a_file_cannot_name_is_refused_and_nothing_is_written(folder, dictionary, message):
+    claim = Claim(folder / "model", Task(random_rows()), [Direction(np.ones(32), "resid1"), dictionary()[0]])
+    with pytest.raises(ClaimError, match=message):
+        claim.save(folder / "a.claim.toml")
+    assert {path.name for path in folder.iterdir()} == {"model", "sae"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("format = 2", "format = 1", "came with format 2"),
+        ('file = "mood', 'file = "../mood', r"\[directions.mood\].*Copy it into the folder"),
+        (
+            'path = "sae"',
+            'path = "../dictionaries/standard"',
+            r"\[dictionaries.sae\].*Copy it into the folder",
+        ),
+        ("position =", "positon =", "Did you mean 'position'"),
+        ('"mood", ', "", "no role lists 'mood'"),
+        ("sae.21", "sae.64", "no feature 64"),
+    ],
+)
+def test_a_bad_table_is_named(tmp_path, old, new, message):
+    path = shutil.copytree(SAMPLES / "format_2", tmp_path / "claim") / "sample.claim.toml"
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(ClaimError, match=message):
+        read_claim_file(path)
