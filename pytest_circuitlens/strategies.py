@@ -17,6 +17,7 @@ from ._spec.method import whole_number
 from ._spec.prompt import Prompt
 from ._spec.scope import Scope
 from ._study.controls import random_circuit
+from ._study.statistics import ActivationStatistics
 
 __all__ = ["claim_settings", "prompts", "random_circuits", "subsets"]
 
@@ -88,7 +89,12 @@ def random_circuits(circuit: Any = None, *, claim: Claim | None = None) -> st.Se
         study = running_claim(claim)._study
         like = study.circuit if given is None else study.fitted(given)
         scope = Scope.of(like._components, study.shape)
-        return random_circuit(like, scope, study.rng("strategies", draw(_index(2**32))))
+        rng = study.rng("strategies", draw(_index(2**32)))
+        if not like._named:
+            return random_circuit(like, scope, rng)
+        with study.opened():  # features and directions are drawn from the model's activations
+            statistics = study.statistics if given is None else ActivationStatistics(like, study.sample.read)
+            return random_circuit(like, scope, rng, statistics=statistics)
 
     return control()
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from .._deferred import np
-from .._errors import ClaimError, Inconclusive, brief, counted
+from .._errors import ClaimError, Inconclusive, NotApplicable, brief, counted
 from .._metrics import measure
 from .._models.workspace import current_workspace
 from .._prompts.task import Task
@@ -218,6 +218,8 @@ class Claim:
         """Judge one threshold, or with None report the metric."""
         try:
             return verdict_on(self.measure(metric, **options), threshold)
+        except NotApplicable as error:
+            return Verdict(metric, threshold, "skipped", reason=str(error), measurement=error.measurement)
         except Inconclusive as error:
             outcome: Outcome = "reported" if threshold is None else "inconclusive"
             return Verdict(metric, threshold, outcome, reason=str(error), measurement=error.measurement)
@@ -247,7 +249,7 @@ class Claim:
         study = self._study
         try:
             sample = study.sample_of([row])
-            sample.check([study.only(study.circuit)])
+            sample.check([study.without(study.circuit), *study.floor_runs])
         except ClaimError:
             return None
         return sample.prompts[0]

@@ -55,6 +55,7 @@ class _Choice(NamedTuple):
 def find_counterexample(claim: Claim, *, max_examples: int = 200) -> Counterexample | None:
     """Search the task's templates, or with none its rows, but for held-out ones; shrink what is found."""
     whole_number("max_examples", max_examples, 1, MAX_PROMPTS)
+    claim._study.only(claim._study.circuit)  # some circuits cannot be run alone
     search = _Search(claim)
     with claim._opened():
         found = search.first_failures(max_examples)
@@ -71,7 +72,7 @@ def searchable_templates(claim: Claim) -> list[Template]:
     """The templates that are not held out, with the words that suit the claim's tokenizer."""
     # A claim that can run no prompt at all should say why, not look like a search that found nothing.
     study = claim._study
-    study.sample.check([study.only(study.circuit)])
+    study.sample.check([study.without(study.circuit), *study.floor_runs])
     return [t for t in templates_of(claim.task, claim._model.vocabulary()) if not t.held_out]
 
 

@@ -16,7 +16,7 @@ from .._spec.threshold import Threshold, flags_of_pass, meets
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Outcome = Literal["passed", "failed", "inconclusive", "reported"]
+Outcome = Literal["passed", "failed", "inconclusive", "reported", "skipped"]
 
 
 class Measurement(Mapping[str, Quantity]):
@@ -79,19 +79,19 @@ class Measurement(Mapping[str, Quantity]):
         entry.details, entry.options = json_safe(finding.details), json_safe(self._options)
         entry.explanation, entry.notes = (
             list(finding.explanation),
-            [*finding.notes, *finding.unjudged.values()],
+            [*finding.notes, *finding.unjudged.values(), *finding.lower_bounds.values()],
         )
         return entry
 
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """The outcome of one threshold, or of a report-only metric. It is true unless it would fail a test."""
+    """The outcome of one threshold, or of a report-only metric. It is true if it passed or was reported."""
 
     metric: str
     threshold: Threshold | None
     outcome: Outcome
-    flags: tuple[str, ...] = ()  # "borderline", "uninformative"
+    flags: tuple[str, ...] = ()  # "borderline", "uninformative", "in_sample"
     reason: str | None = None  # why it could not be judged or computed
     measurement: Measurement | None = None
 
@@ -113,7 +113,7 @@ class Verdict:
         entry = Entry.blank(self.metric) if self.measurement is None else self.measurement._entry()
         entry.verdict, entry.flags, entry.reason = self.outcome, list(self.flags), self.reason
         if self.threshold is not None:
-            met = None if self.outcome == "inconclusive" else self.outcome == "passed"
+            met = None if self.outcome in ("inconclusive", "skipped") else self.outcome == "passed"
             entry.thresholds = [JudgedThreshold.of(self.threshold, met, self.flags)]
         return entry
 
@@ -121,7 +121,8 @@ class Verdict:
 class Verdicts(tuple[Verdict, ...]):
     """What `Claim.judge` gives. It is true only if every verdict is, so `assert claim.judge(...)` can fail.
 
-    With no threshold among them it could not, so asking for its truth is then an error.
+    With no threshold among them it could not, so asking for its truth is then an error. Skipped verdicts do not
+    count, and if every threshold was skipped it is false.
     """
 
     @property
@@ -133,7 +134,8 @@ class Verdicts(tuple[Verdict, ...]):
                 f"With no threshold, {first_few(metrics)} can neither pass nor fail. Give one, as in "
                 f"claim.judge(q.{name} {'<' if direction == LOW else '>'} 0.5)."
             )
-        return all(self)
+        judged = [verdict for verdict in self if verdict.outcome != "skipped"]
+        return all(judged) and any(verdict.threshold is not None for verdict in judged)
 
     def __bool__(self) -> bool:
         return self.passed
@@ -144,12 +146,16 @@ class Verdicts(tuple[Verdict, ...]):
 
 def verdict_on(measurement: Measurement, threshold: Threshold | None) -> Verdict:
     metric, finding = measurement.metric, measurement._finding
+    seen = ("in_sample",) if finding.in_sample else ()
     if threshold is None:
-        return Verdict(metric, None, "reported", measurement=measurement)
+        return Verdict(metric, None, "reported", seen, measurement=measurement)
     name = threshold.quantity
     if reason := finding.unjudged.get(name):
         return Verdict(metric, threshold, "inconclusive", reason=reason, measurement=measurement)
-    if not meets(measurement[name].value, threshold):
-        return Verdict(metric, threshold, "failed", measurement=measurement)
+    met = meets(measurement[name].value, threshold)
+    if (reason := finding.lower_bounds.get(name)) and met != (threshold.comparison[0] == ">"):
+        return Verdict(metric, threshold, "inconclusive", reason=reason, measurement=measurement)
+    if not met:
+        return Verdict(metric, threshold, "failed", seen, measurement=measurement)
     flags = flags_of_pass(measurement[name], threshold, uninformative=name in finding.uninformative)
-    return Verdict(metric, threshold, "passed", flags, measurement=measurement)
+    return Verdict(metric, threshold, "passed", flags + seen, measurement=measurement)

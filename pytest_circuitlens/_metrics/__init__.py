@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from .._errors import Inconclusive
+from .._errors import Inconclusive, NotApplicable
 from .._spec.catalogue import Metric
 from .._spec.circuit import Circuit
 from .._spec.results import Finding
 from .._study.study import Study
 from . import decoding, effect, faithfulness, generalization, hypotheses, probing, stability  # noqa: F401
+from .dictionaries import reconstruction, require_reconstruction
 from .user import user_finding
 
 
@@ -24,6 +25,9 @@ def measure(
         try:
             study.sample.require_enough_prompts()
             own = replace(own, quantities={"full_score": study.sample.full_score})
+            own = replace(own, quantities={**own.quantities, **reconstruction(study)})
+            if metric.name not in own.quantities:
+                require_reconstruction(study)
             if metric.needs_behaviour:
                 study.sample.require_behaviour()
                 own = replace(own, notes=[*own.notes, *study.sample.origin_notes])
@@ -33,7 +37,16 @@ def measure(
                 finding = user_finding(study, metric, claim_on)
             study.review_ablation()
         except Inconclusive as error:
-            raise Inconclusive(str(error), own) from None
+            raise (NotApplicable if isinstance(error, NotApplicable) else Inconclusive)(
+                str(error), own
+            ) from None
     quantities = {**finding.quantities, **own.quantities}
     notes = [*own.notes, *finding.notes, *cautions]
-    return replace(finding, quantities=quantities, notes=notes, controls=study.controls_run)
+    if seen := study.in_sample:
+        notes.append(
+            f"in_sample: the circuit was fitted or chosen on {seen} of these {len(study.sample.prompts)} prompts, "
+            "which flatters it. Judge it on others."
+        )
+    return replace(
+        finding, quantities=quantities, notes=notes, controls=study.controls_run, in_sample=bool(seen)
+    )

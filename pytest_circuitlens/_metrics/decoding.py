@@ -1,15 +1,17 @@
-"""Protocol D03's probes: can the label be read from the circuit's outputs at the last token?"""
+"""Protocol D03's probes: can the label be read from the circuit's outputs?
+
+Heads and MLPs are read at the last token, and neurons, features and directions at their own positions.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any
 
 from .._deferred import np
-from .._errors import Inconclusive, counted
-from .._spec.components import Component, Edge, Node
+from .._errors import Inconclusive, NotApplicable, counted
+from .._spec.circuit import Circuit
+from .._spec.components import Edge, Member, Node, sites_of
 from .._spec.results import Finding
 from .._study.bootstrap import interval, quantity, ratio
 from .._study.damage import dose_orders, quarters
@@ -19,6 +21,7 @@ from .declaring import metric
 FOLDS, SHUFFLES = 5, 5
 FEWEST_A_LABEL, FEWEST_PROMPTS = 3, 20
 KEPT_ACCURACY = 0.9
+READ_IN_PLACE = ("neuron", "feature", "direction")
 
 
 class _Probe:
@@ -52,26 +55,27 @@ class _Probe:
             )
         self.rows, self.chance = sample.bootstrap.first_rows[usable], 1 / len(names)
 
-    def accuracy(self, components: Sequence[Component], *, shuffled: bool = False) -> np.ndarray:
+    def accuracy(self, senders: list[Member], *, shuffled: bool = False) -> np.ndarray:
         """Its draws. Resamples reweight each prompt's cross-validated result; nothing is refitted."""
-        study, senders = self.study, sorted(_senders(components))
+        study, senders = self.study, sorted(senders, key=str)
         labels = study.rng("shuffled labels").permutation(self.labels) if shuffled else self.labels
         prompts = study.sample.digest, self.rows.tolist(), labels.tolist()
-        key = (version("scikit-learn"), prompts, senders, study.method.seed)
+        named = [(getattr(part, "digest", str(part)), place) for part, place in senders]
+        key = (version("scikit-learn"), prompts, named, study.method.seed)
         hits = study.remember(key, lambda: {"hits": self._hits(senders, labels)})["hits"]
         by_label = np.zeros((2, labels.max() + 1, len(study.sample.prompts)))
         by_label[0, labels, self.rows], by_label[1, labels, self.rows] = hits, 1
         recalls = ratio(*study.sample.mean(by_label))  # NaN where a resample lacks the label
         return ratio(np.nansum(recalls, 0), np.isfinite(recalls).sum(0))
 
-    def _hits(self, senders: list[Node], labels: np.ndarray) -> np.ndarray:
+    def _hits(self, senders: list[Member], labels: np.ndarray) -> np.ndarray:
         import sklearn
         from sklearn.linear_model import RidgeClassifier
         from sklearn.model_selection import StratifiedKFold
         from sklearn.preprocessing import StandardScaler
 
         # Parts of the claim's circuit share one reading of it.
-        own = _senders(self.study.circuit._components)
+        own = _senders(self.study.circuit)
         outputs = self.study.sample.outputs(own if set(senders) <= set(own) else senders)
         features = np.concatenate([outputs[sender][self.rows] for sender in senders], 1)
         hits, folds = np.zeros(len(labels)), min(FOLDS, np.bincount(labels).min())
@@ -85,8 +89,21 @@ class _Probe:
         return hits / SHUFFLES
 
 
-def _senders(components: Sequence[Component]) -> list[Any]:
-    return list(dict.fromkeys(c.sender if isinstance(c, Edge) else c for c in components))
+def _senders(circuit: Circuit) -> list[Member]:
+    read = (
+        Member(part.sender if isinstance(part, Edge) else part, place if part.kind in READ_IN_PLACE else None)
+        for part, place in circuit._members
+    )
+    return list(dict.fromkeys(read))
+
+
+def _layer(sender: Member) -> int:
+    """The last layer that it reads. The stream that enters a block is the work of the one before."""
+    part = sender.component
+    layers = (
+        [part.layer] if isinstance(part, Node) else [s.layer - (s.kind == "resid") for s in sites_of(part)]
+    )
+    return max(0, *layers)
 
 
 @metric(good="high", default="> 0.7")
@@ -95,7 +112,7 @@ def subnetwork_probe(study: Study) -> Finding:
 
     Does not show: That the model uses that information. Random heads often hold it too, so read the control.
     """
-    circuits = [circuit._components for circuit in study.circuits]
+    circuits = [_senders(circuit) for circuit in study.circuits]
     probe = _Probe(study)
     with study.runner.machine.progress("probing", len(circuits)) as bar:
         draws = []
@@ -130,7 +147,10 @@ def boundary_sweep(study: Study) -> Finding:
     probe = _Probe(study)
     (order,) = dose_orders(study, [study.circuit])
     sizes = sorted({1, *quarters(len(order))[1:]}, reverse=True)
-    gain = np.array([probe.accuracy(order[:size]) for size in sizes]) - probe.chance
+    gain = (
+        np.array([probe.accuracy(_senders(study.circuit._subset(order[:size]))) for size in sizes])
+        - probe.chance
+    )
     if not (interval(gain[0])[0] or 0) > 0:
         raise Inconclusive(
             "The probe on the whole circuit is not clearly above chance, so there is no accuracy to keep. "
@@ -154,12 +174,17 @@ def epistemic_gradient(study: Study) -> Finding:
 
     Does not show: Where the label is computed: it may only be moved to the last token there.
     """
-    probe, senders = _Probe(study), _senders(study.circuit._components)
-    layers = sorted({max(sender.layer, 0) for sender in senders})
+    senders = _senders(study.circuit)
+    layers = sorted(set(map(_layer, senders)))
+    if len(layers) < 2 and set(study.scope.kinds) <= set(READ_IN_PLACE):
+        raise NotApplicable(
+            f"The circuit's {study.scope.name} are read at one depth, so accuracy has no slope."
+        )
+    probe = _Probe(study)
     if len(layers) < 2:
         raise Inconclusive("The circuit lies in one layer, so accuracy has no slope against depth.")
     accuracy = np.array(
-        [probe.accuracy([sender for sender in senders if sender.layer <= layer]) for layer in layers]
+        [probe.accuracy([sender for sender in senders if _layer(sender) <= layer]) for layer in layers]
     )
     depth = np.array(layers) / (study.shape.layers - 1)
     slope = quantity((depth - depth.mean()) @ accuracy / (depth.var() * len(depth)))

@@ -5,21 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 from .._deferred import np
 from .._errors import Inconclusive
 from .._parts.kinds import KINDS
 from .._spec.components import Component
+from .._spec.method import check_choice
 from .._spec.results import Finding, Quantity
 from .._study.bootstrap import median, quantity, ratio
 from .._study.damage import MOST_MEASURED, damage_draws, dose_orders, listing, quarters, rest, sampled
 from .._study.study import Study
 from .declaring import metric
+from .directions import direction_effect_size
 
 SMALLEST_SD = 1e-9
 PERMUTATIONS = 9999
 NOISE_BAND = 0.1  # above the empty circuit's recovery; once the behaviour is gone the curve is noise
 SMALLEST_SLOPE = 0.05  # a random circuit's is near 0, and a pass should need a tenth of the behaviour removed
+STRENGTH_DOSES = (0.0, 0.25, 0.5, 0.75, 1.0)
 SIZES = ("cohens_d", "glass_delta", "hedges_g")
 
 
@@ -42,7 +46,8 @@ def effect_size(study: Study) -> Finding:
         else:
             details[f"{kind}s"] = {name: other.quantities[name].value for name in SIZES}
             details["damage"] = details["damage"] | other.details["damage"]
-    if any(member.position for member in study.circuit._members):
+            details |= {key: value for key, value in other.details.items() if key.startswith("direction_")}
+    if any(position and part.kind != "direction" for part, position in study.circuit._members):
         notes.append(
             "Effect size ablates each component at every position, "
             "so it does not test the circuit's positions."
@@ -51,14 +56,16 @@ def effect_size(study: Study) -> Finding:
 
 
 def _effect_size_over(study: Study, kind: str) -> Finding:
+    if kind == "direction":
+        return direction_effect_size(study)
     own, *controls = ([c for c in circuit._components if c.kind == kind] for circuit in study.circuits)
-    inside, outside = sampled(study, own) if study.scope.on_edges else own, rest(study, kind)
+    inside, outside = sampled(study, own) if KINDS[kind].many else own, rest(study, kind)
     if not outside or len(inside) + len(outside) < 3:
         raise Inconclusive(
             f"Too few {kind}s are left outside the circuit to compare its own with. "
             "Claim less, or skip effect_size."
         )
-    if study.scope.on_edges:
+    if KINDS[kind].many:
         controls = [sampled(study, control, max(2, MOST_MEASURED // len(controls))) for control in controls]
     components = list(dict.fromkeys([*inside, *outside, *(c for control in controls for c in control)]))
     signed = dict(zip(components, damage_draws(study, components), strict=True))
@@ -75,7 +82,11 @@ def _effect_size_over(study: Study, kind: str) -> Finding:
     p = _permutation_p(ours_abs, theirs_abs, study.rng("permutations"))
     reading = _effect_reading(quantities["cohens_d"].value, quantities["glass_delta"].value)
     notes, unjudged = [], {}
-    if len(inside) + len(outside) < study.scope.count(kind):
+    if kind == "feature":
+        notes.append("The circuit's features are compared only with those that are active on the task.")
+    if len(inside) + len(outside) < (
+        len(study.population(kind)) if kind == "feature" else study.scope.count(kind)
+    ):
         notes.append(
             f"A seeded sample was measured: {len(inside)} {kind}s in the circuit and {len(outside)} outside it."
         )
@@ -130,35 +141,42 @@ def _effect_reading(d: float, delta: float) -> str:
     good="high",
     default=["monotonicity >= 0.8", "selectivity > 2"],
 )
-def dose_response(study: Study) -> Finding:
+def dose_response(study: Study, *, by: str = "auto") -> Finding:
     """The behaviour fades as more of the circuit is ablated, and faster than for random circuits.
 
     Does not show: That every component matters: one dominant head can give the same curve.
     """
+    check_choice("value for by", by, ("auto", "components", "strength"))
     study.require_rest()
     sample, circuits = study.sample, study.circuits
-    orders = dose_orders(study, circuits)
-    doses = [quarters(len(order)) for order in orders]
+    if by == "auto":
+        by = (
+            "strength" if [part.kind for part in study.circuit._components] == ["direction"] else "components"
+        )
+    orders = [[] for _ in circuits] if by == "strength" else dose_orders(study, circuits)
+    doses: list[Any] = [STRENGTH_DOSES if by == "strength" else quarters(len(order)) for order in orders]
     runs = [
-        study.without(circuit._subset(order[:dose]))
+        study.without(circuit).at(dose) if by == "strength" else study.without(circuit._subset(order[:dose]))
         for circuit, order, steps in zip(circuits, orders, doses, strict=True)
         for dose in steps
     ]
     height = sample.height
     recovery = 1 + ratio(sample.mean(sample.changes(runs, sample.full, "dose-response")), height)
     curves = np.split(recovery, np.cumsum([len(steps) for steps in doses])[:-1])  # [doses, draws] each
-    floor = float(sample.share(sample.scores([study.empty])[0])[0])
+    floor = float(sample.share(sample.scores([study.empty])[0])[0]) if study.floor_runs else None
 
     rounding = sample.noise / height[0]
-    falls = [_steps_down(curve[:, 0], floor, rounding) for curve in curves]
+    falls = [_steps_down(curve[:, 0], floor or 0.0, rounding) for curve in curves]
     monotonic = [float(np.mean(steps)) for steps in falls]
     lost = np.array([1 - curve[-1] for curve in curves])
     background = np.abs(lost[1:]).mean(0) if len(lost) > 1 else np.nan
     selectivity = quantity(lost / np.maximum(background, SMALLEST_SLOPE))
     curve, order, steps = curves[0][:, 0], orders[0], doses[0]
     reading = _dose_reading(monotonic[0], selectivity.value, curve)
+    listed = ", ".join(f"{dose:g}" if by == "strength" else str(dose) for dose in steps)
+    dosed = f"At strengths {listed}" if by == "strength" else f"With {listed} components ablated"
     explanation = [
-        f"{reading} With {', '.join(map(str, steps))} components ablated, "
+        f"{reading} {dosed}, "
         f"the share of the score that is left is {', '.join(f'{value:z.2f}' for value in curve)}.",
     ]
     if len(circuits) > 1:
@@ -166,11 +184,14 @@ def dose_response(study: Study) -> Finding:
             f"Random circuits of this size change the score by {np.abs(lost[1:, 0]).mean():z.0%}."
         )
     for (before, after), fell in zip(pairwise(steps), falls[0], strict=True):
-        if not fell:
+        if not fell and by == "strength":
+            explanation.append(f"It does not fall from strength {before:g} to {after:g}.")
+        elif not fell:
             added = ", ".join(map(str, order[before:after][:8])) + (", ..." if after - before > 8 else "")
             explanation.append(f"It does not fall on adding {added}.")
     details = {
-        "fractions": [dose / len(order) for dose in steps],
+        "by": by,
+        "fractions": [dose / steps[-1] for dose in steps],
         "faithfulness_at_fraction": curve.tolist(),
         "order": [str(component) for component in order[:MOST_MEASURED]],
         "control_curves": [

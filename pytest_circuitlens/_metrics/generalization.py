@@ -181,13 +181,13 @@ def mdl_compression(study: Study) -> Finding:
         "Use corrupt prompts that change the prediction, or another ablation.",
     )
     explained = np.maximum(0, 1 - ratio(sample.mean(alone(study)["kl"]), empty))
-    saved = 1 - np.array([[len(circuit)] for circuit in study.circuits]) / study.scope.size
+    saved = 1 - np.array([[circuit._weight] for circuit in study.circuits]) / study.scope.size
     return Finding(
         {"mdl_compression": quantity(explained * saved)},
         {"explained": float(explained[0, 0]), "saved": float(saved[0, 0])},
         [
             f"The circuit explains {explained[0, 0]:z.0%} of the divergence from the full model, with "
-            f"{len(study.circuit)} of the {study.scope.size} components in scope."
+            f"{study.circuit._weight} of the {study.scope.size} components in scope."
         ],
     )
 

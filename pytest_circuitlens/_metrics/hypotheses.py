@@ -171,10 +171,11 @@ def minimality(study: Study) -> Finding:
     Does not show: That no smaller circuit would do: members are taken out one at a time.
     """
     sample, circuit, count = study.sample, study.circuit, _reference_count(study)
-    members = sampled(study, circuit._components) if study.scope.on_edges else list(circuit._components)
+    members = sampled(study, circuit._components) if study.scope.has_many else list(circuit._components)
     whole = study.only(circuit)
     runs = [
-        replace(whole, members=frozenset(m for m in whole.members if m.component != gone)) for gone in members
+        replace(whole, members=whole.members - study.only(circuit._subset([gone])).members)
+        for gone in members
     ]
     runs += [replace(whole, members=whole.members | {outsider}) for outsider in _outsiders(study, count)]
     changes = np.abs(sample.changes(runs, sample.scores([whole])[0], "minimality")).mean(1)
@@ -183,7 +184,9 @@ def minimality(study: Study) -> Finding:
     rejected = scipy.stats.binom.cdf(beaten, count, SHARE_TO_BEAT) < ALPHA / len(members)
     redundant = [str(member) for member, is_redundant in zip(members, rejected, strict=True) if is_redundant]
     if len(members) < len(circuit):
-        study.caution(f"A seeded sample of {len(members)} of the {len(circuit)} edges was tested.")
+        study.caution(
+            f"A seeded sample of {len(members)} of the {len(circuit)} {study.scope.name} was tested."
+        )
     return Finding(
         {"redundant_share": Quantity(len(redundant) / len(members))},
         {
@@ -207,10 +210,16 @@ def _outsiders(study: Study, count: int) -> list[Member]:
         pool = list(islice(random_edges(shape, circuit, rng, attached=True), 100 * count))
     else:
         pool = [node for kind in study.scope.kinds for node in outside(study, kind)]
+    if "direction" in study.scope.kinds:
+        drawn = (study.control("outside directions", number) for number in range(count))
+        pool += [part for control in drawn for part in control._components if part.kind == "direction"]
     if not pool:
-        raise Inconclusive(
-            "No edge outside the circuit leads into it, so its members have no rivals. Claim less."
+        lack = (
+            "edge outside the circuit leads into it"
+            if study.scope.on_edges
+            else "active part is outside the circuit"
         )
+        raise Inconclusive(f"No {lack}, so its members have no rivals. Claim less.")
     study.controls_run = count
     positions = [member.position for member in sorted(circuit._members, key=str)]
     return [

@@ -10,6 +10,7 @@ class Kind:
     noun: str
     controls: str  # how stand-ins are drawn: a key of SAMPLERS in _study/controls.py
     chart: str  # how damage is drawn: "grid" of layers and heads, or "bars"
+    many: bool = False  # too many to ablate one by one, so that a seeded sample stands in
     # The rest is for the kinds that are one of a site's equal units.
     site: str = ""
     units: str = ""  # the attribute of Shape that counts them; with none, the part is the whole site
@@ -43,12 +44,13 @@ KINDS = {
         "neuron",
         controls="same layers",
         chart="bars",
+        many=True,
         site="neurons",
         units="neurons",
         name="m{layer}.{unit}",
         pattern=r"m(?:lp)? ?#\.n?#",
     ),
-    "feature": Kind("feature", controls="active", chart="bars"),
+    "feature": Kind("feature", controls="active", chart="bars", many=True),
     "direction": Kind("direction", controls="covariance", chart="bars"),
-    "edge": Kind("edge", controls="paths", chart="bars"),
+    "edge": Kind("edge", controls="paths", chart="bars", many=True),
 }

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import pytest
 
 from .._claim.running import running_claim
-from .._errors import ClaimError, ClaimFailed, Inconclusive, brief
-from .._report.terminal import explain, printable_lines
+from .._errors import ClaimError, ClaimFailed, Inconclusive, NotApplicable, brief
+from .._report.terminal import explain, printable, printable_lines
 from .._spec.catalogue import METRIC_OF, METRICS
 from .._spec.protocol import Check
 from .._spec.threshold import Threshold, as_threshold
@@ -60,7 +62,11 @@ def assert_no_counterexample(*, claim: Claim | None = None, **options: Any) -> N
     claim = running_claim(claim)
     if test := RUNNING_TEST.get():
         test.claim_in_use, test.searched = claim, True
-    if (found := find_counterexample(claim, **options)) is not None:
+    try:
+        found = find_counterexample(claim, **options)
+    except NotApplicable as error:
+        _skip(str(error))
+    if found is not None:
         raise ClaimFailed(printable_lines(str(found)))
 
 
@@ -93,7 +99,7 @@ def _judge(claim: Claim, checks: Sequence[tuple[str, Threshold | None]], /, **op
     entries = [verdict._entry() for verdict in verdicts]
     if test:
         for entry in entries:
-            if test.settings.strict and entry.verdict == "passed" and entry.flags:
+            if test.settings.strict and entry.verdict == "passed" and set(entry.flags) - {"in_sample"}:
                 entry.verdict = "failed"
                 entry.reason = "The threshold is met, but --circuit-strict fails a flagged pass."
         test.judged += [(claim, entry) for entry in entries]
@@ -104,7 +110,17 @@ def _judge(claim: Claim, checks: Sequence[tuple[str, Threshold | None]], /, **op
     if faults:
         verdict, entry = faults[0]
         raise _ERRORS[entry.verdict]("\n".join(explain(e) for _, e in faults), verdict.measurement)
+    for verdict in verdicts:
+        if verdict.outcome == "skipped":
+            _skip(f"{verdict.quantity} does not apply. {verdict.reason}", verdict.measurement)
     return verdicts
+
+
+def _skip(reason: str, measurement: Measurement | None = None) -> NoReturn:
+    """Outside a test there is nothing to skip, and to return would be to pass."""
+    if RUNNING_TEST.get():
+        pytest.skip(printable(reason))
+    raise NotApplicable(reason, measurement) from None
 
 
 _ERRORS = {"inconclusive": Inconclusive, "failed": ClaimFailed}

@@ -22,7 +22,7 @@ from .running import RunningTest
 if TYPE_CHECKING:
     from .._claim.claim import Claim
 
-_WORST_FIRST = ("inconclusive", "failed", "passed", "reported")
+_WORST_FIRST = ("inconclusive", "failed", "skipped", "passed", "reported")
 _UNJUDGED = "Only the test's own assertions, if any, were checked. To list a threshold, use assert_holds."
 
 
@@ -82,7 +82,8 @@ class Ending:
                 entries.append(self._entry_for_error())
         elif report.skipped:
             why = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
-            entries.append(self._blank("skipped", why.removeprefix("Skipped").removeprefix(": ") or None))
+            if not any(entry.verdict == "skipped" for entry in entries):
+                entries.append(self._blank("skipped", why.removeprefix("Skipped").removeprefix(": ") or None))
         elif report.when == "call" and not entries and not self._test.keys:
             entries.append(self._blank("passed", None if self._test.searched else _UNJUDGED))
 

@@ -111,12 +111,13 @@ def rows(entries: Sequence[Entry]) -> dict[Row, Estimate]:
         own = {_threshold_row(t, entry): entry.estimate(t.quantity) for t in entry.thresholds}
         verdict = "" if own else _word(entry.verdict if entry.quantities else entry.shown_verdict)
         for name, quantity in entry.quantities.items():
-            if name == "full_score" and entry.metric != name:
+            if name in ("full_score", "unexplained_variance") and entry.metric != name:
                 last[_row(name, quantity)] = quantity
             elif name not in tested or not entry.thresholds:
                 own[_row(name, quantity, verdict=verdict)] = quantity
         found |= own or {Row(entry.name, verdict=verdict): Estimate(None)}
-    return found if any(row.quantity == "full_score" for row in found) else found | last
+    shown = {row.quantity for row in found}
+    return found | {row: quantity for row, quantity in last.items() if row.quantity not in shown}
 
 
 def remarks(entries: Sequence[Entry]) -> list[str]:

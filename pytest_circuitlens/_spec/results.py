@@ -57,3 +57,5 @@ class Finding:
     unjudged: Mapping[str, str] = field(default_factory=dict)  # a quantity that is NaN -> the cause and hint
     uninformative: Sequence[str] = ()  # quantities whose pass means little, whatever the control says
     controls: int = 0  # how many random circuits, outsiders or masks were run
+    lower_bounds: Mapping[str, str] = field(default_factory=dict)  # a quantity that may be larger -> why
+    in_sample: bool = False  # whether the circuit was fitted or chosen on some of the prompts

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -40,6 +40,10 @@ class Run:
     scope: Scope | None = None  # for `only`
     strength: float = 1.0
     silenced: tuple[Silenced, ...] = ()  # on an otherwise full run
+
+    def at(self, strength: float) -> Run:
+        """This run at another strength. At 0, a run on the clean prompts is the full run."""
+        return replace(self, strength=float(strength)) if strength or self.kind == "restore" else Run()
 
     @cached_property
     def text(self) -> str:

@@ -53,6 +53,10 @@ class Scope:
         return self.kinds == ["edge"]
 
     @property
+    def has_many(self) -> bool:
+        return any(KINDS[kind].many for kind in self.kinds)
+
+    @property
     def name(self) -> str:
         """As in "heads and MLPs"."""
         return " and ".join(f"{KINDS[kind].noun}s" for kind in self.kinds)

@@ -54,17 +54,17 @@ def quarters(size: int) -> list[int]:
 def dose_orders(study: Study, circuits: Sequence[Circuit]) -> list[list[Component]]:
     """Each circuit's components by signed damage, most first. The first circuit is the claim's.
 
-    Edges are too many for that when there are over MOST_MEASURED or they are a control's; then, and when their
-    file scored them, they keep their order.
+    Over MOST_MEASURED edges, neurons or features are too many for that, and so are a control's edges; then, and
+    when their file scored them, they keep their order.
     """
     own = study.circuit
-    listed = study.scope.on_edges and (own._ranked or len(own) > MOST_MEASURED)
+    listed = study.scope.has_many and (own._ranked or len(own) > MOST_MEASURED)
     if listed and not own._ranked:
         study.caution(
-            f"Over {MOST_MEASURED} edges without scores are dosed as listed, "
+            f"Over {MOST_MEASURED} {study.scope.name} without scores are dosed as listed, "
             "so list the most important first."
         )
-    measured = circuits if not study.scope.on_edges else circuits[: 0 if listed else 1]
+    measured = [] if listed else circuits[:1] if study.scope.on_edges else circuits
     damage = damages(study, list(dict.fromkeys(c for circuit in measured for c in circuit._components)))
     by_damage = [sorted(circuit._components, key=lambda c: (-damage[c], str(c))) for circuit in measured]
     return by_damage + [list(circuit._components) for circuit in circuits[len(measured) :]]

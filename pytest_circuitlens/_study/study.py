@@ -146,6 +146,11 @@ class Study:
     def empty(self) -> Run:
         return self.only(Circuit())
 
+    @property
+    def floor_runs(self) -> list[Run]:
+        """The empty circuit's run, or none where nothing can be run alone."""
+        return [] if self.scope.obstacle else [self.empty]
+
     @contextmanager
     def opened(self, others: Iterable[Prompt] = ()) -> Iterator[None]:
         """Runs are possible inside this block, on the model as it is when it begins. `others` will be run too."""
@@ -259,7 +264,7 @@ class Study:
                 "Each corrupt prompt equals its clean one, so resample ablates nothing. Write corrupt "
                 "prompts that differ."
             )
-        if (left := sample.share(sample.scores([self.empty])[0])[0]) > 0.5:
+        if self.floor_runs and (left := sample.share(sample.scores([self.empty])[0])[0]) > 0.5:
             self.caution(
                 f"With every {self.scope.unit} ablated, {left:.0%} of the score is left: "
                 f"the ablation {self.ablation} leaves most of the behaviour in place. "

@@ -1,0 +1,44 @@
+"""Whether a circuit's dictionaries fit the model. Every metric reports that, and none is judged if they do not."""
+
+from __future__ import annotations
+
+from .._errors import Inconclusive, NotApplicable
+from .._spec.results import Finding, Quantity
+from .._study.study import Study
+from .declaring import metric
+
+MOST_UNEXPLAINED = 0.5
+
+
+def _by_dictionary(study: Study) -> dict[str, float]:
+    return {sae.name: study.statistics.unexplained_variance(sae) for sae in study.scope.dictionaries}
+
+
+def reconstruction(study: Study) -> dict[str, Quantity]:
+    """The worst dictionary's unexplained variance, or nothing for a circuit with no features."""
+    shares = _by_dictionary(study).values()
+    return {"unexplained_variance": Quantity(max(shares))} if shares else {}
+
+
+def require_reconstruction(study: Study) -> None:
+    for sae in study.scope.dictionaries:
+        if not (share := study.statistics.unexplained_variance(sae)) <= MOST_UNEXPLAINED:
+            raise Inconclusive(
+                f"The dictionary {sae.name} leaves {share:.0%} of the variance at {sae.site} unexplained, and over "
+                f"{MOST_UNEXPLAINED:.0%} means that it was not made for these activations. Check its site, its "
+                "model and centred=."
+            )
+
+
+@metric(good="low", needs_behaviour=False)
+def unexplained_variance(study: Study) -> Finding:
+    """The share of the activations' variance that the circuit's dictionary fails to reconstruct on the task.
+
+    Does not show: That the error is idle. Ablate the dictionary's error to see that.
+    """
+    if not (shares := _by_dictionary(study)):
+        raise NotApplicable("The circuit has no features, so there is no dictionary to check.")
+    explanation = [
+        f"{name} leaves {share:.1%} of the variance unexplained." for name, share in shares.items()
+    ]
+    return Finding({}, {"by_dictionary": shares}, explanation)

@@ -1,0 +1,61 @@
+"""The effect size of directions, which have no "rest" to be compared with, only random ones like them."""
+
+from __future__ import annotations
+
+from .._deferred import np
+from .._errors import Inconclusive
+from .._spec.circuit import Circuit
+from .._spec.results import Finding
+from .._study.bootstrap import quantity, ratio
+from .._study.study import Study
+
+FEWEST_CONTROLS = 39  # so that beating them all has p = 0.025
+SMALLEST_SD = 1e-9
+
+
+def direction_effect_size(study: Study) -> Finding:
+    """The circuit's directions are ablated together and at their own positions, and so are each control's."""
+    sample, own, count = study.sample, _directions(study.circuit), max(FEWEST_CONTROLS, study.control_count)
+    controls = [_directions(study.control("controls", number)) for number in range(count)]
+    if any(control._weight < own._weight for control in controls):
+        raise Inconclusive(
+            "The activations vary too little outside the circuit's directions to draw random ones like them. "
+            "Claim fewer dimensions, or use more varied prompts."
+        )
+    study.controls_run = count
+    changes = sample.changes([*map(study.without, (own, *controls))], sample.full, "ablating directions")
+    signed = ratio(-sample.mean(changes), sample.height)  # [circuits, draws]
+    ours, theirs = np.abs(signed[0]), np.abs(signed[1:])
+    d, values = _standing(ours, theirs), theirs[:, 0]
+    of_controls = np.array([_standing(value, np.delete(values, n)) for n, value in enumerate(values)])
+    correction = 1 - 3 / (4 * (count - 1) - 1)
+    p = float((1 + (values >= ours[0]).sum()) / (1 + count))
+    name = " + ".join(map(str, own._components))
+    reading = f"The direction {'stands' if d[0] > 0.8 else 'does not stand'} out from random ones."
+    return Finding(
+        {
+            "cohens_d": quantity(d, of_controls),
+            "glass_delta": quantity(d, of_controls),  # the spread is the controls' alone in both
+            "hedges_g": quantity(correction * d, correction * of_controls),
+        },
+        {
+            "damage": {name: float(signed[0, 0])},
+            "direction_damage": float(signed[0, 0]),
+            "direction_controls": signed[1:, 0].tolist(),
+            "permutation_p": p,
+            "reading": reading,
+        },
+        [
+            f"{reading} Ablating {name} changes the score by {ours[0]:z.1%}, and {count} random directions with "
+            f"the activations' covariance change it by {values.mean():z.1%} on average (p = {p:.2g})."
+        ],
+        uninformative=["cohens_d", "glass_delta", "hedges_g"] if p > 0.05 else [],
+    )
+
+
+def _directions(circuit: Circuit) -> Circuit:
+    return circuit._subset(part for part in circuit._components if part.kind == "direction")
+
+
+def _standing(damage: np.ndarray, controls: np.ndarray) -> np.ndarray:
+    return (damage - controls.mean(0)) / np.maximum(controls.std(0, ddof=1), SMALLEST_SD)
