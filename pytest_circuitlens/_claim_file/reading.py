@@ -34,7 +34,7 @@ MAX_THRESHOLDS = 200
 SEARCH = "counterexample"
 
 _METHOD = ("ablation", "controls", "seed", "options", "engine")
-_INHERITED = ("score", "bos", "invalid", "answer_tokens", "add_space")
+_INHERITED = ("score", "bos", "invalid", "answer_tokens", "add_space", "chat", "system")
 # tomllib's time and memory grow with the square of a dotted key's length.
 _DEEP_KEY = re.compile(
     r"""^[ \t\[]*+(?:(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){20}""", re.M

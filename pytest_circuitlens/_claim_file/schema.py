@@ -70,6 +70,8 @@ class _OwnTask(Table, kw_only=True):
     bos: bool | None = None
     invalid: str | None = None
     answer_tokens: str | None = None
+    chat: bool | None = None
+    system: str | None = None
 
 
 class _Prompts(_OwnTask):

@@ -158,6 +158,8 @@ def _task(
     }
     if task._answer_tokens != "one":
         table["answer_tokens"] = task._answer_tokens
+    if task.chat:
+        table |= {"chat": True} if task.system is None else {"chat": True, "system": task.system}
     if task.related and not is_related:
         if len(task.related) > MAX_RELATED:
             raise ClaimError(f"A claim file holds at most {MAX_RELATED} related tasks. Give the task fewer.")

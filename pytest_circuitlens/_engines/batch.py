@@ -13,11 +13,15 @@ from functools import cached_property
 import numpy as np
 
 from .._digest import digest
-from .._parts.position import Position
+from .._parts.position import END, Position
 from .._spec.prompt import Prompt
 from .._spec.run import Run
 from .prompt_set import Group, GroupKey, group_key, shared_length, token_ids
 
+MOST_PADDING, SPARE_TOKENS = (
+    1.5,
+    512,
+)  # a batch's size over its prompts' own, and what is too few to split off
 # Where a run's written values come from: the prompts, and whether they are averaged over the group.
 SOURCES = {
     "mean": ("corrupt", True),
@@ -113,7 +117,11 @@ class Batch:
         return self._indices[position]
 
     def mask_at(self, position: Position | None) -> np.ndarray:
-        return self.filled if position is None else self.steps == self.index_of(position)[:, None]
+        """`end` covers every position that predicts a token of the answer."""
+        if position is None:
+            return self.filled
+        index = self.index_of(position)[:, None]
+        return self.filled & (self.steps >= index) if position == END else self.steps == index
 
     def prefixes(self, which: str) -> Packing:
         """A cached run's packing: one row for each distinct prefix."""
@@ -131,7 +139,8 @@ class Batch:
         indices = [self.index_of(position)[:, None] for position in positions if position is not None]
         first = self._unchanged_length(run)[:, None]
         if run.kind != "only" and indices and None not in positions:
-            first = np.min([np.where(index >= first, index, len(self.steps)) for index in indices], axis=0)
+            edited = np.any([self.mask_at(position) for position in positions], 0) & (self.steps >= first)
+            first = np.where(edited, self.steps, len(self.steps)).min(1, keepdims=True)
         computed = np.zeros_like(self.filled)
         computed[part] = (self.filled & (self.steps >= np.minimum(first, self.lengths[:, None] - 1)))[part]
         written_so_far = [np.where(index <= self.steps, index, -1) for index in indices]
@@ -164,12 +173,18 @@ class Batch:
 def split(prompts: Sequence[Prompt], *, max_tokens: int, max_prompts: int, pad: bool) -> Iterator[list[int]]:
     """The prompts' indices, batch by batch. Alike prompts go together, and a batch has at least one."""
     order = sorted(range(len(prompts)), key=lambda i: (group_key(prompts[i])[::-1], prompts[i].clean_ids))
+    if not pad:
+        order.sort(key=lambda index: len(prompts[index].clean_ids))
     batch: list[int] = []
+    longest = total = 0
     for index in order:
         length = len(prompts[index].clean_ids)
-        too_large = (len(batch) + 1) * length > max_tokens or len(batch) >= max_prompts
-        if batch and (too_large or (not pad and length != len(prompts[batch[0]].clean_ids))):
+        padded = (len(batch) + 1) * max(length, longest)
+        too_large = padded > max_tokens or len(batch) >= max_prompts
+        too_uneven = padded > MOST_PADDING * (total + length) + SPARE_TOKENS if pad else length != longest
+        if batch and (too_large or too_uneven):
             yield batch
-            batch = []
+            batch, longest, total = [], 0, 0
         batch.append(index)
+        longest, total = max(length, longest), total + length
     yield batch

@@ -59,8 +59,13 @@ class Engine(ABC):
         """The rows of a cached run at sites that it did not keep."""
 
     @abstractmethod
-    def _max_tokens(self, runs: Sequence[Run]) -> float:
-        """How many tokens, padding included, a batch for these runs may have."""
+    def _pass_tokens(self, runs: Sequence[Run]) -> float:
+        """How many tokens, padding included, the passes in progress may have between them."""
+
+    @property
+    @abstractmethod
+    def _cached_width(self) -> int:
+        """How many numbers a cached run keeps for each token and layer."""
 
     def set_memory(self, memory: int) -> None:
         self.memory = memory
@@ -72,7 +77,12 @@ class Engine(ABC):
     def split(self, prompts: Sequence[Prompt], runs: Sequence[Run] = ()) -> list[list[int]]:
         most = WORK_SHARE * self.memory / (LOGIT_COPIES * self.d_vocab * max(4, self.dtype.itemsize))
         return list(
-            split(prompts, max_tokens=int(self._max_tokens(runs)), max_prompts=int(most), pad=self.pads)
+            split(
+                prompts,
+                max_tokens=int(min(self._pass_tokens(runs), self._cache_tokens(self.extra_width(runs)))),
+                max_prompts=int(most),
+                pad=self.pads,
+            )
         )
 
     def tensor(self, array: np.ndarray) -> Tensor:
@@ -96,10 +106,10 @@ class Engine(ABC):
         self._stamps |= stamps
 
     def cached(self, batch: Batch, which: str, keys: Sequence[Key] = ()) -> Activations:
-        """The clean or the corrupt run, with these sites and features. Both are kept until another batch is run."""
+        """The clean or the corrupt run, with these sites and features. It is kept while the budget allows."""
         name, sites = (batch.digest, which), [key for key in keys if isinstance(key, Site)]
         if name not in self._cache:
-            self._cache = {other: kept for other, kept in self._cache.items() if other[0] == batch.digest}
+            self._make_room(batch)
             self._cache[name] = self._record(batch, which, sites)
         cached = self._cache[name]
         if missing := [key for key in keys if key not in cached.sites]:
@@ -113,6 +123,22 @@ class Engine(ABC):
                     x = cached.sites[key.dictionary.site].flatten(1)
                     cached.sites[key] = key.read(self.coders[key.dictionary], x)
         return cached
+
+    def _make_room(self, batch: Batch) -> None:
+        """Drop the oldest batches' runs, until the rest and this one's fit the cache's share."""
+        sizes = {name: cached.rows.size for (name, _), cached in self._cache.items() if name != batch.digest}
+        extras = max(
+            (sum(cached.sites[key][0].numel() for key in cached.extras) for cached in self._cache.values()),
+            default=0,
+        )
+        while sizes and sum(sizes.values()) + batch.filled.size > self._cache_tokens(extras):
+            del sizes[oldest := next(iter(sizes))]
+            self._cache = {name: cached for name, cached in self._cache.items() if name[0] != oldest}
+
+    def _cache_tokens(self, extra_width: int) -> float:
+        """How many tokens' clean and corrupt runs fit."""
+        width = 2 * self.shape.layers * self._cached_width + extra_width
+        return CACHE_SHARE * self.memory / (width * self.dtype.itemsize)
 
     def extra_width(self, runs: Sequence[Run]) -> int:
         """How many numbers a token these runs keep beside those that every run does."""
@@ -147,24 +173,31 @@ class Engine(ABC):
         if not groups:
             return {}
         starts = _first_rows(groups)
-        members = [(prompt, group) for group in groups for prompt in group.prompts]
+        members = [(prompt, group) for group in groups for prompt in group.sequences]
         wide, totals = torch.promote_types(self.dtype, torch.float32), Means()
+        counts = np.zeros(sum(group.length for group in groups))
         for indices in self.split([prompt for prompt, _ in members], runs):
             batch = Batch([members[index][0] for index in indices])
             cached = self.cached(batch, which, keys)
             targets = np.array([[starts[members[index][1]]] for index in indices]) + batch.steps
-            rows, target = self.tensor(cached.rows[batch.filled]), self.tensor(targets[batch.filled])
+            # A continuation counts from the end of its prompt on.
+            first = np.array([[len(p.clean_ids) - p.continued if p.continued else 0] for p in batch.prompts])
+            counted = batch.filled & (batch.steps >= first)
+            rows, target = self.tensor(cached.rows[counted]), self.tensor(targets[counted])
+            np.add.at(counts, targets[counted], 1)
             for site in dict.fromkeys([*self.senders, *keys]):
                 values = cached.sites[site][rows].to(wide)  # [tokens, ...]
                 if site not in totals:
-                    totals[site] = values.new_zeros(sum(group.length for group in groups), *values.shape[1:])
+                    totals[site] = values.new_zeros(len(counts), *values.shape[1:])
                 totals[site].index_add_(0, target, values)
             del cached  # so that the next batch can take its place
+        for total in totals.values():
+            total.view(len(counts), -1).div_(self.tensor(counts[:, None]).to(total))
         means = {}
         for group in groups:
             own = slice(starts[group], starts[group] + group.length)
             means[group] = {
-                site: (total[own] / len(group.prompts)).to(self.dtype if isinstance(site, Site) else wide)
+                site: total[own].to(self.dtype if isinstance(site, Site) else wide, copy=True)
                 for site, total in totals.items()
             }
             if _bytes(means[group]) <= self._means.maxsize:

@@ -14,7 +14,7 @@ GroupKey = tuple[str, int]  # the prompt's group and its token count
 
 
 def group_key(prompt: Prompt) -> GroupKey:
-    return ("" if prompt.group is None else str(prompt.group), len(prompt.clean_ids))
+    return ("" if prompt.group is None else str(prompt.group), len(prompt.clean_ids) - prompt.continued)
 
 
 def token_ids(prompt: Prompt, which: str) -> tuple[int, ...]:
@@ -32,11 +32,16 @@ class Group:
 
     @cached_property
     def digest(self) -> str:
-        return digest([(prompt.clean_ids, prompt.corrupt_ids) for prompt in self.prompts])
+        return digest([(prompt.clean_ids, prompt.corrupt_ids) for prompt in self.sequences])
 
-    @property
+    @cached_property
+    def sequences(self) -> tuple[Prompt, ...]:
+        """The prompts, and their continuations, which give the means at later positions."""
+        return (*self.prompts, *(sequence for prompt in self.prompts for sequence in prompt.continuations))
+
+    @cached_property
     def length(self) -> int:
-        return len(self.prompts[0].clean_ids)
+        return max(prompt.longest for prompt in self.prompts)
 
     @cached_property
     def common_prefix(self) -> dict[str, tuple[int, ...]]:
@@ -66,6 +71,10 @@ class PromptSet:
     groups: Mapping[GroupKey, Group]
 
     @cached_property
+    def steps(self) -> list[Prompt]:
+        return [step for prompt in self.prompts for step in prompt.steps]
+
+    @cached_property
     def digest(self) -> str:
         """Covers all that a run's figures depend on, but for the score."""
         groups = (self.groups.get(group_key(prompt)) for prompt in self.prompts)
@@ -74,8 +83,8 @@ class PromptSet:
                 (
                     p.clean_ids,
                     p.corrupt_ids,
-                    p.answer_ids,
-                    p.wrong_ids,
+                    p.answer_phrases or p.answer_ids,
+                    p.wrong_phrases or p.wrong_ids,
                     sorted(p.named_tokens.items()),
                     p.start_tokens,
                 )

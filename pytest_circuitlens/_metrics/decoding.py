@@ -35,7 +35,10 @@ class _Probe:
                 "A list of answers does not say what a probe should read. Add a `label` field to each row, "
                 "or skip this test."
             )
-        labels = [repr(prompt.answer_ids if prompt.label is None else prompt.label) for prompt in distinct]
+        labels = [
+            repr(prompt.answer_phrases or prompt.answer_ids if prompt.label is None else prompt.label)
+            for prompt in distinct
+        ]
         counts = Counter(labels)
         usable = np.array([counts[label] >= FEWEST_A_LABEL for label in labels])
         names, self.labels = np.unique(np.array(labels)[usable], return_inverse=True)

@@ -22,6 +22,9 @@ class Position(NamedTuple):
         return f"{self.name}{self.offset:+d}" if self.offset else self.name
 
 
+END = Position("end")
+
+
 def parse_position(text: str, name: str) -> Position:
     """`text` is what follows the '@' in a part's `name`."""
     match = _POSITION.fullmatch(text)

@@ -73,8 +73,8 @@ class Encoder:
         ids = self.ids(text)
         return bisect.bisect_right(range(1, len(ids)), index, key=lambda count: len(self.text(ids[:count])))
 
-    def answer_id(self, prompt: str, answer: str, *, first: bool) -> int:
-        """The token that `answer` is after `prompt`, which is empty for a prompt of ids."""
+    def answer_ids(self, prompt: str, answer: str, wanted: str) -> tuple[int, ...]:
+        """`answer` after `prompt`, which is empty for a prompt of ids: its "one" token, its "first" or "all"."""
         if prompt and answer[0].isalnum() and self._lacks_space(prompt, answer):
             raise NoLeadingSpace(
                 f"the answer {answer!r} has no leading space, so the text would run on as "
@@ -87,19 +87,20 @@ class Encoder:
                 "the template."
             )
         ids = self._after(prompt, answer)
-        if not ids or (ids[0] == self._tokenizer.unk_token_id and answer != self._tokenizer.unk_token):
+        scored = ids if wanted == "all" else ids[:1]
+        if not ids or (self._tokenizer.unk_token_id in scored and answer != self._tokenizer.unk_token):
             raise RowFault(f"the tokenizer has no token for the answer {brief(answer)}. Use another word.")
-        if len(ids) > 1 and not first:
+        if len(ids) > 1 and wanted == "one":
             raise RowFault(
                 f"the answer {brief(answer)} is {len(ids)} tokens, {self.shown(ids)}. Use a word of one "
-                'token, or give the task answer_tokens="first".'
+                'token, or give the task answer_tokens="all" (answer_tokens="first" scores only its first).'
             )
-        if first and len(ids) > 1 and not self.text(ids[:1]).strip():
+        if wanted == "first" and len(ids) > 1 and not self.text(ids[:1]).strip():
             raise RowFault(
                 f"the answer {brief(answer)} is {self.shown(ids)}, so its first token is only a space. "
                 "Move the space to the end of the prompt."
             )
-        return ids[0]
+        return scored
 
     def check_ending(self, prompt: str, answer: str | int) -> None:
         """A last space is right only where the tokenizer keeps it from the answer, as before a digit."""

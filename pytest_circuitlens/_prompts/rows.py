@@ -302,10 +302,21 @@ def _fields(raw: Mapping[Any, Any], names: list[tuple[str, Any]], add_space: boo
         if isinstance(fields.get(field), str):
             fields[field] = unicodedata.normalize("NFC", fields[field])
     for name, index in fields.get("positions", {}).items():
-        if index >= len(fields["clean"]):
-            size = counted(len(fields["clean"]), "character" if isinstance(fields["clean"], str) else "id")
+        if index >= len(own := own_text(fields["clean"])):
+            size = counted(len(own), "character" if isinstance(own, str) else "id")
             raise RowFault(f"the position {name!r} is {index}, and the prompt has {size}. Count them from 0.")
     return fields
+
+
+def is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and all(isinstance(message, dict) for message in prompt)
+
+
+def own_text(prompt: Any) -> Any:
+    """What positions count in: the prompt, or of a conversation, the user's last message."""
+    if not is_conversation(prompt):
+        return prompt
+    return next((m for m in reversed(prompt) if m["role"] == "user"), prompt[-1])["content"]
 
 
 def _whole(value: Any) -> Any:
@@ -351,6 +362,13 @@ def _check_text(field: str, text: str) -> None:
 def _check_prompt(field: str, value: Any) -> None:
     if isinstance(value, str):
         _check_text(field, value)
+    elif is_conversation(value):
+        for message in value:
+            if not all(isinstance(message.get(key), str) for key in ("role", "content")):
+                raise RowFault(
+                    f"its {field} has the message {brief(message)}. Give each a role and content as text."
+                )
+            _check_prompt(field, message["content"])
     elif not isinstance(value, list) or set(map(type, value)) != {int} or min(value) < 0:
         raise RowFault(f"its {field} is {brief(value)}. Give text, or a list of token ids from 0 up.")
     if len(value) > MAX_PROMPT_LENGTH:
@@ -361,6 +379,8 @@ def _check_answers(field: str, value: Any) -> None:
     for item in as_list(value):
         if isinstance(item, str) and 0 < len(item) <= 1000:
             _check_text(field, item)
+        elif isinstance(item, list) and item:
+            _check_prompt(field, item)
         elif type(item) is not int or item < 0:
             raise RowFault(f"its {field} holds {brief(item)}. Give a token's text or id, or a list of those.")
 

@@ -40,13 +40,16 @@ class Task:
     `score` is "logit_diff", "mean_logit_diff", "prob_diff", "prob" or a callable `score(logits, prompts)`;
     by default the first, or "prob" with no wrong answers.
     `bos` begins each prompt with exactly one start token.
-    `invalid="drop"` leaves out rows that cannot be used, and `answer_tokens="first"` scores an answer
-    of several tokens by its first. `related` are the tasks that the circuit should also carry.
+    `invalid="drop"` leaves out rows that cannot be used. An answer of several tokens is scored by all of them
+    with `answer_tokens="all"`, or by its first with "first". `related` are tasks that the circuit should also carry.
+    `chat=True` wraps each prompt in the tokenizer's chat template, after any `system` message.
     """
 
     name: str
     score: Score
     bos: bool
+    chat: bool
+    system: str | None
     related: tuple[Task, ...]
     _source: str  # for messages
     _drop: bool  # leave out rows that cannot be used
@@ -71,8 +74,10 @@ class Task:
         answer_tokens: str = "one",
         columns: Mapping[str, str] | None = None,
         add_space: bool = False,
+        chat: bool = False,
+        system: str | None = None,
     ) -> None:
-        self._configure(name, None, score, bos, related, invalid, answer_tokens)
+        self._configure(name, None, score, bos, related, invalid, answer_tokens, chat, system)
         if hasattr(rows, "columns") and hasattr(rows, "to_dict"):  # a pandas DataFrame
             rows = rows.to_dict("records")
         if isinstance(rows, str | os.PathLike | Mapping) or not isinstance(rows, Iterable):
@@ -96,13 +101,15 @@ class Task:
         answer_tokens: str = "one",
         columns: Mapping[str, str] | None = None,
         add_space: bool = False,
+        chat: bool = False,
+        system: str | None = None,
     ) -> Task:
         """Read the rows from a .jsonl, .json, .csv or .tsv file. The task's name defaults to its stem."""
         if not isinstance(path, str | os.PathLike):
             raise ClaimError(f"Task.load takes a file's path, not {brief(path)}. For rows, use Task(rows).")
         task = cls.__new__(cls)
         name = Path(path).stem or None if name is None else name
-        task._configure(name, str(path), score, bos, related, invalid, answer_tokens)
+        task._configure(name, str(path), score, bos, related, invalid, answer_tokens, chat, system)
         renamed = checked_columns(columns)
         task._keep(read_prompts(path, renamed, task._note), renamed, add_space)
         return task
@@ -122,6 +129,8 @@ class Task:
         related: Iterable[Task] = (),
         invalid: str = "error",
         answer_tokens: str = "one",
+        chat: bool = False,
+        system: str | None = None,
     ) -> Task:
         """Generate `n` rows from rows whose text has `{slots}`.
 
@@ -130,7 +139,7 @@ class Task:
         half of `n`. Each slot of `clean` names a position, and each template is a group.
         """
         task = cls.__new__(cls)
-        task._configure(name, None, score, bos, related, invalid, answer_tokens)
+        task._configure(name, None, score, bos, related, invalid, answer_tokens, chat, system)
         checked = checked_templates(templates, words, task._source)
         task._plan(checked, n, held_out, seed)
         # Two rows a template show most faults now, before any model loads.
@@ -192,6 +201,8 @@ class Task:
         related: Iterable[Task],
         invalid: str,
         answer_tokens: str,
+        chat: bool = False,
+        system: str | None = None,
     ) -> None:
         if name is not None and not (isinstance(name, str) and name.strip()):
             raise ClaimError(f"A task's name is {brief(name)}. Give it some text, like 'ioi'.")
@@ -200,7 +211,17 @@ class Task:
         if score is not None and not callable(score):
             check_choice("score", score, SCORES)
         check_choice("value for invalid", invalid, ("error", "drop"))
-        check_choice("value for answer_tokens", answer_tokens, ("one", "first"))
+        check_choice("value for answer_tokens", answer_tokens, ("one", "first", "all"))
+        if answer_tokens == "all" and callable(score):
+            raise ClaimError(
+                'A score function reads one token\'s logits, unlike answer_tokens="all". Use a named score.'
+            )
+        if (
+            not isinstance(chat, bool)
+            or not isinstance(system, str | None)
+            or (system is not None and not chat)
+        ):
+            raise ClaimError("A task's chat is true or false. Its system is text, and needs chat=True.")
         others = tuple(related) if isinstance(related, Iterable) else (related,)
         if not all(isinstance(other, Task) for other in others):
             raise ClaimError("related is a list of tasks, like [Task.load('other.jsonl')].")
@@ -208,6 +229,8 @@ class Task:
             name=name or "task",
             score=score,
             bos=bos,
+            chat=chat,
+            system=system,
             related=others,
             _source=path or (f"The task {name!r}" if name else "The task"),
             _drop=invalid == "drop",

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 from .._errors import ClaimError, brief, counted, first_few
 from .._spec.method import whole_number
 from .._spec.prompt import Prompt, TaskPrompts
+from .chat import Chat
 from .encoder import Encoder, NoLeadingSpace
 from .rows import (
     ID_NAMES,
@@ -20,6 +21,7 @@ from .rows import (
     RowFault,
     as_list,
     checked_rows,
+    is_conversation,
     is_numeral,
     refusal,
 )
@@ -85,7 +87,7 @@ def templates_of(task: Task, vocabulary: Vocabulary) -> tuple[Template, ...]:
 
 def _phrases(prompts: Sequence[Prompt], task: Task, vocabulary: Vocabulary) -> Iterator[str]:
     """A warning where the lists of ids are what a tokenizer returns for a phrase, and so no alternatives."""
-    if vocabulary.tokenizer is None:
+    if vocabulary.tokenizer is None or task._answer_tokens == "all":
         return
     encoder = Encoder(vocabulary.tokenizer)
     for field in ID_NAMES:
@@ -98,7 +100,7 @@ def _phrases(prompts: Sequence[Prompt], task: Task, vocabulary: Vocabulary) -> I
                 f"In the prompts of {task._called}, the ids under `{field}` spell one phrase, "
                 f"{brief(''.join(pieces))}, but a list means any one of its tokens: "
                 f"{first_few([repr(piece) for piece in pieces], separator=' or ')}. For a phrase, give its text "
-                'and answer_tokens="first". If they are alternatives, give each as text.'
+                'and answer_tokens="all". If they are alternatives, give each as text.'
             )
 
 
@@ -121,6 +123,7 @@ class _Resolver:
         self._task = task
         self._vocabulary = vocabulary
         self._encoder = Encoder(vocabulary.tokenizer)
+        self._chat = Chat(vocabulary.tokenizer, task.system) if task.chat else None
         # Small models often keep a default start id that lies outside their vocabulary.
         start = vocabulary.start_id
         self._start = start if start is not None and 0 <= start < vocabulary.size else None
@@ -153,6 +156,7 @@ class _Resolver:
         foreign = []
         for row in rows:
             items = [item for field in TOKEN_FIELDS for item in as_list(row.fields.get(field, []))]
+            items = [part for item in items for part in as_list(item) if not isinstance(part, dict)]
             texts += [item for item in items if isinstance(item, str)]
             highest = max((item for item in items if not isinstance(item, str)), default=-1)
             if highest >= self._vocabulary.size:
@@ -164,32 +168,62 @@ class _Resolver:
                 "tokenizer, so even the ids in range name the wrong tokens. Give the text instead of ids, "
                 "or run the model that they were made for."
             )
-        if texts:
+        if texts or self._task.chat:
             self._require_tokenizer()
+        if self._task.chat and not self._vocabulary.tokenizer.chat_template:
+            raise ClaimError(
+                f"{self._task._source} has chat=True, and the tokenizer of {self._vocabulary.model} has no chat "
+                "template. Use an instruction-tuned model, or leave chat out."
+            )
         located = (row.fields["clean"] for row in rows if "positions" in row.fields)
         self._encoder.prepare((text for text in located if isinstance(text, str)), offsets=True)
         self._encoder.prepare(texts)
 
-    def _prompt(self, fields: Mapping[str, Any]) -> Prompt:
-        clean = fields["clean"]
-        ids, starts, shift = self._tokens(clean)
-        answers = self._answers(fields, "answer")
-        wrong = self._answers(fields, "wrong")
+    def _prompt(self, given: Mapping[str, Any]) -> Prompt:
+        fields = self._in_template(given)
+        ids, starts, shift = self._tokens(fields["clean"])
+        answers, wrong = self._answers(fields, "answer"), self._answers(fields, "wrong")
         if shared := answers.keys() & wrong.keys():
-            token = shared.pop()
-            if answers[token] == wrong[token]:
-                cause = "is also a wrong answer"
+            phrase = shared.pop()
+            if answers[phrase] == wrong[phrase] or self._task._answer_tokens == "all":
+                cause, hint = "is also a wrong answer", "Change one."
             else:
-                cause = f"and the wrong answer {wrong[token]!r} begin with the same token"
+                cause = f"and the wrong answer {wrong[phrase]!r} begin with the same token"
+                hint = 'Change one, or give the task answer_tokens="all".'
             raise RowFault(
-                f"the answer {answers[token]!r} {cause}, so the score cannot tell them apart. Change one."
+                f"the answer {answers[phrase]!r} {cause}, so the score cannot tell them apart. {hint}"
             )
         corrupt = None
         if "corrupt" in fields:
             corrupt = self._tokens(fields["corrupt"])[0]
             self._check_pair(fields, ids, corrupt)
         named = self._named_tokens(fields, len(ids), starts, shift)
-        return Prompt(dict(fields), ids, corrupt, tuple(answers), tuple(wrong), named, starts)
+        firsts = (tuple(dict.fromkeys(phrase[0] for phrase in side)) for side in (answers, wrong))
+        prompt = Prompt(dict(given), ids, corrupt, next(firsts), next(firsts), named, starts)
+        if self._task._answer_tokens == "all":
+            prompt = replace(prompt, answer_phrases=tuple(answers), wrong_phrases=tuple(wrong))
+        if (context := self._vocabulary.context) and prompt.longest > context:
+            raise RowFault(
+                f"with its answer the prompt is {prompt.longest:,} tokens, and the model's context holds "
+                f"{context:,}. Shorten it."
+            )
+        return prompt
+
+    def _in_template(self, fields: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The row with its prompts, and so its positions, as a chat model reads them."""
+        sides = [side for side in ("clean", "corrupt") if side in fields]
+        if self._chat is None:
+            if any(is_conversation(fields[side]) for side in sides):
+                raise RowFault("its prompt is a list of messages. Give the task chat=True.")
+            return fields
+        prefill = fields.get("prefill")
+        prefill = "" if prefill is None or prefill != prefill else prefill  # pandas has NaN for an empty cell
+        wrapped: dict[str, Any] = {side: self._chat.text(fields[side], prefill) for side in sides}
+        if "positions" in fields:
+            offset = self._chat.offset(fields["clean"])
+            wrapped["positions"] = {name: index + offset for name, index in fields["positions"].items()}
+            self._encoder.prepare([wrapped["clean"]], offsets=True)
+        return {**fields, **wrapped}
 
     def _tokens(self, prompt: str | list[int]) -> tuple[tuple[int, ...], int, int]:
         """The ids to run, how many start tokens lead them, and how far that moved the prompt's own."""
@@ -200,7 +234,13 @@ class _Resolver:
             own_starts = next((at for at, token in enumerate(given) if token != self._start), len(given))
         if own_starts == len(given):
             raise RowFault("the prompt has no token besides the start token. Give it some.")
-        start = (self._start,) if self._start is not None and (self._task.bos or own_starts) else ()
+        start = (
+            (self._start,)
+            if self._start is not None and (own_starts or (self._task.bos and not self._chat))
+            else ()
+        )
+        if self._chat:  # its template decides the start tokens
+            own_starts = len(start)
         ids = start + given[own_starts:]
         context = self._vocabulary.context
         if context and len(ids) > context:
@@ -216,22 +256,28 @@ class _Resolver:
                 f"{self._vocabulary.size - 1}. Load the model with the tokenizer that it was trained with."
             )
 
-    def _answers(self, fields: Mapping[str, Any], field: str) -> dict[int, str | int]:
-        """Each distinct token, with the answer that gave it."""
+    def _answers(self, fields: Mapping[str, Any], field: str) -> dict[tuple[int, ...], Any]:
+        """The scored tokens of each distinct answer, with the answer that gave them."""
         clean, listed = fields["clean"], as_list(fields.get(field, []))
         if not listed:
             return {}
+        if self._task._answer_tokens == "all" and all(type(item) is int for item in listed):
+            listed = [listed]  # as a tokenizer returns a phrase
         prompt = clean if isinstance(clean, str) else ""
-        self._encoder.check_ending(prompt, listed[0])
-        found = {self._answer_id(prompt, answer, field): answer for answer in listed}
-        self._check_known(list(found))
+        self._encoder.check_ending(prompt, as_list(listed[0])[0])
+        found = {self._answer_ids(prompt, answer, field): answer for answer in listed}
+        self._check_known([token for phrase in found for token in phrase])
         return found
 
-    def _answer_id(self, prompt: str, answer: str | int, field: str) -> int:
+    def _answer_ids(self, prompt: str, answer: Any, field: str) -> tuple[int, ...]:
+        if isinstance(answer, list) and (self._task._answer_tokens != "all" or is_conversation(answer)):
+            raise RowFault(
+                f'its {field} holds the list {brief(answer)}. For a phrase of ids, use answer_tokens="all".'
+            )
         if not isinstance(answer, str):
-            return answer
+            return tuple(as_list(answer))
         try:
-            return self._encoder.answer_id(prompt, answer, first=self._task._answer_tokens == "first")
+            return self._encoder.answer_ids(prompt, answer, self._task._answer_tokens)
         except RowFault as fault:
             if self._task._recipe:  # templates take neither option
                 raise

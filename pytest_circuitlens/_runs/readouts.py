@@ -15,15 +15,18 @@ from torch import Tensor
 from .._engines.activations import Features
 from .._engines.batch import Batch
 from .._engines.engine import Engine
+from .._engines.prompt_set import PromptSet
 from .._modules.patterns import attention_weights
 from .._parts.dictionary import Dictionary, Feature
 from .._parts.direction import Direction
-from .._parts.position import Position
+from .._parts.position import END, Position
 from .._parts.site import Site
 from .._prompts.task import Score
 from .._spec.components import Member, Node, sites_of
+from .._spec.prompt import Prompt
 from .._spec.run import Run
 from .scoring import Scorer, refuse_nan
+from .store import Arrays
 
 Results = dict[str, Tensor]  # a row for each prompt
 
@@ -36,6 +39,14 @@ class Readout(ABC):
     @property
     def dictionaries(self) -> tuple[Dictionary, ...]:
         return ()
+
+    def sequences(self, prompts: PromptSet) -> Sequence[Prompt]:
+        """What is run for these prompts."""
+        return prompts.prompts
+
+    def combined(self, results: Arrays, prompts: PromptSet) -> Arrays:
+        """From a row for each of those sequences to one for each prompt."""
+        return results
 
     @abstractmethod
     def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]: ...
@@ -106,7 +117,7 @@ class Outputs(Readout):
                     [x[engine.tensor(r[m])].mean(0) for r, m in zip(full.rows, mask, strict=True)]
                 )
                 continue
-            rows = engine.tensor(full.rows[batch.mask_at(position or Position("end"))])
+            rows = engine.tensor(full.rows[batch.mask_at(position or END)])
             if isinstance(part, Feature):
                 kept = read[part.dictionary]
                 outputs[str(number)] = kept.narrowed(

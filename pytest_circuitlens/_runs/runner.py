@@ -127,9 +127,9 @@ class Runner:
         self, engine: Engine, prompts: PromptSet, runs: list[Run], readout: Readout, bar: Any
     ) -> list[Arrays]:
         results: list[Arrays] = [{} for _ in runs]
-        count = len(prompts.prompts)
-        for indices in engine.split(prompts.prompts, runs):
-            batch = Batch([prompts.prompts[index] for index in indices], prompts.groups)
+        count = len(sequences := readout.sequences(prompts))
+        for indices in engine.split(sequences, runs):
+            batch = Batch([sequences[index] for index in indices], prompts.groups)
             for run, result, part in zip(runs, results, readout.read(engine, batch, runs), strict=True):
                 for name, rows in part.items():
                     if readout.pooled:
@@ -137,4 +137,4 @@ class Runner:
                     else:
                         result.setdefault(name, np.empty((count, *rows.shape[1:])))[indices] = rows
                 bar.update(self._cost(run) * len(batch) / count * 0.9999)  # rounding must not pass the total
-        return results
+        return [readout.combined(result, prompts) for result in results]

@@ -28,6 +28,22 @@ def refuse_nan(array: np.ndarray, batch: Batch, name: str) -> None:
         )
 
 
+def against_full(full: Tensor) -> Callable[[Tensor], dict[str, Tensor]]:
+    """How a run's log-probabilities, [rows, vocabulary], differ from these of the full run."""
+    full_probs, full_top = full.exp(), full.topk(min(TOP, full.shape[1])).indices
+
+    def compare(log_probs: Tensor) -> dict[str, Tensor]:
+        top = log_probs.topk(full_top.shape[1]).indices
+        return {
+            "kl": (full - log_probs).mul_(full_probs).nan_to_num_(0, torch.inf).sum(1).clamp_(min=0),
+            "top": top[:, 0],
+            "top_overlap": (top[:, :, None] == full_top[:, None]).any(2).double().mean(1),
+            "same_top": top[:, 0] == full_top[:, 0],
+        }
+
+    return compare
+
+
 class Scorer:
     def __init__(self, engine: Engine, batch: Batch, score: Score) -> None:
         self.engine, self.batch, self.score = engine, batch, score
@@ -54,21 +70,12 @@ class Scorer:
         if not summary:
             yield from (self._scored(logits)[0] for logits in engine.logits(batch, runs))
             return
-        full = self._scored(next(engine.logits(batch, [Run()])))[1]
-        full_probs, full_top = full.exp(), full.topk(min(TOP, full.shape[1])).indices
+        compare = against_full(self._scored(next(engine.logits(batch, [Run()])))[1])
         for logits in engine.logits(batch, runs):
             results, log_probs = self._scored(logits)
             answer, wrong = self._sides(log_probs[:, self.columns])
-            top = log_probs.topk(full_top.shape[1]).indices
-            results |= {
-                "log_answer": answer,
-                "log_wrong": wrong,
-                "centred": answer - log_probs.mean(1),
-                "kl": (full - log_probs).mul_(full_probs).nan_to_num_(0, torch.inf).sum(1).clamp_(min=0),
-                "top": top[:, 0],
-                "top_overlap": (top[:, :, None] == full_top[:, None]).any(2).double().mean(1),
-                "same_top": top[:, 0] == full_top[:, 0],
-            }
+            results |= compare(log_probs)
+            results |= {"log_answer": answer, "log_wrong": wrong, "centred": answer - log_probs.mean(1)}
             yield results | {"margin": answer - wrong if self.has_wrong else self._lead(log_probs)}
 
     def _scored(self, logits: Tensor) -> tuple[dict[str, Tensor], Tensor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from .._digest import digest
@@ -24,6 +25,10 @@ class Prompt:
     wrong_ids: tuple[int, ...]  # empty with no wrong answer
     named_tokens: Mapping[str, int]  # a position's name -> its index in clean_ids
     start_tokens: int = 0  # 1 with a start token
+    # With answer_tokens="all", every token of each answer. The ids above are then their first tokens.
+    answer_phrases: tuple[tuple[int, ...], ...] = ()
+    wrong_phrases: tuple[tuple[int, ...], ...] = ()
+    continued: int = 0  # in one of `steps`, how many of the last tokens are an answer's
 
     def __getattr__(self, name: str) -> Any:
         fields = self.__dict__.get("fields", {})
@@ -50,9 +55,40 @@ class Prompt:
         """The same for one prompt in any task, so that what was fitted on it can remember it."""
         return digest(self.fields["clean"])[:16]
 
+    @cached_property
+    def steps(self) -> tuple[Prompt, ...]:
+        """The prompt followed by each beginning of an answer. A step's `answer_ids` are the tokens that may follow."""
+        following: dict[tuple[int, ...], dict[int, None]] = {}
+        for phrase in (*self.answer_phrases, *self.wrong_phrases):
+            for length, token in enumerate(phrase):
+                following.setdefault(phrase[:length], {})[token] = None
+        return tuple(self._followed_by(start, tuple(tokens)) for start, tokens in following.items())
+
+    @cached_property
+    def continuations(self) -> tuple[Prompt, ...]:
+        """The prompt followed by each longer answer, less its last token, which no position reads."""
+        phrases = (*self.answer_phrases, *self.wrong_phrases)
+        return tuple(self._followed_by(phrase[:-1], phrase[-1:]) for phrase in phrases if len(phrase) > 1)
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that are run for it."""
+        return max(len(sequence.clean_ids) for sequence in (self, *self.continuations))
+
+    def _followed_by(self, tokens: tuple[int, ...], following: tuple[int, ...]) -> Prompt:
+        corrupt = self.corrupt_ids and self.corrupt_ids + tokens
+        ids, named = self.clean_ids + tokens, self.named_tokens
+        return Prompt(
+            self.fields, ids, corrupt, following, (), named, self.start_tokens, continued=len(tokens)
+        )
+
     def _token_at(self, position: Position) -> int | None:
         """The index in `clean_ids`, or None if this prompt has no such position."""
-        anchors = {**self.named_tokens, "": self.start_tokens, "end": len(self.clean_ids) - 1}
+        anchors = {
+            **self.named_tokens,
+            "": self.start_tokens,
+            "end": len(self.clean_ids) - self.continued - 1,
+        }
         if position.name not in anchors:
             return None
         index = anchors[position.name] + position.offset

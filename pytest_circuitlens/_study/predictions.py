@@ -61,13 +61,20 @@ class Predictions:
 
     def _example(self, row: int) -> str:
         prompt = self.prompts[row]
-        wrong = f", the wrong one is {self._decoded(prompt.wrong_ids)}," if prompt.wrong_ids else ""
+        wrong = (
+            f", the wrong one is {self._decoded(prompt.wrong_ids, prompt.wrong_phrases)},"
+            if prompt.wrong_ids
+            else ""
+        )
         return (
-            f"After {quoted(prompt)} the answer is {self._decoded(prompt.answer_ids)}{wrong} and the model "
+            f"After {quoted(prompt)} the answer is {self._decoded(prompt.answer_ids, prompt.answer_phrases)}{wrong} and the model "
             f"predicts {self._decoded([int(self.tops[row])])}."
         )
 
-    def _decoded(self, ids: Sequence[int]) -> str:
+    def _decoded(self, ids: Sequence[int], phrases: Sequence[Sequence[int]] = ()) -> str:
+        if any(len(phrase) > 1 for phrase in phrases):
+            spelt = [" then ".join(self._decoded([token]) for token in phrase) for phrase in phrases]
+            return first_few(spelt, SHOWN_TOKENS)
         names, tokenizer = [f"token {token}" for token in ids], self.vocabulary.tokenizer
         if tokenizer is not None:
             for at, token in enumerate(ids[:SHOWN_TOKENS]):

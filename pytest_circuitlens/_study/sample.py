@@ -48,9 +48,9 @@ class Sample:
         vocabulary: Vocabulary,
         empty: Callable[[], Run],
     ) -> None:
-        from .._runs.readouts import Scores  # imports torch
+        from .._runs.phrases import score_readouts  # imports torch
 
-        self._score_only, self._summary = Scores(score), Scores(score, summary=True)
+        self._score_only, self._summary = score_readouts(score, prompts)
         self.name = name  # as it reads in a sentence: "the held-out prompts of ioi"
         self.prompts = prompts.prompts
         self.bootstrap = Bootstrap([prompt.clean_ids for prompt in self.prompts], seed)

@@ -156,7 +156,7 @@ class Study:
         """Runs are possible inside this block, on the model as it is when it begins. `others` will be run too."""
         resolved = map(self.resolved, (self.task, *self.task.related))
         prompts = [*others, *(prompt for part in resolved for prompt in (*part.prompts, *part.held_out))]
-        longest = max(len(prompt.clean_ids) for prompt in prompts)
+        longest = max(prompt.longest for prompt in prompts)
         with self.model.opened(self.method.engine, longest) as self.runner:
             yield
 

@@ -21,7 +21,7 @@ from ..._spec.run import Run
 from ..activations import Activations
 from ..batch import Batch
 from ..edit import Edit, edits_of
-from ..engine import CACHE_SHARE, WORK_SHARE, Engine, Means
+from ..engine import WORK_SHARE, Engine, Means
 from ..linear import Linear
 from .edges import EdgeHooks, Hook
 
@@ -68,14 +68,15 @@ class HooksEngine(Engine):
         except (RuntimeError, ValueError, AssertionError):
             return False
 
-    def _max_tokens(self, runs: Sequence[Run]) -> float:
-        kept = 2 * self.shape.layers * (self.d_model + self.shape.heads * self.d_head) + self.extra_width(
-            runs
-        )
+    @property
+    def _cached_width(self) -> int:
+        return self.d_model + self.shape.heads * self.d_head
+
+    def _pass_tokens(self, runs: Sequence[Run]) -> float:
         work = self.d_vocab + 5 * self.d_mlp + 12 * self.d_model
         if any(run.on_edges for run in runs):
             work += (len(self.shape.senders()) + 3 * self.shape.heads) * self.d_model
-        return min(CACHE_SHARE / kept, WORK_SHARE / work) * self.memory / self.dtype.itemsize
+        return WORK_SHARE / work * self.memory / self.dtype.itemsize
 
     def _record(self, batch: Batch, which: str, sites: Sequence[Site]) -> Activations:
         rows, extras = (

@@ -20,7 +20,7 @@ from ..._spec.components import Shape, sites_of
 from ..._spec.run import Run
 from ..activations import Activations
 from ..batch import Batch, Packing
-from ..engine import CACHE_SHARE, LOGIT_COPIES, WORK_SHARE, Engine, Means
+from ..engine import LOGIT_COPIES, WORK_SHARE, Engine, Means
 from .edge_pass import EdgePass
 from .network import Network
 from .node_pass import NodePass
@@ -87,18 +87,11 @@ class IncrementalEngine(Engine):
                 values[site] = block.neurons(stream if self.network.parallel else stream + attention).clone()
         return values
 
-    def _max_tokens(self, runs: Sequence[Run]) -> float:
-        per_layer = 2 * self.d_model + (self.shape.heads + 2 * self.kv_heads) * self.d_head
-        kept = (
-            CACHE_SHARE
-            * self.memory
-            / ((2 * self.shape.layers * per_layer + self.extra_width(runs)) * self.dtype.itemsize)
-        )
-        return min(kept, self._pass_tokens)
-
     @property
-    def _pass_tokens(self) -> float:
-        """How many tokens the passes in progress may have between them."""
+    def _cached_width(self) -> int:
+        return 2 * self.d_model + (self.shape.heads + 2 * self.kv_heads) * self.d_head
+
+    def _pass_tokens(self, runs: Sequence[Run] = ()) -> float:
         hidden = (2 * len(self.network.blocks[0].mlp_inputs) + 1) * self.d_mlp
         return WORK_SHARE * self.memory / ((hidden + 12 * self.d_model) * self.dtype.itemsize)
 
@@ -113,7 +106,9 @@ class IncrementalEngine(Engine):
             source = self.source(batch, alike)
             cached = cast(Trace, self.cached(batch, reads))
             workers = (
-                1 if on_edges else worker_count(min(self.most_workers, self._pass_tokens / batch.filled.size))
+                1
+                if on_edges
+                else worker_count(min(self.most_workers, self._pass_tokens() / batch.filled.size))
             )
             yield from in_workers(self._jobs(batch, alike, cached, source, workers, every_token), workers)
 
@@ -139,7 +134,7 @@ class IncrementalEngine(Engine):
                     )
             else:
                 shortcut = self._shortcut(group, cached, start)
-                for together in self._passes(batch, group, self._pass_tokens / workers):
+                for together in self._passes(batch, group, self._pass_tokens() / workers):
                     nodes = NodePass(self.network, self.shape, batch, together, cached, source, self.coders)
                     yield partial(nodes.final_stream, shortcut, every_token=every_token)
 
