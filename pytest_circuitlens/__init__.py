@@ -13,11 +13,13 @@ if TYPE_CHECKING:
     from ._models.loading import load_model
     from ._parts.dictionary import Dictionary
     from ._plugin.assertions import (
+        assert_attends,
         assert_computes,
         assert_dose_response,
         assert_effect_size,
         assert_holds,
         assert_no_counterexample,
+        assert_therapeutic_window,
     )
     from ._plugin.protocols import protocol
     from ._prompts.task import Task
@@ -35,11 +37,13 @@ __all__ = [
     "Measurement",
     "Task",
     "Threshold",
+    "assert_attends",
     "assert_computes",
     "assert_dose_response",
     "assert_effect_size",
     "assert_holds",
     "assert_no_counterexample",
+    "assert_therapeutic_window",
     "circuits",
     "d",
     "load_model",

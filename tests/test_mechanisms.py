@@ -6,7 +6,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pytest_circuitlens import Claim, Dictionary, Direction, Task, circuits
+from pytest_circuitlens import (
+    Claim,
+    Dictionary,
+    Direction,
+    Task,
+    assert_attends,
+    assert_therapeutic_window,
+    circuits,
+    q,
+)
 
 REFERENCE = Path(__file__).parent / "reference"
 EXPECTED = json.loads((REFERENCE / "mechanisms.json").read_text())
@@ -72,3 +81,24 @@ def test_ioi_by_strength(engine):
         claim = Claim("gpt2", task, circuit, engine=engine)
         for strength, value in zip(expected["strengths"], expected[name], strict=True):
             assert_matches(claim.scores(without=circuit, strength=strength), value)
+
+
+def test_ioi_attention(engine):
+    rows = [json.loads(line) for line in (REFERENCE / "ioi.jsonl").read_text().splitlines()]
+    for row in rows:
+        row["positions"]["IO"] = row["clean"].index(row["answer"]) + 1
+    claim = Claim("gpt2", Task(rows), [], engine=engine)
+    for route, expected in EXPECTED["ioi_attention"].items():
+        query, _, key = route.split()
+        measured = assert_attends(list(expected), q.attention > 0.3, query=query, key=key, claim=claim)
+        assert measured.details["by_head"] == pytest.approx(expected, abs=0.005)
+
+
+@pytest.mark.slow
+def test_the_therapeutic_window_of_ioi(engine):
+    claim = Claim("gpt2", Task.load(REFERENCE / "ioi.jsonl"), circuits.ioi(), engine=engine, controls=0)
+    other = Task.load(REFERENCE / "greater_than.jsonl", score="prob_diff")
+    measured = assert_therapeutic_window(off_target=[other], claim=claim)
+    expected = {"max_effect": 1.428, "ec50": 0.505, "onset": 0.087, "off_target_onset": 0.70}
+    expected |= {"therapeutic_ratio": 8.0, "selectivity_index": 15.3}
+    assert {name: measured[name].value for name in expected} == pytest.approx(expected, rel=0.02)

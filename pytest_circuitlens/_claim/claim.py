@@ -78,7 +78,7 @@ class Claim:
         self._prompt_count: int | None = None
         self._bound: Study | None = None
         self._lent: TransformerBridge | None = None
-        self._measured: dict[tuple[str, ...], Measurement] = {}
+        self._measured: dict[tuple[Any, ...], Measurement] = {}
 
     @property
     def model(self) -> TransformerBridge:
@@ -139,9 +139,17 @@ class Claim:
         entry, chosen = metric_named(metric), self._method.options_of(metric, options)
         with self._opened() as study:
             # The user's functions may read any state, or be redefined, so what they gave serves one call.
-            tasks = (self._task, *self._task.related)
+            given = [
+                one
+                for value in chosen.values()
+                for one in (value if isinstance(value, list | tuple) else [value])
+            ]
+            others = tuple(
+                value for value in given if isinstance(value, Task)
+            )  # their text does not tell them apart
+            tasks = (self._task, *self._task.related, *others)
             is_users = not entry.built_in or any(callable(task.score) for task in tasks)
-            key = (metric, repr(chosen), study.runner.call if is_users else study.state)
+            key = (metric, repr(chosen), others, study.runner.call if is_users else study.state)
             if key not in self._measured:
                 description = self._description(study)
                 try:

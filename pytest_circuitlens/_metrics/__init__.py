@@ -11,7 +11,17 @@ from .._spec.catalogue import Metric
 from .._spec.circuit import Circuit
 from .._spec.results import Finding
 from .._study.study import Study
-from . import decoding, effect, faithfulness, generalization, hypotheses, probing, stability  # noqa: F401
+from . import (  # noqa: F401
+    decoding,
+    effect,
+    faithfulness,
+    generalization,
+    hypotheses,
+    mechanisms,
+    probing,
+    stability,
+    strength,
+)
 from .dictionaries import reconstruction, require_reconstruction
 from .user import user_finding
 

@@ -47,6 +47,36 @@ def assert_computes(
     return _assert_metric("assert_computes", "circuit_probe", thresholds, claim, variable=variable, **options)
 
 
+def assert_attends(
+    heads: Any,
+    *thresholds: Threshold | str,
+    query: str | int = "end",
+    key: str | int,
+    claim: Claim | None = None,
+) -> Measurement:
+    """These heads attend from the position `query` to the position `key`, in the claim's model and task."""
+    if isinstance(heads, Threshold) or not thresholds:
+        raise ClaimError(
+            "assert_attends takes heads and then a threshold, as in "
+            "assert_attends(['9.9'], q.attention > 0.4, query='end', key='IO')."
+        )
+    test = RUNNING_TEST.get()
+    about = test.claim_about(heads) if test and claim is None else running_claim(claim).replace(circuit=heads)
+    if not any(part.kind in ("head", "attn") for part in about.circuit._components):
+        raise ClaimError(f"assert_attends first takes heads, such as ['9.9'], and {brief(heads)} has none.")
+    return _assert_metric("assert_attends", "attention", thresholds, about, query=query, key=key)
+
+
+def assert_therapeutic_window(
+    *thresholds: Threshold | str, claim: Claim | None = None, **options: Any
+) -> Measurement:
+    """Some strengths change the task and little else. `options` are strength_response's.
+
+    The defaults are `q.max_effect > 0.5`, `q.therapeutic_ratio > 2` and `q.selectivity_index > 10`.
+    """
+    return _assert_metric("assert_therapeutic_window", "strength_response", thresholds, claim, **options)
+
+
 def assert_holds(*thresholds: Threshold | str, claim: Claim | None = None) -> None:
     """Every threshold is met, whichever metrics they belong to."""
     if not thresholds:

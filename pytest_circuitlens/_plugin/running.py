@@ -72,6 +72,15 @@ class RunningTest:
             self._own_claim = self.claim_in_use = own if own is self._claim else self._with_flags(own)
         return self._own_claim or self.claim_from_parts()
 
+    def claim_about(self, circuit: Any) -> Claim:
+        """That claim with this circuit, so that the test need not have one of its own."""
+        from .._claim.claim import Claim
+
+        if self._has_own_claim() or sources.has_circuit(self.item) or not self._arguments:
+            return self.claim().replace(circuit=circuit)
+        parts = {name: self.part(name) for name in ("task", "model")}
+        return self._with_flags(Claim(**self._arguments | parts, circuit=circuit))
+
     def claim_from_parts(self) -> Claim:
         if self._claim is None:
             self._claim = self.claim_in_use = self._build()

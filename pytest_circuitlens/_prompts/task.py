@@ -14,7 +14,7 @@ from .rows import MAX_PROMPTS, Row, checked_columns, checked_rows, ids_read_as_t
 from .templates import Template, checked_templates, generate
 
 DIFFERENCES = ("logit_diff", "mean_logit_diff", "prob_diff")  # the scores that need wrong answers
-SCORES = (*DIFFERENCES, "prob")
+SCORES = (*DIFFERENCES, "prob", "top_prob")
 
 Score = str | Callable[..., Any]
 Split = Callable[[str], list[str]]  # a text -> its tokens, as text
@@ -37,8 +37,8 @@ class Task:
     `label` and `positions`. `columns` gives the names that those fields have in the rows, with dots
     for nested ones. `add_space=True` puts a space before each answer that has none.
 
-    `score` is "logit_diff", "mean_logit_diff", "prob_diff", "prob" or a callable `score(logits, prompts)`;
-    by default the first, or "prob" with no wrong answers.
+    `score` is "logit_diff", "mean_logit_diff", "prob_diff", "prob", "top_prob" (that of the full model's own top
+    token) or a callable `score(logits, prompts)`; by default the first, or "prob" with no wrong answers.
     `bos` begins each prompt with exactly one start token.
     `invalid="drop"` leaves out rows that cannot be used. An answer of several tokens is scored by all of them
     with `answer_tokens="all"`, or by its first with "first". `related` are tasks that the circuit should also carry.

@@ -60,6 +60,7 @@ class Scorer:
             chosen[side, rows, np.searchsorted(columns, [token for ids in lists for token in ids])] = True
         self.is_answer, self.is_wrong = engine.tensor(chosen)
         self.has_wrong = bool(chosen[1].any())
+        self._own_top = next(engine.logits(batch, [Run()])).argmax(1, True) if score == "top_prob" else None
 
     def read(self, runs: Sequence[Run], *, summary: bool) -> Iterator[dict[str, Tensor]]:
         engine, batch = self.engine, self.batch
@@ -84,6 +85,8 @@ class Scorer:
         refuse_nan(log_probs[:, 0].cpu().numpy(), self.batch, "logits")
         if callable(self.score):
             return {"score": self._users_score(self.score, logits)}, log_probs
+        if self._own_top is not None:
+            return {"score": log_probs.gather(1, self._own_top)[:, 0].exp()}, log_probs
         listed = log_probs[:, self.columns]
         answer, wrong = (side.exp() for side in self._sides(listed))
         by_probability = {"prob_diff": answer - wrong, "prob": answer}

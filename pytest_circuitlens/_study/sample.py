@@ -175,7 +175,7 @@ class Sample:
             found = _doubt("its mean score", self.mean(self.full))
         elif has_wrong:
             found = _doubt("the answer's mean lead over the wrong one", self.mean(predictions.margins))
-        if not found and not has_wrong and not predictions.mostly_right:
+        if not found and not has_wrong and self._score != "top_prob" and not predictions.mostly_right:
             right = (predictions.margins > 0).sum()
             found = f"the answer is its top token on only {right} of {len(self.prompts)} prompts"
         if found:

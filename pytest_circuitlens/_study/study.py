@@ -6,6 +6,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -111,6 +112,14 @@ class Study:
     def subset(self, name: str, prompts: Iterable[Prompt]) -> Sample:
         """Some of the task's prompts, with the task's means."""
         return self._sample(name, self.task, tuple(prompts), self._own_groups)
+
+    def elsewhere(self, task: Task) -> Study:
+        """The circuit without its positions, on another task with that task's own means and no controls."""
+        everywhere = Circuit([Member(part) for part in self.circuit._components], mlps=self.circuit.mlps)
+        other = Study(self.model, task, everywhere, replace(self.method, controls=0), self._prompt_count)
+        possible = other.sample.prompts[0].corrupt_ids or self.ablation == "zero"
+        other.ablation = self.ablation if possible else "clean_mean"
+        return other
 
     # Runs
 

@@ -1,0 +1,149 @@
+"""Interchange, attention and steering."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from itertools import compress
+from typing import Any
+
+from .._deferred import np
+from .._errors import ClaimError, Inconclusive, NotApplicable, brief, counted
+from .._parts.direction import as_position
+from .._spec.circuit import Circuit
+from .._spec.components import Node
+from .._spec.results import Finding, Quantity
+from .._spec.run import Run
+from .._study.bootstrap import quantity
+from .._study.sample import FEWEST_PROMPTS, TRUSTED_PROMPTS
+from .._study.study import Study
+from .declaring import metric
+from .faithfulness import MOST_LISTED
+
+
+def _share_among(study: Study, eligible: np.ndarray, hits: np.ndarray, which: str) -> Quantity | None:
+    """From [circuit and then controls, prompts] of hits. None if too few prompts are eligible."""
+    prompts = list(compress(study.sample.prompts, eligible))
+    if (count := len({prompt.clean_ids for prompt in prompts})) < FEWEST_PROMPTS:
+        return None
+    if count < min(TRUSTED_PROMPTS, study.sample.bootstrap.distinct):
+        study.caution(f"The share is of only {count} distinct prompts, those {which}.")
+    return study.subset(which, prompts).bootstrap.share(hits[0, eligible], hits[1:, eligible].mean(1))
+
+
+@metric(quantities=["interchange_accuracy"], good="high", default="> 0.7")
+def interchange(study: Study) -> Finding:
+    """Given the circuit's clean values, the model gives the clean answer on the corrupt prompts.
+
+    Does not show: That the model uses these parts when it is left alone: a patch can wake a dormant path.
+    """
+    sample = study.sample
+    full, corrupt = sample.margins([Run(), Run("restore")], "running")
+    eligible = (full > 0) & (corrupt <= 0)
+    restored = sample.margins([study.restore(circuit) for circuit in study.circuits], "restoring")
+    which = "where the full model prefers the answer and the corrupt run does not"
+    if (accuracy := _share_among(study, eligible, restored > 0, which)) is None:
+        raise Inconclusive(
+            f"Under {FEWEST_PROMPTS} distinct prompts are ones {which}. Write corrupt prompts that call for "
+            "the wrong answer."
+        )
+    explanation = [
+        f"Restoring the circuit brings the answer back on {accuracy.value:.0%} of the "
+        f"{counted(eligible.sum(), 'prompt')} {which}.",
+        f"It does worst on {sample.worst(np.where(eligible, restored[0], np.inf))}.",
+    ]
+    return Finding({"interchange_accuracy": accuracy}, {"eligible": int(eligible.sum())}, explanation)
+
+
+@metric(good="high", needs_behaviour=False)
+def attention(study: Study, *, query: Any = "end", key: Any = None) -> Finding:
+    """The circuit's heads attend from one position to another.
+
+    Does not show: That what they read there matters to the answer.
+    """
+    from .._runs.readouts import Attention
+
+    sample, source, target = study.sample, as_position(query), as_position(key)
+    if not _heads(study.circuit):
+        raise NotApplicable("Only heads attend, and the circuit has none. For edges, use circuit.nodes().")
+    if source is None or target is None:
+        raise ClaimError("The metric attention needs two positions, as in query='end', key='IO'.")
+    sample.check_positions({source, target}, ClaimError)
+    if all((prompt._token_at(target) or 0) > (prompt._token_at(source) or 0) for prompt in sample.prompts):
+        raise ClaimError(
+            f"The key @{target} comes after the query @{source} in every prompt, and a head cannot look ahead. "
+            "Swap them."
+        )
+    groups = [heads for circuit in study.circuits if (heads := _heads(circuit))]
+    heads = tuple(sorted({head for group in groups for head in group}))
+    weights = dict(zip(heads, sample.read(Attention(heads, source, target))["attention"].T, strict=True))
+    means = np.array([np.mean([weights[head] for head in group], 0) for group in groups])
+    measured = quantity(sample.mean(means))
+    by_head = {str(head): float(weights[head].mean()) for head in groups[0]}
+    least = min(by_head, key=by_head.__getitem__)
+    return Finding(
+        {"attention": measured},
+        {"by_head": by_head},
+        [
+            f"From @{source}, the circuit's heads put {measured.value:.0%} of their attention on @{target}. "
+            f"{least} puts least there, {by_head[least]:.0%}.",
+            f"They attend to it least on {sample.worst(means[0])}.",
+        ],
+    )
+
+
+def _heads(circuit: Circuit) -> list[Node]:
+    return [part for part in circuit._components if isinstance(part, Node) and part.kind == "head"]
+
+
+def steering_runs(study: Study) -> list[Run]:
+    """Adding the directions and features of the circuit, and then those of each control."""
+
+    def vectors(circuit: Circuit) -> Circuit:
+        parts = (part for part in circuit._components if part.kind in ("direction", "feature"))
+        return circuit._subset(part for part in parts if getattr(part, "index", 0) is not None)
+
+    if not len(vectors(study.circuit)):
+        raise NotApplicable("Only a direction or a feature has a vector to add, and the circuit has neither.")
+    return [study.add(own) for own in map(vectors, study.circuits) if len(own)]
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+@metric(
+    quantities=["steering_effect", "flip_rate"], good="high", default="flip_rate > 0.5", needs_behaviour=False
+)
+def steering(study: Study, *, strength: float = 1.0) -> Finding:
+    """Adding the circuit's directions turns the model towards the task's answers.
+
+    Does not show: That the model uses them unsteered, or that it is otherwise unharmed.
+    """
+    if not is_number(strength):
+        raise ClaimError(f"The option strength is {brief(strength)}. Give a number, such as 1 or -2.")
+    sample, runs = study.sample, [run.at(strength) for run in steering_runs(study)]
+    scores, margins = sample.scores(runs, "steering"), sample.margins([Run(), *runs], "steering")
+    effect, wrong = quantity(sample.mean(scores - sample.full)), margins[0] < 0
+    flips = _share_among(study, wrong, margins[1:] > 0, "that preferred a wrong answer")
+    spoilt = int(((margins[0] > 0) & (margins[1] <= 0)).sum())
+    too_few = (
+        f"Under {FEWEST_PROMPTS} distinct prompts prefer a wrong answer unsteered, so there is little to flip. "
+        "Make the task's answers the behaviour to steer towards, on prompts that do not show it yet."
+    )
+    listed = slice(None, None, len(wrong) // MOST_LISTED + 1)
+    return Finding(
+        {"steering_effect": effect, "flip_rate": Quantity(math.nan) if flips is None else flips},
+        {
+            "eligible": int(wrong.sum()),
+            "spoilt": spoilt,
+            "full_scores": sample.full[listed].tolist(),
+            "steered_scores": scores[0, listed].tolist(),
+        },
+        [
+            f"At strength {float(strength):g}, steering changes the score by {effect.value:+.2f}. It turns "
+            f"{(wrong & (margins[1] > 0)).sum()} of {counted(wrong.sum(), 'wrong answer')} right, and {spoilt} "
+            "of the right ones wrong."
+        ],
+        unjudged={"flip_rate": too_few} if flips is None else {},
+    )

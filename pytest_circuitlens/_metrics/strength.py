@@ -1,0 +1,170 @@
+"""The strength curve: an edit's effect on the task, beside its effect on something unrelated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Any
+
+from .._deferred import np
+from .._digest import digest
+from .._errors import ClaimError, brief
+from .._prompts.task import Task
+from .._spec.method import check_choice
+from .._spec.results import Finding, Quantity
+from .._spec.run import Run
+from .._study.bootstrap import interval, quantity, ratio
+from .._study.sample import Sample
+from .._study.study import Study
+from ..tasks import plain_text
+from .declaring import metric
+from .mechanisms import is_number, steering_runs
+
+STRENGTHS = {"without": (0, 0.1, 0.2, 0.35, 0.5, 0.75, 1), "add": (0, 0.25, 0.5, 1, 2, 4, 8)}
+MOST_STRENGTHS = 100
+ONSET = 0.1  # the effect that counts as one
+SMALLEST_OFF_TARGET = 0.001
+RATIOS = ("therapeutic_ratio", "selectivity_index")
+_PLAIN_TEXT = plain_text()
+
+
+@metric(
+    quantities={
+        "max_effect": "high",
+        "ec50": "neither",
+        "onset": "neither",
+        "off_target_onset": "high",
+        **dict.fromkeys(RATIOS, "high"),
+    },
+    default=["max_effect > 0.5", "therapeutic_ratio > 2", "selectivity_index > 10"],
+    needs_behaviour=False,  # steering may be towards what the model does not do
+)
+def strength_response(
+    study: Study, *, strengths: Any = None, off_target: Any = None, edit: str = "without"
+) -> Finding:
+    """There is a range of strengths at which the edit changes the task and leaves other behaviour alone.
+
+    Does not show: That nothing else is harmed: only the off-target tasks are watched.
+    """
+    check_choice("edit", edit, list(STRENGTHS))
+    doses, tasks = _checked_strengths(STRENGTHS[edit] if strengths is None else strengths), _tasks(off_target)
+    try:
+        others = [study.elsewhere(task) for task in tasks]
+    except ClaimError as error:
+        raise ClaimError(
+            f"An off-target task cannot be run, so give others as off_target=[...]. {error}"
+        ) from None
+    if edit == "without":
+        study.sample.require_behaviour()
+    runs = steering_runs(study) if edit == "add" else [study.without(circuit) for circuit in study.circuits]
+    curves = _effects(study.sample, runs, doses)  # [circuits, strengths, draws]
+    by_task = np.array([_off_target(study, other, edit, doses) for other in others])
+    off = by_task.max(0)
+
+    largest = curves.max(1)
+    onsets = np.array([_first_reaching(curve, ONSET, doses) for curve in curves])
+    halves = np.array([_first_reaching(c, top / 2, doses) for c, top in zip(curves, largest, strict=True)])
+    reached = _first_reaching(off, ONSET, doses)
+    onset, off_onset = onsets[0], np.where(np.isnan(reached), doses[-1], reached)
+    harm = np.array([np.interp(at, doses, curve) for at, curve in zip(onset, off.T, strict=True)])
+    quantities: dict[str, Quantity] = {
+        "max_effect": quantity(largest),
+        "ec50": quantity(halves),
+        "onset": quantity(onsets),
+        "off_target_onset": quantity(off_onset),
+        "therapeutic_ratio": quantity(off_onset / onset),
+        "selectivity_index": quantity(ONSET / np.maximum(harm, SMALLEST_OFF_TARGET)),
+    }
+
+    unjudged, bounds = {}, {}
+    if np.isnan(onset[0]):
+        never = f"The effect on the task never reaches {ONSET}, so it has no onset. Try greater strengths."
+        unjudged = dict.fromkeys(["onset", *RATIOS, *["ec50"] * bool(np.isnan(halves[0, 0]))], never)
+    if np.isnan(reached[0]):
+        bounds = dict.fromkeys(
+            ["off_target_onset", "therapeutic_ratio"],
+            f"The off-target effect stays under {ONSET} up to strength {doses[-1]:g}, so off_target_onset and "
+            "therapeutic_ratio are lower bounds. Greater strengths would find them.",
+        )
+    if harm[0] < SMALLEST_OFF_TARGET:
+        bounds["selectivity_index"] = (
+            f"The off-target effect at the onset is under {SMALLEST_OFF_TARGET}, so selectivity_index is a "
+            "lower bound."
+        )
+    worst = int(by_task[..., 0].max(1).argmax())
+    explanation = [
+        f"At strengths {_listed(doses, 'g')}, the effect on the task is {_listed(curves[0, :, 0])}.",
+        f"Off target it is {_listed(off[:, 0])}, and largest on {tasks[worst].name}.",
+    ]
+    details = {
+        "strengths": doses.tolist(),
+        "effect": curves[0, :, 0].tolist(),
+        "off_target_effect": off[:, 0].tolist(),
+        "effect_interval": [list(interval(draws)) for draws in curves[0]],
+        "off_target_interval": [list(interval(draws)) for draws in off],
+        "control_effects": curves[1:, :, 0].tolist(),
+        "off_target_tasks": [task.name for task in tasks],
+        "off_target_hash": digest(
+            [(o.sample.digest, getattr(o.task.score, "__name__", o.task.score)) for o in others]
+        ),
+    }
+    return Finding(quantities, details, explanation, unjudged=unjudged, lower_bounds=bounds)
+
+
+def _checked_strengths(given: Any) -> np.ndarray:
+    listed = list(given) if isinstance(given, Iterable) else []
+    if 0 < len(listed) <= MOST_STRENGTHS and all(map(is_number, listed)):
+        doses = [0, *listed[listed[0] == 0 :]]
+        if len(doses) > 1 and all(before < after for before, after in pairwise(doses)):
+            return np.array(doses, float)
+    raise ClaimError(
+        f"The option strengths is {brief(given)}. Give up to {MOST_STRENGTHS} numbers that rise from 0, such as "
+        "[0, 0.5, 1]. To steer the other way, negate the vector."
+    )
+
+
+def _tasks(given: Any) -> list[Task]:
+    tasks = [_PLAIN_TEXT] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    if not tasks or not all(isinstance(task, Task) for task in tasks):
+        raise ClaimError(
+            f"The option off_target is {brief(given)}. Give a list of tasks, like [tasks.ioi()]."
+        )
+    return tasks
+
+
+def _effects(sample: Sample, runs: Sequence[Run], doses: np.ndarray, *, unsigned: bool = False) -> np.ndarray:
+    """The change of the score as a share of the unedited one: [runs, strengths, draws]."""
+    steered = runs[0].kind == "add"
+    height = sample.mean(sample.full) if steered else sample.height
+    if unsigned := unsigned or steered:
+        height = sample.denominator(
+            height * np.sign(height[0]), "the size of the unedited score", "Use prompts that lean one way."
+        )
+    changes = sample.changes([run.at(dose) for run in runs for dose in doses], sample.full, "strength curve")
+    effects = ratio(-sample.mean(changes), height).reshape(len(runs), len(doses), -1)
+    return np.abs(effects) if unsigned else effects + 0.0
+
+
+def _off_target(study: Study, other: Study, edit: str, doses: np.ndarray) -> np.ndarray:
+    with other.opened(), other.collecting_cautions() as cautions:
+        other.sample.require_enough_prompts()
+        run = steering_runs(other)[0] if edit == "add" else other.without(other.circuit)
+        (effect,) = _effects(other.sample, [run], doses, unsigned=True)
+    if edit == "without" and other.ablation != study.ablation:
+        cautions.append(f"{other.task.name} has no corrupt prompts, so it is ablated by {other.ablation}.")
+    for caution in (*other.field_warnings, *cautions):
+        study.caution(caution)
+    return effect
+
+
+def _first_reaching(curve: np.ndarray, level: Any, doses: np.ndarray) -> np.ndarray:
+    """For [strengths, draws] that start at 0, each draw's first strength at `level`, or NaN if it has none."""
+    reached, draws = (curve >= level) & (np.asarray(level) > 0), np.arange(curve.shape[1])
+    after = np.maximum(reached.argmax(0), 1)
+    low, high = curve[after - 1, draws], curve[after, draws]
+    between = doses[after - 1] + ratio(level - low, high - low) * (doses[after] - doses[after - 1])
+    return np.where(reached.any(0), between, np.nan)
+
+
+def _listed(values: np.ndarray, form: str = "z.2f") -> str:
+    return ", ".join(format(value, form) for value in values)
