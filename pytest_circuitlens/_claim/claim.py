@@ -295,7 +295,7 @@ class Claim:
         run = replace(run, strength=float(strength)) if run != Run() else run
         sample = study.sample if rows is None else study.sample_of(rows)
         sample.check([run])
-        with study.opened(sample.prompts):
+        with study.opened(sample.prompts, on_edges=run.on_edges):
             return (sample.scores([run]) if name == "score" else sample.summaries([run])[name])[0]
 
     def _arguments(self) -> dict[str, Any]:

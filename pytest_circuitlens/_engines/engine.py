@@ -35,7 +35,12 @@ class Engine(ABC):
 
     def __init__(self, anatomy: Anatomy, shape: Shape, memory: int) -> None:
         config = anatomy.config
-        self.anatomy, self.shape, self.device, self.dtype = anatomy, shape, anatomy.device, anatomy.dtype
+        self.anatomy, self.shape, self.device, self.dtype = (
+            anatomy,
+            shape,
+            anatomy.device,
+            torch.promote_types(anatomy.dtype, torch.float32),
+        )
         self.d_model, self.d_head, self.d_mlp = config.hidden_size, shape.d_head, shape.neurons
         self.d_vocab = config.vocab_size
         self.kv_heads = getattr(config, "num_key_value_heads", None) or shape.heads
@@ -75,7 +80,7 @@ class Engine(ABC):
         self._means: LRUCache[tuple[str, str], Means] = LRUCache(MEANS_SHARE * memory, _bytes)
 
     def split(self, prompts: Sequence[Prompt], runs: Sequence[Run] = ()) -> list[list[int]]:
-        most = WORK_SHARE * self.memory / (LOGIT_COPIES * self.d_vocab * max(4, self.dtype.itemsize))
+        most = WORK_SHARE * self.memory / (LOGIT_COPIES * self.d_vocab * self.dtype.itemsize)
         return list(
             split(
                 prompts,
@@ -174,7 +179,7 @@ class Engine(ABC):
             return {}
         starts = _first_rows(groups)
         members = [(prompt, group) for group in groups for prompt in group.sequences]
-        wide, totals = torch.promote_types(self.dtype, torch.float32), Means()
+        totals = Means()
         counts = np.zeros(sum(group.length for group in groups))
         for indices in self.split([prompt for prompt, _ in members], runs):
             batch = Batch([members[index][0] for index in indices])
@@ -186,7 +191,7 @@ class Engine(ABC):
             rows, target = self.tensor(cached.rows[counted]), self.tensor(targets[counted])
             np.add.at(counts, targets[counted], 1)
             for site in dict.fromkeys([*self.senders, *keys]):
-                values = cached.sites[site][rows].to(wide)  # [tokens, ...]
+                values = cached.sites[site][rows].to(self.dtype)  # [tokens, ...]
                 if site not in totals:
                     totals[site] = values.new_zeros(len(counts), *values.shape[1:])
                 totals[site].index_add_(0, target, values)
@@ -196,10 +201,7 @@ class Engine(ABC):
         means = {}
         for group in groups:
             own = slice(starts[group], starts[group] + group.length)
-            means[group] = {
-                site: total[own].to(self.dtype if isinstance(site, Site) else wide, copy=True)
-                for site, total in totals.items()
-            }
+            means[group] = {site: total[own].clone() for site, total in totals.items()}
             if _bytes(means[group]) <= self._means.maxsize:
                 self._means[group.digest, which] = means[group]
         return means

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._machine import free_memory
 from .._modules.anatomy import Matrix, unbridged
+from .._modules.precision import wide_linear, widened
 
 TYPICAL_ROWS = 512
 SMALLEST_PACKED = 2**16  # weights in a matrix
@@ -35,7 +36,9 @@ class Linear:
             raise TypeError(f"one of its matrices is a {kind.__module__}.{kind.__name__}")
         weight = module.weight.detach().T if kind.__name__ == "Conv1D" else module.weight.detach()
         units = matrix.units(len(weight))
-        return cls(weight[units], None if module.bias is None else module.bias.detach()[units], packed)
+        return cls(
+            weight[units], None if module.bias is None else widened(module.bias.detach()[units]), packed
+        )
 
     def __call__(self, x: Tensor, buffer: Tensor | None = None) -> Tensor:
         """The result may be written into `buffer`."""
@@ -43,6 +46,8 @@ class Linear:
             y = torch.ops.mkldnn._linear_pointwise(
                 x.contiguous(), self._packed_weight, self.bias, "none", [], ""
             )
+        elif self.weight.dtype.itemsize < 4:
+            y = wide_linear(x, self.weight, self.bias)
         elif buffer is None:
             y = F.linear(x, self.weight, self.bias)
         elif self.bias is None:
@@ -50,6 +55,11 @@ class Linear:
         else:
             y = torch.addmm(self.bias, x, self.weight.T, out=buffer)
         return self.silence(y)
+
+    @property
+    def wide(self) -> Tensor:
+        """The weight in the dtype of the arithmetic. For half precision it is a copy."""
+        return widened(self.weight)
 
     def silence(self, y: Tensor) -> Tensor:
         """Give the silenced outputs of `y` their bias alone."""

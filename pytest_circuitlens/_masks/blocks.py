@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._engines.incremental.network import Block, Network, Rotation
+from .._modules.precision import widened
 from .._spec.components import Node
-from .stream import Stream, mlp_input, widened
+from .stream import Stream, mlp_input
 
 Gates = Mapping[str, Tensor]  # a matrix's name -> one gate for each of its output units
 _CHUNK = 500
@@ -50,7 +51,7 @@ class GatedMLP(GatedBlock):
     def __init__(self, network: Network, layer: int, stream: Stream) -> None:
         block = network.blocks[layer]
         super().__init__(block, (*block.mlp_inputs, "out"))
-        normed = block.mlp_norm(mlp_input(network, stream))
+        normed = block.normed("mlp", mlp_input(network, stream))
         self._products = {name: self._product(name, normed) for name in block.mlp_inputs}
 
     def __call__(self, gates: Gates, prompts: Tensor) -> Tensor:
@@ -65,12 +66,14 @@ class GatedAttention(GatedBlock):
     def __init__(self, network: Network, layer: int, stream: Stream) -> None:
         block = network.blocks[layer]
         super().__init__(block, ("q", "k", "v", "o"))
-        normed = block.attention_norm(stream.x)
+        normed = block.normed("attention", stream.x)
         self._queries = self._product("q", normed[stream.last])  # [prompts, heads * d_head]
         self._keys, self._values = (self._product(name, normed).view(-1, block.d_head) for name in "kv")
         self._groups = len(self.weights["k"]) // block.d_head  # the key heads, which queries may share
         self._token_rows = stream.token_rows
-        self._rotation = network.rotation(torch.arange(stream.token_rows.shape[1], device=normed.device))
+        self._rotation = network.rotation(
+            torch.arange(stream.token_rows.shape[1], device=normed.device), layer
+        )
 
     def __call__(self, gates: Gates, prompts: Tensor) -> Tensor:
         block, groups, token_rows = self.block, self._groups, self._token_rows[prompts]
@@ -84,12 +87,12 @@ class GatedAttention(GatedBlock):
         values = self._values.index_select(0, slots.flatten()).view(n, groups, -1, d_head)
         q = self._gated("q", gates, self._queries.index_select(0, prompts)).view(n, groups, -1, d_head)
         key_gates, key_bias = (vector.view(groups, 1, d_head) for vector in (gates["k"], self.biases["k"]))
-        if self._rotation is None and not block.head_norms:
+        if self._rotation is None and "q" not in block.norms:
             # The bias adds the same to every score, and the gates can act on one query in place of many keys.
             q = q * key_gates
         else:
             q, keys = self._positioned(q, torch.addcmul(key_bias, keys, key_gates), present.sum(1) - 1)
-        scores = (q @ keys.mT * block.scale).masked_fill(~present[:, None, None], -torch.inf)
+        scores = (q @ keys.mT * block.scoring.scale).masked_fill(~present[:, None, None], -torch.inf)
         # Positions first: a softmax over a short last dimension is slow on a CPU.
         pattern = scores.movedim(-1, 0).contiguous().softmax(0).movedim(0, -1).contiguous()
         # A pattern sums to 1, so the values' gates and bias can act on their mixture.

@@ -13,6 +13,7 @@ from .._digest import digest
 from .._engines.batch import Batch, split
 from .._engines.incremental.network import Network
 from .._engines.incremental.trace import ForwardPass
+from .._modules.precision import widened
 from .._runs.store import Store
 from .._spec.components import Node
 from .._spec.prompt import Prompt
@@ -46,7 +47,7 @@ class Streams:
     @torch.no_grad()
     def into(self, layer: int, advance: Callable[[float], object] = float) -> Stream:
         """`advance` is called with each share of the work that is done."""
-        device = self.network.final_norm.weight.device
+        device = self.network.device
         token_rows = np.full((len(self.prompts), max(len(p.clean_ids) for p in self.prompts)), -1)
         parts, attended, order, rows = [], [], [], 0
         for indices, batch in self._batches():
@@ -100,8 +101,3 @@ class Streams:
 def mlp_input(network: Network, stream: Stream) -> Tensor:
     """What the layer's MLP reads at each last token, before its norm."""
     return stream.x[stream.last] if network.parallel else stream.attended
-
-
-def widened(x: Tensor) -> Tensor:
-    """In float32 or better: half precision is too coarse to fit in."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._engines.incremental.network import Network
 from .._engines.linear import Linear
 from .._errors import ClaimError, brief
 from .._masks.blocks import gated_block
@@ -17,8 +18,9 @@ from .._masks.examples import Examples, block_of
 from .._masks.fitting import bytes_to_fit, fit_mask, probe_guesses
 from .._masks.mask import NeuronMask
 from .._masks.neighbours import draw_references, neighbour_hits
-from .._masks.stream import Streams, widened
+from .._masks.stream import Streams
 from .._modules.anatomy import Anatomy
+from .._modules.precision import widened
 from .._runs.store import Arrays
 from .._spec.components import Node
 from .._spec.method import whole_number
@@ -62,11 +64,11 @@ class Question:
     def streams(self, *, gated: bool) -> Streams:
         model, prompts = self.study.model, self.examples.prompts
         # Whichever engine runs the ablations, the fit reads plain weights, which must be the whole model.
-        with model.opened("auto", max(len(prompt.clean_ids) for prompt in prompts)) as runner:
-            if runner.engine_note:
+        with model.opened("auto", longest := max(len(prompt.clean_ids) for prompt in prompts)) as runner:
+            if obstacle := runner.engine_note or _ungated(model.network(), longest):
                 raise ClaimError(
                     f"Probing works on a block's plain weights, and cannot on {model.name}: "
-                    f"{runner.engine_note}. Use a GPT-2, Pythia or Llama-like model with no hooks on it."
+                    f"{obstacle}. Use a GPT-2, Pythia or Llama-like model with no hooks on it."
                 )
             streams = Streams(model.network(), prompts, runner.store, runner.key)
             needed, budget = bytes_to_fit(streams, self.block, gated=gated), runner.engine().memory
@@ -170,3 +172,11 @@ def run_without(study: Study, mask: NeuronMask) -> Run:
 
 def _part_of(bar: Any, part: float) -> Any:
     return lambda share: bar.update(part * share)
+
+
+def _ungated(network: Network, longest: int) -> str | None:
+    """What the gated blocks would leave out of this network."""
+    if not network.is_a_plain_sum:
+        return "its blocks end in a norm, so a neuron has no output of its own"
+    windows = [block.scoring.window for block in network.blocks if block.scoring.window]
+    return "the prompts outrun its sliding window" if longest > min(windows, default=longest) else None

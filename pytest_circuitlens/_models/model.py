@@ -161,7 +161,7 @@ class Model(ABC):
         return had
 
     @contextmanager
-    def opened(self, engine: str, longest_prompt: int) -> Iterator[Runner]:
+    def opened(self, engine: str, longest_prompt: int, *, on_edges: bool = False) -> Iterator[Runner]:
         """A runner for the model as it is now."""
         with self._lock:
             outer = self._call
@@ -172,7 +172,7 @@ class Model(ABC):
             self._call = outer or uuid.uuid4().hex
             try:
                 with exact_arithmetic(self.held(), self.device):
-                    note = self._why_hooks(longest_prompt) if engine == "auto" else None
+                    note = self._why_hooks(longest_prompt, on_edges) if engine == "auto" else None
                     name = "hooks" if note or engine == "hooks" else "incremental"
                     yield Runner(
                         self._machine,
@@ -192,13 +192,15 @@ class Model(ABC):
         device = self.device.partition(":")[0]
         return digest(self._state.key, self.dtype, device, purpose, code_version())
 
-    def _why_hooks(self, longest_prompt: int) -> str | None:
+    def _why_hooks(self, longest_prompt: int, on_edges: bool) -> str | None:
         if self._state.unknown:
             return self._state.unknown
         if not family_of(self.config).incremental:
             return f"the incremental engine does not know {self.config.model_type} models"
+        if on_edges and "after" in family_of(self.config).norms:
+            return "its edges pass through a norm after attention"
         if longest_prompt > longest_exact_prompt(self.config):
-            return "the prompts are longer than the model's plain attention reaches"
+            return "the prompts are so long that the rotary embedding stretches"
         # Prompts of about one length share a check.
         length = int(min(2 ** (longest_prompt - 1).bit_length(), longest_exact_prompt(self.config)))
 

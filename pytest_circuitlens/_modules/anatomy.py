@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
@@ -22,6 +23,7 @@ from .._errors import ClaimError, ModelUnavailable, brief
 from .._parts.site import SITE_KINDS, Site
 from .._spec.components import Shape
 from .families import family_of, shape_of
+from .precision import WideArithmetic
 
 # What transformers calls each module. Of two that a block has, the earlier here counts.
 _ATTENTION = ("self_attn", "attn", "attention", "self_attention")
@@ -104,6 +106,7 @@ class Layer:
     matrices: dict[str, Matrix]  # q, k, v, o, in, gate and out
     attention_norm: Module | None
     mlp_norm: Module | None
+    norms_after: tuple[Module, Module] | None  # of what attention and the MLP write, in Gemma and OLMo
 
 
 class Anatomy:
@@ -137,7 +140,7 @@ class Anatomy:
     def d_head(self) -> int:
         return self.shape.d_head
 
-    @property
+    @cached_property
     def dtype(self) -> torch.dtype:
         return dtype_of(self.model)
 
@@ -146,7 +149,7 @@ class Anatomy:
         return device_of(self.model)
 
     def logits(self, tokens: Tensor, **options: Any) -> Tensor:
-        """The model's own forward pass: [prompts, positions, vocabulary]."""
+        """The model's own forward pass, in float32 at least: [prompts, positions, vocabulary]."""
         tokens, taken = tokens.to(self.device), self._signature.parameters
         if hasattr(self.core, "config") and any(
             p.name == "use_cache" or p.kind == p.VAR_KEYWORD for p in taken.values()
@@ -154,7 +157,8 @@ class Anatomy:
             options["use_cache"] = False
         if "attention_mask" in taken and taken["attention_mask"].default is inspect.Parameter.empty:
             options["attention_mask"] = torch.ones_like(tokens)
-        output = self.model(tokens, **options)
+        with WideArithmetic() if self.dtype.itemsize < 4 else nullcontext():
+            output = self.model(tokens, **options)
         return output if isinstance(output, Tensor) else getattr(output, "logits", output[0])
 
     def point(self, site: Site) -> Point:
@@ -193,22 +197,35 @@ class Anatomy:
             {name: _descendant(attention, names) for name, names in _MATRICES.items()}
             | {name: _child(block if mlp is None else mlp, names) for name, names in _MLP_MATRICES.items()}
         )
-        points = {"resid": Point(block, "input")}
+        points, after = {"resid": Point(block, "input")}, None
+        # Gemma and OLMo norm what attention writes, under the name that others give the MLP's norm.
+        if mlp_after := _child(block, _NORM_AFTER_MLP):
+            after = _child(block, _NORM_AFTER_ATTENTION), mlp_after
         if "o" in matrices:
-            # Gemma and OLMo norm what attention writes, under the name that others give the MLP's norm.
-            normed = _child(block, _NORM_AFTER_MLP) and _child(block, _NORM_AFTER_ATTENTION)
             whole = matrices["o"].module if _adds_stream(attention) else attention
-            points |= {"z": Point(matrices["o"].module, "input"), "attn": Point(normed or whole, "output")}
+            points |= {
+                "z": Point(matrices["o"].module, "input"),
+                "attn": Point(after[0] if after else whole, "output"),
+            }
         if "out" in matrices:
             points["neurons"] = Point(matrices["out"].module, "input")
         if mlp is not None:
-            last = _child(block, _NORM_AFTER_MLP) or (matrices["out"].module if _adds_stream(mlp) else mlp)
+            last = mlp_after or (matrices["out"].module if _adds_stream(mlp) else mlp)
             points |= {"mlp_in": Point(mlp, "input"), "mlp": Point(last, "output")}
         elif "out" in matrices:  # OPT's matrices stand in the block itself
             points["mlp_in"] = Point(matrices["in"].module, "input")
             points["mlp"] = Point(matrices["out"].module, "output")
         norm = _child(block, _ATTENTION_NORM)
-        return Layer(block, attention, points, matrices, norm, _child(block, _MLP_NORM) or norm)
+        mlp_norm = _child(block, _MLP_NORM) or norm
+        return Layer(
+            block,
+            attention,
+            points,
+            matrices,
+            norm,
+            None if after and mlp_norm is after[0] else mlp_norm,
+            after,
+        )
 
     def _bridged_layer(self, bridge: Any, points: dict[str, Module], number: int) -> Layer:
         """A bridge is changed at its hook points, where the user's own hooks are."""
@@ -234,8 +251,12 @@ class Anatomy:
             for place, name in names.items()
             if f"blocks.{number}.{name}" in points
         }
-        norm = _child(block, ("ln1",))
-        return Layer(block, attention, own, self._matrices(found), norm, _child(block, ("ln2",)) or norm)
+        norm, after = _child(block, ("ln1",)), None
+        if "ln2_post" in block._modules:
+            after = _child(block, ("ln1_post",)), block.ln2_post
+        return Layer(
+            block, attention, own, self._matrices(found), norm, _child(block, ("ln2",)) or norm, after
+        )
 
     def _matrices(self, modules: dict[str, Module | None]) -> dict[str, Matrix]:
         """Each matrix by its own name, whether or not it is fused with others."""

@@ -20,10 +20,13 @@ class Family:
     activation: str = "hidden_act"  # the configuration's key for it
     parallel: bool | str = False  # whether the MLP runs beside the heads, or the key that says so
     fused: Fused | None = None
+    norms: tuple[str, ...] = ("before",)  # where they stand: "before" attention and the MLP, or "after" each
+    norm_offset: float = 0  # added to each norm's weight
 
 
 _STACKED: Fused = ("qkv", 1)
 _BY_HEAD: Fused = ("qkv", "key heads")
+_GEMMA = Family(incremental=True, activation="hidden_activation", norms=("before", "after"), norm_offset=1)
 FAMILIES: dict[str, Family] = {
     "gpt2": Family(incremental=True, activation="activation_function", fused=_STACKED),
     "gpt_neox": Family(incremental=True, parallel="use_parallel_residual", fused=_BY_HEAD),
@@ -31,6 +34,11 @@ FAMILIES: dict[str, Family] = {
     "mistral": Family(incremental=True),
     "qwen2": Family(incremental=True),
     "qwen3": Family(incremental=True),
+    "gemma": Family(incremental=True, norm_offset=1),
+    "gemma2": _GEMMA,
+    "gemma3_text": _GEMMA,
+    "olmo2": Family(incremental=True, norms=("after",)),
+    "phi3": Family(incremental=True, fused=_STACKED),
     "bloom": Family(fused=_BY_HEAD),
     "codegen": Family(parallel=True, fused=("qvk", 4)),
     "cohere": Family(parallel=True),
@@ -41,7 +49,6 @@ FAMILIES: dict[str, Family] = {
     "mpt": Family(fused=_STACKED),
     "persimmon": Family(fused=_BY_HEAD),
     "phi": Family(parallel=True),
-    "phi3": Family(fused=_STACKED),
 }
 _UNLISTED = Family(parallel="use_parallel_residual")
 

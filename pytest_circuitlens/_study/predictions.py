@@ -66,8 +66,9 @@ class Predictions:
             if prompt.wrong_ids
             else ""
         )
+        answer = self._decoded(prompt.answer_ids, prompt.answer_phrases)
         return (
-            f"After {quoted(prompt)} the answer is {self._decoded(prompt.answer_ids, prompt.answer_phrases)}{wrong} and the model "
+            f"After {quoted(prompt)} the answer is {answer}{wrong} and the model "
             f"predicts {self._decoded([int(self.tops[row])])}."
         )
 

@@ -161,12 +161,14 @@ class Study:
         return [] if self.scope.obstacle else [self.empty]
 
     @contextmanager
-    def opened(self, others: Iterable[Prompt] = ()) -> Iterator[None]:
+    def opened(self, others: Iterable[Prompt] = (), *, on_edges: bool = False) -> Iterator[None]:
         """Runs are possible inside this block, on the model as it is when it begins. `others` will be run too."""
         resolved = map(self.resolved, (self.task, *self.task.related))
         prompts = [*others, *(prompt for part in resolved for prompt in (*part.prompts, *part.held_out))]
         longest = max(prompt.longest for prompt in prompts)
-        with self.model.opened(self.method.engine, longest) as self.runner:
+        with self.model.opened(
+            self.method.engine, longest, on_edges=on_edges or self.scope.on_edges
+        ) as self.runner:
             yield
 
     def remember(self, key: object, compute: Callable[[], Arrays]) -> Arrays:

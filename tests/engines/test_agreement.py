@@ -214,15 +214,9 @@ def test_the_incremental_engine_runs_these_variants(architecture, changes):
         assert_close(fast.scores(without=circuit), oracle.scores(without=circuit))
 
 
-def test_a_sliding_window_that_the_prompts_outrun_goes_to_the_hooks_engine():
-    model = tiny_model("mistral", sliding_window=10)
-    assert claim_on(model).engine_name == "incremental"
-    assert claim_on(model, random_rows(lengths=(12,))).engine_name == "hooks"
-
-
 @pytest.mark.parametrize(
     ("architecture", "output"),
-    [("gemma2", "model.layers.1.self_attn.o_proj"), ("gptj", "transformer.h.1.attn.out_proj")],
+    [("olmo", "model.layers.1.self_attn.o_proj"), ("gptj", "transformer.h.1.attn.out_proj")],
 )
 def test_an_unknown_architecture_runs_on_the_hooks_engine(architecture, output):
     model = tiny_model(architecture, rotary_dim=4)
@@ -237,7 +231,7 @@ def test_an_unknown_architecture_runs_on_the_hooks_engine(architecture, output):
 
 def test_edges_are_refused_where_the_stream_is_not_a_plain_sum():
     with pytest.raises(ClaimError, match="Edges are not defined in this model"):
-        claim_on(tiny_model("gemma2")).scores(without="0.0->logits")
+        claim_on(tiny_model("olmo2")).scores(without="0.0->logits")
 
 
 def test_a_variant_that_fails_the_self_check_runs_on_the_hooks_engine():

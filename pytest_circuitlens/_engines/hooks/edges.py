@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from ..._errors import ClaimError
 from ..._modules.alterations import users_code
@@ -47,6 +48,9 @@ class EdgeHooks:
         self.stream = self.block_input = source["resid", 0]  # the sum of the live outputs so far
         self.turn, self.turns = 0, 1
         self.z_by_turn: list[Tensor] = []
+        self.normed_later: dict[
+            int, tuple[Module, Tensor]
+        ] = {}  # by a layer's first head: its norm, and what that reads
         self.inside = False  # whether the modules are being called by these hooks, not by the model
         self.cached = not users_code(anatomy.model)
 
@@ -110,6 +114,14 @@ class EdgeHooks:
         cut = self.strength * (~listed if self.only else listed).to(stream)
         if not cut.any():
             return stream
+        for first, (norm, summed) in self.normed_later.items():
+            # The norm after attention reads the sum of the heads as this receiver gets them.
+            if (heads := cut[..., first : first + self.shape.heads]).any():
+                swapped = torch.einsum(
+                    "bps,bpsd->bpd", heads, self.swaps[:, :, first : first + self.shape.heads]
+                )
+                stream = stream + norm(summed + swapped) - norm(summed)
+                heads.zero_()
         return stream + torch.einsum("bps,bpsd->bpd", cut, self.swaps[:, :, : cut.shape[-1]])
 
     def _enter(self, layer: int, stream: Tensor) -> Tensor:
@@ -177,7 +189,10 @@ class EdgeHooks:
         self.swaps[:, :, first : first + self.shape.heads] = torch.einsum(
             "bphe,hed->bphd", written - z, weight
         )
-        self.stream = self.stream + z.flatten(2) @ weight.flatten(0, 1) + bias
+        summed = z.flatten(2) @ weight.flatten(0, 1) + bias
+        if after := self.anatomy.layers[layer].norms_after:
+            self.normed_later[first] = after[0], summed
+        self.stream = self.stream + (after[0](summed) if after else summed)
         return z.flatten(2)
 
     def _mlp_reads(self, layer: int, live: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from ..edit import Edit, edits_of
 from ..engine import WORK_SHARE, Engine, Means
 from ..linear import Linear
 from .edges import EdgeHooks, Hook
+from .skipping import first_users_block, skipping
 
 RUNS_WORTH_A_TRIAL = 3  # of a batch against its prompts alone
 
@@ -34,15 +36,22 @@ class HooksEngine(Engine):
     def __init__(self, anatomy: Anatomy, shape: Shape, memory: int) -> None:
         super().__init__(anatomy, shape, memory)
         self._has_users_code = bool(users_code(anatomy.model))
+        self._first_users_block = first_users_block(anatomy)
+        self._can_skip: bool | None = None
+        self._block_outputs: int | None = None
         self._batchable: dict[tuple[tuple[int, ...], ...], bool] = {}
 
     def logits(self, batch: Batch, runs: Sequence[Run], columns: Tensor | None = None) -> Iterator[Tensor]:
         for run in runs:
-            last = self._intervene(batch, run, every_token=False)[:, -1]
+            # With the user's code nothing is kept between calls, so caching pays only over several runs.
+            start = (
+                self._start(batch, run) if not self._has_users_code or len(runs) >= RUNS_WORTH_A_TRIAL else 0
+            )
+            last = self._intervene(batch, run, start, every_token=False)[:, -1]
             yield last.clone() if columns is None else last[:, columns]
 
     def token_losses(self, batch: Batch, run: Run) -> Tensor:
-        logits, tokens = self._intervene(batch, run, every_token=True), self.tensor(batch.ids("clean"))
+        logits, tokens = self._intervene(batch, run, 0, every_token=True), self.tensor(batch.ids("clean"))
         losses = [
             torch.nn.functional.cross_entropy(row[-len(target) : -1].float(), target[1:], reduction="none")
             for row, target in zip(logits, tokens, strict=True)
@@ -70,7 +79,7 @@ class HooksEngine(Engine):
 
     @property
     def _cached_width(self) -> int:
-        return self.d_model + self.shape.heads * self.d_head
+        return 2 * self.d_model + self.shape.heads * self.d_head
 
     def _pass_tokens(self, runs: Sequence[Run]) -> float:
         work = self.d_vocab + 5 * self.d_mlp + 12 * self.d_model
@@ -79,13 +88,9 @@ class HooksEngine(Engine):
         return WORK_SHARE / work * self.memory / self.dtype.itemsize
 
     def _record(self, batch: Batch, which: str, sites: Sequence[Site]) -> Activations:
-        rows, extras = (
-            np.arange(batch.filled.size).reshape(batch.filled.shape),
-            set(sites) - set(self.senders),
-        )
-        return Activations(
-            rows, self._site_values(batch, which, None, [*self.senders, *extras]), extras={*extras}
-        )
+        always = dict.fromkeys([*self.senders, *(Site("resid", layer) for layer in range(self.shape.layers))])
+        rows, extras = np.arange(batch.filled.size).reshape(batch.filled.shape), set(sites) - set(always)
+        return Activations(rows, self._site_values(batch, which, None, [*always, *extras]), extras={*extras})
 
     def _site_values(
         self, batch: Batch, which: str, cached: Activations | None, sites: Sequence[Site]
@@ -100,20 +105,57 @@ class HooksEngine(Engine):
         self._forward(batch, which, hooks, every_token=False)
         return seen
 
-    def _intervene(self, batch: Batch, run: Run, *, every_token: bool) -> Tensor:
+    def _intervene(self, batch: Batch, run: Run, start: int, *, every_token: bool) -> Tensor:
         def edited(edit: Edit, live: Tensor) -> Tensor:
             x = live.clone(memory_format=torch.contiguous_format)
             edit.apply(x.flatten(0, 1), batch.all_tokens)
             return x
 
         source = self.source(batch, [run])
+        resumed = [self._resuming(batch, run.reads, start)] if start else []
         with ExitStack() as cleanup:
+            cleanup.enter_context(skipping(self.anatomy, start, self._block_outputs))
             if run.on_edges:
                 hooks = EdgeHooks(self.anatomy, self.shape, batch, run, source).install(cleanup)
             else:
                 edits, zeroes = edits_of(run, self.shape, source, self.coders), run.writes == "zero"
                 hooks = [self._at(site, batch, partial(edited, edits[site]), zeroes=zeroes) for site in edits]
-            return self._forward(batch, run.reads, [*hooks, *self._silencers(run)], every_token=every_token)
+            return self._forward(
+                batch, run.reads, [*resumed, *hooks, *self._silencers(run)], every_token=every_token
+            )
+
+    def _start(self, batch: Batch, run: Run) -> int:
+        """The first block that must run."""
+        start = (
+            0
+            if run.on_edges
+            else min(run.first_layer(self.shape), self.shape.layers - 1, self._first_users_block)
+        )
+        if start > 0 and self._can_skip is None:
+            self._can_skip = self._same_when_skipping(Batch(batch.prompts[:1]))
+        return start if start > 0 and self._can_skip else 0
+
+    def _same_when_skipping(self, batch: Batch) -> bool:
+        """Not if blocks hand on more than the stream, as those that share keys and values do."""
+
+        def note(block: Any, inputs: Any, output: Any) -> None:
+            self._block_outputs = None if isinstance(output, Tensor) else len(output)
+
+        with self.anatomy.layers[0].block.register_forward_hook(note):
+            whole = self._intervene(batch, Run(), 0, every_token=False)
+        last = min(self.shape.layers - 1, self._first_users_block)
+        try:
+            found = [
+                self._intervene(batch, Run(), start, every_token=False) for start in {last, (last + 1) // 2}
+            ]
+        except (AttributeError, KeyError, TypeError, ValueError):
+            return False
+        return not any(disagreement(logits, whole, self.dtype) for logits in found)
+
+    def _resuming(self, batch: Batch, which: str, start: int) -> Hook:
+        stream = self.cached(batch, which)["resid", start].unflatten(0, batch.filled.shape)
+        hook = self._at(Site("resid", start), batch, lambda skipped: stream.to(skipped, copy=True))
+        return hook._replace(name=f"the start of layer {start}")
 
     def _silencers(self, run: Run) -> Iterator[Hook]:
         def silence(matrix: Matrix, units: tuple[int, ...], live: Tensor) -> Tensor:
@@ -160,7 +202,7 @@ class HooksEngine(Engine):
         with ExitStack() as added:
             for hook in hooks:
                 added.enter_context(hook.point.hook(partial(call, hook)))
-            if not every_token and not self._has_users_code:
+            if not every_token and self._first_users_block >= 0:
                 added.enter_context(Point(self.anatomy.unembed, "input").hook(lambda stream: stream[:, -1:]))
             logits = self.anatomy.logits(self.tensor(batch.ids(which)))
         if silent:

@@ -15,6 +15,15 @@ from .scratch import Scratch
 
 
 @dataclass(frozen=True)
+class Scoring:
+    """How a layer's attention scores are made."""
+
+    scale: float
+    window: int | None = None  # a token sees only this many, itself included
+    cap: float | None = None  # scores go through cap × tanh(score / cap)
+
+
+@dataclass(frozen=True)
 class Layout:
     """Where a pass's rows lie in its prompts. Several runs stack as if they were further prompts."""
 
@@ -72,17 +81,27 @@ class Layout:
             new = torch.cat([new, kept], out=joined)
         return self.scratch.rows(f"{buffer} by token", new, self.keys)
 
-    def attend(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    def attend(self, q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """z for every row: [rows, heads, d_head]. The next call overwrites it."""
         queries = self.scratch.rows("q by token", q, self.queries).transpose(1, 2)
-        z = _attention(queries, keys, values, self.visible, scale)
+        z = _attention(queries, keys, values, self.visible, scoring)
         return self.scratch.rows("z", z.transpose(1, 2).flatten(0, 1), self.results)
 
-    def attend_from_last(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    def attend_from_last(self, q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """z for the last tokens alone, given their queries: [prompts, heads, d_head]."""
-        return _attention(q[:, :, None], keys, values, self.visible[:, :, -1:], scale)[:, :, 0]
+        return _attention(q[:, :, None], keys, values, self.visible[:, :, -1:], scoring)[:, :, 0]
 
 
-def _attention(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Tensor:
-    grouped = keys.shape[1] != q.shape[1]
-    return F.scaled_dot_product_attention(q, keys, values, attn_mask=visible, scale=scale, enable_gqa=grouped)
+def _attention(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+    """[prompts, heads, queries, d_head], from keys and values of [prompts, key heads, positions, d_head]."""
+    if scoring.window and scoring.window < visible.shape[-1]:
+        visible = visible & (visible.cumsum(-1) > visible.sum(-1, keepdim=True) - scoring.window)
+    if not scoring.cap:
+        grouped = keys.shape[1] != q.shape[1]
+        return F.scaled_dot_product_attention(
+            q, keys, values, visible, scale=scoring.scale, enable_gqa=grouped
+        )
+    queries = q.unflatten(1, (keys.shape[1], -1))  # [prompts, key heads, heads of each, queries, d_head]
+    scores = (queries.flatten(2, 3) @ keys.mT).mul_(scoring.scale / scoring.cap).tanh_().mul_(scoring.cap)
+    pattern = scores.view(*q.shape[:3], -1).masked_fill_(~visible, -torch.inf).softmax(-1)
+    return (pattern.view_as(scores) @ values).view(q.shape)

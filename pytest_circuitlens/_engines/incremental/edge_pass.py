@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._modules.precision import widened
 from ..._parts.position import Position
 from ..._spec.components import EMBED, LOGITS, Edge, Node, Shape
 from ..._spec.run import Run
@@ -66,7 +67,7 @@ class EdgePass:
         )
         tokens = layout.prompt, layout.position
         cached_rows, self.source_rows = self._tensor(cached.rows[tokens]), self._tensor(source.rows[tokens])
-        self.rotation = network.rotation(self._tensor(layout.position))
+        self.positions = self._tensor(layout.position)
         at = [np.any([batch.mask_at(p)[tokens] for p in places], 0) for places in self.places]
         self.present = self._tensor(np.stack(at, 1)).to(cached["resid", 0])  # [rows, places]
         # Each sender's live output less its written one: [slots, rows, d_model].
@@ -133,22 +134,23 @@ class EdgePass:
             projected = {port: x.new_zeros(len(x), heads, block.d_head) for port in "qkv"}
         else:
             own = [key for key in own if key in self.into]
-            normed = block.attention_norm(x)
+            normed = block.normed("attention", x)
             shared = {port: block.matrices[port](normed).unflatten(1, (-1, block.d_head)) for port in "qkv"}
             # Each query head gets keys and values of its own, since an edge feeds that head alone.
             projected = {port: y.repeat_interleave(heads // y.shape[1], 1) for port, y in shared.items()}
         if own:
             for (node, port), y in zip(own, self._project(layer, own, x), strict=True):
                 projected[port][:, node.unit] = y
-        q, k, v = (block.position(port, projected[port], self.rotation) for port in "qkv")
+        rotation = self.network.rotation(self.positions, layer)
+        q, k, v = (block.position(port, projected[port], rotation) for port in "qkv")
         keys = self.layout.with_kept("k", k, self.cached.keys[layer])
         return self.layout.attend(
-            q, keys, self.layout.with_kept("v", v, self.cached.values[layer]), block.scale
+            q, keys, self.layout.with_kept("v", v, self.cached.values[layer]), block.scoring
         )
 
     def _project(self, layer: int, inputs: list[Input], x: Tensor) -> Tensor:
         """Each input's own stream through the norm and its head's matrix: [inputs, rows, d_head]."""
-        norm = self.network.blocks[layer].attention_norm
+        norm = self.network.blocks[layer].norms["attention"]
         weights, biases = zip(*(self._head_matrix(layer, *key) for key in inputs), strict=True)
         weight, bias = torch.stack(weights), torch.stack(biases)  # [inputs, d_head, d_model]
         bias = (bias if norm.bias is None else bias + weight @ norm.bias)[:, None]
@@ -165,8 +167,8 @@ class EdgePass:
         matrix = block.matrices[port]
         head = node.unit * (len(matrix.weight) // block.d_head) // self.shape.heads
         units = slice(head * block.d_head, (head + 1) * block.d_head)
-        bias = matrix.weight.new_zeros(block.d_head) if matrix.bias is None else matrix.bias[units]
-        return matrix.weight[units], bias
+        bias = widened(matrix.weight.new_zeros(block.d_head)) if matrix.bias is None else matrix.bias[units]
+        return widened(matrix.weight[units]), bias
 
     def _read(self, receiver: Node, x: Tensor) -> Tensor:
         return next(self._mixed([(receiver, "")], x, len(x)))[1][:, 0]
@@ -201,7 +203,7 @@ class EdgePass:
     def _send_heads(self, layer: int, z: Tensor) -> None:
         if heads := self._sending_heads(layer):
             gap = (z - self.source["z", layer][self.source_rows])[:, heads]  # [rows, heads, d_head]
-            w_o = self.network.blocks[layer].matrices["o"].weight.T.unflatten(0, z.shape[1:])[heads]
+            w_o = self.network.blocks[layer].matrices["o"].wide.T.unflatten(0, z.shape[1:])[heads]
             first = self.senders[Node("head", layer, heads[0])]
             torch.bmm(gap.transpose(0, 1), w_o, out=self.gaps[first : first + len(heads)])
 

@@ -53,7 +53,7 @@ class IncrementalEngine(Engine):
         unembed = self.network.unembed if columns is None else self.network.unembed.part(columns)
         for streams in self._final_streams(batch, runs, every_token=False):
             for stream in streams.split(len(batch)):
-                yield unembed(self.network.final_norm(stream))
+                yield self.network.logits(stream, unembed)
 
     def token_losses(self, batch: Batch, run: Run) -> Tensor:
         (stream,) = self._final_streams(batch, [run], every_token=True)  # [prompts, positions, d_model]
@@ -63,9 +63,7 @@ class IncrementalEngine(Engine):
         losses = torch.zeros(predicts.shape, dtype=torch.float64, device=self.device)
         losses[predicts] = torch.cat(
             [
-                torch.nn.functional.cross_entropy(
-                    self.network.unembed(self.network.final_norm(part)).float(), target, reduction="none"
-                )
+                torch.nn.functional.cross_entropy(self.network.logits(part), target, reduction="none")
                 for part, target in zip(states.split(step), targets.split(step), strict=True)
             ]
         ).double()
@@ -80,9 +78,7 @@ class IncrementalEngine(Engine):
         values: Means = {}
         for site in sites:
             block, stream = self.network.blocks[site.layer], cached["resid", site.layer]
-            values[site] = attention = block.matrices["o"](
-                cached["z", site.layer].flatten(1)
-            )  # [rows, d_model]
+            values[site] = attention = block.attention_output(cached["z", site.layer].flatten(1))
             if site.kind == "neurons":
                 values[site] = block.neurons(stream if self.network.parallel else stream + attention).clone()
         return values
@@ -150,7 +146,7 @@ class IncrementalEngine(Engine):
             yield together
 
     def _shortcut(self, runs: list[Run], cached: Trace, start: int) -> FirstLayer | None:
-        """It pays for several runs that each change one head here. Half precision would round it differently."""
+        """It pays for several runs that each change one head here."""
         few_heads = all(
             run.kind != "only"
             and [c.kind for c, _ in run.members if any(s.layer == start for s in sites_of(c))] == ["head"]
@@ -161,7 +157,7 @@ class IncrementalEngine(Engine):
             or not few_heads
             or self.network.parallel
             or start == self.shape.layers - 1
-            or self.dtype.itemsize < 4
+            or not self.network.is_a_plain_sum
         ):
             return None
         return FirstLayer(self.network.blocks[start], cached["resid", start], cached["z", start])

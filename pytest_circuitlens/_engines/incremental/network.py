@@ -1,4 +1,4 @@
-"""Network: a GPT-2, NeoX or Llama-like model as plain matrices, read from its modules."""
+"""Network: a model as plain matrices, read from its modules and wired as the table of families says."""
 
 from __future__ import annotations
 
@@ -13,20 +13,21 @@ from torch import Tensor
 
 from ..._modules.anatomy import Anatomy, Layer, Matrix, unbridged
 from ..._modules.families import family_of
+from ..._modules.precision import widened
 from ..._spec.run import Silenced
 from ..linear import Linear, worth_packing
+from .attention import Scoring
 from .scratch import Scratch
 
 ACTIVATED_AT_ONCE = 2**17  # numbers; few enough to stay in a core's own cache
 
 
 def longest_exact_prompt(config: Any) -> float:
-    """Past this many tokens a sliding window or a stretching rotary embedding sets in, which Network lacks."""
+    """Past this many tokens a stretching rotary embedding sets in, which Network lacks."""
     rope = getattr(config, "rope_parameters", None) or {}
-    limits = [getattr(config, "sliding_window", None)]
     if rope.get("rope_type") in ("dynamic", "longrope"):
-        limits.append(rope.get("original_max_position_embeddings") or config.max_position_embeddings)
-    return min(filter(None, limits), default=float("inf"))
+        return rope.get("original_max_position_embeddings") or config.max_position_embeddings
+    return float("inf")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,29 +38,30 @@ class Norm:
     centres: bool  # LayerNorm; else RMSNorm
 
     @classmethod
-    def of(cls, component: Any) -> Norm:
+    def of(cls, component: Any, offset: float) -> Norm:
         module = unbridged(component)
-        if isinstance(module, torch.nn.LayerNorm):
-            return cls(
-                module.weight.detach(),
-                None if module.bias is None else module.bias.detach(),
-                module.eps,
-                True,
-            )
-        return cls(module.weight.detach(), None, module.variance_epsilon, False)
+        weight, bias = widened(module.weight.detach()), getattr(module, "bias", None)
+        eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
+        centres = isinstance(module, torch.nn.LayerNorm)
+        return cls(
+            weight + offset if offset else weight,
+            None if bias is None else widened(bias.detach()),
+            eps,
+            centres,
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.centres:
             return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
-        return (x * self.scale(x)).to(x.dtype).mul_(self.weight)
+        scaled = x * self.scale(x)
+        return scaled * self.weight if x.requires_grad else scaled.mul_(self.weight)
 
     # A norm is `linear_part(x) * scale(x) + bias`, which lets a product be taken before the scaling.
 
     def scale(self, x: Tensor) -> Tensor:
-        wide = torch.promote_types(x.dtype, torch.float32)
-        spread = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide).square() / x.shape[-1]
+        spread = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1]
         if self.centres:
-            spread -= x.mean(-1, keepdim=True, dtype=wide).square()
+            spread -= x.mean(-1, keepdim=True).square()
         return torch.rsqrt(spread.clamp_(min=0) + self.eps)
 
     def linear_part(self, x: Tensor) -> Tensor:
@@ -92,13 +94,11 @@ class Rotation:
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    attention_norm: Norm
-    mlp_norm: Norm
+    norms: dict[str, Norm]  # those that it has, of: attention, mlp, after attention, after mlp, q and k
     matrices: dict[str, Linear]  # q, k, v, o, in, out, and gate if the MLP has one
-    head_norms: dict[str, Norm]  # on each head's q and k, in the models that have them
     activation: Callable[[Tensor], Tensor]
     d_head: int
-    scale: float  # of the attention scores
+    scoring: Scoring
     scratch: Scratch  # shared by all of a network's blocks
     transient: bool = False  # whether a matrix's output may be overwritten by its next
 
@@ -109,22 +109,38 @@ class Block:
             return matrix(x, self.scratch.take(name, x, len(x), len(matrix.weight)))
         return matrix(x)
 
+    def normed(self, name: str, x: Tensor) -> Tensor:
+        return self.norms[name](x) if name in self.norms else x
+
+    @property
+    def heads_are_apart(self) -> bool:
+        """Whether a head's q and k can be computed without the others'. OLMo norms them all together."""
+        return "q" not in self.norms or len(self.norms["q"].weight) == self.d_head
+
+    def attention_output(self, z: Tensor) -> Tensor:
+        """What attention adds to the stream, from [rows, heads × d_head]."""
+        return self.normed("after attention", self.apply("o", z))
+
+    def mlp_output(self, neurons: Tensor) -> Tensor:
+        return self.normed("after mlp", self.apply("out", neurons))
+
     def project(self, port: str, normed: Tensor, rotation: Rotation | None) -> Tensor:
         """Queries, keys or values: [tokens, heads, d_head]. Keys and values may have fewer heads."""
         return self.position(port, self.apply(port, normed).unflatten(-1, (-1, self.d_head)), rotation)
 
     def position(self, port: str, projected: Tensor, rotation: Rotation | None) -> Tensor:
         """What happens to [tokens, heads, d_head], which it may overwrite, between matrix and attention."""
-        if port in self.head_norms:
-            projected = self.head_norms[port](projected)
+        if port in self.norms:
+            units = projected.flatten(-2).unflatten(-1, (-1, len(self.norms[port].weight)))
+            projected = self.norms[port](units).reshape(projected.shape)
         return projected if rotation is None or port == "v" else rotation(projected)
 
     def mlp(self, x: Tensor) -> Tensor:
-        return self.apply("out", self.neurons(x))
+        return self.mlp_output(self.neurons(x))
 
     def neurons(self, x: Tensor) -> Tensor:
         """What the MLP's last matrix reads, [rows, d_mlp], valid until the next call."""
-        normed = self.mlp_norm(x)
+        normed = self.normed("mlp", x)
         return self.activated({name: self.apply(name, normed) for name in self.mlp_inputs})
 
     @property
@@ -164,54 +180,69 @@ class Block:
 
 class Network:
     def __init__(self, anatomy: Anatomy, *, packed: bool | None = None) -> None:
-        config, decoder = anatomy.config, anatomy.core.base_model
+        config, decoder = anatomy.config, anatomy.core.get_decoder()
         if packed is None:
             size = sum(parameter.nbytes for parameter in anatomy.core.parameters())
             packed = worth_packing(Linear.of(anatomy.layers[0].matrices["out"]), size)
-        activation = _activation(getattr(config, family_of(config).activation))
         self.scratch = Scratch()
-        self.blocks = [
-            _block(layer, activation, anatomy.d_head, packed, self.scratch) for layer in anatomy.layers
-        ]
+        self.blocks = [_block(layer, anatomy, packed, self.scratch) for layer in anatomy.layers]
         self.heads, self.parallel = anatomy.shape.heads, anatomy.shape.parallel
-        self.final_norm = Norm.of(anatomy.final_norm)
+        self._final_norm = Norm.of(anatomy.final_norm, family_of(config).norm_offset)
         self.unembed = Linear.of(Matrix(anatomy.unembed), packed=packed)
-        self._token_vectors = unbridged(anatomy.core.get_input_embeddings()).weight.detach()
-        self.device = self._token_vectors.device
+        self._logit_cap = getattr(config, "final_logit_softcapping", None)
+        embedding = unbridged(anatomy.core.get_input_embeddings())
+        self._token_vectors, self._embed_scale = (
+            embedding.weight.detach(),
+            getattr(embedding, "embed_scale", 1),
+        )
+        self.device, self._dtype = self._token_vectors.device, widened(self._token_vectors[:0]).dtype
+        self._layer_types = getattr(config, "layer_types", None) or [""] * len(self.blocks)
         self._position_vectors = self._rotary = None
         if hasattr(decoder, "wpe"):
             self._position_vectors = unbridged(decoder.wpe).weight.detach()
         else:
             self._rotary = unbridged(decoder.rotary_emb)
 
+    @property
+    def is_a_plain_sum(self) -> bool:
+        """Whether each head's output goes into the stream as it is, with no norm after attention."""
+        return "after attention" not in self.blocks[0].norms
+
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        x = self._token_vectors[tokens]
+        x = widened(self._token_vectors[tokens]) * self._embed_scale
         return x if self._position_vectors is None else x + self._position_vectors[positions]
 
-    def rotation(self, positions: Tensor) -> Rotation | None:
+    def logits(self, stream: Tensor, unembed: Linear | None = None) -> Tensor:
+        """[rows, d_model] to [rows, vocabulary], or to the tokens of a part of the unembedding."""
+        logits = (unembed or self.unembed)(self._final_norm(stream))
+        return logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap) if self._logit_cap else logits
+
+    def rotation(self, positions: Tensor, layer: int) -> Rotation | None:
         if self._rotary is None:
             return None
-        angles = positions[:, None, None].float() * self._rotary.inv_freq.float()
-        gain, dtype = self._rotary.attention_scaling, self._token_vectors.dtype
-        return Rotation((angles.cos() * gain).to(dtype), (angles.sin() * gain).to(dtype))
+        # Gemma 3 has other frequencies in the layers with a sliding window.
+        prefix = "" if hasattr(self._rotary, "inv_freq") else f"{self._layer_types[layer]}_"
+        angles = positions[:, None, None].float() * getattr(self._rotary, f"{prefix}inv_freq").float()
+        gain = getattr(self._rotary, f"{prefix}attention_scaling")
+        return Rotation((angles.cos() * gain).to(self._dtype), (angles.sin() * gain).to(self._dtype))
 
 
-def _block(
-    layer: Layer, activation: Callable[[Tensor], Tensor], d_head: int, packed: bool, scratch: Scratch
-) -> Block:
-    attention = unbridged(layer.attention)
+def _block(layer: Layer, anatomy: Anatomy, packed: bool, scratch: Scratch) -> Block:
+    attention, config, family = unbridged(layer.attention), anatomy.config, family_of(anatomy.config)
+    norms: dict[str, Any] = {port: getattr(attention, f"{port}_norm", None) for port in "qk"}
+    if "before" in family.norms:
+        norms |= {"attention": layer.attention_norm, "mlp": layer.mlp_norm}
+    if "after" in family.norms:
+        norms |= zip(("after attention", "after mlp"), layer.norms_after or (), strict=True)
+    # Where transformers runs Gemma 2 on sdpa it leaves this cap out, and the model's own pass is the truth.
+    cap = None if config._attn_implementation == "sdpa" else getattr(config, "attn_logit_softcapping", None)
+    window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
     return Block(
-        attention_norm=Norm.of(layer.attention_norm),
-        mlp_norm=Norm.of(layer.mlp_norm),
+        norms={name: Norm.of(norm, family.norm_offset) for name, norm in norms.items() if norm is not None},
         matrices={name: Linear.of(matrix, packed=packed) for name, matrix in layer.matrices.items()},
-        head_norms={
-            port: Norm.of(getattr(attention, f"{port}_norm"))
-            for port in "qk"
-            if hasattr(attention, f"{port}_norm")
-        },
-        activation=activation,
-        d_head=d_head,
-        scale=attention.scaling,
+        activation=_activation(getattr(config, family.activation)),
+        d_head=anatomy.d_head,
+        scoring=Scoring(attention.scaling, window, cap),
         scratch=scratch,
     )
 

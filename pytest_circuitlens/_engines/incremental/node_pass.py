@@ -45,7 +45,6 @@ class NodePass:
         self.tokens = [Tokens(batch, packing.prompt, packing.position) for _, packing in runs]
         self.cached_rows = self._tensor(cached.rows[layout.prompt, layout.position])
         self.positions = self._tensor(layout.position)
-        self.rotation = network.rotation(self.positions)
 
     def final_stream(self, shortcut: FirstLayer | None, *, every_token: bool) -> Tensor:
         """The stream out of the last layer, at each prompt's last token or at every token."""
@@ -66,7 +65,7 @@ class NodePass:
                     self.cached_rows, heads, z.unflatten(1, (network.heads, -1))[:, heads]
                 )
             else:
-                attention = self._edit("attn", layer, block.apply("o", z))
+                attention = self._edit("attn", layer, block.attention_output(z))
                 if not network.parallel:
                     x.add_(attention)
                 mlp = self._mlp(layer, block, x)
@@ -111,11 +110,11 @@ class NodePass:
         unchanged = self._reads_cached(layer) and not (self.silenced or self._is_edited("neurons", layer))
         if (self.network.parallel and unchanged) or not len(self._needed("mlp", layer)):
             return self._cached("mlp", layer)
-        return block.apply("out", self._edit("neurons", layer, block.neurons(x)))
+        return block.mlp_output(self._edit("neurons", layer, block.neurons(x)))
 
     def _attend(self, layer: int, block: Block, x: Tensor, narrows: bool) -> Tensor:
         """z, [rows, heads, d_head], which may be anything for a head that is replaced in every row."""
-        cached, rotation = self.cached, self.rotation
+        cached = self.cached
         if narrows:
             self._narrow()
         heads = self._tensor(self._needed("z", layer))
@@ -123,11 +122,12 @@ class NodePass:
         as_cached = self._reads_cached(layer) and not any(block.matrices[port].silenced for port in "qkv")
         if as_cached or not len(heads):
             return self._cached("z", layer)
-        normed, keys, values = block.attention_norm(x), cached.keys[layer], cached.values[layer]
+        normed, keys, values = block.normed("attention", x), cached.keys[layer], cached.values[layer]
+        rotation = self.network.rotation(self.positions, layer)
         if narrows and rotation is None and not self.silenced:
-            kept = block.attention_norm(cached["resid", layer][self.layout.kept])
+            kept = block.normed("attention", cached["resid", layer][self.layout.kept])
             return attend_from_last(block, self.layout, normed, kept)
-        if len(heads) > keys.shape[1] / 2:
+        if len(heads) > keys.shape[1] / 2 or not block.heads_are_apart:
             return self._heads(block, normed, rotation, keys, values, narrows)
         z, shared = self._cached("z", layer).clone(), heads * keys.shape[1] // self.network.heads
         few = block.with_heads(heads, shared)
@@ -146,8 +146,11 @@ class NodePass:
         layout = self.layout
         keys = layout.with_kept("k", block.project("k", normed, rotation), keys)
         values = layout.with_kept("v", block.project("v", normed, rotation), values)
-        q = block.project("q", normed[layout.last] if narrows else normed, self.rotation)
-        return (layout.attend_from_last if narrows else layout.attend)(q, keys, values, block.scale)
+        if narrows:
+            normed = normed[layout.last]
+            rotation = rotation and Rotation(rotation.cos[layout.last], rotation.sin[layout.last])
+        q = block.project("q", normed, rotation)
+        return (layout.attend_from_last if narrows else layout.attend)(q, keys, values, block.scoring)
 
     def _cached(self, kind: str, layer: int) -> Tensor:
         """A copy of the cached run's rows, valid until the next of this kind."""
@@ -156,7 +159,6 @@ class NodePass:
     def _narrow(self) -> None:
         self.tokens = [self.batch.last_tokens] * len(self.tokens)
         self.cached_rows = self.cached_rows[self.layout.last]
-        self.rotation = self.network.rotation(self.positions[self.layout.last])
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self.device)

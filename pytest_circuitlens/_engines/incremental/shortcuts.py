@@ -20,15 +20,15 @@ class FirstLayer:
         self.block, self.z = block.for_pass([]), z
         self.attended = block.matrices["o"](z.flatten(1)).add_(stream)
         self.hidden = self._unscaled(self.attended)
-        norm = block.mlp_norm
+        norm = block.norms["mlp"]
         shift = torch.zeros_like(norm.weight) if norm.bias is None else norm.bias
         self.offsets = {name: block.matrices[name](shift[None]) for name in block.mlp_inputs}
 
     def finish(self, rows: Tensor, heads: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
         """The stream after attention and the MLP's output, where these heads output `z` in these cached rows."""
-        block, norm = self.block, self.block.mlp_norm
+        block, norm = self.block, self.block.norms["mlp"]
         change = (z - self.z[rows[:, None], heads]).flatten(1)  # [rows, changed heads × d_head]
-        directions = block.matrices["o"].weight.T.unflatten(0, self.z.shape[1:])[heads].flatten(0, 1)
+        directions = block.matrices["o"].wide.T.unflatten(0, self.z.shape[1:])[heads].flatten(0, 1)
         attended = block.scratch.rows("resid", self.attended, rows).addmm_(change, directions)
         scale, hidden = norm.scale(attended), {}
         for name, lifted in self._unscaled(directions).items():
@@ -37,8 +37,8 @@ class FirstLayer:
         return attended, block.apply("out", block.activated(hidden))
 
     def _unscaled(self, x: Tensor) -> dict[str, Tensor]:
-        x = self.block.mlp_norm.linear_part(x)
-        return {name: x @ self.block.matrices[name].weight.T for name in self.block.mlp_inputs}
+        x = self.block.norms["mlp"].linear_part(x)
+        return {name: x @ self.block.matrices[name].wide.T for name in self.block.mlp_inputs}
 
 
 def attend_from_last(block: Block, layout: Layout, normed: Tensor, kept: Tensor) -> Tensor:
@@ -48,9 +48,9 @@ def attend_from_last(block: Block, layout: Layout, normed: Tensor, kept: Tensor)
     so that no key or value is computed. The keys' bias shifts every score alike and drops out.
     """
     q = block.project("q", normed[layout.last], None)  # [prompts, heads, d_head]
-    w_k, w_v = (block.matrices[port].weight.unflatten(0, q.shape[1:]) for port in "kv")
+    w_k, w_v = (block.matrices[port].wide.unflatten(0, q.shape[1:]) for port in "kv")
     streams = layout.by_token("k", normed, kept)  # [prompts, positions, d_model]
-    scores = torch.einsum("bhe,hed->bhd", q * block.scale, w_k) @ streams.mT
+    scores = torch.einsum("bhe,hed->bhd", q * block.scoring.scale, w_k) @ streams.mT
     pattern = scores.masked_fill_(~layout.visible[:, :, -1], -torch.inf).softmax(2)
     z, bias = torch.einsum("bhd,hed->bhe", pattern @ streams, w_v), block.matrices["v"].bias
     return z.contiguous() if bias is None else z + bias.view(q.shape[1:])

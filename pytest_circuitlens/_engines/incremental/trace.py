@@ -31,15 +31,16 @@ class ForwardPass:
         self.layout = Layout.of([packing], packing.rows, device, network.scratch)
         positions = torch.as_tensor(packing.position, device=device)
         tokens = torch.as_tensor(batch.ids(which)[packing.prompt, packing.position], device=device)
-        self.embedded, self.rotation = network.embed(tokens, positions), network.rotation(positions)
+        self.embedded, self.positions = network.embed(tokens, positions), positions
 
     def attend(self, layer: int, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The stream after this layer's attention, and its keys, values and z."""
         block, layout = self.network.blocks[layer], self.layout
-        normed = block.attention_norm(x)
-        q, k, v = (block.project(port, normed, self.rotation) for port in "qkv")
-        z = layout.attend(q, layout.with_kept("k", k, None), layout.with_kept("v", v, None), block.scale)
-        return block.apply("o", z.flatten(1)).add_(x), k, v, z.clone()
+        normed = block.normed("attention", x)
+        rotation = self.network.rotation(self.positions, layer)
+        q, k, v = (block.project(port, normed, rotation) for port in "qkv")
+        z = layout.attend(q, layout.with_kept("k", k, None), layout.with_kept("v", v, None), block.scoring)
+        return block.attention_output(z.flatten(1)).add_(x), k, v, z.clone()
 
     def mlp(self, layer: int, x: Tensor, attended: Tensor) -> Tensor:
         return self.network.blocks[layer].mlp(x if self.network.parallel else attended)

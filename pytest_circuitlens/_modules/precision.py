@@ -1,0 +1,82 @@
+"""Float32 arithmetic on weights in half precision, which stay as they are and are held once.
+
+A head's effect is a small difference of two runs, and rounding each to half precision can be larger than that.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+WIDENED_AT_ONCE = 2**22  # weights
+_HALF = (torch.bfloat16, torch.float16)
+_PRODUCTS = {
+    "linear",
+    "addmm",
+    "baddbmm",
+    "bmm",
+    "matmul",
+    "__matmul__",
+    "einsum",
+    "conv1d",
+    "_grouped_mm",
+    "grouped_mm",
+}
+_CASTS = {"to", "type", "type_as"}
+
+
+def widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in _HALF else value
+
+
+def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """F.linear in float32, for a weight in half precision."""
+    x, bias = widened(x), widened(bias)
+    if x.is_cuda and weight.dtype == torch.bfloat16 and torch.__version__ >= "2.8" and not x.requires_grad:
+        # The tensor cores take both halves of x, and sum in float32.
+        parts = torch.mm(halves(x).flatten(0, -2), weight.T, out_dtype=torch.float32)
+        y = parts.view(2, *x.shape[:-1], -1).sum(0)
+    else:
+        rows = max(1, WIDENED_AT_ONCE // weight.shape[1])
+        pieces = [F.linear(x, part.float()) for part in weight.split(rows)]
+        y = pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
+    return y if bias is None else y.add_(bias)
+
+
+def halves(x: Tensor) -> Tensor:
+    """Two tensors in bfloat16 whose sum is x to 16 bits: [2, ...]."""
+    high = x.bfloat16()
+    return torch.stack([high, (x - high).bfloat16()])
+
+
+class WideArithmetic(TorchFunctionMode):
+    """Inside it a model's own modules compute in float32, since each weight is widened where it is used."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name == "linear" and args[1:] and args[1].dtype in _HALF and args[1].dim() == 2:
+            return wide_linear(*args, **kwargs)
+
+        def argument(value: Any) -> Any:
+            # A matrix may only be indexed or turned here, so it waits for its product.
+            return (
+                widened(value)
+                if isinstance(value, Tensor) and (name in _PRODUCTS or value.dim() < 2)
+                else value
+            )
+
+        if name not in ("__get__", "__setitem__") and not (name.endswith("_") and not name.endswith("__")):
+            args, kwargs = [*map(argument, args)], {key: argument(value) for key, value in kwargs.items()}
+        result = function(*args, **kwargs)
+        if (
+            name in _CASTS
+            and isinstance(result, Tensor)
+            and result.dtype in _HALF
+            and args[0].dtype not in _HALF
+        ):
+            return args[0].to(result.device, torch.float32)  # models cast activations to their weights' dtype
+        return widened(result) if name == "embedding" else result

@@ -1,0 +1,55 @@
+"""GPT-2 in bfloat16 beside float32 arithmetic on the same weights, and short and long prompts together and apart."""
+
+import copy
+
+import numpy as np
+import torch
+import transformers
+
+from pytest_circuitlens import Circuit, Claim, Task
+from tests.benchmarks.measuring import machine, reference_task, timed
+
+HEADS = ["0.1", "3.0", "5.5", "7.9", "8.6", "8.10", "9.6", "9.9", "10.7", "11.10"]
+
+
+def effects(claim, heads=HEADS):
+    """Each head's effect on each prompt, and the seconds that they took after the means."""
+    with claim._opened() as study:
+        study.sample.scores([study.without(Circuit("m11"))])
+        scores, seconds = timed(lambda: study.sample.scores([study.without(Circuit(head)) for head in heads]))
+        return scores - study.sample.full, seconds
+
+
+def half_precision():
+    half = transformers.AutoModelForCausalLM.from_pretrained("gpt2", dtype=torch.bfloat16)
+    exact, seconds = effects(Claim(copy.deepcopy(half).float(), reference_task(), []))
+    for engine in ("auto", "hooks"):
+        claim = Claim(half, reference_task(), [], engine=engine)
+        found, taken = effects(claim)
+        print(
+            f"bfloat16, {claim.engine_name}: an effect is at most {np.abs(found - exact).max():.1e} off; "
+            f"{taken / seconds:.2f} times as long as the incremental engine in float32"
+        )
+
+
+def mixed_lengths():
+    rng = np.random.default_rng(0)
+
+    def rows(count, length):
+        pairs = rng.integers(1000, 9000, (count, 2, length))
+        return [{"clean": clean, "corrupt": corrupt, "answer": 11, "wrong": 13} for clean, corrupt in pairs]
+
+    short, long = rows(126, 4), rows(2, 600)
+    times = [
+        effects(Claim("gpt2", Task(part), []), ["5.5", "7.9", "9.9"])[1]
+        for part in (short, long, short + long)
+    ]
+    print(
+        f"126 short and 2 long prompts together take {times[2] / sum(times[:2]):.2f} times as long as apart"
+    )
+
+
+if __name__ == "__main__":
+    print(machine())
+    half_precision()
+    mixed_lengths()
