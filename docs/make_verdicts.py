@@ -9,6 +9,7 @@ from pathlib import Path
 from pytest_circuitlens._report.outputs import read_record
 from pytest_circuitlens._report.record import Entry
 from pytest_circuitlens._report.terminal import number, setting
+from pytest_circuitlens._spec.catalogue import shown_name
 
 ROOT = Path(__file__).parents[1]
 COLUMNS = {
@@ -33,10 +34,10 @@ OPENING = """# Verdicts on the example claims
 threshold was chosen for its verdict. A miss says that the circuit does not meet this test on our prompts by our
 definitions, not that its paper is wrong.
 
-✓ passed; ✗ a known failure; ≈ borderline; ? uninformative; – skipped or not computable; no mark: reported only;
-blank: the example does not test it.
+✓ passed; ✗ a known failure; ≈ borderline; ? uninformative; + padded; † template-dependent; ‡ in sample;
+– skipped or not computable; no mark: reported only; blank: the example does not test it.
 """
-FLAGS = {"borderline": "≈", "uninformative": "?"}
+FLAGS = {"borderline": "≈", "uninformative": "?", "padded": "+", "template_dependent": "†", "in_sample": "‡"}
 
 
 def run_examples() -> list[Entry]:
@@ -65,13 +66,17 @@ def section(heading: str, columns: dict[str, str], entries: list[Entry]) -> list
             value = entry.estimate(name).value
             mark = {"passed": "✓", "known_failure": "✗", "reported": "", "skipped": ""}[entry.verdict]
             flags = "".join(FLAGS[flag] for flag in entry.flags)
-            cells[name][column] = "–" if value is None else f"{number(value)} {mark}{flags}".strip()
+            cells[shown_name(name)][column] = (
+                "–" if value is None else f"{number(value)} {mark}{flags}".strip()
+            )
+            if "superiority" in entry.quantities:
+                cells["superiority"][column] = number(entry.quantities["superiority"].value)
             if entry.claim:
                 settings[column] = (
                     f"{setting(entry.claim, [entry])}; full score {number(entry.quantities['full_score'].value)}"
                 )
             if entry.reason:
-                reasons[column, entry.reason].append(f"`{name}`")
+                reasons[column, entry.reason].append(f"`{shown_name(name)}`")
     names = list(columns.values())
     lines = [f"## {heading}", "", f"| | {' | '.join(names)} |", "|---" * (len(names) + 1) + "|"]
     lines += [

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from .._errors import ClaimError, NotANumber, UnknownKey, first_few
 from .._report import terminal
-from .._report.record import Description, Entry, Estimate, JudgedThreshold, json_safe
+from .._report.record import NUMBERS, Description, Entry, Estimate, JudgedThreshold, json_safe
 from .._spec.catalogue import LOW, METRICS, quantity_named
 from .._spec.results import Finding, Quantity
 from .._spec.threshold import Threshold, flags_of_pass, meets
@@ -20,7 +20,7 @@ Outcome = Literal["passed", "failed", "inconclusive", "reported", "skipped"]
 
 
 class Measurement(Mapping[str, Quantity]):
-    """One metric's quantities by name, each with `value`, `low`, `high` and `control`."""
+    """One metric's quantities by name, each with its `value`, intervals and `control`."""
 
     def __init__(self, metric: str, finding: Finding, options: Mapping[str, Any], claim: Description) -> None:
         self.metric = metric
@@ -32,9 +32,10 @@ class Measurement(Mapping[str, Quantity]):
 
     def __getitem__(self, name: str) -> Quantity:
         try:
-            return self._finding.quantities[quantity_named(name)]
+            found = self._finding.quantities[quantity_named(name)]
         except (ClaimError, KeyError):
             raise UnknownKey(f"{self.metric} has no quantity {name!r}. It has: {', '.join(self)}.") from None
+        return Quantity(*(getattr(found, number) for number in NUMBERS))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._finding.quantities)
@@ -75,7 +76,7 @@ class Measurement(Mapping[str, Quantity]):
         """As the results record holds it, before any threshold is judged."""
         finding, entry = self._finding, Entry.blank(self.metric)
         entry.claim = self._claim.with_controls(finding.controls)
-        entry.quantities = {name: Estimate(**json_safe(asdict(quantity))) for name, quantity in self.items()}
+        entry.quantities = {name: Estimate.of(quantity) for name, quantity in finding.quantities.items()}
         entry.details, entry.options = json_safe(finding.details), json_safe(self._options)
         entry.explanation, entry.notes = (
             list(finding.explanation),
@@ -91,7 +92,7 @@ class Verdict:
     metric: str
     threshold: Threshold | None
     outcome: Outcome
-    flags: tuple[str, ...] = ()  # "borderline", "uninformative", "in_sample"
+    flags: tuple[str, ...] = ()  # of FLAGS
     reason: str | None = None  # why it could not be judged or computed
     measurement: Measurement | None = None
 
@@ -141,7 +142,8 @@ class Verdicts(tuple[Verdict, ...]):
         return self.passed
 
     def __repr__(self) -> str:
-        return terminal.table([verdict._entry() for verdict in self])
+        several = len({verdict.metric for verdict in self}) > 1
+        return terminal.table([verdict._entry() for verdict in self], summarised=several)
 
 
 def verdict_on(measurement: Measurement, threshold: Threshold | None) -> Verdict:
@@ -157,5 +159,8 @@ def verdict_on(measurement: Measurement, threshold: Threshold | None) -> Verdict
         return Verdict(metric, threshold, "inconclusive", reason=reason, measurement=measurement)
     if not met:
         return Verdict(metric, threshold, "failed", seen, measurement=measurement)
-    flags = flags_of_pass(measurement[name], threshold, uninformative=name in finding.uninformative)
+    superiority = measurement["superiority"].value if "superiority" in finding.quantities else None
+    flags = flags_of_pass(
+        measurement[name], threshold, uninformative=name in finding.uninformative, superiority=superiority
+    )
     return Verdict(metric, threshold, "passed", flags + seen, measurement=measurement)

@@ -50,7 +50,8 @@ def measure(
             raise (NotApplicable if isinstance(error, NotApplicable) else Inconclusive)(
                 str(error), own
             ) from None
-    quantities = {**finding.quantities, **own.quantities}
+    measured = {**finding.quantities, **own.quantities}
+    quantities = {name: study.sample.bootstrap.finished(value) for name, value in measured.items()}
     notes = [*own.notes, *finding.notes, *cautions]
     if seen := study.in_sample:
         notes.append(

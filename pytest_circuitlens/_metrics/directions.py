@@ -7,10 +7,10 @@ from .._errors import Inconclusive
 from .._spec.circuit import Circuit
 from .._spec.results import Finding
 from .._study.bootstrap import quantity, ratio
+from .._study.sizes import SMALLEST_SD
 from .._study.study import Study
 
 FEWEST_CONTROLS = 39  # so that beating them all has p = 0.025
-SMALLEST_SD = 1e-9
 
 
 def direction_effect_size(study: Study) -> Finding:
@@ -37,6 +37,7 @@ def direction_effect_size(study: Study) -> Finding:
             "cohens_d": quantity(d, of_controls),
             "glass_delta": quantity(d, of_controls),  # the spread is the controls' alone in both
             "hedges_g": quantity(correction * d, correction * of_controls),
+            "superiority": quantity((1 + np.sign(ours - theirs).mean(0)) / 2, [0.5]),  # the median control's
         },
         {
             "damage": {name: float(signed[0, 0])},

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -14,17 +14,25 @@ from .._spec.components import Component
 from .._spec.method import check_choice
 from .._spec.results import Finding, Quantity
 from .._study.bootstrap import median, quantity, ratio
-from .._study.damage import MOST_MEASURED, damage_draws, dose_orders, listing, quarters, rest, sampled
+from .._study.damage import (
+    MOST_MEASURED,
+    damage_draws,
+    dose_orders,
+    listing,
+    outsider_count,
+    quarters,
+    rest,
+    sampled,
+)
+from .._study.sizes import SIZES, Side, sizes
 from .._study.study import Study
 from .declaring import metric
 from .directions import direction_effect_size
 
-SMALLEST_SD = 1e-9
 PERMUTATIONS = 9999
 NOISE_BAND = 0.1  # above the empty circuit's recovery; once the behaviour is gone the curve is noise
 SMALLEST_SLOPE = 0.05  # a random circuit's is near 0, and a pass should need a tenth of the behaviour removed
 STRENGTH_DOSES = (0.0, 0.25, 0.5, 0.75, 1.0)
-SIZES = ("cohens_d", "glass_delta", "hedges_g")
 
 
 @metric(quantities=SIZES, good="high", default="cohens_d > 0.8")
@@ -70,13 +78,8 @@ def _effect_size_over(study: Study, kind: str) -> Finding:
     components = list(dict.fromkeys([*inside, *outside, *(c for control in controls for c in control)]))
     signed = dict(zip(components, damage_draws(study, components), strict=True))
 
-    def sizes(members: Sequence[Component]) -> np.ndarray:
-        others = [c for c in (*inside, *outside) if c not in set(members)]
-        return _sizes(np.abs([signed[c] for c in members]), np.abs([signed[c] for c in others]))
-
-    # [sizes, circuits, draws]
-    draws = np.stack([sizes(members) for members in (inside, *controls) if members], 1)
-    quantities = dict(zip(SIZES, map(quantity, draws), strict=True))
+    counts = len(own), outsider_count(study, kind)
+    quantities = _quantities(signed, inside, outside, counts, controls, study.rng("resampled components"))
     ours, theirs = ({c: float(signed[c][0]) for c in side} for side in (inside, outside))
     ours_abs, theirs_abs = np.abs(list(ours.values())), np.abs(list(theirs.values()))
     p = _permutation_p(ours_abs, theirs_abs, study.rng("permutations"))
@@ -84,18 +87,25 @@ def _effect_size_over(study: Study, kind: str) -> Finding:
     notes, unjudged = [], {}
     if kind == "feature":
         notes.append("The circuit's features are compared only with those that are active on the task.")
-    if len(inside) + len(outside) < (
-        len(study.population(kind)) if kind == "feature" else study.scope.count(kind)
-    ):
+    is_sample = len(inside) + len(outside) < sum(counts)
+    if is_sample:
         notes.append(
             f"A seeded sample was measured: {len(inside)} {kind}s in the circuit and {len(outside)} outside it."
         )
     if len(outside) < 2:
         unjudged["glass_delta"] = f"One {kind} outside the circuit has no spread. Use cohens_d."
     damage = {str(c): value for c, value in (ours | theirs).items()}
+    middle = np.median(theirs_abs)
+    weak = [str(c) for c in sorted(ours, key=lambda c: abs(ours[c])) if abs(ours[c]) < middle]
     return Finding(
         quantities,
-        {"damage": damage, "permutation_p": p, "reading": reading},
+        {
+            "damage": damage,
+            "below_median": weak,
+            "sampled": is_sample,
+            "permutation_p": p,
+            "reading": reading,
+        },
         [
             f"{reading} Ablated alone, one of the circuit's {kind}s changes the score by "
             f"{ours_abs.mean():z.1%} on average, and one of the others by {theirs_abs.mean():z.1%} "
@@ -109,13 +119,34 @@ def _effect_size_over(study: Study, kind: str) -> Finding:
     )
 
 
-def _sizes(inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
-    """Cohen's d, Glass's delta and Hedges' g, from [components, draws] on each side."""
-    gap, count = inside.mean(0) - outside.mean(0), len(inside) + len(outside)
-    squares = [side.var(0) * len(side) for side in (inside, outside)]
-    d = gap / np.maximum(np.sqrt(sum(squares) / (count - 2)), SMALLEST_SD)
-    delta = gap / np.maximum(outside.std(0, ddof=1), SMALLEST_SD) if len(outside) > 1 else gap * np.nan
-    return np.stack([d, delta, d * (1 - 3 / (4 * count - 9))])
+def _quantities(
+    signed: Mapping[Component, np.ndarray],
+    inside: Sequence[Component],
+    outside: Sequence[Component],
+    counts: tuple[int, int],
+    controls: Sequence[Sequence[Component]],
+    rng: np.random.Generator,
+) -> dict[str, Quantity]:
+    """From each component's draws of damage. `counts` says how many the measured ones stand for on each side."""
+    ours, theirs = (
+        Side.of(np.array([signed[c] for c in side]), count, rng)
+        for side, count in zip((inside, outside), counts, strict=True)
+    )
+    of_controls = []
+    for control in filter(None, controls):
+        # The circuit's own members are among a control's rest, each side by what it stands for.
+        taken, size = set(control), min(counts)
+        left = [c for c in outside if c not in taken]
+        weights = [counts[0] / len(inside)] * len(inside) + [
+            max(counts[1] - size, 0) / max(len(left), 1)
+        ] * len(left)
+        damage = np.abs([signed[c][:1] for c in (*inside, *left)])
+        others = Side(damage, np.array(weights)[:, None] / sum(weights), sum(counts) - size)
+        of_controls.append(
+            sizes(Side.of(np.array([signed[c][:1] for c in control]), size, rng), others)[:, 0]
+        )
+    columns = np.reshape(of_controls, (-1, len(SIZES))).T
+    return dict(zip(SIZES, map(quantity, sizes(ours, theirs), columns), strict=True))
 
 
 def _permutation_p(inside: np.ndarray, outside: np.ndarray, rng: np.random.Generator) -> float:

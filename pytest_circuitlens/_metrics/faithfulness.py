@@ -6,15 +6,13 @@ from collections.abc import Sequence
 
 from .._deferred import np
 from .._spec.circuit import Circuit
-from .._spec.results import Finding
+from .._spec.results import Finding, listed
 from .._spec.run import Run
 from .._study.bootstrap import quantity, ratio
 from .._study.predictions import excerpt
 from .._study.sample import Sample
 from .._study.study import Study
 from .declaring import metric
-
-MOST_LISTED = 2000  # prompts in a finding's details
 
 
 def faithfulness_draws(
@@ -62,8 +60,9 @@ def output_variants(study: Study) -> Finding:
     Does not show: That it works as the model does. A mean can hide prompts that err in opposite directions.
     """
     sample = study.sample
-    faithfulness = quantity(faithfulness_draws(study, sample, study.circuits))
+    draws = faithfulness_draws(study, sample, study.circuits)
     full, only, empty = sample.scores([Run(), study.only(study.circuit), study.empty])
+    faithfulness = quantity(draws, by_prompt=(only - empty) / (full - empty).mean())
     gist = (
         "does worse than no circuit at all"
         if faithfulness.value < 0
@@ -74,16 +73,16 @@ def output_variants(study: Study) -> Finding:
         notes.append(
             "Faithfulness is above 1.2, so the circuit probably lacks components that oppose the answer."
         )
-    listed = slice(None, None, len(full) // MOST_LISTED + 1)
+    kept = listed(len(full))
     return Finding(
         {"output_variants": faithfulness},
         {
             "full": float(full.mean()),
             "only": float(only.mean()),
             "empty": float(empty.mean()),
-            "full_scores": full[listed].tolist(),
-            "only_scores": only[listed].tolist(),
-            "prompts": [excerpt(prompt) for prompt in sample.prompts[listed]],
+            "full_scores": full[kept].tolist(),
+            "only_scores": only[kept].tolist(),
+            "prompts": [excerpt(prompt) for prompt in sample.prompts[kept]],
         },
         [
             f"Alone, the circuit {gist}: the score is {full.mean():z.2f} in the full model, "
@@ -92,6 +91,7 @@ def output_variants(study: Study) -> Finding:
             sample.shortfall("It", only),
         ],
         notes,
+        uninformative=["output_variants"] if study.circuit._weight > study.scope.size / 2 else [],
     )
 
 

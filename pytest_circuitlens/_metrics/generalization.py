@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from .._deferred import np, scipy
 from .._engines.prompt_set import group_key
 from .._errors import Inconclusive, counted
 from .._spec.circuit import Circuit
-from .._spec.results import Finding
+from .._spec.results import Finding, Quantity
 from .._spec.run import Run
-from .._study.bootstrap import quantity, ratio
+from .._study.bootstrap import distance, quantity, ratio
 from .._study.predictions import excerpt
 from .._study.sample import Sample
 from .._study.study import Study
@@ -131,11 +133,12 @@ def generalization_gap(study: Study) -> Finding:
             'split="test".'
         )
     here, there = (_faithfulness_on(study, sample, chosen) for sample in (first, second))
-    gaps = np.full_like(overall, np.nan)
-    gaps[eligible] = np.abs(here - there)
+    gaps = np.full(len(circuits), np.nan)
+    gaps[eligible] = (here - there)[:, 0]
+    signed = _difference(first, here[0], second, there[0])
     shortfall = second.scores([study.only(study.circuit)])[0] - second.full
     return Finding(
-        {"generalization_gap": quantity(gaps)},
+        {"generalization_gap": distance(signed, controls=gaps[1:])},
         {"faithfulness": float(here[0, 0]), "held_out_faithfulness": float(there[0, 0])},
         [
             f"Faithfulness is {here[0, 0]:z.2f} on {first.name} and {there[0, 0]:z.2f} on {second.name}.",
@@ -143,6 +146,17 @@ def generalization_gap(study: Study) -> Finding:
         ],
         notes,
     )
+
+
+def _difference(first: Sample, here: np.ndarray, second: Sample, there: np.ndarray) -> Quantity:
+    """Each sample has groups of its own, so the reaches of their intervals over groups add in squares."""
+    signed = first.bootstrap.finished(quantity(here - there))
+    sides = first.bootstrap.finished(quantity(here)), second.bootstrap.finished(quantity(there))
+    reaches = [side.group_high - side.value for side in sides if side.group_high is not None]
+    if len(reaches) < 2:
+        return replace(signed, group_low=None, group_high=None)
+    reach = math.hypot(*reaches)
+    return replace(signed, group_low=signed.value - reach, group_high=signed.value + reach)
 
 
 def _faithfulness_on(study: Study, sample: Sample, circuits: Sequence[Circuit]) -> np.ndarray:
@@ -261,8 +275,9 @@ def cross_task_generalization(study: Study) -> Finding:
         raise Inconclusive("The task has no related task. Give it one with related=[...], or skip this test.")
     draws = np.stack([_faithfulness_on(study, sample, study.circuits) for _, sample in study.related])
     names, values = [task.name for task, _ in study.related], draws[:, 0, 0].tolist()
+    _, worst = study.related[int(np.argmin(values))]
     return Finding(
-        {"cross_task_generalization": quantity(draws.min(0))},
+        {"cross_task_generalization": worst.bootstrap.finished(quantity(draws.min(0)))},
         {"faithfulness": dict(zip(names, values, strict=True))},
         [
             f"Alone, the circuit keeps {value:z.0%} of the behaviour on {name}."

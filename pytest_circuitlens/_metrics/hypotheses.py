@@ -12,7 +12,7 @@ from .._spec.circuit import Circuit
 from .._spec.components import Component, Member
 from .._spec.results import Finding, Quantity
 from .._spec.run import Run
-from .._study.bootstrap import median
+from .._study.bootstrap import distance, median
 from .._study.controls import DEFAULT_CONTROLS, random_edges
 from .._study.damage import outside, sampled
 from .._study.study import Study
@@ -58,12 +58,9 @@ def equivalence(study: Study) -> Finding:
     difference = _with_controls(study, study.only) - sample.full
     wins = np.where(np.abs(difference) < TIE * sample.height[0], 0.5, difference > 0)
     rate = sample.bootstrap.share(wins[0])
-    assert rate.low is not None
-    assert rate.high is not None
-    low, high = max(0, rate.low - 0.5, 0.5 - rate.high), max(0.5 - rate.low, rate.high - 0.5)
     size = float(np.abs(difference[0]).mean())
     return Finding(
-        {"win_rate_gap": Quantity(abs(rate.value - 0.5), low, high, median(np.abs(wins[1:].mean(1) - 0.5)))},
+        {"win_rate_gap": distance(rate, 0.5, wins[1:].mean(1))},
         {"win_rate": rate.value, "mean_absolute_difference": size},
         [
             f"The circuit alone outscores the full model on {rate.value:.0%} of the prompts, with ties as "

@@ -12,13 +12,12 @@ from .._errors import ClaimError, Inconclusive, NotApplicable, brief, counted
 from .._parts.direction import as_position
 from .._spec.circuit import Circuit
 from .._spec.components import Node
-from .._spec.results import Finding, Quantity
+from .._spec.results import MOST_LISTED, Finding, Quantity
 from .._spec.run import Run
 from .._study.bootstrap import quantity
 from .._study.sample import FEWEST_PROMPTS, TRUSTED_PROMPTS
 from .._study.study import Study
 from .declaring import metric
-from .faithfulness import MOST_LISTED
 
 
 def _share_among(study: Study, eligible: np.ndarray, hits: np.ndarray, which: str) -> Quantity | None:
@@ -28,7 +27,7 @@ def _share_among(study: Study, eligible: np.ndarray, hits: np.ndarray, which: st
         return None
     if count < min(TRUSTED_PROMPTS, study.sample.bootstrap.distinct):
         study.caution(f"The share is of only {count} distinct prompts, those {which}.")
-    return study.subset(which, prompts).bootstrap.share(hits[0, eligible], hits[1:, eligible].mean(1))
+    return study.sample.bootstrap.share(hits[0], hits[1:, eligible].mean(1), among=eligible)
 
 
 @metric(quantities=["interchange_accuracy"], good="high", default="> 0.7")

@@ -53,7 +53,7 @@ def circuit_probe(
     # Rounded, so that 30 prompts in 1,000 are 0.03 and not a hair more; + 0 turns −0 into 0.
     drops = sample.mean(right[0] - right[1:]).round(12) + 0
     knn = sample.bootstrap.share(fit["hits"])
-    drop, whole = quantity(drops[0], drops[2:, 0]), quantity(drops[1])
+    drop, whole = map(sample.bootstrap.finished, (quantity(drops[0], drops[2:, 0]), quantity(drops[1])))
     knn = replace(knn, value=round(knn.value, 12))
     accuracy, chance, unmasked = right[0].mean(), 1 / len(examples.names), fit["unmasked_hits"].mean()
     if drop.low is not None and drop.low > 0 and whole.value < drop.value / 2:

@@ -11,7 +11,7 @@ from .._spec.circuit import Circuit
 from .._spec.method import ABLATIONS
 from .._spec.results import Finding, Quantity
 from .._spec.threshold import as_threshold, meets
-from .._study.bootstrap import quantity, ratio
+from .._study.bootstrap import distance, quantity, ratio
 from .._study.study import Study
 from .declaring import metric
 from .faithfulness import faithfulness_draws
@@ -39,7 +39,10 @@ def robustness(study: Study) -> Finding:
     ]
     listed = ", ".join(f"{ablation} {values[ablation]:z.2f}" for ablation in draws)
     verdict = f"flips under {', '.join(flips)}" if flips else "is the same under each"
-    explanation = [f"Faithfulness by ablation: {listed}.", f"The verdict on {threshold} {verdict}."]
+    explanation = [
+        f"Faithfulness by ablation: {listed}.",
+        f"The verdict on faithfulness > {threshold.bound:g} {verdict}.",
+    ]
     # The lowest of only some could pass where the lowest of all would fail.
     worst = Quantity(math.nan) if obstacles else quantity(np.min(list(draws.values()), 0))
     unjudged = {"worst_faithfulness": " ".join(obstacles)} if obstacles else {}
@@ -59,8 +62,8 @@ def completeness(study: Study) -> Finding:
     def worst_of(subsets: list[Circuit]) -> Circuit:
         runs = [run for subset in subsets for run in (study.only(circuit - subset), study.without(subset))]
         scores = sample.mean(sample.scores(runs, "completeness"))
-        gaps.update(zip(subsets, ratio(np.abs(scores[::2] - scores[1::2]), sample.height), strict=True))
-        return max(subsets, key=lambda subset: gaps[subset][0])
+        gaps.update(zip(subsets, ratio(scores[::2] - scores[1::2], sample.height), strict=True))
+        return max(subsets, key=lambda subset: abs(gaps[subset][0]))
 
     # Roles can share a component at different positions, so each is taken out whole.
     roles = {role: circuit._subset(circuit[role]._components) for role in circuit.roles}
@@ -72,13 +75,13 @@ def completeness(study: Study) -> Finding:
         moved = [{components[index] for index in piece} for piece in pieces[:CANDIDATES_A_STEP]]
         current = worst_of([circuit._subset(set(current._components) ^ piece) for piece in moved])
 
-    worst = max(gaps, key=lambda subset: gaps[subset][0])
+    worst = max(gaps, key=lambda subset: abs(gaps[subset][0]))
     only, without = sample.scores([study.only(circuit - worst), study.without(worst)]).mean(1)
     return Finding(
-        {"incompleteness": quantity(gaps[worst])},
+        {"incompleteness": distance(sample.bootstrap.finished(quantity(gaps[worst])))},
         {
             "worst_subset": list(worst),
-            "by_role": {role: float(gaps[subset][0]) for role, subset in roles.items()},
+            "by_role": {role: float(abs(gaps[subset][0])) for role, subset in roles.items()},
             "subsets": len(gaps),
         },
         [

@@ -43,7 +43,7 @@ def user_finding(study: Study, metric: Metric, claim_on: Callable[[Circuit], Any
             # Exact, so that rounding cannot fail `>= 1` when every prompt has 1.
             draws = study.sample.mean(values).clip(values.min(), values.max())
             draws[0] = values.mean()
-            quantities[name] = quantity(draws, others)
+            quantities[name] = quantity(draws, others, by_prompt=values)
         else:
             quantities[name] = Quantity(float(values), control=median(others))
     # The results file keeps the explanation, so a report needs none of the user's code.

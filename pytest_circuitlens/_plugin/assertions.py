@@ -12,12 +12,13 @@ from .._errors import ClaimError, ClaimFailed, Inconclusive, NotApplicable, brie
 from .._report.terminal import explain, printable, printable_lines
 from .._spec.catalogue import METRIC_OF, METRICS
 from .._spec.protocol import Check
-from .._spec.threshold import Threshold, as_threshold
+from .._spec.threshold import STRICT_FLAGS, Threshold, as_threshold
 from .running import RUNNING_TEST
 
 if TYPE_CHECKING:
     from .._claim.claim import Claim
     from .._claim.measurement import Measurement, Verdict
+    from .options import Settings
 
 __tracebackhide__ = True
 
@@ -129,9 +130,8 @@ def _judge(claim: Claim, checks: Sequence[tuple[str, Threshold | None]], /, **op
     entries = [verdict._entry() for verdict in verdicts]
     if test:
         for entry in entries:
-            if test.settings.strict and entry.verdict == "passed" and set(entry.flags) - {"in_sample"}:
-                entry.verdict = "failed"
-                entry.reason = "The threshold is met, but --circuit-strict fails a flagged pass."
+            if entry.verdict == "passed" and (why := _refused(entry.flags, test.settings)):
+                entry.verdict, entry.reason = "failed", f"The threshold is met, but {why}."
         test.judged += [(claim, entry) for entry in entries]
 
     faults = [(v, e) for v, e in zip(verdicts, entries, strict=True) if e.verdict in _ERRORS]
@@ -144,6 +144,14 @@ def _judge(claim: Claim, checks: Sequence[tuple[str, Threshold | None]], /, **op
         if verdict.outcome == "skipped":
             _skip(f"{verdict.quantity} does not apply. {verdict.reason}", verdict.measurement)
     return verdicts
+
+
+def _refused(flags: Sequence[str], settings: Settings) -> str | None:
+    if named := [flag for flag in flags if flag in settings.fail_on]:
+        return f"--circuit-fail-on fails a pass that is {' or '.join(named)}"
+    if settings.strict and set(flags) & set(STRICT_FLAGS):
+        return "--circuit-strict fails a flagged pass"
+    return None
 
 
 def _skip(reason: str, measurement: Measurement | None = None) -> NoReturn:

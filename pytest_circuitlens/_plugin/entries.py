@@ -10,12 +10,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from .._errors import ClaimError, ClaimFailed, Inconclusive, ModelUnavailable
 from .._report import terminal
 from .._report.baseline import Baseline, Damage, damage_in
 from .._report.record import Entry, JudgedThreshold, Outcome, json_safe
+from .._spec.results import listed
+from .._study.predictions import quoted
 from . import sources
 from .running import RunningTest
 
@@ -109,7 +111,10 @@ class Ending:
 
     def _compare(self, baseline: Baseline) -> None:
         report, claims = self._report, {id(entry): claim for claim, entry in self._judged}
-        self._entries = [baseline.compare(e, partial(_damage, claims.get(id(e)))) for e in self._entries]
+        self._entries = [
+            baseline.compare(e, partial(_damage, claims.get(id(e))), partial(_prompts, claims.get(id(e))))
+            for e in self._entries
+        ]
         if faults := [entry for entry in self._entries if entry.failed_baseline]:
             texts = [
                 terminal.printable(e.reason) if e.comparable is False else terminal.explain(e) for e in faults
@@ -167,8 +172,7 @@ def properties(entries: Iterable[Entry]) -> list[tuple[str, object]]:
         for name, quantity in entry.quantities.items():
             found += [
                 (name if field == "value" else f"{name}.{field}", value)
-                for field, value in asdict(quantity).items()
-                if value is not None
+                for field, value in quantity.numbers.items()
             ]
         prefix = f"{entry.metric}." if entry.metric else ""
         found.append((f"{prefix}verdict", entry.verdict))
@@ -196,6 +200,13 @@ def _is_failed_assertion(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):  # Hypothesis found several failures
         return all(map(_is_failed_assertion, error.exceptions))
     return isinstance(error, AssertionError | pytest.fail.Exception)
+
+
+def _prompts(claim: Claim | None) -> list[str]:
+    with suppress(Exception):  # as in _damage
+        if claim:
+            return [quoted(prompt) for prompt in claim.prompts[listed(len(claim.prompts))]]
+    return []
 
 
 def _damage(claim: Any) -> Damage:

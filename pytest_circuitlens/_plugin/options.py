@@ -14,11 +14,12 @@ import pytest
 from .._errors import ClaimError
 from .._machine import parse_size
 from .._spec.method import ABLATIONS, DTYPES, ENGINES, Method, check_choice, whole_number
+from .._spec.threshold import FLAGS, TOLERANCE
 
 
 class _Option(NamedTuple):
     name: str  # the flag is --circuit-NAME, and the key is circuit_NAME
-    kind: Literal["string", "int", "bool", "args"]
+    kind: Literal["string", "int", "float", "bool", "args"]
     metavar: str
     help: str
 
@@ -35,9 +36,11 @@ _OPTIONS = (
     _Option("engine", "string", "NAME", f"Override every claim's engine: {', '.join(ENGINES)}"),
     _Option("memory", "string", "SIZE", "The budget for activations, such as 1GB"),
     _Option("strict", "bool", "", "A borderline or uninformative pass fails"),
+    _Option("fail_on", "args", "A,B", f"A pass with one of these flags fails: {', '.join(FLAGS)}"),
     _Option("json", "string", "FILE", "Write the results as JSON"),
     _Option("html", "string", "FILE", "Write the results as one self-contained page"),
     _Option("baseline", "string", "FILE", "Compare with an earlier --circuit-json; a regression fails"),
+    _Option("tolerance", "float", "SHARE", "How far a value may fall from the baseline's. Default: 0.05"),
     _Option("cache", "string", "DIR", "Where finished runs are kept. Default: the user's cache folder"),
     _Option("no_cache", "bool", "", "Keep no runs on disk"),
     _Option("data_only", "bool", "", "Collect only *.claim.toml files, and import nothing beside them"),
@@ -57,9 +60,11 @@ class Settings:
     overrides: dict[str, Any]  # arguments of Claim
     memory: int | None
     strict: bool
+    fail_on: tuple[str, ...]
     json: Path | None
     html: Path | None
     baseline: Path | None
+    tolerance: float
     cache: Path | None
     no_cache: bool
     data_only: bool
@@ -105,19 +110,20 @@ def read_settings(config: pytest.Config) -> Settings:
         elsewhere = folder != config.invocation_params.dir and os.path.isdir(folder / name)
         return str(folder / name) if elsewhere else name
 
-    tasks = (name.strip() for names in given["tasks"] or () for name in names.split(","))
     return Settings(
         models=tuple(dict.fromkeys(map(model, given["model"] or ()))),
         device=given["device"],
         dtype=given["dtype"],
         prompts=given["prompts"],
-        tasks=tuple(filter(None, tasks)),
+        tasks=_names(given["tasks"]),
         overrides={n: given[n] for n in _OF_METHOD if given[n] is not None},
         memory=given["memory"] and parse_size(given["memory"]),
         strict=bool(given["strict"]),
+        fail_on=_names(given["fail_on"]),
         json=path("json"),
         html=path("html"),
         baseline=path("baseline"),
+        tolerance=TOLERANCE if given["tolerance"] is None else given["tolerance"],
         cache=path("cache"),
         no_cache=bool(given["no_cache"]) and not config.option.circuit_cache,
         data_only=bool(given["data_only"]),
@@ -128,12 +134,16 @@ def flag_of(name: str) -> str:
     return f"--circuit-{name.replace('_', '-')}"
 
 
+def _names(lists: Sequence[str] | None) -> tuple[str, ...]:
+    return tuple(filter(None, (name.strip() for names in lists or () for name in names.split(","))))
+
+
 def _add_flag(parser: pytest.Parser, flag: str, option: _Option) -> None:
     attributes: dict[str, Any] = {"action": "store_true"}
     if option.kind != "bool":
         attributes = {
             "action": "append" if option.kind == "args" else "store",
-            "type": int if option.kind == "int" else str,
+            "type": {"int": int, "float": float}.get(option.kind, str),
             "metavar": option.metavar,
         }
     group = parser.getgroup("circuitlens", "claims about circuits")
@@ -179,6 +189,11 @@ def _check(name: str, value: Any) -> None:
         from .._prompts.rows import MAX_PROMPTS
 
         whole_number("the number of prompts", value, 1, MAX_PROMPTS)
+    elif name == "fail_on":
+        for flag in _names(value):
+            check_choice("flag", flag, FLAGS)
+    elif name == "tolerance" and not 0 <= value < 1:
+        raise ClaimError(f"{value:g} is not a share from 0 up to 1. For 5%, write 0.05.")
     elif name == "memory":
         parse_size(value)
     elif name == "device" and value.partition(":")[0] == "mps":

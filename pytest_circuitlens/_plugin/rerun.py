@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from .._spec.threshold import TOLERANCE
 from .options import SETTINGS, flag_of
 
 # pytest's own options that choose the tests, their outcomes, or the code that is loaded.
@@ -88,6 +89,8 @@ def _method(config: pytest.Config) -> Iterator[str]:
         "dtype": settings.dtype,
         **settings.overrides,
         "baseline": settings.baseline and _portable(config, str(settings.baseline)),
+        "tolerance": None if settings.tolerance == TOLERANCE else settings.tolerance,
+        "fail_on": ",".join(settings.fail_on) or None,
     }
     yield from (f"{flag_of(name)}={value}" for name, value in values.items() if value is not None)
     if settings.strict:

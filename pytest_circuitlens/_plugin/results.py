@@ -38,7 +38,7 @@ def check_files(settings: Settings) -> Baseline | None:
             if path := getattr(settings, name):
                 check_writable(path, kind)
         name = "baseline"
-        return Baseline(read_record(settings.baseline)) if settings.baseline else None
+        return Baseline(read_record(settings.baseline), settings.tolerance) if settings.baseline else None
     except ClaimError as error:
         raise pytest.UsageError(f"--circuit-{name}: {printable(error)}") from None
 
@@ -50,7 +50,7 @@ def sent_baseline(told: dict[str, Any]) -> Baseline | None:
     from .._report.baseline import Baseline
     from .._report.record import Record, from_json
 
-    return Baseline(from_json(told["baseline"], Record))
+    return Baseline(from_json(told["baseline"], Record), told["tolerance"])
 
 
 class Results:
@@ -74,6 +74,7 @@ class Results:
             from .._report.record import to_json
 
             to_worker(node)["baseline"] = to_json(self._baseline.record, indent=None)
+            to_worker(node)["tolerance"] = self._baseline.tolerance
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._cut_short |= report.failed

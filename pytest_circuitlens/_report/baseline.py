@@ -7,9 +7,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
-from .._spec.catalogue import HIGH, LOW
-from .._spec.threshold import is_p_value
-from .record import Description, Entry, Estimate, Overview, Record, grouped, not_run
+from .._spec.catalogue import HIGH, LOW, shown_name
+from .._spec.threshold import TOLERANCE, is_p_value
+from . import pairing
+from .record import Description, Entry, Estimate, Overview, Record, by_claim, grouped, not_run
 from .terminal import estimate, number
 
 # Batching, threads and devices move a value by about this much, absolutely and in proportion.
@@ -18,19 +19,35 @@ NOTABLE_DAMAGE = 0.01  # a smaller change in a component's damage is not worth n
 
 _HINT = "Undo the change or, if it is meant, make a new baseline with --circuit-json."
 
+_UNPAIRED = (
+    "The baseline has no values to compare in pairs, as in format 1, so only a value that leaves its interval "
+    "regresses. That misses small drops: make a new baseline with --circuit-json."
+)
+
 Damage = Mapping[str, float]
 
 
 class Baseline:
-    def __init__(self, record: Record) -> None:
-        self.record = record
+    def __init__(self, record: Record, tolerance: float = TOLERANCE) -> None:
+        self.record, self.tolerance = record, tolerance
         self._entries = [entry for entry in record.results if entry.was_judged]
         self._by_test = grouped((entry.test, place) for place, entry in enumerate(self._entries))
+        # Each claim's tested quantities share the chance of a false alarm.
+        self._comparisons = sum(
+            len({"full_score", *(threshold.quantity for entry in own for threshold in entry.thresholds)})
+            for _, own in by_claim(self._entries)
+        )
 
-    def compare(self, entry: Entry, measure_damage: Callable[[], Damage] = dict) -> Entry:
+    def compare(
+        self,
+        entry: Entry,
+        measure_damage: Callable[[], Damage] = dict,
+        quote_prompts: Callable[[], Sequence[str]] = list,
+    ) -> Entry:
         """The entry as it stands against the baseline, with another verdict if it got worse.
 
-        `measure_damage` gives each component's damage now. It is called only to explain a regression.
+        `measure_damage` gives each component's damage now, and `quote_prompts` the prompts that results keep
+        values of. They are called only to explain a regression.
         """
         candidates = self._candidates(entry) if entry.was_judged else []
         if not candidates:
@@ -45,10 +62,13 @@ class Baseline:
             )
             return replace(entry, verdict="failed", reason=reason, comparable=False)
 
+        score_then, score_now = old.estimate("full_score"), entry.estimate("full_score")
+        if score_now.jackknife and score_then.value is not None and not score_then.jackknife:
+            entry.notes = [*entry.notes, _UNPAIRED]
         worse, changed = {}, []
         typed = {threshold.quantity: threshold.name for threshold in entry.thresholds}
         for name, now in entry.quantities.items():
-            before, shown = old.quantities.get(name), typed.get(name, name)
+            before, shown = old.quantities.get(name), typed.get(name, shown_name(name))
             if before is None or before.value == now.value:
                 continue
             if before.value is None or now.value is None:
@@ -59,7 +79,7 @@ class Baseline:
             # A p-value is no effect size, and wanders far on either side of its threshold with nothing changed.
             if is_p_value(name) and any(t.accepts(before.value) and not t.accepts(now.value) for t in own):
                 worse[name] = f"{shown} crossed its threshold, {span}"
-            elif side := _side_left(before, now.value):
+            elif side := self._side_moved(before, now):
                 move = f"{shown} {'rose' if side == HIGH else 'fell'} {span}"
                 # A threshold says which side is bad, so that a negative claim is guarded too.
                 bad_sides = {LOW if threshold.comparison[0] == ">" else HIGH for threshold in own}
@@ -75,7 +95,7 @@ class Baseline:
         # The entry's own reason goes. Its hint, such as to check the answers, doubts what the baseline proved.
         cause = _cause(worse, old, entry, same_circuit=old.claim.circuit == entry.claim.circuit)
         where = self._where(old.claim, entry, measure_damage)
-        reason = " ".join([cause, *where, _HINT])
+        reason = " ".join([cause, *_by_prompt(worse, old, entry, quote_prompts), *where, _HINT])
         return replace(entry, verdict="regressed", reason=reason, changed=changed)
 
     def overview(self, entries: Sequence[Entry], left_out: Collection[str] = ()) -> Overview:
@@ -87,6 +107,19 @@ class Baseline:
     def unmatched(self, entries: Sequence[Entry]) -> list[str]:
         """The baseline's keys that nothing was compared with."""
         return sorted({old.key for old in self._entries} - {e.compared_with for e in entries})
+
+    def _side_moved(self, before: Estimate, now: Estimate) -> int:
+        """HIGH or LOW if the value has clearly moved that way, else 0."""
+        assert before.value is not None
+        assert now.value is not None
+        if not before.jackknife or not now.jackknife:
+            return _side_left(before, now.value)
+        change = now.value - before.value
+        allowed = max(self.tolerance * abs(before.value), _noise(before.value))
+        if abs(change) <= allowed:  # which spares importing SciPy
+            return 0
+        chance = pairing.margin(before.jackknife, now.jackknife, self._comparisons)
+        return LOW if change + chance < -allowed else HIGH if change - chance > allowed else 0
 
     def _candidates(self, entry: Entry) -> list[Entry]:
         """The same test's entries. There are several only if none of their models is the obvious one."""
@@ -174,6 +207,19 @@ def _side_left(before: Estimate, value: float) -> int:
     return LOW if value < low - _noise(low) else HIGH if value > high + _noise(high) else 0
 
 
+def _by_prompt(
+    worse: Mapping[str, str], old: Entry, entry: Entry, quote_prompts: Callable[[], Sequence[str]]
+) -> Iterator[str]:
+    """On which prompts the quantities got worse. For those that have no value a prompt, the model's score stands in."""
+    names = [name for name in worse if old.estimate(name).by_prompt] or ["full_score"]
+    for name in names:
+        before, now = old.estimate(name), entry.estimate(name)
+        if before.by_prompt and now.by_prompt and len(before.by_prompt) == len(now.by_prompt):
+            subject = "The score" if name == "full_score" else f"Prompt by prompt, {shown_name(name)}"
+            rose = name in worse and (now.value or 0) > (before.value or 0)
+            yield pairing.moves(subject, before.by_prompt, now.by_prompt, quote_prompts(), rose=rose)
+
+
 def _cause(worse: Mapping[str, str], old: Entry, entry: Entry, *, same_circuit: bool) -> str:
     moves = "; ".join(worse.values())
     if "full_score" in worse:
@@ -181,4 +227,7 @@ def _cause(worse: Mapping[str, str], old: Entry, entry: Entry, *, same_circuit: 
         return f"The model {'lost' if lost else 'got better at'} the task: {moves}."
     if not same_circuit:
         return f"The claim names another circuit than in the baseline: {moves}."
+    before, now = (e.estimate("full_score").value or 0 for e in (old, entry))
+    if now < before - _noise(before):
+        return f"The circuit moved, and full_score went from {number(before)} to {number(now)}: {moves}."
     return f"The circuit moved, and the model does the task as well as before: {moves}."

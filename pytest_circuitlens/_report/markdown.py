@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from . import terminal
+from . import evidence, terminal
 from .record import Record, by_claim
 
 # What opens markup anywhere in a line, and on GitHub a formula, mention, issue number, emoji or bare link.
@@ -23,7 +23,10 @@ def _blocks(record: Record) -> Iterator[str]:
     for claim, entries in by_claim(record.results):
         yield f"### {_text(terminal.title(claim, entries))}"
         yield _line(terminal.setting(claim, entries))
-        grid = [map(_text, terminal.HEADER), ["---", "---:", "---", "---", "---:", "---"]]
+        if shown := evidence.summarise(entries):
+            yield from _list(f"{line.aspect}: {line.status}. {line.detail}" for line in shown.lines)
+            yield f"For a paper: {_text(shown.sentence)}"
+        grid = [map(_text, terminal.HEADER), ["---", "---:", "---", "---", "---", "---:", "---"]]
         grid += [map(_text, row) for row in terminal.rows(entries)]
         yield "\n".join(f"| {' | '.join(row)} |" for row in grid)
         why = [

@@ -16,9 +16,9 @@ from msgspec.structs import asdict, replace
 
 from .. import _metrics  # noqa: F401 - declares the built-in metrics
 from .._errors import ClaimError
-from .._spec.catalogue import METRIC_OF, METRICS
+from .._spec.catalogue import ALIASES, METRIC_OF, METRICS, shown_name
 from .._spec.circuit import NO_ROLE
-from . import plots, terminal
+from . import evidence, plots, terminal
 from .charts.chart import HEIGHT
 from .record import Description, Entry, Estimate, Record, by_claim, grouped
 
@@ -33,6 +33,9 @@ _SIGNS = {
     "regressed": "↓",
     "skipped": "–",
     "error": "!",
+    "shown": "✓",
+    "not_shown": "✗",
+    "untested": "–",
 }
 
 
@@ -61,6 +64,7 @@ def render_page(record: Record) -> str:
         metrics=[METRICS[name] for name in measured if name in METRICS and METRICS[name].built_in],
         header=terminal.HEADER,
         signs=_SIGNS,
+        shown_name=shown_name,
         max_names=MAX_NAMES,
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -98,6 +102,7 @@ def _claim(claim: Description, entries: Sequence[Entry], place: int) -> dict[str
         "tests": dict.fromkeys(
             (e.name, e.shown_verdict, tuple(e.flags)) for e in entries if e.verdict != "reported"
         ),
+        "evidence": evidence.summarise(entries),
         "rows": list(_rows(entries)),
         "failures": grouped(_failures(at_fault)),
         # A failure's reason is in its own box.
@@ -121,7 +126,7 @@ def _rows(entries: Sequence[Entry]) -> Iterator[dict[str, Any]]:
     explained = {entry.metric for entry in entries}
     own_names = {t.name: t.quantity for entry in entries for t in entry.thresholds}
     for row, quantity in terminal.rows(entries).items():
-        name = own_names.get(row.quantity, row.quantity)
+        name = (ALIASES | own_names).get(row.quantity, row.quantity)
         word, _, flags = row.verdict.partition(" (")
         metric = METRIC_OF[name].name if name in METRIC_OF and METRIC_OF[name].built_in else None
         yield {
@@ -139,8 +144,7 @@ def _gauge(quantity: Estimate, threshold: str) -> dict[str, float] | None:
     if not threshold or quantity.value is None:
         return None
     comparison, bound = threshold.split()
-    marks = asdict(quantity) | {"bound": float(bound)}
-    known = {name: mark for name, mark in marks.items() if mark is not None}
+    known = quantity.numbers | {"bound": float(bound)}
     start = min(0, *known.values())
     span = max(0, *known.values()) - start or 1
     places = {name: round(5 + 84 * (mark - start) / span, 1) for name, mark in known.items()}
@@ -187,7 +191,7 @@ def _method(claim: Description, entries: Sequence[Entry]) -> dict[str, Any]:
         "score": claim.score,
         "prompts": f"{claim.prompts}, and {claim.held_out or 'none'} held out",
         "prompts hash": claim.prompts_hash,
-        **({"seed": claim.method.seed} if terminal.only_probes(entries) else asdict(claim.method)),
+        **({"seed": claim.method.seed} if evidence.only_probes(entries) else asdict(claim.method)),
         "controls": _controls(entries),
         "options": "\n".join(dict.fromkeys(options)) or None,
     }

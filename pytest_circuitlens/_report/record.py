@@ -9,6 +9,7 @@ import json
 import math
 import numbers
 import platform
+import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
@@ -18,14 +19,17 @@ from msgspec import UNSET, Struct, UnsetType, convert
 from msgspec.structs import asdict, replace
 
 from .._parts.kinds import KINDS, Kind
+from .._spec.catalogue import shown_name
+from .._spec.results import Quantity, Traced
 from .._spec.threshold import COMPARISONS, Threshold
 
-FORMAT: Final = 1
+FORMAT: Final = 2
 Outcome = Literal[
     "passed", "failed", "inconclusive", "reported", "known_failure", "regressed", "skipped", "error"
 ]
 VERDICTS = get_args(Outcome)
 NOT_JUDGED: Any = ""  # the verdict of a bare measurement, which no file holds
+NUMBERS = ("value", "low", "high", "control", "group_low", "group_high")
 _LIBRARIES = ("pytest-circuitlens", "pytest", "torch", "transformer-lens", "transformers", "numpy", "scipy")
 
 K = TypeVar("K", bound=Hashable)
@@ -39,6 +43,29 @@ class Estimate(Struct):
     low: int | float | None = None
     high: int | float | None = None
     control: int | float | None = None
+    group_low: int | float | UnsetType | None = UNSET
+    group_high: int | float | UnsetType | None = UNSET
+    jackknife: list[float] | UnsetType = UNSET
+    by_prompt: list[float] | UnsetType = UNSET
+
+    @classmethod
+    def of(cls, quantity: Quantity) -> Estimate:
+        numbers = json_safe({name: getattr(quantity, name) for name in NUMBERS})
+        if isinstance(quantity, Traced):
+            for name, digits in (("jackknife", 4), ("by_prompt", 6)):
+                if values := getattr(quantity, name):
+                    numbers[name] = [float(f"{value:.{digits}g}") for value in values]
+        return cls(**numbers)
+
+    @property
+    def numbers(self) -> dict[str, float]:
+        """The value, and those of the intervals' ends and the control that it has."""
+        return {name: found for name in NUMBERS if (found := getattr(self, name)) not in (None, UNSET)}
+
+    @property
+    def over_groups(self) -> Estimate:
+        """With the interval over groups in the place of the one over prompts."""
+        return Estimate(self.value, self.numbers.get("group_low"), self.numbers.get("group_high"))
 
 
 class JudgedThreshold(Struct, kw_only=True):
@@ -56,8 +83,8 @@ class JudgedThreshold(Struct, kw_only=True):
 
     @property
     def name(self) -> str:
-        """The quantity, by the name that the user gave it."""
-        return self.alias or self.quantity
+        """The quantity, by the name that the user gave it or else by the one that people read."""
+        return self.alias or shown_name(self.quantity)
 
     def accepts(self, value: float | None) -> bool:
         return value is not None and COMPARISONS[self.comparison](value, self.bound)
@@ -91,6 +118,7 @@ class Description(Struct, kw_only=True):
     circuit: dict[str, list[str]]
     size: int
     kind: str  # as in "heads and MLPs"
+    scope_share: float | UnsetType = UNSET  # of all that is in scope, how much the circuit holds
     method: MethodUsed
     stated_controls: int | UnsetType | None = UNSET
     overrides: list[str] = []
@@ -149,7 +177,7 @@ class Entry(Struct, kw_only=True):
     @property
     def name(self) -> str:
         """The quantity that the entry tests, else its metric, else its test."""
-        return self.thresholds[0].name if len(self.thresholds) == 1 else self.metric or self.test
+        return self.thresholds[0].name if len(self.thresholds) == 1 else shown_name(self.metric or self.test)
 
     @property
     def shown_verdict(self) -> str:
@@ -189,7 +217,7 @@ class Overview(Struct):
 
 
 class Record(Struct, kw_only=True):
-    format: Literal[1]
+    format: Literal[1, 2]
     command: str = ""
     finished: bool = True
     exit_status: int = 0
@@ -238,7 +266,9 @@ def json_safe(data: Any) -> Any:
 
 def to_json(data: Record | list[Entry], indent: int | None = 1) -> str:
     # msgspec's own JSON refuses the lone surrogates that a prompt or a path may hold.
-    return json.dumps(json_safe(data), indent=indent, allow_nan=False) + "\n"
+    text = json.dumps(json_safe(data), indent=indent, allow_nan=False)
+    # A list of numbers takes one line. No string holds a bare newline, so none is touched.
+    return re.sub(r"\[\n[-+.,e0-9\s]++\]", lambda found: "".join(found[0].split()), text) + "\n"
 
 
 def from_json(text: str, shape: type[V]) -> V:

@@ -12,9 +12,14 @@ from typing import NamedTuple
 from msgspec.structs import asdict
 
 from .._errors import counted, first_few
+from .._spec.catalogue import shown_name
+from .._spec.threshold import LEAST_SUPERIORITY
+from .evidence import only_probes, parts, summarise
 from .record import VERDICTS, Description, Entry, Estimate, JudgedThreshold, Record, by_claim, grouped
 
 WIDTH = 100
+MOST_NARROWING = 40  # of an interval; from 64 prompts, that takes as many as a task may have
+_ON_OTHER_PROMPTS = ("circuit_probe", "residual_probe", "cross_task_generalization", "generalization_gap")
 _UNPRINTABLE = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")  # controls, direction overrides, lone surrogates
 
 
@@ -22,12 +27,13 @@ class Row(NamedTuple):
     quantity: str
     value: str = ""
     interval: str = ""
+    groups: str = ""
     threshold: str = ""
     control: str = ""
     verdict: str = ""
 
 
-HEADER = Row("quantity", "value", "95% interval", "threshold", "control", "verdict")
+HEADER = Row("quantity", "value", "95% interval", "over groups", "threshold", "control", "verdict")
 
 
 def printable(text: object) -> str:
@@ -65,19 +71,12 @@ def estimate(quantity: Estimate) -> str:
     return f"{number(quantity.value)} {interval(quantity)}".rstrip()
 
 
-def only_probes(entries: Sequence[Entry]) -> bool:
-    """Whether the entries probe a block and do nothing else, so that the claim's ablation has no part."""
-    metrics = {entry.metric for entry in entries} - {None, "full_score"}
-    return bool(metrics) and metrics <= {"circuit_probe", "residual_probe"}
-
-
 def setting(claim: Description, entries: Sequence[Entry]) -> str:
     """What one claim's entries were measured on, in one line."""
     stated = claim.stated_model
     model = f"stated for {stated}, run on {claim.model}" if stated else claim.model
     score = "" if claim.score == "logit_diff" else f" scored by {claim.score}"
-    one = " or ".join(kind.noun for kind in claim.kinds) or claim.kind
-    method = f"{claim.method.ablation} ablation, {counted(claim.size, one, claim.kind)}"
+    method = f"{claim.method.ablation} ablation, {parts(claim)}"
     if only_probes(entries):
         block = next((e.details["block"] for e in entries if "block" in e.details), "one block")
         zeroed = any(entry.metric == "circuit_probe" for entry in entries)
@@ -142,8 +141,8 @@ def _verdict_of(names: Sequence[str], verdict: str, reason: str | None) -> str:
     return f"{text}: {reason}" if reason else text
 
 
-def table(entries: Sequence[Entry]) -> str:
-    """The summary of one claim."""
+def table(entries: Sequence[Entry], *, summarised: bool = False) -> str:
+    """One claim's results, if `summarised` after what they show together."""
     if not entries:
         return ""
     grid = [[printable(cell) for cell in row] for row in (HEADER, *rows(entries))]
@@ -156,6 +155,9 @@ def table(entries: Sequence[Entry]) -> str:
     ]
     claim = entries[0].claim
     heading = [printable(title(claim, entries)), printable(setting(claim, entries))] if claim else []
+    if summarised and (shown := summarise(entries)):
+        heading += [_wrap(line.detail, f"  {line.aspect:<10}{line.status:<11}") for line in shown.lines]
+        heading += [_wrap(f"For a paper: {shown.sentence}"), ""]
     return "\n".join([*heading, *(f"  {line.rstrip()}" for line in lines), *map(_bullet, remarks(entries))])
 
 
@@ -219,7 +221,7 @@ def tally(record: Record) -> str:
 
 def summary(record: Record) -> str:
     """Every claim of a run."""
-    sections = [table(entries) for _, entries in by_claim(record.results)]
+    sections = [table(entries, summarised=True) for _, entries in by_claim(record.results)]
     if lines := unmeasured(record.results):
         sections.append("\n".join(["Not measured", *map(_bullet, lines)]))
     if lines := against_baseline(record):
@@ -230,16 +232,57 @@ def summary(record: Record) -> str:
 
 
 def _flag_meanings(entries: Sequence[Entry]) -> Iterator[str]:
+    judged = [(threshold, entry) for entry in entries for threshold in entry.thresholds]
     if any("borderline" in entry.flags for entry in entries):
         yield "borderline: the interval contains the threshold, so other prompts could give the other verdict."
-    doubted = ((t, entry) for entry in entries for t in entry.thresholds if "uninformative" in t.flags)
+    yield from filter(None, (_prompts_to_decide(t, entry) for t, entry in judged))
+    doubted = ((t, entry) for t, entry in judged if "uninformative" in t.flags)
     for why, names in grouped((_why_uninformative(t, entry), t.name) for t, entry in doubted).items():
         yield f"uninformative: on {', '.join(names)}, {why}, so the pass says little about this circuit."
+    yield from (_padding(entry) for entry in entries if "padded" in entry.flags)
+    if names := list(dict.fromkeys(t.name for t, _ in judged if "template_dependent" in t.flags)):
+        yield (
+            f"template_dependent: on {', '.join(names)}, the interval over groups contains the threshold, so "
+            "other templates could give the other verdict. More templates would decide it, and more prompts would not."
+        )
+
+
+def _prompts_to_decide(threshold: JudgedThreshold, entry: Entry) -> str | None:
+    """For a pass or a miss whose interval holds the bound. An interval narrows with the root of the prompts."""
+    measured, bound = entry.estimate(threshold.quantity), threshold.bound
+    value, low, high = measured.value, measured.low, measured.high
+    if threshold.met is None or value is None or low is None or high is None or not low <= bound <= high:
+        return None
+    reach, lead = value - low if value > bound else high - value, abs(value - bound)
+    if reach >= MOST_NARROWING * lead:
+        return f"{threshold.name} is too near its threshold for any practical number of prompts to decide it."
+    factor = max((reach / lead) ** 2, 1.1)
+    amount = f"{factor:,.{1 if factor < 10 else 0}f} times as many prompts"
+    if entry.claim and entry.metric not in _ON_OTHER_PROMPTS and entry.claim.prompts < 10**9:
+        amount = f"{float(f'{factor * entry.claim.prompts:.2g}'):,.0f} prompts"
+    partly = (
+        " Or more: part of its interval is from sampling components." if entry.details.get("sampled") else ""
+    )
+    return f"If {threshold.name} keeps its value, about {amount} would decide it.{partly}"
+
+
+def _padding(entry: Entry) -> str:
+    text = (
+        f"padded: superiority is {number(entry.estimate('superiority').value)}, under {LEAST_SUPERIORITY}, so a "
+        "part of the circuit carries its effect size."
+    )
+    if isinstance(weak := entry.details.get("below_median"), list) and weak:
+        names = first_few(list(map(str, weak)), 40)
+        text += f" These members matter less than the median outsider, though they may be backups: {names}."
+    return text
 
 
 def _why_uninformative(threshold: JudgedThreshold, entry: Entry) -> str:
     if threshold.accepts(entry.estimate(threshold.quantity).control):
         return "random circuits meet the threshold too"
+    share = entry.claim and entry.claim.scope_share
+    if threshold.quantity == "output_variants" and isinstance(share, float):
+        return f"the circuit holds {share:.0%} of its scope, and all of it is faithful by definition"
     if isinstance(p := entry.details.get("permutation_p"), int | float):
         return f"chance could give as large a gap (permutation p = {number(p)})"
     return "the metric doubts its own figure"
@@ -247,7 +290,15 @@ def _why_uninformative(threshold: JudgedThreshold, entry: Entry) -> str:
 
 def _row(name: str, quantity: Estimate, threshold: str = "", verdict: str = "") -> Row:
     control = number(quantity.control).replace("n/a", "")
-    return Row(name, number(quantity.value), interval(quantity), threshold, control, verdict)
+    return Row(
+        shown_name(name),
+        number(quantity.value),
+        interval(quantity),
+        interval(quantity.over_groups),
+        threshold,
+        control,
+        verdict,
+    )
 
 
 def _threshold_row(threshold: JudgedThreshold, entry: Entry) -> Row:

@@ -49,6 +49,11 @@ PROTOCOLS = {
 ALIASES = {"faithfulness": "output_variants", "d": "cohens_d"}
 
 
+def shown_name(name: str) -> str:
+    """A metric or quantity as people read it. Test ids and the results file keep its own name."""
+    return "faithfulness" if name == ALIASES["faithfulness"] else name
+
+
 def metric_named(name: object) -> Metric:
     if isinstance(name, str) and name in METRICS:
         return METRICS[name]

@@ -9,15 +9,27 @@ from typing import Any, NoReturn
 
 from .._errors import NotANumber
 
+MOST_LISTED = 2000  # prompts in a finding
+
+
+def listed(count: int) -> slice:
+    """The prompts that results keep: all of them, or MOST_LISTED at most, evenly spaced."""
+    return slice(None, None, (count - 1) // MOST_LISTED + 1)
+
 
 @dataclass(frozen=True)
 class Quantity:
-    """A point estimate, its 95% interval and the median of the random circuits, where it has them."""
+    """A point estimate, its 95% interval and the median of the random circuits, where it has them.
+
+    `low` and `high` speak of more prompts from these templates, and `group_low` and `group_high` of new templates.
+    """
 
     value: float
     low: float | None = None
     high: float | None = None
     control: float | None = None
+    group_low: float | None = None
+    group_high: float | None = None
 
     def _not_a_number(self, *_: object) -> NoReturn:
         # Comparing `value` here would skip the verdict rules, and leave nothing in the report.
@@ -44,6 +56,15 @@ class Quantity:
 
     def __format__(self, spec: str) -> str:
         return self._not_a_number() if spec else str(self)
+
+
+@dataclass(frozen=True, eq=False)
+class Traced(Quantity):
+    """A quantity with what a baseline needs to compare it in pairs. Users are given the plain one."""
+
+    jackknife: Sequence[float] = ()  # how far the value moves when each block of prompts is left out
+    by_prompt: Sequence[float] = ()  # values whose mean it is, where there are such
+    left_out: Any = None  # its last draws, until the sample's bootstrap has read them
 
 
 @dataclass(frozen=True)

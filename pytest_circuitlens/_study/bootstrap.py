@@ -1,28 +1,39 @@
-"""Intervals. A statistic is computed on "draws": its last axis holds the estimate and then each resample.
+"""Intervals. A statistic is computed on "draws": its last axis holds the estimate, each resample, the value
+with each block of prompts left out, and the value with each group left out.
 
-Arithmetic on draws gives draws, so a ratio of means needs no code of its own for its interval.
+Arithmetic on draws gives draws, so a ratio of means needs no code of its own for its intervals.
 """
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from statistics import NormalDist
 
-from .._deferred import np
-from .._spec.results import Quantity
+from .._deferred import np, scipy
+from .._spec.results import Quantity, Traced, listed
 
 RESAMPLES = 2000
+RESAMPLED = slice(1, 1 + RESAMPLES)
+# Every sample has this many draws of each jackknife, so that samples can be combined. Spare ones leave out nothing.
+BLOCKS = 100
+FEWEST_GROUPS = 4
 WEIGHTS_AT_ONCE, WEIGHTS_KEPT = 2**22, 2**25
 
 
 class Bootstrap:
     """Resamples the distinct prompts. Rows that repeat a prompt go in and out together."""
 
-    def __init__(self, identities: Sequence[Hashable], seed: Sequence[int]) -> None:
-        numbers = {identity: number for number, identity in enumerate(dict.fromkeys(identities))}
-        self.distinct = len(numbers)
-        self._prompt_of_row = np.array([numbers[identity] for identity in identities])
+    def __init__(
+        self, identities: Sequence[Hashable], seed: Sequence[int], groups: Sequence[Hashable] = ()
+    ) -> None:
+        self._prompt_of_row = _numbered(identities)
+        self._group_of_row = _numbered(groups)
+        self.distinct = len(set(identities))
+        self.blocks = min(self.distinct, BLOCKS) if self.distinct > 1 else 0
+        self.groups = min(count, BLOCKS) if (count := len(set(groups))) >= FEWEST_GROUPS else 0
         self._seed = seed
         self._kept: list[np.ndarray] | None = None
 
@@ -32,10 +43,8 @@ class Bootstrap:
         return np.unique(self._prompt_of_row, return_index=True)[1]
 
     def mean(self, values: np.ndarray) -> np.ndarray:
-        """[..., rows] to the draws of their mean, [..., 1 + RESAMPLES]."""
-        return np.concatenate(
-            [values @ (weights / weights.sum(1, keepdims=True)).T for weights in self._weights()], -1
-        )
+        """[..., rows] to the draws of their mean, [..., draws]."""
+        return _means(values, self._weights())
 
     def apply(self, statistic: Callable[..., float], *columns: np.ndarray) -> np.ndarray:
         """The draws of a statistic that is not made of means."""
@@ -43,13 +52,40 @@ class Bootstrap:
         picks = (np.repeat(rows, counts) for weights in self._weights() for counts in weights)
         return np.array([statistic(*(column[pick] for column in columns)) for pick in picks])
 
-    def share(self, hits: np.ndarray, controls: np.ndarray | Sequence[float] = ()) -> Quantity:
-        """The share of rows that are hits, with Wilson's interval for as many trials as there are distinct prompts."""
-        share, z_squared = float(np.mean(hits)), NormalDist().inv_cdf(0.975) ** 2 / self.distinct
+    def share(
+        self, hits: np.ndarray, controls: np.ndarray | Sequence[float] = (), among: np.ndarray | None = None
+    ) -> Quantity:
+        """The share of rows that are hits, with Wilson's interval for as many trials as there are distinct prompts.
+
+        `among` marks the rows that count. Another checkpoint may mark others, and its jackknife still pairs.
+        """
+        among = np.ones(len(hits), bool) if among is None else among
+        trials = len(np.unique(self._prompt_of_row[among]))
+        share, z_squared = float(np.mean(hits[among])), NormalDist().inv_cdf(0.975) ** 2 / trials
         # By formula, since SciPy's takes only a whole number of hits, and a tie counts half.
         reach = np.sqrt(z_squared * share * (1 - share) + z_squared**2 / 4)
         low, high = np.clip((share + z_squared / 2 + np.array([-reach, reach])) / (1 + z_squared), 0, 1)
-        return Quantity(share, min(float(low), share), max(float(high), share), median(controls))
+        ends = min(float(low), share), max(float(high), share)
+        left_out = ratio(*_means(np.array([hits * among, among], float), self._left_out_weights()))
+        return self.finished(Traced(share, *ends, median(controls), left_out=left_out))
+
+    def finished(self, measured: Quantity) -> Quantity:
+        """A quantity of this sample, with its interval over groups and its jackknife."""
+        if not isinstance(measured, Traced) or measured.left_out is None:
+            return measured
+        moves = measured.left_out - measured.value
+        moves[np.abs(moves) < 1e-12 * (1 + abs(measured.value))] = 0
+        by_block, by_group = moves[:BLOCKS], moves[BLOCKS : BLOCKS + self.groups]
+        # A second sample in the quantity may have more blocks than this one.
+        by_block = by_block[: max(self.blocks, len(np.trim_zeros(by_block, "b")))]
+        done = replace(
+            measured, left_out=None, jackknife=by_block.tolist() if np.isfinite(by_block).all() else ()
+        )
+        unmoved = not by_group.any() and measured.low != measured.high  # then the groups say nothing of it
+        if not self.groups or unmoved or not np.isfinite(by_group).all():
+            return done
+        reach = float(scipy.stats.t.ppf(0.975, self.groups - 1) * np.sqrt((self.groups - 1) * by_group.var()))
+        return replace(done, group_low=measured.value - reach, group_high=measured.value + reach)
 
     def _weights(self) -> Iterable[np.ndarray]:
         if self._kept is None and len(self._prompt_of_row) * RESAMPLES <= WEIGHTS_KEPT:
@@ -68,6 +104,29 @@ class Bootstrap:
             )
             counts = np.bincount(picks.ravel(), minlength=picks.size).reshape(picks.shape)
             yield counts[:, self._prompt_of_row]
+        yield from self._left_out_weights()
+
+    def _left_out_weights(self) -> Iterator[np.ndarray]:
+        rows = len(self._prompt_of_row)
+        for numbers, count in ((self._prompt_of_row, self.blocks), (self._group_of_row, self.groups)):
+            blocks = _dealt(numbers) if count else np.full(rows, -1)
+            for gone in np.array_split(np.arange(BLOCKS), min(BLOCKS, rows * BLOCKS // WEIGHTS_AT_ONCE + 1)):
+                yield (blocks != gone[:, None]).astype(np.uint8)
+
+
+def _numbered(keys: Sequence[Hashable]) -> np.ndarray:
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+    return np.array([numbers[key] for key in keys], int)
+
+
+def _dealt(numbers: np.ndarray) -> np.ndarray:
+    """Each number's block. By a hash, since templates take turns, and a baseline must outlive NumPy's generators."""
+    order = sorted(range(numbers.max() + 1), key=lambda number: zlib.crc32(str(number).encode()))
+    return np.argsort(order)[numbers] % BLOCKS
+
+
+def _means(values: np.ndarray, weights: Iterable[np.ndarray]) -> np.ndarray:
+    return np.concatenate([values @ (block / block.sum(1, keepdims=True)).T for block in weights], -1)
 
 
 def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
@@ -77,7 +136,7 @@ def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
 
 
 def interval(draws: np.ndarray) -> tuple[float | None, float | None]:
-    resampled = draws[1:][np.isfinite(draws[1:])]
+    resampled = draws[RESAMPLED][np.isfinite(draws[RESAMPLED])]
     if not np.isfinite(draws[0]) or not len(resampled):
         return None, None
     low, high = np.percentile(resampled, [2.5, 97.5])
@@ -92,8 +151,37 @@ def median(controls: np.ndarray | Sequence[float]) -> float | None:
     return float(np.median(known)) if 2 * len(known) > len(values) else None
 
 
-def quantity(draws: np.ndarray, controls: np.ndarray | Sequence[float] = ()) -> Quantity:
-    """From the circuit's draws and the controls' values, or from [circuit and then controls, draws]."""
+def quantity(
+    draws: np.ndarray, controls: np.ndarray | Sequence[float] = (), *, by_prompt: np.ndarray | None = None
+) -> Quantity:
+    """From the circuit's draws and the controls' values, or from [circuit and then controls, draws].
+
+    The claim's own sample finishes it, unless the metric has had another do so.
+    """
     if draws.ndim == 2:
         draws, controls = draws[0], draws[1:, 0]
-    return Quantity(float(draws[0]), *interval(draws), median(controls))
+    return Traced(
+        float(draws[0]),
+        *interval(draws),
+        median(controls),
+        by_prompt=() if by_prompt is None else by_prompt[listed(len(by_prompt))].tolist(),
+        left_out=draws[RESAMPLED.stop :].astype(float),
+    )
+
+
+def distance(signed: Quantity, origin: float = 0, controls: np.ndarray | Sequence[float] = ()) -> Quantity:
+    """How far a finished quantity is from `origin`. The intervals hold 0 if the signed ones hold the origin."""
+
+    def folded(low: float | None, high: float | None) -> tuple[float | None, float | None]:
+        if low is None or high is None:
+            return None, None
+        return max(0.0, low - origin, origin - high), max(origin - low, high - origin)
+
+    moves = np.asarray(signed.jackknife if isinstance(signed, Traced) else ())
+    return Traced(
+        abs(signed.value - origin),
+        *folded(signed.low, signed.high),
+        median(np.abs(np.asarray(controls, float) - origin)),
+        *folded(signed.group_low, signed.group_high),
+        jackknife=(moves if signed.value >= origin else -moves).tolist(),
+    )

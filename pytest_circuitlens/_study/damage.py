@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 
 from .._deferred import np
+from .._digest import digest
 from .._spec.circuit import Circuit
 from .._spec.components import Component, Member
 from .bootstrap import ratio
@@ -30,6 +31,9 @@ def damages(study: Study, components: Sequence[Component]) -> dict[Component, fl
 def sampled(study: Study, components: Sequence[Component], size: int = MOST_MEASURED) -> list[Component]:
     if len(components) <= size:
         return list(components)
+    if components[0].kind == "feature":
+        # Which are active changes with the checkpoint, and a baseline needs nearly the same sample.
+        return sorted(components, key=lambda component: digest(study.method.seed, str(component)))[:size]
     ordered = sorted(components, key=str)
     return [ordered[index] for index in sorted(study.rng("sample").choice(len(ordered), size, replace=False))]
 
@@ -37,6 +41,11 @@ def sampled(study: Study, components: Sequence[Component], size: int = MOST_MEAS
 def outside(study: Study, kind: str) -> list[Component]:
     inside = set(study.circuit._components)
     return [node for node in study.population(kind) if node not in inside]
+
+
+def outsider_count(study: Study, kind: str) -> int:
+    """How many components `rest` stands for."""
+    return study.scope.count(kind) - len(study.circuit) if study.scope.on_edges else len(outside(study, kind))
 
 
 def rest(study: Study, kind: str) -> list[Component]:

@@ -53,7 +53,11 @@ class Sample:
         self._score_only, self._summary = score_readouts(score, prompts)
         self.name = name  # as it reads in a sentence: "the held-out prompts of ioi"
         self.prompts = prompts.prompts
-        self.bootstrap = Bootstrap([prompt.clean_ids for prompt in self.prompts], seed)
+        self.bootstrap = Bootstrap(
+            [prompt.clean_ids for prompt in self.prompts],
+            seed,
+            [group_key(prompt)[0] for prompt in self.prompts],
+        )
         self.mean = self.bootstrap.mean
         self.ablated = False  # whether a run has used an ablation since this was last reset
         self._set, self._score, self._runner, self._caution = prompts, score, runner, caution
@@ -71,7 +75,7 @@ class Sample:
 
     @property
     def full_score(self) -> Quantity:
-        return quantity(self.mean(self.full))
+        return self.bootstrap.finished(quantity(self.mean(self.full), by_prompt=self.full))
 
     @property
     def noise(self) -> float:

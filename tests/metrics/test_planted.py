@@ -156,7 +156,7 @@ class TestFlags:
     def test_an_effect_that_chance_gives_too_is_uninformative(self, planted_claim):
         (verdict,) = planted_claim.replace(circuit=["0.1", "0.3"], controls=0).judge(d > 0.8)
         assert verdict.measurement.details["permutation_p"] > 0.05
-        assert verdict.flags == ("uninformative",)
+        assert verdict.flags == ("uninformative", "padded")
 
     def test_selectivity_needs_controls_and_monotonicity_does_not(self, planted_claim):
         verdicts = planted_claim.replace(controls=0).judge(monotonicity >= 0.8, selectivity > 2)

@@ -17,6 +17,7 @@ from pytest_circuitlens._spec.scope import Scope
 from pytest_circuitlens._study.bootstrap import Bootstrap, quantity, ratio
 from pytest_circuitlens._study.controls import random_circuit
 from pytest_circuitlens._study.sample import Sample
+from pytest_circuitlens._study.sizes import Side, sizes
 from tests.models import planted_model, planted_task, planted_tokenizer
 
 SHAPE = Shape(4, 4)
@@ -100,8 +101,11 @@ def test_wilsons_interval_matches_scipy(hits):
 
 
 def test_effect_sizes_and_their_p_value_match_scipy():
-    inside, outside = np.array([3.0, 1.5, 2.5, 0.7]), np.random.default_rng(0).normal(1, 1, 12)
-    d, delta, _ = effect._sizes(inside[:, None], outside[:, None])[:, 0]
+    inside, outside = np.array([3.0, 1.5, 2.5, 0.7]), np.abs(np.random.default_rng(0).normal(1, 1, 12))
+    d, delta, _, superiority = sizes(
+        *(Side.of(side[:, None], len(side), None) for side in (inside, outside))
+    )[:, 0]
+    assert superiority == pytest.approx(stats.mannwhitneyu(inside, outside).statistic / (4 * 12))
     assert d == pytest.approx(stats.ttest_ind(inside, outside).statistic * np.sqrt(1 / 4 + 1 / 12))
     assert delta == pytest.approx((inside.mean() - outside.mean()) / outside.std(ddof=1))
     exact = stats.permutation_test(

@@ -6,6 +6,7 @@ import torch
 from scipy import stats
 
 from pytest_circuitlens import ClaimError, Inconclusive, metrics, q
+from pytest_circuitlens._spec.results import Quantity
 from tests.models import IDLE
 
 pytestmark = pytest.mark.usefixtures("own_metrics")
@@ -40,7 +41,7 @@ def test_a_mapping_may_hold_numbers_and_tensors(planted_claim):
 
     size, right = planted_claim.judge("both")
     assert (size.outcome, size.flags, right.outcome) == ("passed", ("uninformative",), "passed")
-    assert vars(size.measurement["size"]) == {"value": 3, "low": None, "high": None, "control": 3}
+    assert size.measurement["size"] == Quantity(3, control=3)
     assert not planted_claim.replace(circuit=IDLE).judge(q.right > 0.9)
 
 

@@ -22,7 +22,7 @@ def test_it_is_judged_shown_and_compared(project):
     project.write(AGREEMENT.format(share=0.9, threshold=""))
     (entry,) = project.run().entries.values()
     assert entry["verdict"] == "passed"
-    assert entry["quantities"]["agreement"] == {"value": 1, "low": 1, "high": 1, "control": 0}
+    assert entry["quantities"]["agreement"].items() >= {"value": 1, "low": 1, "high": 1, "control": 0}.items()
     shutil.copy(project.path / "last.json", project.path / "base.json")
 
     # Another process has none of the user's code.
@@ -34,6 +34,7 @@ def test_it_is_judged_shown_and_compared(project):
     result = project.run("--circuit-baseline=base.json")
     assert list(result.verdicts.values()) == ["regressed"]
     assert "agreement fell from 1" in result.text
+    assert 'Prompt by prompt, agreement fell on 48 of 48 prompts, most on "' in result.text
 
 
 def test_two_test_files_cannot_define_one_name(project):

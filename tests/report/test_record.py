@@ -46,7 +46,7 @@ def _with(**fields):
         ("", "is not JSON"),
         ("[" * 100_000, "is not JSON"),
         ("[]", "Expected `object`, got `array`"),
-        ('{"format": 2}', "Upgrade pytest-circuitlens"),
+        ('{"format": 3}', "Upgrade pytest-circuitlens"),
         ('{"format": 1}', "missing required field `results`"),
         (_with(verdict="fine"), r"'fine' - at `\$.results\[0\].verdict`. Give a file that"),
         (_with(quantities={"d": {"value": "1"}}), r"got `str` - at `\$.results\[0\].quantities.*value`"),

@@ -12,9 +12,9 @@ def test_table_has_a_row_a_threshold_and_the_models_own_score():
     assert terminal.table([entry(notes=["Few prompts."])]).splitlines() == [
         "Names (claims/test_names.py::test_it)",
         "small, 64 prompts, mean ablation, 2 heads, incremental engine",
-        "  quantity         value  95% interval    threshold  control  verdict",
-        "  output_variants  0.900  [0.800, 1.000]  > 0.5        0.020  passed",
-        "  full_score       3.000  [2.900, 3.100]",
+        "  quantity      value  95% interval    threshold  control  verdict",
+        "  faithfulness  0.900  [0.800, 1.000]  > 0.5        0.020  passed",
+        "  full_score    3.000  [2.900, 3.100]",
         "  - Few prompts.",
     ]
 
@@ -48,7 +48,7 @@ def test_failure_gives_the_figure_its_meaning_and_the_setting():
     missed = [threshold("output_variants", ">", 0.7, met=False)]
     failed = entry(-0.69, verdict="failed", thresholds=missed, explanation=["Alone, it does worse."])
     assert terminal.explain(failed).splitlines() == [
-        "output_variants = -0.690 [-0.790, -0.590], needs > 0.7; random circuits: 0.020",
+        "faithfulness = -0.690 [-0.790, -0.590], needs > 0.7; random circuits: 0.020",
         "  Alone, it does worse.",
         "  small, 64 prompts, mean ablation, 2 heads, incremental engine",
     ]
@@ -57,7 +57,7 @@ def test_failure_gives_the_figure_its_meaning_and_the_setting():
 def test_value_that_just_misses_is_not_rounded_onto_its_threshold():
     missed = [threshold("output_variants", ">=", 0.7, met=False)]
     failed = entry(0.69996, verdict="failed", thresholds=missed)
-    assert terminal.explain(failed).startswith("output_variants = 0.69996 ")
+    assert terminal.explain(failed).startswith("faithfulness = 0.69996 ")
     assert next(iter(terminal.rows([failed]))).value == "0.69996"
 
 
@@ -73,8 +73,8 @@ def test_users_text_is_text_in_markdown():
     tokens = MarkdownIt("commonmark").enable("table").parse(render_markdown(make_record([hostile])))
     inline = [child for token in tokens for child in token.children or ()]
     assert {child.type for child in inline} == {"text"}
-    assert sum(terminal.printable(HOSTILE) in child.content for child in inline) == 3
-    assert [token.type for token in tokens].count("td_open") == 12
+    assert sum(terminal.printable(HOSTILE) in child.content for child in inline) == 4
+    assert [token.type for token in tokens].count("td_open") == 14
 
 
 def test_one_of_anything_is_singular():
