@@ -24,7 +24,7 @@ def find_mask(claim: Claim, variable: str | None = None, **options: Any) -> Neur
     _check_claim(claim, "find_mask")
     chosen = claim._method.options_of("circuit_probe", _with_variable(variable, options))
     with claim._opened() as study:
-        return Question.of(study, chosen.pop("variable")).fit(**chosen)[0]
+        return Question(study, chosen.pop("variable")).fit(**chosen)[0]
 
 
 def search_blocks(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import random
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from .._deferred import np
 from .._errors import ClaimError, brief, counted, first_few, suggestion
@@ -30,18 +29,10 @@ def block_of(circuit: Circuit, shape: Shape) -> Node:
     )
 
 
-@dataclass(frozen=True)
 class Examples:
     """Distinct prompts, those to train on first, each with the index of its label."""
 
-    prompts: tuple[Prompt, ...]
-    labels: np.ndarray
-    names: tuple[str, ...]  # of the labels
-    trained_on: int
-    notes: tuple[str, ...]
-
-    @classmethod
-    def of(cls, resolved: TaskPrompts, variable: object, task: str, seed: int) -> Examples:
+    def __init__(self, resolved: TaskPrompts, variable: object, task: str, seed: int) -> None:
         """The held-out prompts are the task's own, or else a seeded third."""
         _check_variable([*resolved.prompts, *resolved.held_out], variable, task)
         train, test = (_distinct(side, str(variable)) for side in (resolved.prompts, resolved.held_out))
@@ -64,18 +55,13 @@ class Examples:
                 "they cannot test a probe. Hold out prompts with each value."
             )
         index = {name: number for number, name in enumerate(names)}
-        labels = np.array([index[name] for _, name in train + test])
-        return cls(
-            tuple(prompt for prompt, _ in train + test), labels, tuple(names), len(train), tuple(notes)
-        )
-
-    @property
-    def held_out(self) -> tuple[Prompt, ...]:
-        return self.prompts[self.trained_on :]
-
-    @property
-    def held_out_labels(self) -> np.ndarray:
-        return self.labels[self.trained_on :]
+        self.names = tuple(names)  # of the labels
+        self.prompts = tuple(prompt for prompt, _ in train + test)
+        self.labels = np.array([index[name] for _, name in train + test])
+        self.trained_on = len(train)
+        self.notes = tuple(notes)
+        self.held_out = self.prompts[self.trained_on :]
+        self.trained_labels, self.held_out_labels = np.split(self.labels, [self.trained_on])
 
 
 def _check_variable(prompts: Sequence[Prompt], variable: object, task: str) -> None:

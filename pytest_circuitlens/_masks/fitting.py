@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from itertools import islice
+from itertools import chain, count, islice
 
 import numpy as np
 import torch
@@ -109,12 +109,8 @@ def probe_guesses(
 def _epochs(prompts: int, epochs: int, seed: int, device: torch.device) -> Iterator[list[Tensor]]:
     """Each epoch's batches of indices. They are of even size: a short one would hold few pairs to compare."""
     per_pass = math.ceil(prompts / BATCH)
-
-    def batches() -> Iterator[Tensor]:
-        generator = torch.Generator().manual_seed(seed)
-        while True:
-            yield from torch.randperm(prompts, generator=generator).to(device).tensor_split(per_pass)
-
-    endless = batches()
+    generator = torch.Generator().manual_seed(seed)
+    passes = (torch.randperm(prompts, generator=generator).to(device).tensor_split(per_pass) for _ in count())
+    endless = chain.from_iterable(passes)
     for _ in range(epochs):
         yield list(islice(endless, max(per_pass, FEWEST_STEPS)))

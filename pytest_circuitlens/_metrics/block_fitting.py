@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -15,14 +15,13 @@ from .._engines.linear import Linear
 from .._errors import ClaimError, brief
 from .._masks.blocks import gated_block
 from .._masks.examples import Examples, block_of
-from .._masks.fitting import bytes_to_fit, fit_mask, probe_guesses
+from .._masks.fitting import Advance, bytes_to_fit, fit_mask, probe_guesses
 from .._masks.mask import NeuronMask
 from .._masks.neighbours import draw_references, neighbour_hits
 from .._masks.stream import Streams
 from .._modules.anatomy import Anatomy
 from .._modules.precision import widened
 from .._runs.store import Arrays
-from .._spec.components import Node
 from .._spec.method import whole_number
 from .._spec.run import Run
 from .._study.sample import Sample
@@ -32,26 +31,15 @@ MAX_EPOCHS = 100_000
 _STREAM_SHARE = 0.2  # of a progress bar, for reaching the block
 
 
-@dataclass(frozen=True)
 class Question:
     """Does this block compute this variable?"""
 
-    study: Study
-    block: Node
-    variable: str
-    examples: Examples
-
-    @classmethod
-    def of(cls, study: Study, variable: str) -> Question:
-        block = block_of(study.circuit, study.shape)
-        examples = Examples.of(study.resolved(study.task), variable, study.task.name, study.method.seed)
-        return cls(study, block, variable, examples)
-
-    @property
-    def key(self) -> tuple[Any, ...]:
-        examples = self.examples
+    def __init__(self, study: Study, variable: str) -> None:
+        self.study, self.variable, self.seed = study, variable, study.method.seed
+        self.block = block_of(study.circuit, study.shape)
+        self.examples = examples = Examples(study.resolved(study.task), variable, study.task.name, self.seed)
         prompts = [prompt.clean_ids for prompt in examples.prompts]
-        return self.block, prompts, examples.labels.tolist(), examples.trained_on, self.study.method.seed
+        self.key = self.block, prompts, examples.labels.tolist(), examples.trained_on, self.seed
 
     def held_out(self) -> Sample:
         """The prompts that are judged, if there are enough."""
@@ -81,9 +69,12 @@ class Question:
             )
         return streams
 
-    def progress(self) -> Any:
+    @contextmanager
+    def progress(self) -> Iterator[tuple[Advance, Advance]]:
+        """One bar, advanced first by reaching the block and then by fitting."""
         # A total just over 1, so that rounding cannot carry the shares past it.
-        return self.study.runner.machine.progress(f"probing {self.block} for {self.variable}", 1.0001)
+        with self.study.runner.machine.progress(f"probing {self.block} for {self.variable}", 1.0001) as bar:
+            yield lambda x: bar.update(_STREAM_SHARE * x), lambda x: bar.update((1 - _STREAM_SHARE) * x)
 
     def require_finite(self, vectors: torch.Tensor) -> None:
         if not vectors.isfinite().all():
@@ -109,23 +100,16 @@ class Question:
     def _train(self, epochs: int, penalty: float) -> Arrays:
         """Each matrix's chosen neurons, the loss by epoch, and the held-out hits with and without the mask."""
         study, examples, streams = self.study, self.examples, self.streams(gated=True)
-        with self.progress() as bar:
-            stream = streams.into(self.block.layer, _part_of(bar, _STREAM_SHARE))
+        with self.progress() as (reaching, fitting):
+            stream = streams.into(self.block.layer, reaching)
             gated = gated_block(streams.network, self.block, stream)
             labels = torch.as_tensor(examples.labels, device=stream.x.device)
             seen, unseen = labels.tensor_split([examples.trained_on])
-            advance = _part_of(bar, 1 - _STREAM_SHARE)
             chosen, losses = fit_mask(
-                gated,
-                gated.weights,
-                seen,
-                epochs=epochs,
-                penalty=penalty,
-                seed=study.method.seed,
-                advance=advance,
+                gated, gated.weights, seen, epochs=epochs, penalty=penalty, seed=self.seed, advance=fitting
             )
         self.require_finite(torch.as_tensor(losses))
-        references = draw_references(examples.labels[: examples.trained_on], study.rng("neighbours"))
+        references = draw_references(examples.trained_labels, study.rng("neighbours"))
 
         def hits(masks: dict[str, np.ndarray]) -> np.ndarray:
             gates = {name: torch.as_tensor(mask).to(gated.weights[name]) for name, mask in masks.items()}
@@ -140,21 +124,16 @@ class Question:
 
     def guesses(self, hidden: int) -> np.ndarray:
         """A probe's guess at each prompt's label, from the residual stream after the block."""
-        study, examples = self.study, self.examples
 
         def compute() -> Arrays:
-            with self.progress() as bar:
-                streams = self.streams(gated=False)
-                vectors = widened(streams.after(self.block, _part_of(bar, _STREAM_SHARE)))
+            with self.progress() as (reaching, fitting):
+                vectors = widened(self.streams(gated=False).after(self.block, reaching))
                 self.require_finite(vectors)
-                labels = torch.as_tensor(examples.labels[: examples.trained_on], device=vectors.device)
-                advance = _part_of(bar, 1 - _STREAM_SHARE)
-                guesses = probe_guesses(
-                    vectors, labels, hidden=hidden, seed=study.method.seed, advance=advance
-                )
+                labels = torch.as_tensor(self.examples.trained_labels, device=vectors.device)
+                guesses = probe_guesses(vectors, labels, hidden=hidden, seed=self.seed, advance=fitting)
                 return {"guesses": guesses}
 
-        return study.remember(("residual_probe", self.key, hidden), compute)["guesses"]
+        return self.study.remember(("residual_probe", self.key, hidden), compute)["guesses"]
 
 
 def run_without(study: Study, mask: NeuronMask) -> Run:
@@ -168,10 +147,6 @@ def run_without(study: Study, mask: NeuronMask) -> Run:
             f"A mask cannot be ablated in {study.model.name}: {error}. Use a model with plain weights."
         ) from None
     return run
-
-
-def _part_of(bar: Any, part: float) -> Any:
-    return lambda share: bar.update(part * share)
 
 
 def _ungated(network: Network, longest: int) -> str | None:

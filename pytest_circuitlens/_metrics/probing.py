@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -13,7 +12,6 @@ from .._spec.method import whole_number
 from .._spec.results import Finding, Quantity
 from .._spec.run import Run
 from .._study.bootstrap import quantity
-from .._study.sample import Sample
 from .._study.study import Study
 from .declaring import metric
 
@@ -43,13 +41,15 @@ def circuit_probe(
     """
     from .block_fitting import Question
 
-    question = Question.of(study, variable)
+    question = Question(study, variable)
     examples, block, sample = question.examples, question.block, question.held_out()
     mask, fit = question.fit(epochs, penalty)
     draws, notes = _controls(study, mask)
     study.controls_run = len(draws)
 
-    right = _answered_right(study, sample, [mask, mask._whole_block(), *draws], f"ablating in {block}")
+    runs = [Run(silenced=ablated._neurons(study.shape)) for ablated in (mask, mask._whole_block(), *draws)]
+    # 1 where the answer is right: [the full model and then each mask ablated, prompts].
+    right = (sample.margins([Run(), *runs], f"ablating in {block}") > 0).astype(float)
     # Rounded, so that 30 prompts in 1,000 are 0.03 and not a hair more; + 0 turns −0 into 0.
     drops = sample.mean(right[0] - right[1:]).round(12) + 0
     knn = sample.bootstrap.share(fit["hits"])
@@ -110,7 +110,7 @@ def residual_probe(study: Study, *, variable: str = "label", hidden: int = 0) ->
     """
     from .block_fitting import Question
 
-    question = Question.of(study, variable)
+    question = Question(study, variable)
     examples, hidden = question.examples, whole_number("The option hidden", hidden, 0, MAX_HIDDEN)
     sample = question.held_out()
 
@@ -144,12 +144,6 @@ def _controls(study: Study, mask: NeuronMask) -> tuple[list[NeuronMask], list[st
             "so too few other neurons are left to draw as many. A higher penalty gives a smaller circuit."
         ]
     return [mask._control(study.rng("neuron controls", number)) for number in range(count)], []
-
-
-def _answered_right(study: Study, sample: Sample, masks: Sequence[NeuronMask], label: str) -> np.ndarray:
-    """1 where the answer is right: [the full model and then each mask ablated, prompts]."""
-    runs = [Run(), *(Run(silenced=mask._neurons(study.shape)) for mask in masks)]
-    return (sample.margins(runs, label) > 0).astype(float)
 
 
 def _by_label(examples: Examples, values: np.ndarray) -> dict[str, float]:

@@ -32,14 +32,12 @@ def load_model(
                 "This model is already a TransformerBridge. Set these options when you first load it."
             )
         return model
-    if not isinstance(model, str | os.PathLike):
-        name = checked_name(model)
-        tokenizer = tokenizer_of(model) if tokenizer is None else tokenizer
-        return bridge_of(
-            model, tokenizer, name, device and choose_device(device), dtype and dtype_name(dtype)
-        )
-    source = Source.find(model)
-    device = choose_device(device or workspace.device, workspace.worker)
-    workspace.announce(source.notice(device))
-    loaded = source.load(device, dtype_name(dtype or workspace.dtype or "float32"), pickles=True)
-    return bridge_of(loaded, source.tokenizer() if tokenizer is None else tokenizer, source.name)
+    if isinstance(model, str | os.PathLike):
+        source = Source.find(model)
+        device = choose_device(device or workspace.device, workspace.worker)
+        workspace.announce(source.notice(device))
+        loaded = source.load(device, dtype_name(dtype or workspace.dtype or "float32"), pickles=True)
+        return bridge_of(loaded, source.tokenizer() if tokenizer is None else tokenizer, source.name)
+    name = checked_name(model)
+    tokenizer = tokenizer_of(model) if tokenizer is None else tokenizer
+    return bridge_of(model, tokenizer, name, device and choose_device(device), dtype and dtype_name(dtype))

@@ -85,13 +85,11 @@ class Source:
     @property
     def folders(self) -> list[str]:
         """Those of its files that may change at any time."""
-        return ([] if self.revision else [self.name]) + (self.base.folders if self.base else [])
+        return [source.name for source in (self, self.base) if source and not source.revision]
 
     @property
     def commits(self) -> list[str]:
-        return ([f"{self.name}@{self.revision}"] if self.revision else []) + (
-            self.base.commits if self.base else []
-        )
+        return [f"{s.name}@{s.revision}" for s in (self, self.base) if s and s.revision]
 
     def config(self) -> Any:
         if self.base:
@@ -110,10 +108,6 @@ class Source:
             config, (config.architectures or [config.model_type])[0], short_name(self.name)
         )
         return config
-
-    def tokenizer(self) -> Any:
-        own = self._own_tokenizer()
-        return self.base.tokenizer() if own is None and self.base else own
 
     def notice(self, device: str) -> str:
         """What to tell someone who is about to wait for `load`."""
@@ -157,7 +151,7 @@ class Source:
                 raise
         return folder
 
-    def _own_tokenizer(self) -> Any:
+    def tokenizer(self) -> Any:
         with explained(self.name):
             from transformers import AutoTokenizer
 
@@ -170,8 +164,9 @@ class Source:
                 "chat_template.*",
             )
             folder = self.files(*patterns, enough=(*TOKENIZER_FILES[:3], ADAPTER_CONFIG))
-            present = any((folder / name).exists() for name in TOKENIZER_FILES)
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False) if present else None
+            if any((folder / name).exists() for name in TOKENIZER_FILES):
+                return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return self.base.tokenizer() if self.base else None
 
     def _weights(self, device: str, dtype: str, pickles: bool) -> Any:
         import torch

@@ -60,9 +60,9 @@ def register(session: pytest.Session) -> None:
     holder, taken = ModuleType("circuitlens_fixtures"), {}
     for function in FIXTURES:
         name = function.__name__
-        theirs = [found for found in sources.definitions(session, name) if not _in_conftest(found)]
-        taken[name] = theirs
-        offered = name if not sources.definitions(session, name) else stand_in(name)
+        existing = sources.definitions(session, name)
+        taken[name] = [found for found in existing if not _in_conftest(found)]
+        offered = stand_in(name) if existing else name
         setattr(holder, offered, pytest.fixture(name=offered)(function))
     setattr(holder, sources.MODEL, pytest.fixture(name=sources.MODEL)(_model_parameter))
     session.config.stash[sources.TAKEN] = taken

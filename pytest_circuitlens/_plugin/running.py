@@ -179,7 +179,8 @@ class RunningTest:
         """The stated model or the one that --model gives. Skips the test if that is another network."""
         from .._report.terminal import printable
 
-        chosen, name = sources.chosen_model(self.item), _name(stated)
+        chosen = sources.chosen_model(self.item)
+        name = os.fspath(stated) if isinstance(stated, str | os.PathLike) else None
         if len(self.settings.models) > 1 and sources.MODEL not in sources.parameters(self.item):
             raise ClaimError(
                 "This test cannot be repeated for several --model values: it is a unittest method, or has a "
@@ -196,7 +197,3 @@ class RunningTest:
                 )
             )
         return chosen
-
-
-def _name(model: Any) -> str | None:
-    return os.fspath(model) if isinstance(model, str | os.PathLike) else None

@@ -113,39 +113,29 @@ def generate(
 
 
 def deal(templates: Sequence[Template], seed: str) -> Iterator[tuple[int, dict[str, int]]]:
-    """Without end, each template's index in turn, with words that make a new prompt where they can."""
-    dealer = _Dealer(random.Random(seed))
+    """Without end, each template's index in turn, with words that make a new prompt where they can.
+
+    Each slot is dealt its words from a shuffled deck, so that all come up equally often.
+    """
+    rng = random.Random(seed)
+    decks: dict[tuple[str, int], list[int]] = {}
+    seen: set[str] = set()
+    exhausted: set[Template] = set()
     for index, template in itertools.cycle(enumerate(templates)):
-        yield index, dealer.new_picks(template)
-
-
-class _Dealer:
-    """Deals each slot its words from a shuffled deck, so that all come up equally often."""
-
-    def __init__(self, rng: random.Random) -> None:
-        self._rng = rng
-        self._decks: dict[tuple[str, int], list[int]] = {}
-        self._seen: set[str] = set()
-        self._exhausted: set[Template] = set()
-
-    def new_picks(self, template: Template) -> dict[str, int]:
-        for _ in range(1 if template in self._exhausted else _TRIES_FOR_A_NEW_PROMPT):
+        for _ in range(1 if template in exhausted else _TRIES_FOR_A_NEW_PROMPT):
             picks: dict[str, int] = {}
             for slot, words in template.words.items():
-                picks[slot] = self._deal(slot, words, template.taken(slot, picks))
+                deck, taken = decks.setdefault((slot, id(words)), []), template.taken(slot, picks)
+                if all(card in taken for card in deck):
+                    deck[:0] = rng.sample(range(len(words)), len(words))
+                picks[slot] = deck.pop(next(at for at in reversed(range(len(deck))) if deck[at] not in taken))
             clean = repr(_filled(template.fields["clean"], template.chosen(picks), as_text=False))
-            if clean not in self._seen:
+            if clean not in seen:
                 break
         else:
-            self._exhausted.add(template)
-        self._seen.add(clean)
-        return picks
-
-    def _deal(self, slot: str, words: tuple[Any, ...], taken: list[int]) -> int:
-        deck = self._decks.setdefault((slot, id(words)), [])
-        if all(card in taken for card in deck):
-            deck[:0] = self._rng.sample(range(len(words)), len(words))
-        return deck.pop(next(at for at in reversed(range(len(deck))) if deck[at] not in taken))
+            exhausted.add(template)
+        seen.add(clean)
+        yield index, picks
 
 
 class _WordLists:

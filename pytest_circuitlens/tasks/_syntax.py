@@ -35,7 +35,8 @@ def agreement(*, n: int = 2000, held_out: int = 1000, seed: int = 0) -> Task:
     The field `label` is the subject's number and `distractor` the other noun's: "singular" or "plural".
     `n` prompts and `held_out` others are drawn from 8,000. They have no start token.
     """
-    prefixes = [*_relative_clauses([""]), *_prepositional_phrases()]
+    phrases = [f" {preposition} the {{noun}}" for preposition in _PREPOSITIONS.split(",")]
+    prefixes = [*_relative_clauses([""]), *_prefixes("prepositional phrase", "the ", phrases)]
     return _task("agreement", prefixes, (" is", " are"), n, held_out, seed)
 
 
@@ -47,34 +48,22 @@ def reflexives(*, pronoun: str = "himself", n: int = 2000, held_out: int = 1000,
     """
     check_choice("pronoun", pronoun, ("himself", "herself"))
     endings = [f" {verb}" for verb in _PAST_VERBS.split()]
-    prefixes = [*_relative_clauses(endings), *_complements(endings)]
+    prefixes = [*_relative_clauses(endings), *_prefixes("complement", "the {noun} said the ", endings)]
     return _task(f"reflexives_{pronoun}", prefixes, (f" {pronoun}", " themselves"), n, held_out, seed)
 
 
-def _noun_pairs() -> Iterator[tuple[str, str, str, str]]:
-    """Each subject with each other noun, both in both numbers."""
-    words = itertools.product(_SUBJECTS.split(), _NOUN_ENDINGS, _OTHER_NOUNS.split(), _NOUN_ENDINGS)
-    for subject, number, noun, distractor in words:
-        yield subject + _NOUN_ENDINGS[number], number, noun + _NOUN_ENDINGS[distractor], distractor
-
-
 def _relative_clauses(endings: list[str]) -> Iterator[_Prefix]:
-    for subject, number, noun, distractor in _noun_pairs():
-        for verb, ending in itertools.product(_VERBS.split(), endings):
-            clause = f" that the {noun} {verb}{_VERB_ENDINGS[distractor]}{ending}"
-            yield _Prefix("relative clause", "the ", subject, clause, number, distractor)
+    clauses = [f" that the {{noun}} {verb}{{s}}{ending}" for verb in _VERBS.split() for ending in endings]
+    return _prefixes("relative clause", "the ", clauses)
 
 
-def _prepositional_phrases() -> Iterator[_Prefix]:
-    for subject, number, noun, distractor in _noun_pairs():
-        for preposition in _PREPOSITIONS.split(","):
-            phrase = f" {preposition} the {noun}"
-            yield _Prefix("prepositional phrase", "the ", subject, phrase, number, distractor)
-
-
-def _complements(endings: list[str]) -> Iterator[_Prefix]:
-    for (subject, number, noun, distractor), ending in itertools.product(_noun_pairs(), endings):
-        yield _Prefix("complement", f"the {noun} said the ", subject, ending, number, distractor)
+def _prefixes(group: str, before: str, afters: list[str]) -> Iterator[_Prefix]:
+    """Each subject with each other {noun}, both in both numbers. {s} ends a verb that agrees with that noun."""
+    words = itertools.product(_SUBJECTS.split(), _NOUN_ENDINGS, _OTHER_NOUNS.split(), _NOUN_ENDINGS, afters)
+    for stem, number, noun, distractor, after in words:
+        subject = stem + _NOUN_ENDINGS[number]
+        slots = {"noun": noun + _NOUN_ENDINGS[distractor], "s": _VERB_ENDINGS[distractor]}
+        yield _Prefix(group, before.format_map(slots), subject, after.format_map(slots), number, distractor)
 
 
 def _task(
