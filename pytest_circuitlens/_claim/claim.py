@@ -10,14 +10,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from msgspec import UNSET
+
 from .._deferred import np
 from .._errors import ClaimError, Inconclusive, NotApplicable, brief, counted
 from .._metrics import measure
 from .._models.workspace import current_workspace
+from .._parts.direction import Direction
 from .._prompts.task import Task
-from .._report.record import Description, MethodUsed
+from .._report.record import Description, MethodUsed, Source
 from .._spec.catalogue import metric_named
 from .._spec.circuit import Circuit
+from .._spec.components import sites_of
 from .._spec.method import Method
 from .._spec.prompt import Prompt
 from .._spec.protocol import plan
@@ -31,6 +35,7 @@ if TYPE_CHECKING:
     from transformer_lens.model_bridge import TransformerBridge
 
     from .._models.model import Model
+    from .._parts.dictionary import Dictionary
 
 
 class Claim:
@@ -354,4 +359,11 @@ class Claim:
             method=MethodUsed(study.ablation, self._method.controls, self.seed),
             stated_controls=self._method.controls,  # a measurement puts the number that ran in `method`
             overrides=list(self._overrides),
+            parts={name: _source(part) for name, part in study.circuit._named.items()} or UNSET,
         )
+
+
+def _source(part: Direction | Dictionary) -> Source:
+    if isinstance(part, Direction):
+        return Source("direction", [str(site) for site in sites_of(part)], part.digest)
+    return Source("dictionary", [str(part.site)], part.digest)

@@ -40,7 +40,7 @@ def direction_effect_size(study: Study) -> Finding:
             "superiority": quantity((1 + np.sign(ours - theirs).mean(0)) / 2, [0.5]),  # the median control's
         },
         {
-            "damage": {name: float(signed[0, 0])},
+            "damage": {name: float(signed[0, 0])} if len(own) == 1 else {},
             "direction_damage": float(signed[0, 0]),
             "direction_controls": signed[1:, 0].tolist(),
             "permutation_p": p,

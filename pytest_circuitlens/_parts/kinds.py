@@ -9,7 +9,7 @@ from dataclasses import dataclass
 class Kind:
     noun: str
     controls: str  # how stand-ins are drawn: a key of SAMPLERS in _study/controls.py
-    chart: str  # how damage is drawn: "grid" of layers and heads, or "bars"
+    chart: str  # how damage is drawn: "grid" of layers and heads, "bars", or beside its "controls"
     many: bool = False  # too many to ablate one by one, so that a seeded sample stands in
     # The rest is for the kinds that are one of a site's equal units.
     site: str = ""
@@ -51,6 +51,6 @@ KINDS = {
         pattern=r"m(?:lp)? ?#\.n?#",
     ),
     "feature": Kind("feature", controls="active", chart="bars", many=True),
-    "direction": Kind("direction", controls="covariance", chart="bars"),
+    "direction": Kind("direction", controls="covariance", chart="controls"),
     "edge": Kind("edge", controls="paths", chart="bars", many=True),
 }

@@ -65,7 +65,7 @@ class Baseline:
         score_then, score_now = old.estimate("full_score"), entry.estimate("full_score")
         if score_now.jackknife and score_then.value is not None and not score_then.jackknife:
             entry.notes = [*entry.notes, _UNPAIRED]
-        worse, changed = {}, []
+        worse, changed = {}, list(_other_parts(old.claim, entry.claim))
         typed = {threshold.quantity: threshold.name for threshold in entry.thresholds}
         for name, now in entry.quantities.items():
             before, shown = old.quantities.get(name), typed.get(name, shown_name(name))
@@ -93,7 +93,7 @@ class Baseline:
         if not worse:
             return replace(entry, changed=changed)
         # The entry's own reason goes. Its hint, such as to check the answers, doubts what the baseline proved.
-        cause = _cause(worse, old, entry, same_circuit=old.claim.circuit == entry.claim.circuit)
+        cause = _cause(worse, old, entry, same_circuit=old.claim.same_circuit(entry.claim))
         where = self._where(old.claim, entry, measure_damage)
         reason = " ".join([cause, *_by_prompt(worse, old, entry, quote_prompts), *where, _HINT])
         return replace(entry, verdict="regressed", reason=reason, changed=changed)
@@ -142,8 +142,7 @@ class Baseline:
             return
         now = damage_in(entry) if entry.metric == "effect_size" else measure_damage()
         growth = {name: abs(now[name]) - abs(before[name]) for name in before if name in now}
-        roles = entry.claim.circuit.values() if entry.claim else ()
-        inside = {name.partition("@")[0] for names in roles for name in names}  # damage has no positions
+        inside = set(entry.claim.components if entry.claim else ())  # damage has no positions
         for words, sign, within in (
             ("Damage fell in the circuit at", -1, True),
             ("Damage rose outside the circuit at", 1, False),
@@ -161,13 +160,19 @@ def damage_in(entry: Entry) -> Damage:
     return {name: value for name, value in pairs if isinstance(value, int | float)}
 
 
+def _other_parts(then: Description, now: Description) -> Iterator[str]:
+    for name, source in (now.parts or {}).items():
+        if (then.parts or {}).get(name, source) != source:
+            yield f"the {source.kind} {name} has other numbers or another site than the baseline's"
+
+
 def _model(entry: Entry) -> str | None:
     return entry.claim.model if entry.claim else None
 
 
 def _is_copy(one: Entry, other: Entry) -> bool:
     short, long = sorted((one.file, other.file), key=len)
-    first, second = (e.claim and (e.claim.prompts_hash, e.claim.circuit) for e in (one, other))
+    first, second = (e.claim and (e.claim.prompts_hash, e.claim.circuit, e.claim.parts) for e in (one, other))
     return long.endswith(f"/{short}") and first == second
 
 
@@ -180,6 +185,8 @@ def _differences(
         yield f"it holds several results for this test ({models}), and none is clearly this one's"
     if then.prompts_hash != now.prompts_hash:
         yield f"it was made with other prompts ({then.prompts} then, {now.prompts} now)"
+    if len({e.details.get("off_target_hash") for e in (candidates[0], entry)} - {None}) > 1:
+        yield "it was made with other off-target prompts"
     before, after = (
         {"dtype": claim.dtype, "score": claim.score, **asdict(claim.method), **options}
         for claim, options in ((then, candidates[0].options), (now, entry.options))

@@ -20,7 +20,7 @@ from .._spec.catalogue import ALIASES, METRIC_OF, METRICS, shown_name
 from .._spec.circuit import NO_ROLE
 from . import evidence, plots, terminal
 from .charts.chart import HEIGHT
-from .record import Description, Entry, Estimate, Record, by_claim, grouped
+from .record import Description, Entry, Estimate, Record, Source, by_claim, grouped
 
 MAX_NAMES = 60  # of one role; the results file has the rest
 _SIGNS = {
@@ -180,6 +180,10 @@ def _controls(entries: Sequence[Entry]) -> str:
     return "\n".join(f"{count} for {', '.join(names)}" for count, names in metrics.items())
 
 
+def _source(part: Source) -> str:
+    return f"at {', '.join(part.sites)}" + (f", hash {part.digest}" if part.digest else "")
+
+
 def _method(claim: Description, entries: Sequence[Entry]) -> dict[str, Any]:
     options = (f"{e.metric}: {name} = {value!r}" for e in entries for name, value in e.options.items())
     facts = {
@@ -187,6 +191,7 @@ def _method(claim: Description, entries: Sequence[Entry]) -> dict[str, Any]:
         "stated for": claim.stated_model,
         "revision": claim.revision,
         "run on": f"{claim.device}, {claim.dtype}, {claim.engine} engine",
+        **{f"{part.kind} {name}": _source(part) for name, part in (claim.parts or {}).items()},
         "task": claim.task,
         "score": claim.score,
         "prompts": f"{claim.prompts}, and {claim.held_out or 'none'} held out",

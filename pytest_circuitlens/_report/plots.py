@@ -13,17 +13,20 @@ from matplotlib.figure import Figure
 from .._errors import ClaimError
 from .._files import PLOT, check_output, write_output
 from .charts import circuits as circuit_charts
+from .charts import mechanisms as mechanism_charts
 from .charts import metrics as metric_charts
 from .charts.chart import Chart, Plot, look, short, to_svg
 from .record import Description, Entry, Record, by_claim
 
+_BY_METRIC = metric_charts.BY_METRIC | mechanism_charts.BY_METRIC
+
 
 def figure(entry: Entry) -> Figure:
-    """The entry's own plot, or else one of its quantities. An edge's damage comes with the graph."""
-    own = _chart_of(entry)
-    if own is circuit_charts.OF_DAMAGE["bars"] and entry.claim:
-        return _draw([*circuit_charts.of_circuit(entry.claim)[:1], own], entry)
-    return _draw([own or replace(metric_charts.all_quantities, title=short(entry.metric, 40))], entry)
+    """The entry's own plots, or else one of its quantities. An edge's damage comes with the graph."""
+    own = _charts_of(entry)
+    if own and entry.metric == "effect_size" and entry.claim:
+        own = [*circuit_charts.of_circuit(entry.claim)[:1], *own]
+    return _draw(own or [replace(metric_charts.all_quantities, title=short(entry.metric, 40))], entry)
 
 
 def svg(chart: Chart, entry: Entry, prefix: str = "") -> str:
@@ -34,7 +37,7 @@ def of_claim(claim: Description, entries: Sequence[Entry], place: int) -> Iterat
     """The plots of the report's claim number `place`, each once, with a name that is safe for a file."""
     found = {(chart.name, ""): (chart, entries[0]) for chart in circuit_charts.of_circuit(claim)}
     for entry in entries:
-        if chart := _chart_of(entry):
+        for chart in _charts_of(entry):
             found.setdefault((chart.name, repr(entry.options)), (chart, entry))
     task = "-".join(re.findall("[a-z0-9]+", claim.task.lower()))[:40] or "claim"
     names: list[str] = []
@@ -59,15 +62,14 @@ def save_plots(record: Record, folder: str | os.PathLike[str]) -> list[Path]:
     return list(plots)
 
 
-def _chart_of(entry: Entry) -> Chart | None:
-    chart = metric_charts.BY_METRIC.get(entry.metric or "")
+def _charts_of(entry: Entry) -> list[Chart]:
+    charts = [_BY_METRIC[entry.metric]] if entry.metric in _BY_METRIC else []
     if entry.metric == "effect_size" and entry.claim:
-        chart = next((circuit_charts.OF_DAMAGE[kind.chart] for kind in entry.claim.kinds), None)
-    if not chart or not all(entry.details.get(key) for key in chart.needs):
-        return None
+        charts = circuit_charts.of_damage(entry)
+    charts = [chart for chart in charts if all(entry.details.get(key) for key in chart.needs)]
     if variable := entry.options.get("variable"):
-        return replace(chart, title=f"{chart.title}: {short(variable, 18)}")
-    return chart
+        return [replace(chart, title=f"{chart.title}: {short(variable, 18)}") for chart in charts]
+    return charts
 
 
 def _draw(charts: Sequence[Chart], entry: Entry) -> Figure:

@@ -20,6 +20,7 @@ from msgspec.structs import asdict, replace
 
 from .._parts.kinds import KINDS, Kind
 from .._spec.catalogue import shown_name
+from .._spec.components import parse
 from .._spec.results import Quantity, Traced
 from .._spec.threshold import COMPARISONS, Threshold
 
@@ -96,6 +97,14 @@ class MethodUsed(Struct):
     seed: int
 
 
+class Source(Struct):
+    """A direction or a dictionary. Its name says neither where it is nor which numbers it holds."""
+
+    kind: Literal["direction", "dictionary"]
+    sites: list[str]
+    digest: str | None
+
+
 class Description(Struct, kw_only=True):
     """A claim: what is needed to repeat a measurement."""
 
@@ -122,6 +131,7 @@ class Description(Struct, kw_only=True):
     method: MethodUsed
     stated_controls: int | UnsetType | None = UNSET
     overrides: list[str] = []
+    parts: dict[str, Source] | UnsetType = UNSET  # by name; only for a circuit that has some
 
     @property
     def kinds(self) -> list[Kind]:
@@ -131,6 +141,23 @@ class Description(Struct, kw_only=True):
     def controls_setting(self) -> int | None:
         """A record without `stated_controls` has the claim's own setting in `method`, with 10 for None."""
         return self.method.controls if self.stated_controls is UNSET else self.stated_controls
+
+    def same_circuit(self, other: Description) -> bool:
+        return (self.circuit, self.parts) == (other.circuit, other.parts)
+
+    def kind_of(self, component: str) -> str:
+        """Of a name with no position. The user chose those of directions and dictionaries, so they come first."""
+        if component in (self.parts or ()):
+            return "direction"
+        if component.rpartition(".")[0] in (self.parts or ()):
+            return "feature"
+        return parse(component)[0].component.kind
+
+    @property
+    def components(self) -> list[str]:
+        """The circuit's names in the order given, without their positions."""
+        names = (name for names in self.circuit.values() for name in names)
+        return list(dict.fromkeys(n if n in (self.parts or ()) else n.rpartition("@")[0] or n for n in names))
 
     def with_controls(self, count: int | None) -> Description:
         return replace(self, method=replace(self.method, controls=count))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -22,23 +23,30 @@ from ..._parts.kinds import KINDS
 from ..._spec.components import Edge, Node, parse
 from ..record import Description, Entry
 from .chart import BLUE, FILL, GREEN, GREY, HEIGHT, INK, ORANGE, PALE, WIDTH, Chart, chart, claim_of, legend
+from .mechanisms import direction_damage
 from .metrics import MAX_BARS, bars
 
 MAX_EDGES = 60  # in the graph; more cannot be followed by eye
 MAX_IN_ROW = 9
 MAX_NUMBERED = 17  # columns or rows of a grid whose squares have room for a number
+_ON_GRID = [name for name, kind in KINDS.items() if kind.chart == "grid"]
 _PORTS = {"q": (ORANGE, (0, (4, 1.5))), "k": (GREEN, (0, (1, 1.3))), "v": (BLUE, "-"), "": (GREY, "-")}
 
 
 def _circuit(entry: Entry) -> list[Any]:
-    """Its components in the order given, whatever their positions."""
-    names = (name for names in claim_of(entry).circuit.values() for name in names)
+    """Its heads and MLPs, or its edges, in the order given and whatever their positions."""
+    claim = claim_of(entry)
+    names = (name for name in claim.components if claim.kind_of(name) in (*_ON_GRID, "attn", "edge"))
     return list(dict.fromkeys(member.component for name in names for member in parse(name)))
 
 
-def _damage(entry: Entry) -> dict[Any, float]:
-    given = entry.details.get("damage") or {}
-    return {parse(name)[0].component: float(value) for name, value in given.items() if value is not None}
+def _damage(entry: Entry, kinds: Sequence[str]) -> dict[str, float]:
+    claim, given = claim_of(entry), entry.details.get("damage") or {}
+    return {
+        name: float(value)
+        for name, value in given.items()
+        if value is not None and claim.kind_of(name) in kinds
+    }
 
 
 def _squares(centres: Iterable[tuple[float, float]], half: float, **look: Any) -> PolyCollection:
@@ -51,7 +59,8 @@ def _damage_map(axes: Axes, entry: Entry) -> None:
     """The share of the score that is lost when one component is ablated at every position. A negative value
     marks a component that works against the answer.
     """
-    damage, circuit, shape = _damage(entry), _circuit(entry), claim_of(entry).shape
+    damage: dict[Any, float] = {parse(name)[0].component: v for name, v in _damage(entry, _ON_GRID).items()}
+    circuit, shape = _circuit(entry), claim_of(entry).shape
     layers, heads = shape["layers"], shape["heads"]
     nodes, gap = (*damage, *circuit), max(0.5, heads / 16)
     # A kind with one part a layer, such as an MLP, gets a column to the right of the heads.
@@ -96,14 +105,19 @@ def _damage_map(axes: Axes, entry: Entry) -> None:
     legend(axes, handles)
 
 
-@chart("damage", "The edges with the most damage", ("damage",))
-def _largest_damage(axes: Axes, entry: Entry) -> None:
-    """The share of the score that is lost when one edge is ablated."""
-    damage, circuit = _damage(entry), set(_circuit(entry))
-    largest = sorted(damage, key=lambda edge: -abs(damage[edge]))[:MAX_BARS]
-    fills = [FILL if edge in circuit else "white" for edge in largest]
-    bars(axes, {str(edge): damage[edge] for edge in largest}, fills)
-    axes.set_xlabel(f"damage, of {counted(len(damage), 'edge')} measured")
+def _bars_of(kind: str) -> Chart:
+    caption = f"The share of the score that is lost when one {kind} is ablated."
+    name = "damage" if kind == "edge" else f"{kind}-damage"
+    return Chart(
+        name, f"The {kind}s with the most damage", caption, partial(_largest_damage, kind), ("damage",)
+    )
+
+
+def _largest_damage(kind: str, axes: Axes, entry: Entry) -> None:
+    damage, circuit = _damage(entry, [kind]), set(claim_of(entry).components)
+    largest = sorted(damage, key=lambda name: -abs(damage[name]))[:MAX_BARS]
+    bars(axes, {name: damage[name] for name in largest}, [FILL if n in circuit else "white" for n in largest])
+    axes.set_xlabel(f"damage, of {counted(len(damage), kind)} measured")
     handles = [
         Patch(fc=FILL, ec=BLUE, label="in the circuit"),
         Patch(fc="white", ec=BLUE, label="outside it"),
@@ -237,4 +251,11 @@ def of_circuit(claim: Description) -> list[Chart]:
     return [_graph, _edges_by_layer] if claim.size > MAX_EDGES else [_graph]
 
 
-OF_DAMAGE = {"grid": _damage_map, "bars": _largest_damage}  # by the `chart` of a kind of part
+def of_damage(entry: Entry) -> list[Chart]:
+    """One plot for each kind that has an effect size. Heads and MLPs share theirs."""
+    claim, charts = claim_of(entry), {}
+    for place, (name, kind) in enumerate(item for item in KINDS.items() if item[1] in claim.kinds):
+        if not place or f"{name}s" in entry.details:
+            own = {"grid": _damage_map, "controls": direction_damage}.get(kind.chart) or _bars_of(name)
+            charts[own.name] = own
+    return list(charts.values())

@@ -22,8 +22,8 @@ NAMED_PROMPTS = 3
 
 @chart("dose-response", "Dose response", ("fractions", "faithfulness_at_fraction"))
 def _dose_response(axes: Axes, entry: Entry) -> None:
-    """The circuit is ablated in growing doses, the most damaging components first. Its curve should fall
-    while those of the random circuits stay level.
+    """The circuit is ablated in growing doses, the most damaging components first or all at a growing
+    strength. Its curve should fall while those of the random circuits stay level.
     """
     details = entry.details
     curves = details.get("control_curves") or []
@@ -45,7 +45,8 @@ def _dose_response(axes: Axes, entry: Entry) -> None:
         axes.plot(floats(doses), floats(recoveries), color=GREY, linewidth=0.7, alpha=0.7, label=label)
     _level(axes, details.get("floor"), "empty circuit")
     axes.update_datalim([(0, 0), (1, 1)])
-    axes.set(xlabel="share of the circuit ablated", ylabel="share of the score left")
+    dose = "strength of the ablation" if details.get("by") == "strength" else "share of the circuit ablated"
+    axes.set(xlabel=dose, ylabel="share of the score left")
     axes.set_xticks(np.linspace(0, 1, 5))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     legend(axes)

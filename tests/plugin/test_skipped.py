@@ -1,0 +1,49 @@
+"""What does not apply is skipped, and what was fitted on the prompts is flagged."""
+
+BODY = """
+import numpy as np
+
+AXES = np.eye(64)[24:32]
+EVERYWHERE = pytest.mark.claim(model=MODEL, task=TASK, circuit=Direction(AXES, "all"), controls=2)
+test_kl = EVERYWHERE(protocol("output_variants_kl", known_failures={"output_variants_kl": "It would miss."}))
+
+@EVERYWHERE
+def test_both():
+    assert_holds(q.ce_delta < 99, q.faithfulness > 0.7)
+
+@EVERYWHERE
+def test_a_miss_comes_first():
+    assert_holds(q.faithfulness > 0.7, q.ce_delta < 0)
+
+@EVERYWHERE
+def test_search():
+    assert_no_counterexample()
+
+def test_fitted():
+    seen = [prompt.identity for prompt in Claim(MODEL, TASK, []).prompts[:3]]
+    fitted = Direction(AXES, "resid3", "end", fitted_on=seen)
+    assert_holds(q.faithfulness > 0.7, claim=Claim(MODEL, TASK, fitted, controls=2))
+
+@pytest.mark.claim(model=MODEL, task=TASK)
+def test_heads_need_no_circuit():
+    assert_attends(["0.1"], q.attention < 0.1, key="end")
+"""
+
+
+def test_skips_and_flags_reach_pytest_and_the_record(project):
+    project.write(BODY, marked=False)
+    result = project.run("--circuit-strict")
+    result.assert_outcomes(passed=2, failed=1, skipped=3)
+    assert result.verdicts == {
+        "test_kl[output_variants_kl]::output_variants_kl": "skipped",
+        "test_both::ce_delta": "passed",
+        "test_both::output_variants": "skipped",
+        "test_a_miss_comes_first::output_variants": "skipped",
+        "test_a_miss_comes_first::ce_delta": "failed",
+        "test_search": "skipped",
+        "test_fitted::output_variants": "passed",
+        "test_heads_need_no_circuit::attention": "passed",
+    }
+    assert result.entries["test_fitted::output_variants"]["flags"] == ["in_sample"]
+    assert "is at several sites" in result.text
+    assert "fitted or chosen on 3 of these 48 prompts" in result.text
