@@ -200,6 +200,11 @@ class Claim:
         from .._claim_file import write_claim_file
 
         study = self._study
+        tasks = (
+            self._task,
+            *self._task.related,
+            *(t for t in self._method.off_target if isinstance(t, Task)),
+        )
         write_claim_file(
             path,
             arguments=self._arguments() | {"model": self._model.address(), "ablation": study.ablation},
@@ -207,7 +212,7 @@ class Claim:
             thresholds=[thresholds] if isinstance(thresholds, str | Threshold) else list(thresholds),
             known_failures=known_failures or {},
             skip=skip or {},
-            prompts={task: study.resolved(task) for task in (self._task, *self._task.related)},
+            prompts={task: study.resolved(task) for task in tasks},
         )
 
     def __repr__(self) -> str:

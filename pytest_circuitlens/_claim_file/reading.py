@@ -70,13 +70,18 @@ def read_claim_file(path: str | os.PathLike[str]) -> ClaimFile:
         for key in ("task", "circuit"):
             if key not in given:
                 raise ClaimError(f'there is no [{key}]. Add one, such as builtin = "ioi" under that heading.')
-        Method(**{key: given[key] for key in _METHOD if key in given})
+        method = Method(**{key: given[key] for key in _METHOD if key in given})
         checks, search = planned(content)
         arguments = {key: given[key] for key in ("title", "source", *_METHOD) if key in given}
         if content.model is not None:
             arguments["model"] = folder.model(content.model)
         with within("[task]"):
             arguments["task"] = _task(content.task, folder)
+        if others := method.off_target:
+            with within("off_target"):
+                if len(others) > MAX_RELATED:
+                    raise ClaimError(f"there may be {MAX_RELATED} tasks. List fewer.")
+                arguments["options"] = method.with_off_target([_task(other, folder, {}) for other in others])
         named = _named_parts(content, folder)
         with within("[circuit]"):
             arguments["circuit"] = _circuit(content.circuit, folder, named)

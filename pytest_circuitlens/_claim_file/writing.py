@@ -19,6 +19,7 @@ from .._parts.direction import Direction
 from .._prompts.rows import as_builtin
 from .._prompts.task import Task
 from .._spec.circuit import NO_ROLE, Circuit
+from .._spec.method import Method
 from .._spec.prompt import TaskPrompts
 from .._spec.threshold import as_threshold
 from .._text import MAX_BYTES as MAX_DATA_BYTES
@@ -54,8 +55,12 @@ def write_claim_file(
         key: arguments[key] for key, default in _DEFAULTS.items() if arguments.get(key, default) != default
     }
     circuit = Circuit(arguments["circuit"])
+    method = Method(options=arguments.get("options") or {})
+    if len(others := method.off_target) > MAX_RELATED or not all(isinstance(task, Task) for task in others):
+        raise ClaimError(f"A claim file's off_target is a list of at most {MAX_RELATED} tasks. Give it one.")
+    options = method.with_off_target([_task(task, prompts, beside, is_related=True) for task in others])
     content = ClaimTable(
-        format=2 if circuit._named else 1,
+        format=2 if circuit._named or others else 1,
         model=_model(arguments["model"], Folder(path)),
         **chosen,
         protocols=list(protocols) or None,
@@ -63,7 +68,7 @@ def write_claim_file(
         task=_task(arguments["task"], prompts, beside),
         **_named_parts(circuit, Folder(path), beside),
         circuit=_circuit(circuit, beside),
-        options=as_builtin(arguments.get("options")) or None,
+        options=as_builtin(options) or None,
         counterexample={} if SEARCH in known_failures or SEARCH in skip else None,
         known_failures=dict(known_failures) or None,
         skip=dict(skip) or None,

@@ -73,7 +73,7 @@ def attention(study: Study, *, query: Any = "end", key: Any = None) -> Finding:
             f"The key @{target} comes after the query @{source} in every prompt, and a head cannot look ahead. "
             "Swap them."
         )
-    groups = [heads for circuit in study.circuits if (heads := _heads(circuit))]
+    groups = list(filter(None, map(_heads, study.circuits)))
     heads = tuple(sorted({head for group in groups for head in group}))
     weights = dict(zip(heads, sample.read(Attention(heads, source, target))["attention"].T, strict=True))
     means = np.array([np.mean([weights[head] for head in group], 0) for group in groups])

@@ -42,6 +42,19 @@ class Method:
             metric_named(metric).checked_options(options)
         object.__setattr__(self, "options", {metric: dict(options) for metric, options in given.items()})
 
+    @property
+    def off_target(self) -> list[Any]:
+        """The strength curve's off-target tasks, as given. They are the only option that is not plain data."""
+        given = self.options.get("strength_response", {}).get("off_target")
+        return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+    def with_off_target(self, tasks: list[Any]) -> dict[str, Any]:
+        """The options, with these in their place."""
+        own = (
+            {"strength_response": {**self.options["strength_response"], "off_target": tasks}} if tasks else {}
+        )
+        return {**self.options, **own}
+
     def options_of(self, metric: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
         """All of a metric's options: its defaults, then the claim's, then these."""
         return metric_named(metric).checked_options({**self.options.get(metric, {}), **overrides})

@@ -39,9 +39,7 @@ class Scope:
             shape,
             tuple((kind, tuple(sorted(found))) for kind, found in sites.items() if found or kind in own),
             tuple(dict.fromkeys(part.dictionary for part in parts if isinstance(part, Feature))),
-            f"{spread[0]} is at several sites, where each would undo the last"
-            if spread
-            else None,
+            f"{spread[0]} is at several sites, where each would undo the last" if spread else None,
         )
 
     @property

@@ -1,4 +1,8 @@
-"""What does not apply is skipped, and what was fitted on the prompts is flagged."""
+"""Under pytest: skipped metrics, the flag in_sample, and off-target tasks in claim files."""
+
+from pytest_circuitlens import Claim, Task
+from tests.metrics.planted_parts import PET_TASK
+from tests.models import PLANTED
 
 BODY = """
 import numpy as np
@@ -28,6 +32,17 @@ def test_fitted():
 def test_heads_need_no_circuit():
     assert_attends(["0.1"], q.attention < 0.1, key="end")
 """
+
+
+def test_a_claim_file_keeps_its_off_target_task(project):
+    project.write_claim_file("")
+    options = {"strength_response": {"off_target": [PET_TASK], "strengths": [0.5, 1]}}
+    claim = Claim(project.path / "planted", Task.load(project.prompts), PLANTED, controls=0, options=options)
+    claim.save(project.path / "window.claim.toml", protocols=["strength_response"])
+    result = project.run("window.claim.toml")
+    result.assert_outcomes(passed=3)
+    saved, own = result.record["results"][0]["details"], claim.measure("strength_response").details
+    assert (saved["off_target_tasks"], saved["off_target_hash"]) == (["pets"], own["off_target_hash"])
 
 
 def test_skips_and_flags_reach_pytest_and_the_record(project):
