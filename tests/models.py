@@ -77,12 +77,12 @@ def planted_tokenizer():
     )
 
 
-def planted_model(strength=1.0, noise=0.0):
-    """A GPT-2 with 3 layers of 8 heads. `strength` scales head 0.1; `noise` lets the idle heads matter a little."""
+def planted_model(strength=1.0, noise=0.0, layers=3):
+    """A GPT-2 with 8 heads a layer. `strength` scales head 0.1; `noise` lets the idle heads matter a little."""
     size = len(planted_tokenizer())
     config = transformers.GPT2Config(
         vocab_size=size,
-        n_layer=3,
+        n_layer=layers,
         n_head=8,
         n_embd=64,
         n_inner=8,
@@ -127,6 +127,15 @@ def planted_model(strength=1.0, noise=0.0):
                 output[8 * head : 8 * head + 8, writes : writes + 8] = gain * torch.eye(8) if gain else idle
             weight[blank] = -weight.sum(0)
     return model
+
+
+def weakened_gpt2(scale=0.9):
+    """GPT-2 with the outputs of the four S-inhibition heads scaled."""
+    model = transformers.AutoModelForCausalLM.from_pretrained("gpt2")
+    with torch.no_grad():
+        for layer, head in ((7, 3), (7, 9), (8, 6), (8, 10)):
+            model.transformer.h[layer].attn.c_proj.weight[64 * head : 64 * (head + 1)] *= scale
+    return model.eval()
 
 
 def save_planted(folder, **settings):

@@ -8,7 +8,7 @@ import torch
 
 from pytest_circuitlens._report.page import render_page
 from pytest_circuitlens._report.record import make_record, to_json
-from tests.models import planted_model, planted_tokenizer
+from tests.models import planted_model, planted_tokenizer, save_planted
 from tests.report.made_up import entry
 
 CLAIMS = """
@@ -42,6 +42,18 @@ def test_weaker_model_fails_every_test_though_it_meets_the_thresholds(project, b
     assert set(result.verdicts.values()) == {"regressed"}
     assert "The model lost the task: " in result.text
     assert "Damage fell in the circuit at 0.1 (" in result.text
+
+
+def test_the_tolerance_decides_on_a_small_drop(project, baseline):
+    save_planted("slightly", strength=0.93)  # about 3% of the score
+    lenient = project.run("--model=slightly", AGAINST, "-k", "test_alone")
+    assert (lenient.ret, "changed: test_claim.py: full_score moved" in lenient.text) == (0, True)
+    strict = project.run("--model=slightly", AGAINST, "-k", "test_alone", "--circuit-tolerance=0.01")
+    assert list(strict.verdicts.values()) == ["regressed"]
+    assert 'The score fell on 48 of 48 prompts, most on "' in strict.text
+    assert "--circuit-tolerance=0.01" in strict.record["command"]
+    for bad in ("5", "-0.1", "nan"):
+        assert "For 5%, write 0.05" in project.run(f"--circuit-tolerance={bad}").text
 
 
 def test_model_that_lost_the_task_altogether_is_given_one_hint(project):

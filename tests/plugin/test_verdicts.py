@@ -154,6 +154,22 @@ def test_strict_fails_a_flagged_pass(project):
     strict.assert_outcomes(passed=1, failed=2)
 
 
+def test_fail_on_fails_the_flags_that_it_names_and_strict_leaves_padding(project):
+    project.write("""
+        @pytest.mark.claim(circuit=[*PLANTED, "0.3", "1.6", "2.4", "2.5"])
+        def test_padded():
+            assert_effect_size()
+    """)
+    for flag in ("--circuit-strict", "--circuit-fail-on=borderline,in_sample"):
+        result = project.run(flag)
+        assert (result.ret, result.entries["test_padded::effect_size"]["flags"]) == (0, ["padded"])
+    result = project.run("--circuit-fail-on=in_sample,padded")
+    result.assert_outcomes(failed=1)
+    assert "--circuit-fail-on fails a pass that is padded" in result.text
+    assert result.record["command"] == "pytest --circuit-fail-on=in_sample,padded"
+    assert "Did you mean 'padded'" in project.run("--circuit-fail-on=paded").text
+
+
 def test_each_claim_that_a_test_judges_has_its_entry(project):
     project.write(
         """

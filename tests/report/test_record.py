@@ -14,7 +14,7 @@ from pytest_circuitlens._report.outputs import read_record
 from pytest_circuitlens._report.record import Overview, json_safe, make_record, merge, to_json
 from tests.report.made_up import changes, entry
 
-SAMPLE = Path(__file__).parents[1] / "samples" / "results-format-1.json"
+SAMPLES = [Path(__file__).parents[1] / "samples" / f"results-format-{version}.json" for version in (1, 2)]
 
 
 def test_file_is_strict_json_whatever_the_metric_gave():
@@ -24,16 +24,24 @@ def test_file_is_strict_json_whatever_the_metric_gave():
     assert written["results"][0]["details"] == {"a": None, "b": [1.0, None], "c": [2, True]}
 
 
-def test_format_1_is_still_read():
-    record = read_record(SAMPLE)
+@pytest.mark.parametrize("sample", SAMPLES, ids=[1, 2])
+def test_each_format_is_read(sample):
+    record = read_record(sample)
     assert record.succeeded
     assert "cohens_d" in terminal.summary(record)
     baseline = Baseline(record)
     assert all("verdict" not in changes(baseline, result) for result in record.results)
 
 
-def test_writing_a_released_file_again_changes_nothing():
-    assert json.loads(to_json(read_record(SAMPLE))) == json.loads(SAMPLE.read_text())
+@pytest.mark.parametrize("sample", SAMPLES, ids=[1, 2])
+def test_writing_a_released_file_again_changes_nothing(sample):
+    assert json.loads(to_json(read_record(sample))) == json.loads(sample.read_text())
+
+
+def test_the_formats_merge_and_lose_nothing():
+    both = json.loads(to_json(merge([read_record(sample) for sample in SAMPLES])))
+    assert both["format"] == 2
+    assert both["results"] == [e for sample in SAMPLES for e in json.loads(sample.read_text())["results"]]
 
 
 def _with(**fields):

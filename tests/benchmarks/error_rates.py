@@ -1,0 +1,267 @@
+"""How often a verdict is wrong: false passes, the intervals' coverage, and the baseline's false alarms and power.
+
+Everything is seeded. GPT-2 runs once, for its scores on each prompt of `tasks.ioi()`, and those are resampled.
+The whole of D01 needs new runs for every circuit, so it is judged on a small model whose circuit is planted.
+"""
+
+import argparse
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace as replace_field
+
+from pytest_circuitlens import Circuit, Claim, circuits, load_model, tasks
+from pytest_circuitlens._metrics import effect
+from pytest_circuitlens._models.workspace import Workspace
+from pytest_circuitlens._report.baseline import Baseline
+from pytest_circuitlens._report.record import Estimate, Record
+from pytest_circuitlens._spec.catalogue import shown_name
+from pytest_circuitlens._spec.components import Member, Shape
+from pytest_circuitlens._spec.scope import Scope
+from pytest_circuitlens._spec.threshold import d, flags_of_pass
+from pytest_circuitlens._study.bootstrap import Bootstrap, distance, quantity
+from pytest_circuitlens._study.controls import random_circuit
+from pytest_circuitlens._study.sizes import Side, sizes
+from tests.models import PET_HEAD, PLANTED, planted_model, planted_task, planted_tokenizer, weakened_gpt2
+from tests.report.made_up import entry
+
+SCOPE = Scope.of([], Shape(12, 12))
+HEADS = SCOPE.nodes("head")
+MEMBERS = [HEADS.index(head) for head in circuits.ioi()._components]
+OUTSIDERS = [row for row in range(len(HEADS)) if row not in MEMBERS]
+SIZES, PADDINGS, CHOSEN, TESTS = (1, 3, 10, 26), (10, 30), 10, 50
+PROMPTS = Bootstrap(range(64), [0])
+
+
+def gpt2_scores():
+    claim = Claim("gpt2", tasks.ioi(), circuits.ioi())
+    weakened = claim.replace(model=weakened_gpt2()).scores()
+    with claim._opened() as study:
+        knockouts = study.sample.scores([study.without(Circuit(Member(head))) for head in HEADS])
+    scores = {
+        "full": claim.scores(),
+        "only": claim.scores(only=claim.circuit),
+        "empty": claim.scores(only=[]),
+    }
+    return scores | {"knockouts": knockouts, "weakened": weakened, "groups": [p.group for p in claim.prompts]}
+
+
+def damage_of(knockouts, full):
+    return PROMPTS.mean(full - knockouts) / PROMPTS.mean(full)
+
+
+def effect_sizes(damage, members, rng, outsiders=None):
+    """[sizes, draws]. `outsiders` are a sample of the rest."""
+    rest = np.delete(damage, members, 0)
+    measured = rest if outsiders is None else damage[outsiders]
+    return sizes(Side.of(damage[members], len(members), rng), Side.of(measured, len(rest), rng))
+
+
+def passes_d_unflagged(damage, members, rng):
+    """The metric's own statistics and flags, on damage that is already measured."""
+    if not effect_sizes(damage[:, :1], members, rng)[0, 0] > 0.8:
+        return False
+    inside = [HEADS[row] for row in members]
+    outside = [head for head in HEADS if head not in inside]
+    controls = [random_circuit(Circuit(map(Member, inside)), SCOPE, rng)._components for _ in range(10)]
+    counts = len(inside), len(outside)
+    found = effect._quantities(dict(zip(HEADS, damage, strict=True)), inside, outside, counts, controls, rng)
+    values = np.abs(damage[:, 0])
+    p = effect._permutation_p(values[members], np.delete(values, members), rng)
+    return not flags_of_pass(
+        found["cohens_d"], d > 0.8, uninformative=p > 0.05, superiority=found["superiority"].value
+    )
+
+
+def false_passes_on_gpt2(scores, trials, rng):
+    full, damage = scores["full"], damage_of(scores["knockouts"], scores["full"])
+    changes = scores["knockouts"] - full
+
+    def noise():
+        """Heads that are all alike and have no effect on average, with the noise of real ones."""
+        return damage_of(
+            full + rng.choice(changes.ravel(), changes.shape) * rng.choice([-1, 1], changes.shape), full
+        )
+
+    def best(damage):
+        return list(np.argsort(-np.abs(damage[:, 0]))[:CHOSEN])
+
+    def rate(cases):
+        return f"{np.mean([passes_d_unflagged(*case, rng) for case in cases]):.1%}"
+
+    yield "The IOI circuit, which is true", rate([(damage, MEMBERS)])
+    yield "Each single head", rate((damage, [row]) for row in range(len(HEADS)))
+    for size in SIZES[1:]:
+        yield (
+            f"{size} random heads",
+            rate((damage, rng.permutation(len(HEADS))[:size]) for _ in range(trials)),
+        )
+    for size in PADDINGS:
+        padded = ([*MEMBERS, *rng.permutation(OUTSIDERS)[:size]] for _ in range(trials // 2))
+        yield f"IOI and {size} random heads", rate((damage, members) for members in padded)
+    worlds = (noise() for _ in range(trials // 10))
+    yield f"The best {CHOSEN} on noise, judged on the same prompts", rate((one, best(one)) for one in worlds)
+    yield (
+        f"The best {CHOSEN} on noise, judged on others",
+        rate((noise(), best(noise())) for _ in range(trials // 2)),
+    )
+
+
+def false_passes_on_planted(trials, rng):
+    """Each threshold's share of unflagged passes, and last the share that look as good as the true circuit."""
+    model = load_model(planted_model(noise=0.03, layers=12), tokenizer=planted_tokenizer())
+    claim = Claim(model, planted_task(), PLANTED)
+    idle = [
+        name
+        for layer in range(12)
+        for head in range(8)
+        if (name := f"{layer}.{head}") not in (*PLANTED, PET_HEAD)
+    ]
+    changes = np.array([claim.scores() - claim.scores(without=head) for head in idle])
+
+    def some(size):
+        return rng.permutation(idle)[:size].tolist()
+
+    def chosen():
+        damage = changes[:, rng.permutation(changes.shape[1])[:4]].mean(1)
+        return [idle[row] for row in np.argsort(-damage)[:CHOSEN]]
+
+    families = {"True": lambda: PLANTED}
+    families |= {f"{size} idle": lambda size=size: some(size) for size in SIZES}
+    families |= {f"Padded by {size}": lambda size=size: [*PLANTED, *some(size)] for size in PADDINGS}
+    families["Chosen on noise"] = chosen
+    unflagged = {}  # [circuits, thresholds] for each family
+    for family, draw in families.items():
+        judged = []
+        for seed in range(1 if family == "True" else trials):
+            verdicts = [
+                v for v in claim.replace(circuit=draw(), seed=seed).judge("D01") if v.threshold is not None
+            ]
+            judged.append([verdict.passed and not verdict.flags for verdict in verdicts])
+        unflagged[family] = np.array(judged)
+    rows = {f"`{shown_name(v.quantity)}`": [column] for column, v in enumerate(verdicts)}
+    rows["All that the true one passes"] = np.flatnonzero(unflagged["True"][0])
+    return ["Threshold", *unflagged], [
+        [name, *(f"{passes[:, columns].all(1).mean():.0%}" for passes in unflagged.values())]
+        for name, columns in rows.items()
+    ]
+
+
+def coverage(scores, trials, rng):
+    """The 64 prompts stand for all prompts, and each trial draws 64 of them afresh."""
+    full, only, empty, knockouts = (scores[name] for name in ("full", "only", "empty", "knockouts"))
+
+    def faithfulness(rows, bootstrap=PROMPTS):
+        return bootstrap.mean((only - empty)[rows]) / bootstrap.mean((full - empty)[rows])
+
+    def measure(rows):
+        found = effect_sizes(damage_of(knockouts[:, rows], full[rows]), MEMBERS, rng)
+        return {
+            "full_score": quantity(PROMPTS.mean(full[rows])),
+            "faithfulness": quantity(faithfulness(rows)),
+            "cohens_d": quantity(found[0]),
+            "superiority": quantity(found[3]),
+            "A share of prompts (Wilson)": PROMPTS.share((only > full)[rows]),
+        }
+
+    truth, covered = measure(np.arange(64)), Counter()
+    other = Bootstrap(range(64), [1])
+    for _ in range(trials):
+        rows, more = rng.integers(64, size=(2, 64))
+        covered.update({name: int(q.low <= truth[name].value <= q.high) for name, q in measure(rows).items()})
+        gap = distance(PROMPTS.finished(quantity(faithfulness(rows) - faithfulness(more, other))))
+        covered["generalization_gap, when it is 0"] += gap.low == 0
+        sample = rng.permutation(OUTSIDERS)[:30]
+        sampled = quantity(effect_sizes(damage_of(knockouts[:, rows], full[rows]), MEMBERS, rng, sample)[0])
+        covered["cohens_d from 30 of the 118 outsiders"] += (
+            sampled.low <= truth["cohens_d"].value <= sampled.high
+        )
+
+    # New templates: each group's faithfulness is drawn anew, with the spread that IOI's groups have.
+    spans, kept = full - empty, only - empty
+    groups = np.unique(scores["groups"], return_inverse=True)[1]
+    by_group = np.bincount(groups, kept) / np.bincount(groups, spans)
+    residuals, grouped = kept - by_group[groups] * spans, Bootstrap(range(64), [0], np.arange(64) % 8)
+    for _ in range(trials):
+        rows, levels = rng.integers(64, size=64), rng.normal(1, by_group.std(ddof=1), 8)[np.arange(64) % 8]
+        draws = grouped.mean(levels * spans[rows] + residuals[rows]) / grouped.mean(spans[rows])
+        found = grouped.finished(quantity(draws))
+        covered["faithfulness on new templates, by the interval over prompts"] += found.low <= 1 <= found.high
+        covered["faithfulness on new templates, by the one over groups"] += (
+            found.group_low <= 1 <= found.group_high
+        )
+    return [(name, f"{count / trials:.0%}") for name, count in covered.items()]
+
+
+def regressions(before, now):
+    """Which of these tests regress in one run, from each one's scores then and now: [tests, prompts]."""
+
+    def results(scores):
+        for number, values in enumerate(scores):
+            measured = Estimate.of(PROMPTS.finished(quantity(PROMPTS.mean(values))))
+            yield replace_field(
+                template, key=f"{number}.py::test::full_score", quantities={"full_score": measured}
+            )
+
+    template = entry(metric="full_score", thresholds=[])
+    baseline = Baseline(Record(format=2, results=list(results(before))))
+    return np.array([baseline.compare(result).verdict == "regressed" for result in results(now)])
+
+
+def baseline_rates(scores, trials, rng):
+    """A checkpoint's scores are the old ones scaled down, plus noise like that of the weakened GPT-2."""
+    full, weakened = scores["full"], scores["weakened"]
+    residuals = weakened - full * weakened.mean() / full.mean()
+    for label, noise in (("As the weakened GPT-2", 1), ("3 times that", 3), ("10 times that", 10)):
+        found = {}
+        for drop in (0, 0.05, 0.1):
+            draws = rng.integers(64, size=(trials if drop < 0.1 else trials // 5, TESTS, 64))
+            found[drop] = np.array(
+                [regressions(full[rows], (1 - drop) * full[rows] + noise * residuals[rows]) for rows in draws]
+            )
+        yield (
+            label,
+            *(
+                f"{rate:.1%}"
+                for rate in (found[0].any(1).mean(), found[0.05].any(1).mean(), found[0.1].mean())
+            ),
+        )
+
+
+def show(header, rows):
+    lines = [" | ".join(header), " | ".join(["---"] * len(header)), *(" | ".join(row) for row in rows)]
+    print(*(f"| {line} |" for line in lines), "", sep="\n", flush=True)
+
+
+def main():
+    parts = ["gpt2", "planted", "coverage", "baseline"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--trials", type=int, default=1000, help="the dearer rows take a fixed share of these"
+    )
+    parser.add_argument(
+        "--scores", type=Path, help="an .npz file that keeps GPT-2's scores for the next time"
+    )
+    parser.add_argument("--only", choices=parts, action="append", help="print this table alone")
+    given = parser.parse_args()
+    scores = dict(np.load(given.scores)) if given.scores and given.scores.exists() else gpt2_scores()
+    if given.scores and not given.scores.exists():
+        np.savez(given.scores, **scores)
+    for part in given.only or parts:
+        rng, trials = np.random.default_rng([given.seed, parts.index(part)]), given.trials
+        if part == "gpt2":
+            show(["Circuit", "Passes `cohens_d` unflagged"], false_passes_on_gpt2(scores, trials, rng))
+        elif part == "planted":
+            with Workspace().active():
+                show(*false_passes_on_planted(trials // 20, rng))
+        elif part == "coverage":
+            show(["95% interval of", "Covers"], coverage(scores, trials // 2, rng))
+        else:
+            header = ["Noise", "Any alarm, no drop", "Any alarm, 5% drop", "A 10% drop is caught"]
+            show(header, baseline_rates(scores, trials // 5, rng))
+
+
+if __name__ == "__main__":
+    main()
