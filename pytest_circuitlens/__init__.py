@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import circuits, metrics, probing, strategies, tasks
+    from . import circuits, discovery, metrics, probing, strategies, tasks
     from ._claim.claim import Claim
     from ._claim.direction import Direction
     from ._claim.measurement import Measurement
@@ -46,6 +46,7 @@ __all__ = [
     "assert_therapeutic_window",
     "circuits",
     "d",
+    "discovery",
     "load_model",
     "metrics",
     "monotonicity",

@@ -79,6 +79,10 @@ class Engine(ABC):
         self._cache: dict[tuple[str, str], Activations] = {}
         self._means: LRUCache[tuple[str, str], Means] = LRUCache(MEANS_SHARE * memory, _bytes)
 
+    def drop_cached(self) -> None:
+        """Leave the cached runs' share of the memory to other work."""
+        self._cache = {}
+
     def split(self, prompts: Sequence[Prompt], runs: Sequence[Run] = ()) -> list[list[int]]:
         most = WORK_SHARE * self.memory / (LOGIT_COPIES * self.d_vocab * self.dtype.itemsize)
         return list(

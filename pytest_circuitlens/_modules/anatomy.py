@@ -9,7 +9,6 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
@@ -23,7 +22,7 @@ from .._errors import ClaimError, ModelUnavailable, brief
 from .._parts.site import SITE_KINDS, Site
 from .._spec.components import Shape
 from .families import family_of, shape_of
-from .precision import WideArithmetic
+from .precision import arithmetic_for
 
 # What transformers calls each module. Of two that a block has, the earlier here counts.
 _ATTENTION = ("self_attn", "attn", "attention", "self_attention")
@@ -157,7 +156,7 @@ class Anatomy:
             options["use_cache"] = False
         if "attention_mask" in taken and taken["attention_mask"].default is inspect.Parameter.empty:
             options["attention_mask"] = torch.ones_like(tokens)
-        with WideArithmetic() if self.dtype.itemsize < 4 else nullcontext():
+        with arithmetic_for(self.dtype):
             output = self.model(tokens, **options)
         return output if isinstance(output, Tensor) else getattr(output, "logits", output[0])
 

@@ -5,6 +5,7 @@ A head's effect is a small difference of two runs, and rounding each to half pre
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -51,6 +52,11 @@ def halves(x: Tensor) -> Tensor:
     """Two tensors in bfloat16 whose sum is x to 16 bits: [2, ...]."""
     high = x.bfloat16()
     return torch.stack([high, (x - high).bfloat16()])
+
+
+def arithmetic_for(dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """The context in which modules with such weights are called."""
+    return WideArithmetic() if dtype.itemsize < 4 else nullcontext()
 
 
 class WideArithmetic(TorchFunctionMode):

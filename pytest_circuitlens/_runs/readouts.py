@@ -44,6 +44,10 @@ class Readout(ABC):
         """What is run for these prompts."""
         return prompts.prompts
 
+    def batches(self, engine: Engine, sequences: Sequence[Prompt], runs: Sequence[Run]) -> list[list[int]]:
+        """Those sequences' indices, as many at a time as fit in memory."""
+        return engine.split(sequences, runs)
+
     def combined(self, results: Arrays, prompts: PromptSet) -> Arrays:
         """From a row for each of those sequences to one for each prompt."""
         return results

@@ -128,7 +128,7 @@ class Runner:
     ) -> list[Arrays]:
         results: list[Arrays] = [{} for _ in runs]
         count = len(sequences := readout.sequences(prompts))
-        for indices in engine.split(sequences, runs):
+        for indices in readout.batches(engine, sequences, runs):
             batch = Batch([sequences[index] for index in indices], prompts.groups)
             for run, result, part in zip(runs, results, readout.read(engine, batch, runs), strict=True):
                 for name, rows in part.items():

@@ -79,10 +79,14 @@ class Scorer:
             results |= {"log_answer": answer, "log_wrong": wrong, "centred": answer - log_probs.mean(1)}
             yield results | {"margin": answer - wrong if self.has_wrong else self._lead(log_probs)}
 
+    def of(self, logits: Tensor) -> Tensor:
+        """Each prompt's score from these logits, with their gradient."""
+        return self._scored(logits)[0]["score"]
+
     def _scored(self, logits: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         log_probs = logits.log_softmax(1)
-        refuse_nan(log_probs[:, 0].cpu().numpy(), self.batch, "logits")
+        refuse_nan(log_probs[:, 0].detach().cpu().numpy(), self.batch, "logits")
         if callable(self.score):
             return {"score": self._users_score(self.score, logits)}, log_probs
         if self._own_top is not None:

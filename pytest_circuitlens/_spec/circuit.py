@@ -40,11 +40,13 @@ class Circuit:
         self._ranked = False
         self._shape: Shape | None = None
         self._chosen_on: frozenset[str] = frozenset()  # the identities of the prompts that it was chosen on
+        self._scores: Mapping[Component, float] = {}  # signed, of all that was ranked with its own parts
         self._notes: tuple[str, ...] = ()  # on how its file was read, for the report
         if not isinstance(mlps, bool):
             raise ClaimError(f"A circuit's mlps is true or false, not {mlps!r}.")
         if isinstance(components, Circuit):
             self._ranked, self._shape, mlps = components._ranked, components._shape, mlps or components._mlps
+            self._scores = components._scores
             self._notes, self._chosen_on, components = (
                 components._notes,
                 components._chosen_on,
@@ -243,7 +245,7 @@ class Circuit:
         if self.mlps and not circuit.mlps:
             circuit._mlps = True
         circuit._shape, circuit._notes = self._shape, self._notes
-        circuit._chosen_on = self._chosen_on
+        circuit._chosen_on, circuit._scores = self._chosen_on, self._scores
         circuit._ranked = self._ranked and circuit._members.keys() <= self._members.keys()
         return circuit
 

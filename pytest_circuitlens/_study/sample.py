@@ -150,9 +150,9 @@ class Sample:
         found = self.read(Outputs(ordered))
         return {part: found[str(ordered.index(member))] for part, member in members.items()}
 
-    def read(self, readout: Readout) -> Arrays:
+    def read(self, readout: Readout, label: str = "reading activations") -> Arrays:
         """A readout of the full run."""
-        return self._runner().measure(self._set, [Run()], readout, "reading activations")[0]
+        return self._runner().measure(self._set, [Run()], readout, label)[0]
 
     def require_enough_prompts(self) -> None:
         if (count := self.bootstrap.distinct) < FEWEST_PROMPTS:
@@ -168,9 +168,10 @@ class Sample:
                 f"{TRUSTED_PROMPTS} or more."
             )
 
-    def require_behaviour(self) -> None:
+    def require_behaviour(self, *, enough: bool = True) -> None:
         """A circuit cannot carry what the model does not do, and a ratio of two negatives must never pass."""
-        self.require_enough_prompts()
+        if enough:
+            self.require_enough_prompts()
         predictions, has_wrong = self.predictions, bool(self.prompts[0].wrong_ids)
         # A score function with no zero of its own cannot say whether the answers are right. The margin can.
         shifted = self._origin_run() is not None
