@@ -1,4 +1,4 @@
-"""`python -m pytest_circuitlens report`: merge results files and render them. It loads no model."""
+"""The command line: `draft` writes a claim file, and `report` merges and renders results, loading no model."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from itertools import combinations
 from pathlib import Path
 
+from . import _draft_command
 from ._errors import ClaimError
 from ._files import MARKDOWN, PAGE, RESULTS, write_output
 from ._report.markdown import render_markdown
@@ -19,7 +20,13 @@ from ._report.terminal import printable, tally
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m pytest_circuitlens")
-    report = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True)
+    _draft_command.add_arguments(
+        commands.add_parser(
+            "draft", help="find a circuit and write a claim file", description=_draft_command.ABOUT
+        )
+    )
+    report = commands.add_parser(
         "report",
         help="merge results files and render them",
         description="Merge files that --circuit-json wrote. With no output named, print Markdown. "
@@ -30,8 +37,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     report.add_argument("--markdown", type=Path, metavar="FILE", help="write the tables as Markdown")
     report.add_argument("--json", type=Path, metavar="FILE", help="write the merged results")
     report.add_argument("--svg", type=Path, metavar="DIR", help="write each plot as an SVG file")
+    given = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return _report(parser.parse_args(argv))
+        return _draft_command.run(given) if given.command == "draft" else _report(given)
     except ClaimError as error:
         print(printable(error), file=sys.stderr)
         return 2
@@ -61,8 +71,6 @@ def _report(given: argparse.Namespace) -> int:
         write_output(given.markdown, render_markdown(record), MARKDOWN)
     if given.json:
         print(printable(save_results(record, given.json, keep_earlier=not record.is_whole, merged=True)))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     print(f"{tally(record)}\n" if files or given.svg else render_markdown(record), end="")
     return 0 if record.succeeded else 1
 

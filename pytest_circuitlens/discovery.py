@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ._claim.claim import Claim
+from ._discovery.choosing import halves, short_prefix
 from ._discovery.ranking import Level, Ranked, checked_steps, ranked, require_corrupt
-from ._errors import Inconclusive, MissingInput, UnknownKey, brief
+from ._errors import ClaimError, Inconclusive, MissingInput, UnknownKey, brief, counted
 from ._parts.dictionary import Dictionary
 from ._parts.kinds import KINDS
 from ._prompts.task import Task
 from ._spec.circuit import Circuit
 from ._spec.components import parse
 from ._spec.method import whole_number
+from ._spec.prompt import Prompt
+from ._study.sample import ROUNDING
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-__all__ = ["Ranking", "rank"]
+__all__ = ["Ranking", "draft", "rank"]
 
 
 def rank(model: Any, task: Task, kind: str | Dictionary = "heads", *, steps: int = 5) -> Ranking:
@@ -35,6 +40,84 @@ def rank(model: Any, task: Task, kind: str | Dictionary = "heads", *, steps: int
     with _as_bad_input(), claim._opened() as study:
         study.sample.require_behaviour(enough=False)
         return Ranking(ranked(study, study.sample, level, steps), level)
+
+
+def draft(
+    model: Any,
+    task: Task,
+    kind: str | Dictionary = "heads",
+    *,
+    faithfulness: float = 0.8,
+    ablation: str | None = "resample",
+    steps: int = 5,
+    seed: int = 0,
+) -> Claim:
+    """A claim whose circuit is a short prefix of the ranking that reaches `faithfulness` in real runs.
+
+    The circuit is chosen on one half of the prompts, and the claim holds the other half.
+    """
+    level, steps = Level.named(kind), checked_steps(steps)
+    if (
+        isinstance(faithfulness, bool)
+        or not isinstance(faithfulness, numbers.Real)
+        or not 0 < faithfulness < math.inf
+    ):
+        raise ClaimError(f"faithfulness is {brief(faithfulness)}. Give a share above 0, such as 0.8.")
+    whole = Claim(model, task, level.example(), ablation=ablation or "resample", seed=seed)
+    study = whole._study
+    require_corrupt(study.sample)
+    first, second = halves(study.sample.prompts, study.rng("halves"))
+    choosing = whole.replace(task=_task_of(task, first), controls=0)
+    with _as_bad_input(), whole._opened(), choosing._opened() as half:
+        study.sample.require_behaviour()
+        found = ranked(half, half.sample, level, steps)
+        circuit, reached = _faithful_prefix(choosing, found, faithfulness)
+    held_out = [prompt for prompt in study.resolved(task).held_out if prompt.identity not in found.chosen_on]
+    return whole.replace(
+        task=_task_of(task, [*second, *held_out], task.related),
+        circuit=circuit,
+        source=f"Drafted by attribution on {counted(len(first), 'other prompt')}, "
+        f"where its faithfulness is {reached:.2f}.",
+    )
+
+
+def _task_of(task: Task, prompts: Sequence[Prompt], related: Sequence[Task] = ()) -> Task:
+    return Task(
+        [prompt.fields for prompt in prompts],
+        name=task.name,
+        score=task.score,
+        bos=task.bos,
+        related=related,
+        answer_tokens=task._answer_tokens,
+        chat=task.chat,
+        system=task.system,
+    )
+
+
+def _faithful_prefix(claim: Claim, found: Ranked, target: float) -> tuple[Circuit, float]:
+    measured: dict[int, float] = {}
+    length = len(found.order)
+
+    def reaches(count: int) -> bool:
+        if not len(circuit := found.connected(found.order[:count])):
+            return False
+        try:
+            measured[count] = (
+                claim.replace(circuit=circuit).measure("output_variants")["output_variants"].value
+            )
+        except Inconclusive:
+            if count == length:
+                raise
+            return False  # the scope of neurons grows with the prefix, so a longer one may be measurable
+        return measured[count] >= target - ROUNDING
+
+    if (count := short_prefix(length, reaches)) is None:
+        best = max(measured, key=measured.__getitem__)
+        raise ClaimError(
+            f"No prefix of the ranking that was tried reaches faithfulness {target:g}. The best, with "
+            f"{counted(best, 'part')}, has {measured[best]:.2f}. Ask for less."
+        )
+    return found.connected(found.order[:count]), measured[count]
 
 
 class Ranking:

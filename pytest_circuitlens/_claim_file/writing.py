@@ -31,6 +31,19 @@ _MEMBERS_INLINE = 200
 _DEFAULTS = {"title": None, "source": None, "ablation": None, "controls": None, "seed": 0, "engine": "auto"}
 
 
+def check_destination(path: Path, model: Any = None, dictionary: Dictionary | None = None) -> None:
+    """Refuse a path that a claim on this model could not be saved at."""
+    if not path.name.endswith(SUFFIX) or path.name == SUFFIX:
+        raise ClaimError(f"pytest would not collect {path}. End its name in {SUFFIX}, as in ioi{SUFFIX}.")
+    if path.is_symlink():
+        raise ClaimError(f"{path} is a link, and saving would replace another file. Choose another name.")
+    check_output(path, CLAIM_FILE)
+    if model is not None:
+        _model(model, Folder(path))
+    if dictionary is not None:
+        _dictionary(dictionary, Folder(path))
+
+
 def write_claim_file(
     path: str | os.PathLike[str],
     *,
@@ -43,11 +56,7 @@ def write_claim_file(
 ) -> None:
     """Nothing is written until all is known to fit, and no file but an earlier claim file is replaced."""
     path = Path(path)
-    if not path.name.endswith(SUFFIX) or path.name == SUFFIX:
-        raise ClaimError(f"pytest would not collect {path}. End its name in {SUFFIX}, as in ioi{SUFFIX}.")
-    if path.is_symlink():
-        raise ClaimError(f"{path} is a link, and saving would replace another file. Choose another name.")
-    check_output(path, CLAIM_FILE)
+    check_destination(path)
     if not isinstance(known_failures, Mapping) or not isinstance(skip, Mapping):
         raise ClaimError("known_failures and skip map each quantity to a reason.")
     beside = _Companions(path)

@@ -72,10 +72,10 @@ class Ranked:
     def top(self, count: int) -> Circuit:
         return self.circuit(self.order[:count])
 
-    def connected(self, count: int) -> Circuit:
-        """The top `count`, less any edges that lie on no path from the embedding to the logits."""
-        dangling = set(self.top(count)._dangling)
-        return self.circuit(part for part in self.order[:count] if part not in dangling)
+    def connected(self, parts: list[Component]) -> Circuit:
+        """These parts, less any edges that lie on no path from the embedding to the logits."""
+        dangling = set(self.circuit(parts)._dangling)
+        return self.circuit(part for part in parts if part not in dangling)
 
 
 def checked_steps(steps: object) -> int:

@@ -19,6 +19,7 @@ from . import (  # noqa: F401
     hypotheses,
     mechanisms,
     probing,
+    rankings,
     stability,
     strength,
 )

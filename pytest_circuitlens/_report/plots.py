@@ -15,10 +15,11 @@ from .._files import PLOT, check_output, write_output
 from .charts import circuits as circuit_charts
 from .charts import mechanisms as mechanism_charts
 from .charts import metrics as metric_charts
+from .charts import rankings as ranking_charts
 from .charts.chart import Chart, Plot, look, short, to_svg
 from .record import Description, Entry, Record, by_claim
 
-_BY_METRIC = metric_charts.BY_METRIC | mechanism_charts.BY_METRIC
+_BY_METRIC = metric_charts.BY_METRIC | mechanism_charts.BY_METRIC | ranking_charts.BY_METRIC
 
 
 def figure(entry: Entry) -> Figure:

@@ -40,7 +40,7 @@ class Circuit:
         self._ranked = False
         self._shape: Shape | None = None
         self._chosen_on: frozenset[str] = frozenset()  # the identities of the prompts that it was chosen on
-        self._scores: Mapping[Component, float] = {}  # signed, of all that was ranked with its own parts
+        self._scores: Mapping[Any, float] = {}  # of all that was ranked, by component or by name
         self._notes: tuple[str, ...] = ()  # on how its file was read, for the report
         if not isinstance(mlps, bool):
             raise ClaimError(f"A circuit's mlps is true or false, not {mlps!r}.")
@@ -66,17 +66,17 @@ class Circuit:
     def load(cls, path: str | os.PathLike[str], *, top_k: int | None = None) -> Circuit:
         """Read a list, a mapping from roles to lists, or an EAP-IG or MIB graph.
 
-        `top_k` takes a graph's edges with the largest absolute scores instead of those marked `in_graph`.
+        `top_k` takes a graph's edges, or nodes, with the largest absolute scores instead of those marked `in_graph`.
         """
         from .circuit_file import read_circuit
 
         notes: list[str] = []
         found = read_circuit(path, top_k=top_k, note=notes.append)
         try:
-            circuit = cls(found.roles)
+            circuit = cls(found.roles, mlps=found.mlps)
         except ClaimError as error:
             raise ClaimError(f"{path}: {error}") from None
-        circuit._ranked, circuit._notes = found.ranked, tuple(notes)
+        circuit._ranked, circuit._scores, circuit._notes = found.ranked, found.scores, tuple(notes)
         circuit._shape = Shape(**found.shape) if found.shape else None
         if circuit._has_edges and circuit._dangling:
             warnings.warn(f"{path}: {circuit._census()}", stacklevel=2)

@@ -1,0 +1,45 @@
+"""Choosing a circuit on one half of the prompts, so that it can be judged on the other."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from .._deferred import np
+from .._engines.prompt_set import group_key
+from .._errors import MissingInput
+from .._spec.prompt import Prompt
+from .._study.sample import FEWEST_PROMPTS
+
+
+def halves(prompts: Sequence[Prompt], rng: np.random.Generator) -> tuple[list[Prompt], list[Prompt]]:
+    """The prompts to choose on and those to judge on. Each group is shared evenly, and repeats stay together."""
+    firsts = {prompt.identity: prompt for prompt in reversed(prompts)}
+    if len(firsts) < 2 * FEWEST_PROMPTS:
+        raise MissingInput(
+            f"There are too few distinct prompts, {len(firsts)}, to choose on one half and judge on the other. "
+            f"Give at least {2 * FEWEST_PROMPTS}, and better 60 or more."
+        )
+    groups = defaultdict(list)
+    for identity in sorted(firsts):
+        groups[group_key(firsts[identity])].append(identity)
+    # Dealt in turn across the groups, so that the odd ones do not all go to one side.
+    dealt = [groups[key][index] for key in sorted(groups) for index in rng.permutation(len(groups[key]))]
+    chosen = set(dealt[1::2])
+    return [p for p in prompts if p.identity in chosen], [p for p in prompts if p.identity not in chosen]
+
+
+def short_prefix(length: int, reaches: Callable[[int], bool]) -> int | None:
+    """A count that reaches the target where one fewer does not, by doubling and then bisection.
+
+    Faithfulness may fall as parts are added, so a shorter prefix may reach it too.
+    """
+    low, high = 0, 1
+    while not reaches(high):
+        if high == length:
+            return None
+        low, high = high, min(2 * high, length)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if reaches(middle) else (middle, high)
+    return high

@@ -1,0 +1,51 @@
+"""Ranking GPT-2's heads and edges on the 64 reference prompts, beside knocking each head out.
+
+The knockouts run as one sweep on the incremental engine, which is the fastest way that the package has. Processor
+time is given beside wall time, since a busy machine changes it less. Peak memory is the process's so far.
+"""
+
+import argparse
+import resource
+import time
+
+from pytest_circuitlens import Circuit, Claim, discovery, tasks
+from tests.benchmarks.measuring import machine, reference_task, timed
+
+
+def report(name, work):
+    start = time.process_time()
+    wall, processor = timed(work)[1], time.process_time() - start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    print(f"{name:<28}{wall:7.1f} s wall {processor:7.1f} s processor {peak:6.2f} GB peak", flush=True)
+    return wall, processor
+
+
+def ratio(name, one, other):
+    print(f"{name}: {one[0] / other[0]:.2f} of the wall time, {one[1] / other[1]:.2f} of the processor time")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="gpt2")
+    parser.add_argument("--prompts", type=int, help="also rank the edges on this many generated prompts")
+    parser.add_argument("--no-knockouts", action="store_true")
+    options = parser.parse_args()
+    model, task = options.model, reference_task()
+    claim = Claim(model, task, [], ablation="resample")
+    print(machine())
+    report("loading, and the full run", claim.scores)
+    heads = report("ranking the heads", lambda: discovery.rank(model, task, "heads"))
+    edges = report("ranking the edges", lambda: discovery.rank(model, task, "edges"))
+    ratio("Edges against heads", edges, heads)
+    if options.prompts:
+        many = tasks.ioi(n=options.prompts)
+        report(f"the edges, {options.prompts} prompts", lambda: discovery.rank(model, many, "edges"))
+    if not options.no_knockouts:
+        with claim._opened() as study:
+            runs = [study.without(Circuit([str(head)])) for head in study.shape.nodes("head")]
+            knockouts = report(f"knocking out {len(runs)} heads", lambda: study.sample.scores(runs))
+        ratio("Ranking against knocking out", heads, knockouts)
+
+
+if __name__ == "__main__":
+    main()
