@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +28,7 @@ from .._spec.protocol import plan
 from .._spec.run import Run
 from .._spec.threshold import Threshold
 from .._study.damage import missing_heads
+from .._study.looks import STEADY, is_clear
 from .._study.study import Study
 from .measurement import Measurement, Outcome, Verdict, Verdicts, verdict_on
 
@@ -43,6 +44,7 @@ class Claim:
 
     `model` is a hub name (`name@revision` too), a folder, a Hugging Face model or a TransformerBridge.
     Building a claim loads nothing. `ablation` and `controls` have their defaults when None.
+    With `adaptive`, a threshold is judged on as few of the prompts as settle it.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class Claim:
         engine: str = "auto",
         title: str | None = None,
         source: str | None = None,
+        adaptive: bool = False,
     ) -> None:
         if not isinstance(model, str | os.PathLike) and not hasattr(model, "named_parameters"):
             raise ClaimError(
@@ -74,7 +77,7 @@ class Claim:
         self._given_model = model
         self._task = task
         self._circuit = Circuit(circuit)
-        self._method = Method(ablation, controls, seed, {} if options is None else options, engine)
+        self._method = Method(ablation, controls, seed, {} if options is None else options, engine, adaptive)
         self._title, self._source = title, source
         self._workspace = current_workspace()
         # What pytest's flags changed; replace() carries these along.
@@ -235,12 +238,38 @@ class Claim:
     def _judged(self, metric: str, threshold: Threshold | None, **options: Any) -> Verdict:
         """Judge one threshold, or with None report the metric."""
         try:
-            return verdict_on(self.measure(metric, **options), threshold)
+            early = self._measured_early(metric, threshold, options) if threshold is not None else None
+            return verdict_on(self.measure(metric, **options) if early is None else early, threshold)
         except NotApplicable as error:
             return Verdict(metric, threshold, "skipped", reason=str(error), measurement=error.measurement)
         except Inconclusive as error:
             outcome: Outcome = "reported" if threshold is None else "inconclusive"
             return Verdict(metric, threshold, outcome, reason=str(error), measurement=error.measurement)
+
+    def _measured_early(
+        self, metric: str, threshold: Threshold, options: dict[str, Any]
+    ) -> Measurement | None:
+        """The first look short of all prompts that settles the threshold, if the claim is adaptive and one does."""
+        if not self._method.adaptive or threshold.quantity not in STEADY:
+            return None
+        entry, chosen = metric_named(metric), self._method.options_of(metric, options)
+        with self._opened() as study:
+            description, looks = self._description(study), len(study.sample.pieces)
+            for look in range(1, looks):
+                with study.looking(look), suppress(Inconclusive):
+                    finding, used = (
+                        measure(study, entry, chosen, self._standing_in),
+                        len(study.sample.prompts),
+                    )
+                    name = threshold.quantity
+                    if name not in finding.unjudged and is_clear(
+                        finding.quantities[name], threshold.bound, looks
+                    ):
+                        note = f"{metric} stopped early, after {used} of the {description.prompts} prompts."
+                        details = {**finding.details, "prompts_used": used}
+                        finding = replace(finding, details=details, notes=[*finding.notes, note])
+                        return Measurement(metric, finding, chosen, description)
+        return None
 
     def _on(self, model: str) -> Claim:
         """This claim, run on another checkpoint of its network."""

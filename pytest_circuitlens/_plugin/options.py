@@ -35,6 +35,7 @@ _OPTIONS = (
     _Option("ablation", "string", "NAME", f"Override every claim's ablation: {', '.join(ABLATIONS)}"),
     _Option("engine", "string", "NAME", f"Override every claim's engine: {', '.join(ENGINES)}"),
     _Option("memory", "string", "SIZE", "The budget for activations, such as 1GB"),
+    _Option("adaptive", "bool", "", "Judge each threshold on as few prompts as settle it"),
     _Option("strict", "bool", "", "A borderline or uninformative pass fails"),
     _Option("fail_on", "args", "A,B", f"A pass with one of these flags fails: {', '.join(FLAGS)}"),
     _Option("json", "string", "FILE", "Write the results as JSON"),
@@ -59,6 +60,7 @@ class Settings:
     tasks: tuple[str, ...]
     overrides: dict[str, Any]  # arguments of Claim
     memory: int | None
+    adaptive: bool
     strict: bool
     fail_on: tuple[str, ...]
     json: Path | None
@@ -118,6 +120,7 @@ def read_settings(config: pytest.Config) -> Settings:
         tasks=_names(given["tasks"]),
         overrides={n: given[n] for n in _OF_METHOD if given[n] is not None},
         memory=given["memory"] and parse_size(given["memory"]),
+        adaptive=bool(given["adaptive"]),
         strict=bool(given["strict"]),
         fail_on=_names(given["fail_on"]),
         json=path("json"),

@@ -93,6 +93,8 @@ def _method(config: pytest.Config) -> Iterator[str]:
         "fail_on": ",".join(settings.fail_on) or None,
     }
     yield from (f"{flag_of(name)}={value}" for name, value in values.items() if value is not None)
+    if settings.adaptive and not settings.json:
+        yield "--circuit-adaptive"
     if settings.strict:
         yield "--circuit-strict"
 

@@ -169,6 +169,10 @@ class RunningTest:
             pytest.skip(f"its task, {claim.task.name!r}, is not among --circuit-tasks")
         if (model := self._model_to_run(claim._given_model)) is not claim._given_model:
             claim = claim._on(model)
+        # A baseline pairs the two runs prompt by prompt, so a run that writes or reads one needs them all.
+        adaptive = (settings.adaptive or claim._method.adaptive) and not (settings.json or settings.baseline)
+        if adaptive != claim._method.adaptive:
+            claim = claim.replace(adaptive=adaptive)
         if settings.overrides or settings.prompts:
             claim = claim.replace(**settings.overrides)
             claim._prompt_count = settings.prompts

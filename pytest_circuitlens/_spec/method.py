@@ -25,11 +25,14 @@ class Method:
     seed: int = 0
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     engine: str = "auto"
+    adaptive: bool = False
 
     def __post_init__(self) -> None:
         if self.ablation is not None:
             check_choice("ablation", self.ablation, ABLATIONS)
         check_choice("engine", self.engine, ENGINES)
+        if not isinstance(self.adaptive, bool):
+            raise ClaimError(f"adaptive is true or false, not {brief(self.adaptive)}.")
         if self.controls is not None:
             object.__setattr__(self, "controls", whole_number("controls", self.controls, 0, MAX_CONTROLS))
         object.__setattr__(self, "seed", checked_seed(self.seed))

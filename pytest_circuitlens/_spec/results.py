@@ -64,6 +64,7 @@ class Traced(Quantity):
 
     jackknife: Sequence[float] = ()  # how far the value moves when each block of prompts is left out
     by_prompt: Sequence[float] = ()  # values whose mean it is, where there are such
+    trials: int = 0  # for a share of prompts, how many it is a share of
     left_out: Any = None  # its last draws, until the sample's bootstrap has read them
 
 

@@ -67,7 +67,7 @@ class Bootstrap:
         low, high = np.clip((share + z_squared / 2 + np.array([-reach, reach])) / (1 + z_squared), 0, 1)
         ends = min(float(low), share), max(float(high), share)
         left_out = ratio(*_means(np.array([hits * among, among], float), self._left_out_weights()))
-        return self.finished(Traced(share, *ends, median(controls), left_out=left_out))
+        return self.finished(Traced(share, *ends, median(controls), trials=trials, left_out=left_out))
 
     def finished(self, measured: Quantity) -> Quantity:
         """A quantity of this sample, with its interval over groups and its jackknife."""

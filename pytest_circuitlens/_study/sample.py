@@ -63,6 +63,9 @@ class Sample:
         self._set, self._score, self._runner, self._caution = prompts, score, runner, caution
         self._vocabulary, self._empty = vocabulary, empty
         self._warned = False
+        # Rows that are run, and kept, apart, so that a later look reuses them.
+        self.pieces: list[list[int]] = []
+        self.is_look = False
 
     @property
     def digest(self) -> str:
@@ -162,7 +165,7 @@ class Sample:
                 f"There are too few distinct prompts: {count} among {self.name}. Give at least "
                 f"{FEWEST_PROMPTS}, and better {TRUSTED_PROMPTS} or more.{mistakes}"
             )
-        if count < TRUSTED_PROMPTS:
+        if count < TRUSTED_PROMPTS and not self.is_look:
             self._caution(
                 f"Only {count} of {self.name} are distinct, so the intervals are too narrow. Use "
                 f"{TRUSTED_PROMPTS} or more."
@@ -286,5 +289,13 @@ class Sample:
 
     def _measure(self, runs: Sequence[Run], readout: Readout, label: str) -> dict[str, np.ndarray]:
         self.check(runs)
-        found = self._runner().measure(self._set, runs, readout, label)
-        return {name: np.stack([summary[name] for summary in found]) for name in found[0]}
+        if not self.pieces:
+            return _stacked(self._runner().measure(self._set, runs, readout, label))
+        sets = (PromptSet(tuple(self.prompts[row] for row in rows), self._set.groups) for rows in self.pieces)
+        parts = [_stacked(self._runner().measure(prompts, runs, readout, label)) for prompts in sets]
+        order = np.argsort(np.concatenate(self.pieces))
+        return {name: np.concatenate([part[name] for part in parts], 1)[:, order] for name in parts[0]}
+
+
+def _stacked(found: list[Arrays]) -> dict[str, np.ndarray]:
+    return {name: np.stack([results[name] for results in found]) for name in found[0]}

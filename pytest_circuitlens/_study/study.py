@@ -28,6 +28,7 @@ from .._spec.prompt import Prompt, TaskPrompts
 from .._spec.run import Run
 from .._spec.scope import Scope
 from .controls import DEFAULT_CONTROLS, random_circuit
+from .looks import looks_of
 from .sample import Sample
 from .statistics import ActivationStatistics
 
@@ -57,6 +58,9 @@ class Study:
         self.field_warnings: list[str] = []  # they hold for every metric
         self._warn(circuit._notes)
         self.sample = self._sample(f"the prompts of {task._called}", task, self.resolved(task).prompts)
+        self._whole = self.sample
+        if method.adaptive:
+            self.sample.pieces = looks_of(self.sample.prompts, self.rng("looks"))
         self.sample.check_positions(
             {member.position for member in circuit._members if member.position}, ClaimError
         )
@@ -120,6 +124,18 @@ class Study:
         possible = other.sample.prompts[0].corrupt_ids or self.ablation == "zero"
         other.ablation = self.ablation if possible else "clean_mean"
         return other
+
+    @contextmanager
+    def looking(self, look: int) -> Iterator[None]:
+        """Inside this block the sample is that of the first so many looks. Ablation means still come from all."""
+        rows = sorted(row for piece in self._whole.pieces[:look] for row in piece)
+        sample = self.subset(self._whole.name, (self._whole.prompts[row] for row in rows))
+        sample.pieces = [np.searchsorted(rows, piece).tolist() for piece in self._whole.pieces[:look]]
+        self.sample, sample.is_look = sample, True
+        try:
+            yield
+        finally:
+            self.sample = self._whole
 
     # Runs
 
@@ -197,12 +213,12 @@ class Study:
     def in_sample(self) -> int:
         """How many of the prompts the circuit, or a direction in it, was fitted or chosen on."""
         seen = self.circuit._fitted_on
-        return sum(prompt.identity in seen for prompt in self.sample.prompts) if seen else 0
+        return sum(prompt.identity in seen for prompt in self._whole.prompts) if seen else 0
 
     @property
     def statistics(self) -> ActivationStatistics:
         if self._statistics is None or self._statistics[0] != self.state:
-            self._statistics = self.state, ActivationStatistics(self.circuit, self.sample.read)
+            self._statistics = self.state, ActivationStatistics(self.circuit, self._whole.read)
         return self._statistics[1]
 
     @property

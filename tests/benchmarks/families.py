@@ -1,8 +1,8 @@
 """Knocking out heads in each family, beside a batched TransformerLens loop on the same model.
 
-The weights are random, with GPT-2's width, depth and vocabulary. The sweep covers `--heads` heads of every layer.
-The calls are one `scores` call a head, in six layers of average depth. The loop takes the same time whatever the
-head, so it runs `--loop-runs` of them.
+The weights are random, with GPT-2's width, depth and vocabulary. The sweep covers `--heads` heads of every
+layer. The calls are one `scores` call a head, in six layers of average depth. The loop takes the same time
+whatever the head, so it runs `--loop-runs` of them.
 """
 
 import argparse

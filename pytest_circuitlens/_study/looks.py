@@ -1,0 +1,52 @@
+"""Stopping early: a threshold is judged on 16, 32, 64, ... of the prompts, until the answer is clear."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain, zip_longest
+
+from .._deferred import np, scipy
+from .._spec.prompt import Prompt
+from .._spec.results import Quantity, Traced
+
+FIRST_LOOK, ALPHA, ROUNDING = 16, 0.05, 1e-5
+# Fewer prompts estimate the same thing for these. A probe, a maximum or a binned error drifts with their number.
+STEADY = {
+    "cohens_d", "glass_delta", "hedges_g", "selectivity", "corrupt_restore_behavioral", "output_variants",
+    "output_variants_kl", "output_variants_topk", "mean_centered_logit", "ce_delta", "per_token_nll",
+    "mdl_compression", "normative_account", "recovery", "interchange_accuracy", "attention", "steering_effect",
+    "flip_rate", "full_score",
+}  # fmt: skip
+
+
+def looks_of(prompts: Sequence[Prompt], rng: np.random.Generator) -> list[list[int]]:
+    """The rows that each look adds, dealt from the groups in turn. Repeats of a prompt stay together."""
+    rows, groups = defaultdict(list), defaultdict(list)
+    for row, prompt in enumerate(prompts):
+        rows[prompt.clean_ids].append(row)
+    distinct = list(rows.values())
+    for index in rng.permutation(len(distinct)):
+        groups[str(prompts[distinct[index][0]].group)].append(distinct[index])
+    dealt = [own for own in chain.from_iterable(zip_longest(*groups.values())) if own]
+    ends = [size for power in range(32) if (size := FIRST_LOOK << power) < len(dealt)]
+    return [
+        sorted(chain(*dealt[start:end])) for start, end in zip([0, *ends], [*ends, len(dealt)], strict=True)
+    ]
+
+
+def is_clear(measured: Quantity, bound: float, looks: int) -> bool:
+    """Whether the interval at ALPHA / looks, and the ordinary one, both lie to one side of the bound."""
+    if not isinstance(measured, Traced) or measured.low is None or measured.high is None:
+        return False
+    if measured.trials:
+        hits = scipy.stats.binomtest(round(measured.value * measured.trials), measured.trials)
+        low, high = hits.proportion_ci(1 - ALPHA / looks, "exact")
+    else:
+        blocks = len(measured.jackknife)
+        error = float(np.sqrt((blocks - 1) * np.var(measured.jackknife))) if blocks > 1 else 0
+        if not error > ROUNDING * (1 + abs(measured.value)):  # the prompts so far may just happen to agree
+            return False
+        reach = scipy.stats.t.ppf(1 - ALPHA / looks / 2, blocks - 1) * error
+        low, high = measured.value - reach, measured.value + reach
+    return not min(low, measured.low) <= bound <= max(high, measured.high)

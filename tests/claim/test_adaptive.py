@@ -1,0 +1,103 @@
+"""Stopping early."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from pytest_circuitlens import Claim, q
+from pytest_circuitlens._models.workspace import Workspace
+from pytest_circuitlens._runs.runner import Runner
+from pytest_circuitlens._study.bootstrap import Bootstrap, quantity, ratio
+from pytest_circuitlens._study.looks import is_clear, looks_of
+from tests.models import IDLE, PLANTED, planted_task
+
+
+@pytest.fixture
+def claim_on(planted_folder):
+    def build(circuit=PLANTED, **method):
+        with Workspace(cache=None).active():
+            return Claim(planted_folder, planted_task(n=96), circuit, controls=2, **method)
+
+    return build
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """How many prompts each run was computed on."""
+    counts, compute = Counter(), Runner._compute
+
+    def counting(self, prompts, runs, *rest):
+        counts.update({(run, rest[0]): len(prompts.prompts) for run in runs})
+        return compute(self, prompts, runs, *rest)
+
+    monkeypatch.setattr(Runner, "_compute", counting)
+    return counts
+
+
+@pytest.mark.parametrize(("circuit", "outcome"), [(PLANTED, "passed"), (["0.1", "0.3"], "failed")])
+def test_a_clear_verdict_takes_sixteen_prompts_and_says_so(claim_on, work, circuit, outcome):
+    (verdict,) = claim_on(circuit, adaptive=True).judge(q.recovery < 0.3)
+    assert verdict.outcome == outcome
+    assert set(work.values()) == {verdict.measurement.details["prompts_used"]} == {16}
+    assert "after 16 of the 96 prompts" in repr(verdict)
+
+
+def test_a_close_verdict_is_the_full_one_and_no_run_is_repeated(claim_on, work):
+    expected = claim_on(["0.1"]).measure("knockout")["recovery"]
+    work.clear()
+    (verdict,) = claim_on(["0.1"], adaptive=True).judge(q.recovery < expected.value + 1e-5)
+    found = verdict.measurement["recovery"]
+    assert (found.value, found.low, found.high) == pytest.approx(
+        (expected.value, expected.low, expected.high), abs=1e-6
+    )
+    assert set(work.values()) == {96}
+
+
+def test_an_early_look_ablates_with_the_means_of_all_prompts(claim_on):
+    whole = claim_on().scores(without=PLANTED)
+    with claim_on(adaptive=True)._opened() as study:
+        rows = study.sample.pieces[0]
+        with study.looking(1):
+            np.testing.assert_allclose(
+                study.sample.scores([study.without(PLANTED)])[0], whole[rows], atol=1e-5
+            )
+
+
+@pytest.mark.parametrize(
+    ("circuit", "threshold"), [(PLANTED, q.monotonicity >= 0.8), (IDLE, q.recovery < 0.3)]
+)
+def test_no_interval_or_no_spread_never_stops(claim_on, circuit, threshold):
+    (verdict,) = claim_on(circuit, adaptive=True).judge(threshold)
+    assert "prompts_used" not in verdict.measurement.details
+
+
+def test_looks_double_and_are_balanced_over_groups(claim_on):
+    prompts = claim_on().prompts
+    looks = looks_of(prompts, np.random.default_rng(0))
+    assert list(map(len, looks)) == [16, 16, 32, 32]
+    assert set(Counter(prompts[row].group for row in looks[0]).values()) == {8}
+
+
+def test_a_share_stops_by_the_exact_binomial_interval():
+    share = Bootstrap(range(16), [0]).share(np.ones(16))
+    lowest = stats.beta.ppf(0.05 / 3 / 2, 16, 1)
+    assert (is_clear(share, lowest - 0.01, 3), is_clear(share, lowest + 0.01, 3)) == (True, False)
+
+
+def test_at_most_one_early_verdict_in_a_hundred_differs_from_the_full_one():
+    rng, early, wrong = np.random.default_rng(0), 0, 0
+    samples = {size: Bootstrap(range(size), [0]) for size in (16, 32)}
+    for _ in range(600):
+        full = rng.gamma(4, 0.75, 64)
+        kept = 0.9 * full + rng.normal(0, 1, 64)
+        bound = rng.uniform(0.3, 1.5)
+        for size, sample in samples.items():
+            measured = sample.finished(quantity(ratio(sample.mean(kept[:size]), sample.mean(full[:size]))))
+            if is_clear(measured, bound, 3):
+                early += 1
+                wrong += (measured.value > bound) != (kept.mean() / full.mean() > bound)
+                break
+    assert early > 300
+    assert wrong <= early / 100
