@@ -190,11 +190,11 @@ def test_running_out_of_memory_halves_the_batch(monkeypatch):
     model, real, sizes = load_model(tiny_model("gpt2")), IncrementalEngine._record, []
     expected = claim_on(model, engine="hooks").scores(without="0.1")
 
-    def record_few(self, batch, which):
+    def record_few(self, batch, *rest):
         sizes.append(len(batch))
         if len(batch) > 4:
             raise torch.OutOfMemoryError
-        return real(self, batch, which)
+        return real(self, batch, *rest)
 
     monkeypatch.setattr(IncrementalEngine, "_record", record_few)
     monkeypatch.setattr("pytest_circuitlens._runs.runner.SMALLEST_MEMORY", 1000)

@@ -146,3 +146,18 @@ def test_progress_reaches_the_terminal_past_the_capture(pytester):
     assert process.returncode == 0
     assert "knockout:   0%" in shown
     assert "left" in shown
+
+
+def test_adaptive_stops_early_unless_the_run_writes_a_baseline(project):
+    project.write(
+        """
+        from pytest_circuitlens import q
+        from tests.models import planted_task
+
+        def test_knockout(claim):
+            (verdict,) = claim.replace(task=planted_task(n=64)).judge(q.recovery < 0.3)
+            print("used", verdict.measurement.details.get("prompts_used", "all"))
+        """
+    )
+    assert "used 16" in str(project.pytester.runpytest_inprocess("--circuit-adaptive", "-s").stdout)
+    assert "used all" in project.run("--circuit-adaptive", "-s").text
