@@ -17,6 +17,7 @@ from .._errors import ClaimError, gist
 from .._parts.dictionary import Dictionary
 from .._parts.dictionary_files import SCALES, Design
 from .._parts.wrapped import tensors_of
+from .transfer import sent
 
 DEFAULT_MEMORY = 2**28
 _COPIES = 6  # float32 tensors of a chunk's size that are alive at once, at most
@@ -145,7 +146,7 @@ class Coder:
         columns = torch.as_tensor(indices, dtype=torch.int64)
         for index in columns.aminmax() if len(columns) else ():
             self.dictionary.checked(index)
-        return columns.to(self.device)
+        return sent(columns, self.device)
 
     def _check_width(self, width: int) -> None:
         sae = self.dictionary

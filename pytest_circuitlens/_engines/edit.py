@@ -24,6 +24,7 @@ from .._spec.run import Run
 from .activations import Activations, Features
 from .batch import Tokens
 from .coder import Coder
+from .transfer import sent
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,9 +42,8 @@ class Edit:
         """Change `x`, [tokens, width], in place."""
         if self.steers:
             for part, position in self.parts:
-                x[_on(x, tokens.at(position))] += (self.strength * self._vector(part).to(x.device)).to(
-                    x.dtype
-                )
+                rows = _on(x, np.flatnonzero(tokens.at(position)))
+                x[rows] += (self.strength * self._vector(part, x)).to(x.dtype)
         elif self.coders or self._of(Direction):
             live = x.double()  # what is left of a zeroed stream would be magnified by the next norm
             gap = self._values(self.site, tokens, live) - live
@@ -87,11 +87,11 @@ class Edit:
         if directions := self._of(Direction):
             present = np.stack([tokens.at(position) for _, position in directions], 1)  # [tokens, directions]
             for pattern in np.unique(present[present.any(1)], axis=0):
-                rows = np.flatnonzero((present == pattern).all(1))
+                rows = _on(gap, np.flatnonzero((present == pattern).all(1)))
                 span = _span(
                     [member.component for member, here in zip(directions, pattern, strict=True) if here]
                 )
-                basis = torch.tensor(span).to(gap)  # [rank, width]
+                basis = _on(gap, span.astype(float))  # [rank, width]
                 along[rows] += (gap[rows] - along[rows]) @ basis.T @ basis
         listed = _on(gap, self._listed(tokens)).repeat_interleave(gap.shape[1] // self.units, 1)
         return torch.where(listed, gap, along)
@@ -103,8 +103,9 @@ class Edit:
         present = _mask(
             tokens, [(own.columns[f.index], position) for f, position in members], len(own.indices)
         )
-        rows = np.flatnonzero(present.any(1))
-        change, mask = -own.read(coder, live[rows]), _on(live, present[rows])  # [rows, features and error]
+        edited = np.flatnonzero(present.any(1))
+        rows, mask = _on(live, edited), _on(live, present[edited])
+        change = -own.read(coder, live[rows])  # [rows, features and error]
         if self.source is not None:
             kept = next(key for key in self.source.sites if isinstance(key, Features) and key.holds(own))
             change += kept.narrowed(self._values(kept, tokens, change)[rows], own)
@@ -120,10 +121,10 @@ class Edit:
         bias = next((coder.bias.to(like) for coder in self.coders.values() if self.outside), 0)
         return torch.zeros_like(like) + bias
 
-    def _vector(self, part: Any) -> Tensor:
+    def _vector(self, part: Any, like: Tensor) -> Tensor:
         if isinstance(part, Direction):
-            return torch.tensor(np.atleast_2d(part.vector).sum(0))
-        return self.coders[part.dictionary].directions([part.index])[0]
+            return _on(like, np.atleast_2d(part.vector).sum(0))
+        return self.coders[part.dictionary].directions([part.index])[0].to(like.device)
 
     def _listed(self, tokens: Tokens) -> np.ndarray:
         return _mask(tokens, [(max(node.unit, 0), position) for node, position in self._of(Node)], self.units)
@@ -181,4 +182,4 @@ def _span(directions: list[Any]) -> np.ndarray:
 
 
 def _on(like: Tensor, array: np.ndarray) -> Tensor:
-    return torch.as_tensor(array, device=like.device)
+    return sent(array, like.device)

@@ -21,6 +21,7 @@ from .activations import Activations, Features, Key, keys_of
 from .batch import SOURCES, Batch, split
 from .coder import Coder
 from .prompt_set import Group
+from .transfer import sent
 
 # The budget's parts: the clean and the corrupt run of a batch, the group means, and the pass in progress.
 CACHE_SHARE, MEANS_SHARE, WORK_SHARE = 0.6, 0.1, 0.3
@@ -95,7 +96,7 @@ class Engine(ABC):
         )
 
     def tensor(self, array: np.ndarray) -> Tensor:
-        return torch.as_tensor(array, device=self.device)
+        return sent(array, self.device)
 
     def use(self, stamps: Mapping[Dictionary, str]) -> None:
         """Have these dictionaries ready, and forget all that came of one whose content has changed."""

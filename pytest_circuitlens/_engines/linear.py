@@ -13,6 +13,7 @@ from torch import Tensor
 from .._machine import free_memory
 from .._modules.anatomy import Matrix, unbridged
 from .._modules.precision import wide_linear, widened
+from .transfer import sent
 
 TYPICAL_ROWS = 512
 SMALLEST_PACKED = 2**16  # weights in a matrix
@@ -64,7 +65,7 @@ class Linear:
     def silence(self, y: Tensor) -> Tensor:
         """Give the silenced outputs of `y` their bias alone."""
         if self.silenced:
-            units = torch.tensor(self.silenced, device=y.device)
+            units = sent(self.silenced, y.device)
             y[..., units] = 0 if self.bias is None else self.bias[units]
         return y
 

@@ -61,7 +61,9 @@ class Readout(ABC):
         return callable(getattr(self, "score", None))
 
     def read(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[dict[str, np.ndarray]]:
-        for results in self.of(engine, batch, runs):
+        found = self.of(engine, batch, runs)
+        # Reading a result waits for a GPU, so it is given every pass first.
+        for results in found if engine.device.type == "cpu" else list(found):
             arrays = {name: result.double().cpu().numpy() for name, result in results.items()}
             for name, array in arrays.items():
                 refuse_nan(array, batch, name)

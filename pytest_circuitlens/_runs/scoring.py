@@ -86,8 +86,9 @@ class Scorer:
     def _scored(self, logits: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         log_probs = logits.log_softmax(1)
-        refuse_nan(log_probs[:, 0].detach().cpu().numpy(), self.batch, "logits")
         if callable(self.score):
+            # That score may hide a NaN, which any other passes on.
+            refuse_nan(log_probs[:, 0].detach().cpu().numpy(), self.batch, "logits")
             return {"score": self._users_score(self.score, logits)}, log_probs
         if self._own_top is not None:
             return {"score": log_probs.gather(1, self._own_top)[:, 0].exp()}, log_probs

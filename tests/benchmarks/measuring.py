@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -45,16 +46,15 @@ class PlainLoop:
     """Mean ablation as a notebook would write it: one padded batch, hooks on z, a whole forward pass a run."""
 
     def __init__(self, model, prompts):
-        self.model, self.prompts, self.rows = model, prompts, torch.arange(len(prompts))
+        tensor = partial(torch.tensor, device=next(model.parameters()).device)
+        self.model, self.prompts, self.rows = model, prompts, tensor(range(len(prompts)))
         self.clean, self.corrupt = (
-            torch.nn.utils.rnn.pad_sequence(
-                [torch.tensor(getattr(p, field)) for p in prompts], batch_first=True
-            )
+            torch.nn.utils.rnn.pad_sequence([tensor(getattr(p, field)) for p in prompts], batch_first=True)
             for field in ("clean_ids", "corrupt_ids")
         )
-        self.last = torch.tensor([len(prompt.clean_ids) - 1 for prompt in prompts])
-        self.answer = torch.tensor([prompt.answer_ids[0] for prompt in prompts])
-        self.wrong = torch.tensor([prompt.wrong_ids[0] for prompt in prompts])
+        self.last = tensor([len(prompt.clean_ids) - 1 for prompt in prompts])
+        self.answer = tensor([prompt.answer_ids[0] for prompt in prompts])
+        self.wrong = tensor([prompt.wrong_ids[0] for prompt in prompts])
 
     def z_of(self, tokens, names=None):
         names = names or [f"blocks.{layer}.attn.hook_z" for layer in range(self.model.cfg.n_layers)]
@@ -63,7 +63,9 @@ class PlainLoop:
 
     def means(self, names=None):
         groups = [(prompt.group, len(prompt.clean_ids)) for prompt in self.prompts]
-        same = torch.tensor([[float(one == other) for other in groups] for one in groups])
+        same = torch.tensor([[float(one == other) for other in groups] for one in groups]).to(
+            self.rows.device
+        )
         return [
             torch.tensordot(same / same.sum(1, keepdim=True), z, 1) for z in self.z_of(self.corrupt, names)
         ]

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..batch import Packing
+from ..transfer import sent
 from .scratch import Scratch
 
 
@@ -62,7 +63,7 @@ class Layout:
             scratch,
             np.concatenate([packing.prompt for packing in packings]),
             np.concatenate([packing.position for packing in packings]),
-            *(torch.as_tensor(index, device=device) for index in indices),
+            *(sent(index, device) for index in indices),
         )
 
     def with_kept(self, port: str, new: Tensor, cached: Tensor | None) -> Tensor:

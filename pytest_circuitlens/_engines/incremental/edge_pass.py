@@ -21,6 +21,7 @@ from ..._spec.components import EMBED, LOGITS, Edge, Node, Shape
 from ..._spec.run import Run
 from ..activations import Activations
 from ..batch import Batch
+from ..transfer import sent
 from .attention import Layout
 from .network import Network
 from .trace import Trace
@@ -87,7 +88,7 @@ class EdgePass:
             if self.only
             else self._blended(cached["resid", start][cached_rows], "resid", 0)
         )
-        needed, place = self.source_rows.unique(return_inverse=True)
+        needed, place = map(self._tensor, np.unique(source.rows[tokens], return_inverse=True))
 
         for layer, block in list(enumerate(network.blocks))[start:]:
             mlp = Node("mlp", layer)
@@ -202,8 +203,9 @@ class EdgePass:
 
     def _send_heads(self, layer: int, z: Tensor) -> None:
         if heads := self._sending_heads(layer):
-            gap = (z - self.source["z", layer][self.source_rows])[:, heads]  # [rows, heads, d_head]
-            w_o = self.network.blocks[layer].matrices["o"].wide.T.unflatten(0, z.shape[1:])[heads]
+            index = self._tensor(np.array(heads))
+            gap = (z - self.source["z", layer][self.source_rows])[:, index]  # [rows, heads, d_head]
+            w_o = self.network.blocks[layer].matrices["o"].wide.T.unflatten(0, z.shape[1:])[index]
             first = self.senders[Node("head", layer, heads[0])]
             torch.bmm(gap.transpose(0, 1), w_o, out=self.gaps[first : first + len(heads)])
 
@@ -212,4 +214,4 @@ class EdgePass:
             torch.sub(live, written[self.source_rows], out=self.gaps[self.senders[sender]])
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.as_tensor(array, device=self.device)
+        return sent(array, self.device)

@@ -16,6 +16,7 @@ from ..activations import Activations
 from ..batch import Batch, Packing, Tokens
 from ..coder import Coder
 from ..edit import Edit, edits_of
+from ..transfer import sent
 from .attention import Layout
 from .network import Block, Network, Rotation
 from .shortcuts import FirstLayer, attend_from_last
@@ -117,18 +118,19 @@ class NodePass:
         cached = self.cached
         if narrows:
             self._narrow()
-        heads = self._tensor(self._needed("z", layer))
+        needed = self._needed("z", layer)
         # In the first layer the heads read what they read in the cached run.
         as_cached = self._reads_cached(layer) and not any(block.matrices[port].silenced for port in "qkv")
-        if as_cached or not len(heads):
+        if as_cached or not len(needed):
             return self._cached("z", layer)
         normed, keys, values = block.normed("attention", x), cached.keys[layer], cached.values[layer]
         rotation = self.network.rotation(self.positions, layer)
         if narrows and rotation is None and not self.silenced:
             kept = block.normed("attention", cached["resid", layer][self.layout.kept])
             return attend_from_last(block, self.layout, normed, kept)
-        if len(heads) > keys.shape[1] / 2 or not block.heads_are_apart:
+        if len(needed) > keys.shape[1] / 2 or not block.heads_are_apart:
             return self._heads(block, normed, rotation, keys, values, narrows)
+        heads = self._tensor(needed)
         z, shared = self._cached("z", layer).clone(), heads * keys.shape[1] // self.network.heads
         few = block.with_heads(heads, shared)
         z[:, heads] = self._heads(few, normed, rotation, keys[:, shared], values[:, shared], narrows)
@@ -161,4 +163,4 @@ class NodePass:
         self.cached_rows = self.cached_rows[self.layout.last]
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.as_tensor(array, device=self.device)
+        return sent(array, self.device)

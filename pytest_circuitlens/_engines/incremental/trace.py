@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from ..._parts.site import Site
 from ..activations import Activations
 from ..batch import Batch
+from ..transfer import sent
 from .attention import Layout
 from .network import Network
 
@@ -29,8 +29,8 @@ class ForwardPass:
         device, packing = network.device, batch.prefixes(which)
         self.network, self.rows = network, packing.rows
         self.layout = Layout.of([packing], packing.rows, device, network.scratch)
-        positions = torch.as_tensor(packing.position, device=device)
-        tokens = torch.as_tensor(batch.ids(which)[packing.prompt, packing.position], device=device)
+        positions = sent(packing.position, device)
+        tokens = sent(batch.ids(which)[packing.prompt, packing.position], device)
         self.embedded, self.positions = network.embed(tokens, positions), positions
 
     def attend(self, layer: int, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

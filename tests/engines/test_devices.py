@@ -1,0 +1,119 @@
+"""Off the CPU. torch's meta device stands in for a GPU: it holds no values, so reading one is an error."""
+
+import copy
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from pytest_circuitlens import Circuit, Direction
+from pytest_circuitlens._engines.batch import Batch
+from pytest_circuitlens._engines.incremental.engine import IncrementalEngine
+from pytest_circuitlens._modules.anatomy import Anatomy
+from pytest_circuitlens._runs.readouts import Scores
+from pytest_circuitlens._spec.run import Run
+from tests.engines.test_parts import ROWS, claim_on, dictionary_at, model_of, vector
+from tests.oracle import own_scores, own_scores_without
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*group of one prompt")
+CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=CUDA)])
+DIRECTION = Direction(vector(0), site="resid1", name="random")
+CIRCUITS = {
+    "heads": ["0.1", "1.2@end", "m1"],
+    "neurons": ["m1.3", "m2.7@end"],
+    "direction": [DIRECTION],
+    "edges": ["a0.h1->a1.h2<q>", "a1.h2->logits", "input->a0.h1<v>"],
+}
+
+
+class OnMeta(Anatomy):
+    device = torch.device("meta")
+
+
+class Traffic(TorchFunctionMode):
+    """Counts the copies to the device, and the calls at which a GPU's host would wait for it."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, kwargs = function.__name__, kwargs or {}
+        if name in ("cpu", "item", "tolist", "__bool__", "nonzero") and args[0].is_meta:
+            self.counts[f"wait in {name}"] += 1
+            return function(torch.zeros(args[0].shape, dtype=args[0].dtype))
+        result = function(*args, **kwargs)
+        if (
+            name in ("to", "as_tensor", "tensor")
+            and result.is_meta
+            and not getattr(args[0], "is_meta", False)
+        ):
+            self.counts["copy" if kwargs.get("non_blocking") else f"wait in {name}"] += 1
+        elif name in ("__getitem__", "__setitem__") and args[0].is_meta:
+            for index in args[1] if isinstance(args[1], tuple) else [args[1]]:
+                on_host = isinstance(index, list | np.ndarray) or getattr(index, "is_cpu", False)
+                if on_host or getattr(index, "dtype", None) == torch.bool:
+                    self.counts["wait in an index"] += 1
+        return result
+
+
+def traffic(architecture, runs_of, *, summary):
+    """Of some runs whose clean and corrupt runs are at hand: in their passes, and in reading the results."""
+    with claim_on(model_of(architecture))._opened() as study:
+        runs, prompts = runs_of(study), study.sample._set
+    anatomy = OnMeta(copy.deepcopy(model_of(architecture)).to("meta"))
+    engine, batch = IncrementalEngine(anatomy, anatomy.shape, 2**28), Batch(prompts.prompts, prompts.groups)
+    engine.source(batch, runs), engine.cached(batch, "clean")
+    with torch.no_grad(), Traffic() as seen:
+        results = list(Scores("logit_diff", summary).of(engine, batch, runs))
+    assert [result["score"].device.type for result in results] == ["meta"] * len(runs)
+    return seen.counts
+
+
+@pytest.mark.parametrize("summary", [False, True])
+@pytest.mark.parametrize("kind", ["without", "only"])
+@pytest.mark.parametrize("parts", CIRCUITS)
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+def test_a_pass_never_waits_for_the_device(architecture, parts, kind, summary):
+    counts = traffic(
+        architecture, lambda study: [getattr(study, kind)(Circuit(CIRCUITS[parts]))], summary=summary
+    )
+    assert set(counts) == {"copy"}
+
+
+def test_nor_does_a_sweep_or_steering():
+    def sweep(study):
+        return [study.without(Circuit((layer, head))) for layer in range(3) for head in range(4)]
+
+    def steering(_):
+        return [Run("add", frozenset(Circuit([DIRECTION])._members))]
+
+    assert set(traffic("gpt2", sweep, summary=False) + traffic("gpt2", steering, summary=False)) == {"copy"}
+
+
+@DEVICES
+@pytest.mark.parametrize("engine", ["auto", "hooks"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+def test_a_model_on_a_device_gives_its_own_float32_scores(architecture, dtype, engine, device):
+    model = copy.deepcopy(model_of(architecture)).to(dtype)
+    wide = copy.deepcopy(model).float()
+    claim = claim_on(model.to(device), engine=engine, ablation="resample")
+    np.testing.assert_allclose(claim.scores(), own_scores(wide, ROWS), atol=2e-3)
+    np.testing.assert_allclose(claim.scores(without="1.2"), own_scores_without(wide, ROWS, 1, 2), atol=2e-3)
+
+
+@CUDA
+@pytest.mark.parametrize("engine", ["auto", "hooks"])
+@pytest.mark.parametrize("parts", [*CIRCUITS, "features"])
+def test_every_kind_of_part_gives_on_a_gpu_what_it_gives_on_a_cpu(parts, engine):
+    circuit = CIRCUITS.get(parts) or [dictionary_at("resid1")[3]]
+    on_cpu, on_gpu = (
+        claim_on(copy.deepcopy(model_of("llama")).to(device), circuit, engine=engine)
+        for device in ("cpu", "cuda")
+    )
+    for run in ({"without": circuit}, {"only": circuit}, {"restore": circuit}):
+        np.testing.assert_allclose(on_gpu.scores(**run), on_cpu.scores(**run), atol=1e-3)
