@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -28,8 +28,8 @@ from .._spec.protocol import plan
 from .._spec.run import Run
 from .._spec.threshold import Threshold
 from .._study.damage import missing_heads
-from .._study.looks import STEADY, is_clear
 from .._study.study import Study
+from .early import settled_early
 from .measurement import Measurement, Outcome, Verdict, Verdicts, verdict_on
 
 if TYPE_CHECKING:
@@ -238,38 +238,20 @@ class Claim:
     def _judged(self, metric: str, threshold: Threshold | None, **options: Any) -> Verdict:
         """Judge one threshold, or with None report the metric."""
         try:
-            early = self._measured_early(metric, threshold, options) if threshold is not None else None
-            return verdict_on(self.measure(metric, **options) if early is None else early, threshold)
+            if self._method.adaptive and threshold is not None:
+                chosen = self._method.options_of(metric, options)
+                with self._opened() as study:
+                    if finding := settled_early(
+                        study, metric_named(metric), chosen, threshold, self._standing_in
+                    ):
+                        early = Measurement(metric, finding, chosen, self._description(study))
+                        return verdict_on(early, threshold)
+            return verdict_on(self.measure(metric, **options), threshold)
         except NotApplicable as error:
             return Verdict(metric, threshold, "skipped", reason=str(error), measurement=error.measurement)
         except Inconclusive as error:
             outcome: Outcome = "reported" if threshold is None else "inconclusive"
             return Verdict(metric, threshold, outcome, reason=str(error), measurement=error.measurement)
-
-    def _measured_early(
-        self, metric: str, threshold: Threshold, options: dict[str, Any]
-    ) -> Measurement | None:
-        """The first look short of all prompts that settles the threshold, if the claim is adaptive and one does."""
-        if not self._method.adaptive or threshold.quantity not in STEADY:
-            return None
-        entry, chosen = metric_named(metric), self._method.options_of(metric, options)
-        with self._opened() as study:
-            description, looks = self._description(study), len(study.sample.pieces)
-            for look in range(1, looks):
-                with study.looking(look), suppress(Inconclusive):
-                    finding, used = (
-                        measure(study, entry, chosen, self._standing_in),
-                        len(study.sample.prompts),
-                    )
-                    name = threshold.quantity
-                    if name not in finding.unjudged and is_clear(
-                        finding.quantities[name], threshold.bound, looks
-                    ):
-                        note = f"{metric} stopped early, after {used} of the {description.prompts} prompts."
-                        details = {**finding.details, "prompts_used": used}
-                        finding = replace(finding, details=details, notes=[*finding.notes, note])
-                        return Measurement(metric, finding, chosen, description)
-        return None
 
     def _on(self, model: str) -> Claim:
         """This claim, run on another checkpoint of its network."""

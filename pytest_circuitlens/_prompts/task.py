@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, NoReturn
 from .._errors import ClaimError, brief, counted
 from .._spec.method import check_choice, checked_seed, whole_number
 from .files import read_prompts
-from .rows import MAX_PROMPTS, Row, checked_columns, checked_rows, ids_read_as_text
+from .lookalikes import ids_read_as_text
+from .rows import MAX_PROMPTS, Row, checked_columns, checked_rows
 from .templates import Template, checked_templates, generate
 
 DIFFERENCES = ("logit_diff", "mean_logit_diff", "prob_diff")  # the scores that need wrong answers

@@ -13,6 +13,7 @@ from .._spec.method import whole_number
 from .._spec.prompt import Prompt, TaskPrompts
 from .chat import Chat
 from .encoder import Encoder, NoLeadingSpace
+from .lookalikes import is_numeral
 from .rows import (
     ID_NAMES,
     MAX_PROMPTS,
@@ -22,7 +23,6 @@ from .rows import (
     as_list,
     checked_rows,
     is_conversation,
-    is_numeral,
     refusal,
 )
 from .task import DIFFERENCES, Task

@@ -18,7 +18,7 @@ from .._parts.dictionary import Feature
 from .._parts.direction import Direction
 from .._parts.kinds import KINDS
 from .._parts.site import Site
-from .._prompts.rows import lookalikes
+from .._prompts.lookalikes import lookalikes
 from .._prompts.task import Task
 from .._prompts.tokenising import resolve_rows
 from .._spec.circuit import Circuit

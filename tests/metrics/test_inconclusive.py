@@ -5,7 +5,7 @@ import pytest
 
 from pytest_circuitlens import Circuit, ClaimError, Inconclusive, Task, q
 from pytest_circuitlens._claim.counterexample import find_counterexample
-from pytest_circuitlens._prompts.rows import lookalikes
+from pytest_circuitlens._prompts.lookalikes import lookalikes
 from tests.models import IDLE, PLANTED
 
 EVERY_HEAD = [f"{layer}.{head}" for layer in range(3) for head in range(8)]
