@@ -12,7 +12,9 @@ from pathlib import Path
 
 import pytest
 
+from pytest_circuitlens import q
 from pytest_circuitlens._models.workspace import Workspace
+from pytest_circuitlens._spec.catalogue import PROTOCOLS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -50,6 +52,21 @@ def test_the_examples_run(blocks, tmp_path, monkeypatch):
         result = subprocess.run(command, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout
         assert " passed" in result.stdout.splitlines()[-1]
+
+
+def test_each_metric_has_a_line_that_runs_with_its_default_threshold(planted_claim):
+    lines = re.findall(
+        r"\? `(claim\.judge\(.*\))`$", (ROOT / "docs" / "metrics.md").read_text(), re.MULTILINE
+    )
+    documented = set()
+    for line in lines:
+        verdicts = eval(line, {"claim": planted_claim, "q": q})
+        defaults = planted_claim.judge(verdicts[0].metric)
+        assert [verdict.threshold for verdict in verdicts] == [verdict.threshold for verdict in defaults], (
+            line
+        )
+        documented.add(verdicts[0].metric)
+    assert documented >= {metric for protocol in PROTOCOLS.values() for metric in protocol}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -19,6 +19,7 @@ NOTABLE_DAMAGE = 0.01  # a smaller change in a component's damage is not worth n
 
 _HINT = "Undo the change or, if it is meant, make a new baseline with --circuit-json."
 
+_POOLED = ("cohens_d", "hedges_g")
 _UNPAIRED = (
     "The baseline has no values to compare in pairs, as in format 1, so only a value that leaves its interval "
     "regresses. That misses small drops: make a new baseline with --circuit-json."
@@ -76,8 +77,10 @@ class Baseline:
                 continue
             span = f"from {estimate(before)} to {number(now.value)}"
             own = [threshold for threshold in entry.thresholds if threshold.quantity == name]
+            if name in _POOLED and entry.details.get("sampled") and "sampled" not in old.details:
+                changed.append(f"{shown} went {span}, but format 1 pooled a sample of components wrongly")
             # A p-value is no effect size, and wanders far on either side of its threshold with nothing changed.
-            if is_p_value(name) and any(t.accepts(before.value) and not t.accepts(now.value) for t in own):
+            elif is_p_value(name) and any(t.accepts(before.value) and not t.accepts(now.value) for t in own):
                 worse[name] = f"{shown} crossed its threshold, {span}"
             elif side := self._side_moved(before, now):
                 move = f"{shown} {'rose' if side == HIGH else 'fell'} {span}"

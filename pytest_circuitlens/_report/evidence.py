@@ -143,6 +143,12 @@ def _doubts(test: Test, entry: Entry, measured: Estimate) -> Iterator[str]:
         yield "with over half of the scope"
     if (superiority := entry.estimate("superiority").value) is not None and superiority < LEAST_SUPERIORITY:
         yield "padded"
+    doses = entry.details.get("fractions", entry.details.get("strengths"))
+    if test.quantity in ("monotonicity", "max_effect") and isinstance(doses, list) and len(doses) < 3:
+        yield "from a single dose"
+    selectivity = entry.estimate("selectivity").value
+    if test.quantity == "monotonicity" and selectivity is not None and selectivity <= 2:
+        yield "in an effect too small to tell from random circuits'"
     if "in_sample" in entry.flags:
         yield "on prompts that it was chosen on"
     if test.metric == "generalization_gap" and entry.claim and not entry.claim.held_out:

@@ -54,7 +54,7 @@ class Estimate(Struct):
         numbers = json_safe({name: getattr(quantity, name) for name in NUMBERS})
         if isinstance(quantity, Traced):
             for name, digits in (("jackknife", 4), ("by_prompt", 6)):
-                if values := getattr(quantity, name):
+                if (values := getattr(quantity, name)) and all(map(math.isfinite, values)):
                     numbers[name] = [float(f"{value:.{digits}g}") for value in values]
         return cls(**numbers)
 

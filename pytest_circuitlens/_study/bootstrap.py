@@ -73,6 +73,8 @@ class Bootstrap:
         """A quantity of this sample, with its interval over groups and its jackknife."""
         if not isinstance(measured, Traced) or measured.left_out is None:
             return measured
+        if not np.isfinite(measured.value):
+            return replace(measured, left_out=None)
         moves = measured.left_out - measured.value
         moves[np.abs(moves) < 1e-12 * (1 + abs(measured.value))] = 0
         by_block, by_group = moves[:BLOCKS], moves[BLOCKS : BLOCKS + self.groups]

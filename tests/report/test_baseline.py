@@ -143,3 +143,16 @@ def test_a_metric_that_is_not_in_the_catalogue_regresses():
         for v in (0.9, 0.6)
     )
     assert "mine fell from 0.900 [0.800, 1.000] to 0.600" in compare(new, old)["reason"]
+
+
+@pytest.mark.parametrize(("sampled", "verdict"), [(True, None), (False, "regressed")])
+def test_a_sampled_d_of_format_1_is_not_held_against_an_unchanged_model(sampled, verdict):
+    old, new = (
+        entry(
+            quantities={"cohens_d": quantity(value)},
+            thresholds=[threshold("cohens_d", ">", 0.8)],
+            details=details,
+        )
+        for value, details in ((2.0, {}), (1.5, {"sampled": sampled}))
+    )
+    assert compare(new, old).get("verdict") == verdict

@@ -70,6 +70,14 @@ def test_padding_and_halves_are_no_evidence():
     assert [lines(gap)["general"][0] for gap in gaps] == ["not shown", "shown"]
 
 
+def test_one_dose_or_a_curve_of_noise_is_not_graded():
+    single = measured("monotonicity", 1.0, None, details={"fractions": [0, 1]})
+    idle = measured(
+        "monotonicity", 1.0, quantities={"monotonicity": quantity(1.0, None), "selectivity": quantity(0.1)}
+    )
+    assert [lines(one)["graded"][0] for one in (single, idle)] == ["not shown"] * 2
+
+
 def test_the_strength_curve_shows_graded_and_specific():
     found = lines(measured("max_effect", 1.4), measured("therapeutic_ratio", 8))
     assert (found["graded"][0], found["specific"][0]) == ("shown", "shown")
