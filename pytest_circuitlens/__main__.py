@@ -11,10 +11,12 @@ from pathlib import Path
 
 from . import _draft_command
 from ._errors import ClaimError
-from ._files import MARKDOWN, PAGE, RESULTS, write_output
+from ._files import CSV, LATEX, MARKDOWN, PAGE, RESULTS, write_output
+from ._report.latex import render_latex
 from ._report.markdown import render_markdown
 from ._report.outputs import check_writable, read_record, same_file, save_results
 from ._report.record import merge
+from ._report.tables import render_csv
 from ._report.terminal import printable, tally
 
 
@@ -35,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     report.add_argument("results", nargs="+", type=Path, metavar="RESULTS")
     report.add_argument("--html", type=Path, metavar="FILE", help="write one self-contained page")
     report.add_argument("--markdown", type=Path, metavar="FILE", help="write the tables as Markdown")
+    report.add_argument("--csv", type=Path, metavar="FILE", help="write every figure as one table")
+    report.add_argument("--latex", type=Path, metavar="FILE", help="write a booktabs table for each claim")
     report.add_argument("--json", type=Path, metavar="FILE", help="write the merged results")
     report.add_argument("--svg", type=Path, metavar="DIR", help="write each plot as an SVG file")
     given = parser.parse_args(argv)
@@ -49,6 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _report(given: argparse.Namespace) -> int:
     outputs = [(given.html, PAGE), (given.markdown, MARKDOWN), (given.json, RESULTS)]
+    outputs += [(given.csv, CSV), (given.latex, LATEX)]
     files = [path for path, _ in outputs if path]
     for one, other in [*combinations(files, 2), *((a, b) for a in files for b in given.results)]:
         if same_file(one, other):
@@ -69,6 +74,10 @@ def _report(given: argparse.Namespace) -> int:
         write_output(given.html, render_page(record), PAGE)
     if given.markdown:
         write_output(given.markdown, render_markdown(record), MARKDOWN)
+    if given.csv:
+        write_output(given.csv, render_csv(record), CSV)
+    if given.latex:
+        write_output(given.latex, render_latex(record), LATEX)
     if given.json:
         print(printable(save_results(record, given.json, keep_earlier=not record.is_whole, merged=True)))
     print(f"{tally(record)}\n" if files or given.svg else render_markdown(record), end="")

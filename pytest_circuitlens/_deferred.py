@@ -1,9 +1,22 @@
-"""NumPy and SciPy, imported on first use. The metrics are declared while tests are collected, which needs neither."""
+"""Libraries that are imported on first use. The metrics are declared while tests are collected, which needs none."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["np", "scipy"]
+from ._errors import ClaimError
+
+__all__ = ["for_tables", "np", "scipy"]
+
+
+def for_tables(name: str, purpose: str) -> Any:
+    """A library of the extra `tables`."""
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise ClaimError(
+            f"{purpose} needs {name.partition('.')[0]} ({error}). "
+            "Install pytest-circuitlens with its extra [tables], or run `pip install pandas pyarrow`."
+        ) from None
 
 
 class _Deferred:

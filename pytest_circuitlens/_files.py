@@ -46,6 +46,8 @@ def _holds_results(path: Path) -> bool:
 RESULTS = Kind("a results file", rb'\{\s*"format": \d+,\s*"command": ', _holds_results)
 PAGE = Kind("a report page", rb'\s*<!doctype html>.*?<h1>Circuit claims <span class="verdict ')
 MARKDOWN = Kind("a Markdown report", rb"## Circuit claims: (passed|failed)\r?\n")
+CSV = Kind("a CSV table of results", rb"claim,test,task,metric,quantity,threshold,options,")
+LATEX = Kind("a LaTeX table of results", rb"% Circuit claims, written by pytest-circuitlens\.")
 PLOT = Kind("a plot of a report", rb'<svg [^>]*><defs><style type="text/css">.*?fill: #1d232b')
 CLAIM_FILE = Kind("a claim file", rb"""(.*?\n)?[ \t]*["']?format["']?[ \t]*=[ \t]*\d""")
 MASK = Kind("a mask file", rb'.{8}\{"__metadata__":\{"circuitlens_mask":')

@@ -43,8 +43,6 @@ def read_text(path: str | os.PathLike[str], *, limit: int = MAX_BYTES, note: Not
     text = str(found).replace("\r\n", "\n").replace("\r", "\n")
     if not text or text.isspace():
         raise ClaimError(f"{path} is empty. Check that it was saved or downloaded whole.")
-    if text.startswith("version https://git-lfs"):
-        raise ClaimError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     if note and found.encoding == "cp1252" and (foreign := re.search(r"[^\x00-\x7f]", text)):
         note(
             f"{Path(path).name} was read as Windows-1252, where {quoted_line(text, foreign.start())}. "
@@ -110,7 +108,10 @@ def _read_bytes(path: Path, limit: int) -> bytes:
             raise ClaimError(
                 f"{path} has {status.st_size:,} bytes, and the limit is {limit:,}. Use a smaller file."
             )
-        return path.read_bytes()
+        content = path.read_bytes()
+        if content.startswith(b"version https://git-lfs"):
+            raise ClaimError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+        return content
     except FileNotFoundError:
         beside = sorted(other.name for other in path.parent.glob("*") if other.suffix == path.suffix)
         hint = suggestion(path.name, beside) if beside else f"It was looked for at {path.absolute()}."

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ._claim.claim import Claim
+from ._deferred import for_tables
 from ._discovery.choosing import halves, short_prefix
 from ._discovery.ranking import Level, Ranked, checked_steps, ranked, require_corrupt
 from ._errors import ClaimError, Inconclusive, MissingInput, UnknownKey, brief, counted
@@ -133,8 +134,7 @@ class Ranking:
 
     def to_frame(self) -> DataFrame:
         """A row for each part, the largest first, with its `name`, `kind` and `score`."""
-        import pandas
-
+        pandas = for_tables("pandas", "to_frame()")
         rows = [(str(part), part.kind, self._found.scores[part]) for part in self._found.order]
         return pandas.DataFrame(rows, columns=["name", "kind", "score"])
 

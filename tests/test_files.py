@@ -40,12 +40,19 @@ OUTPUTS = {
         SAMPLES / "outputs_1/report.md",
         lambda path: report("good.json", "--markdown", path),
     ),
+    "CSV": ("out.csv", SAMPLES / "outputs_2/results.csv", lambda path: report("good.json", "--csv", path)),
+    "LATEX": (
+        "out.tex",
+        SAMPLES / "outputs_2/results.tex",
+        lambda path: report("good.json", "--latex", path),
+    ),
     "PLOT": (PLOT, SAMPLES / "outputs_1" / PLOT, lambda path: report(RESULTS, "--svg", path.parent)),
     "CLAIM_FILE": ("out.claim.toml", SAMPLES / "format_1/sample.claim.toml", save_claim),
     "MASK": ("out.safetensors", SAMPLES / "format_1/mask.safetensors", MASK.save),
 }
 FOREIGN = {
     "prompts": b"clean,answer\nWhen Tom, Tom\n",
+    "paper": b"% Circuit claims\n\\documentclass{article}\n",
     "circuit": b'{"movers": ["9.9"]}',
     "another tool's results": b'{"format": 1, "results": [{"accuracy": 0.5}]}',
     "results inside a file of notes": b'{"notes": "mine", "run": %s}' % RESULTS.read_bytes(),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from .._errors import ClaimError, NotANumber, UnknownKey, first_few
-from .._report import terminal
+from .._report import tables, terminal
 from .._report.record import NUMBERS, Description, Entry, Estimate, JudgedThreshold, json_safe
 from .._spec.catalogue import LOW, METRICS, quantity_named
 from .._spec.results import Finding, Quantity
@@ -15,6 +15,7 @@ from .._spec.threshold import Threshold, flags_of_pass, meets
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 Outcome = Literal["passed", "failed", "inconclusive", "reported", "skipped"]
 
@@ -68,6 +69,10 @@ class Measurement(Mapping[str, Quantity]):
 
         return plots.figure(self._entry())
 
+    def to_frame(self) -> DataFrame:
+        """A row for each quantity, with its value, intervals and control."""
+        return tables.to_frame([self._entry()], judged=False)
+
     def _explained_by(self, sentences: list[str]) -> Measurement:
         finding = replace(self._finding, explanation=[*self._finding.explanation, *sentences])
         return Measurement(self.metric, finding, self._options, self._claim)
@@ -110,6 +115,9 @@ class Verdict:
     def __repr__(self) -> str:
         return repr(Verdicts([self]))
 
+    def to_frame(self) -> DataFrame:
+        return Verdicts([self]).to_frame()
+
     def _entry(self) -> Entry:
         entry = Entry.blank(self.metric) if self.measurement is None else self.measurement._entry()
         entry.verdict, entry.flags, entry.reason = self.outcome, list(self.flags), self.reason
@@ -140,6 +148,10 @@ class Verdicts(tuple[Verdict, ...]):
 
     def __bool__(self) -> bool:
         return self.passed
+
+    def to_frame(self) -> DataFrame:
+        """A row for each threshold, with its verdict and flags, and one for each other quantity."""
+        return tables.to_frame([verdict._entry() for verdict in self], judged=True)
 
     def __repr__(self) -> str:
         several = len({verdict.metric for verdict in self}) > 1

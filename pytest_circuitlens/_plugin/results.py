@@ -130,6 +130,7 @@ class Results:
         wanted = self._entries or settings.json or settings.html or settings.baseline
         if not wanted or any(getattr(option, name, False) for name in _NO_TESTS_RUN):
             return
+        from .._report import across
         from .._report.record import make_record
         from .._report.terminal import printable, summary
         from .crashes import crash_entry
@@ -164,7 +165,8 @@ class Results:
                 entry.reason = (
                     "the model is unavailable"  # the file has the cause, and the error has shown it
                 )
-        self._summary = "\n\n".join(filter(None, [summary(record), "\n".join(map(printable, saved))]))
+        sections = [summary(record), *across.summaries(record), "\n".join(map(printable, saved))]
+        self._summary = "\n\n".join(filter(None, sections))
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._summary:

@@ -1,4 +1,4 @@
-"""Prompt files (JSON Lines, JSON, CSV and TSV) to rows, each with its place in the file."""
+"""Prompt files (JSON Lines, JSON, CSV, TSV and Parquet) to rows, each with its place in the file."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +26,9 @@ from .._text import (
     quoted_line,
     read_text,
 )
+from .frames import Rows, parquet_rows
 from .rows import BLIMP_NAMES, ID_NAMES, OTHER_NAMES, normalised
 
-Rows = Iterator[tuple[str, Any]]
 _NESTED = "nested"  # in place of a field: a column whose cells hold fields inside them
 
 _DELIMITERS = ",\t;|"
@@ -41,7 +41,11 @@ def read_prompts(path: str | os.PathLike[str], columns: Mapping[str, str], note:
         return _json_rows(read_text(path, note=note), path)
     if suffix in (".csv", ".tsv", ".txt"):
         return _table_rows(read_text(path, note=note), path, _field_of_column(columns), note)
-    raise ClaimError(f"{path}: prompts are read from .jsonl, .json, .csv and .tsv files. Save it as one.")
+    if suffix in (".parquet", ".pq"):
+        return parquet_rows(path, columns, note)
+    raise ClaimError(
+        f"{path}: prompts are read from .jsonl, .json, .csv, .tsv and .parquet files. Save it as one."
+    )
 
 
 def _field_of_column(columns: Mapping[str, str]) -> dict[str, str]:

@@ -200,7 +200,8 @@ def as_builtin(value: Any) -> Any:
     if value is None or type(value) in (str, int, float, bool):
         return value
     if hasattr(value, "tolist"):
-        return value.tolist()
+        # pandas holds a list of lists as an array of arrays.
+        return as_builtin(value.tolist()) if getattr(value, "dtype", None) == "O" else value.tolist()
     if isinstance(value, list | tuple | range):
         return [item if type(item) in (str, int) else as_builtin(item) for item in value]
     if isinstance(value, Mapping):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from .._errors import ClaimError, brief, counted
 from .._spec.method import check_choice, checked_seed, whole_number
 from .files import read_prompts
+from .frames import frame_rows
 from .lookalikes import ids_read_as_text
 from .rows import MAX_PROMPTS, Row, checked_columns, checked_rows
 from .templates import Template, checked_templates, generate
@@ -34,6 +35,7 @@ class Recipe(NamedTuple):
 class Task:
     """Prompts with their answers.
 
+    `rows` may be a pandas DataFrame or a Hugging Face Dataset.
     Each row is a mapping with `clean` and `answer`, and optionally `corrupt`, `wrong`, `group`, `split`,
     `label` and `positions`. `columns` gives the names that those fields have in the rows, with dots
     for nested ones. `add_space=True` puts a space before each answer that has none.
@@ -79,15 +81,22 @@ class Task:
         system: str | None = None,
     ) -> None:
         self._configure(name, None, score, bos, related, invalid, answer_tokens, chat, system)
-        if hasattr(rows, "columns") and hasattr(rows, "to_dict"):  # a pandas DataFrame
-            rows = rows.to_dict("records")
+        renamed = checked_columns(columns)
+        if hasattr(rows, "columns"):
+            self._keep(frame_rows(rows, self._source, renamed, self._note), renamed, add_space)
+            return
+        if isinstance(rows, Mapping) and rows and all(hasattr(part, "features") for part in rows.values()):
+            raise ClaimError(
+                f"{self._source} is given a dataset of several splits. Choose one, as in "
+                f"Task(dataset[{brief(next(iter(rows)))}])."
+            )
         if isinstance(rows, str | os.PathLike | Mapping) or not isinstance(rows, Iterable):
             raise ClaimError(
                 f"A task is a list of rows like {{'clean': ..., 'answer': ...}}, not {brief(rows)}. "
                 "For a file, use Task.load(path)."
             )
         given = ((f"row {number}", row) for number, row in enumerate(rows, 1))
-        self._keep(given, checked_columns(columns), add_space)
+        self._keep(given, renamed, add_space)
 
     @classmethod
     def load(
@@ -105,7 +114,7 @@ class Task:
         chat: bool = False,
         system: str | None = None,
     ) -> Task:
-        """Read the rows from a .jsonl, .json, .csv or .tsv file. The task's name defaults to its stem."""
+        """Read the rows from a .jsonl, .json, .csv, .tsv or .parquet file. The name defaults to its stem."""
         if not isinstance(path, str | os.PathLike):
             raise ClaimError(f"Task.load takes a file's path, not {brief(path)}. For rows, use Task(rows).")
         task = cls.__new__(cls)

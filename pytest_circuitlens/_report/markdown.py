@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from . import evidence, terminal
+from . import across, evidence, terminal
 from .record import Record, by_claim
 
 # What opens markup anywhere in a line, and on GitHub a formula, mention, issue number, emoji or bare link.
@@ -20,6 +20,13 @@ def _blocks(record: Record) -> Iterator[str]:
     yield f"## Circuit claims: {'passed' if record.succeeded else 'failed'}"
     yield terminal.tally(record)
     yield from _list(record.problems)
+    for table in across.compared(record):
+        header, *rows = across.grid(table)
+        yield f"### {_text(across.heading(table))}"
+        yield "\n".join(
+            f"| {' | '.join(map(_text, row))} |" for row in (header, ["---"] * len(header), *rows)
+        )
+        yield from filter(None, [across.remark(table)])
     for claim, entries in by_claim(record.results):
         yield f"### {_text(terminal.title(claim, entries))}"
         yield _line(terminal.setting(claim, entries))

@@ -18,8 +18,9 @@ from .. import _metrics  # noqa: F401 - declares the built-in metrics
 from .._errors import ClaimError
 from .._spec.catalogue import ALIASES, METRIC_OF, METRICS, shown_name
 from .._spec.circuit import NO_ROLE
-from . import evidence, plots, terminal
+from . import across, evidence, plots, terminal
 from .charts.chart import HEIGHT
+from .charts.models import CAPTION
 from .record import Description, Entry, Estimate, Record, Source, by_claim, grouped
 
 MAX_NAMES = 60  # of one role; the results file has the rest
@@ -56,6 +57,7 @@ def render_page(record: Record) -> str:
         commands=commands,
         tally=terminal.tally(record),
         claims=[_claim(claim, entries, place) for place, (claim, entries) in enumerate(by_claim(results), 1)],
+        across=list(_across(record)),
         unmeasured=terminal.unmeasured(results),
         regressions=grouped(
             ((e.file, e.verdict, e.reason or ""), e.name) for e in results if e.failed_baseline
@@ -112,6 +114,12 @@ def _claim(claim: Description, entries: Sequence[Entry], place: int) -> dict[str
         "circuit": _roles(claim.circuit),
         "method": _method(claim, entries),
     }
+
+
+def _across(record: Record) -> Iterator[dict[str, Any]]:
+    for place, (name, table, drawn) in enumerate(plots.across_svgs(record), 1):
+        words = {"heading": across.heading(table), "remark": across.remark(table), "caption": CAPTION}
+        yield words | {"place": place, "name": name, "grid": across.grid(table), "svg": Markup(drawn)}
 
 
 def _roles(circuit: Mapping[str, Sequence[str]]) -> list[tuple[str, Sequence[str]]]:

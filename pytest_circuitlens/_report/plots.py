@@ -12,12 +12,15 @@ from matplotlib.figure import Figure
 
 from .._errors import ClaimError
 from .._files import PLOT, check_output, write_output
+from . import across
 from .charts import circuits as circuit_charts
 from .charts import mechanisms as mechanism_charts
 from .charts import metrics as metric_charts
 from .charts import rankings as ranking_charts
 from .charts.chart import Chart, Plot, look, short, to_svg
+from .charts.models import across_models
 from .record import Description, Entry, Record, by_claim
+from .tables import Table
 
 _BY_METRIC = metric_charts.BY_METRIC | mechanism_charts.BY_METRIC | ranking_charts.BY_METRIC
 
@@ -40,13 +43,19 @@ def of_claim(claim: Description, entries: Sequence[Entry], place: int) -> Iterat
     for entry in entries:
         for chart in _charts_of(entry):
             found.setdefault((chart.name, repr(entry.options)), (chart, entry))
-    task = "-".join(re.findall("[a-z0-9]+", claim.task.lower()))[:40] or "claim"
     names: list[str] = []
     for chart, entry in found.values():
         names.append(chart.name)
         repeat = names.count(chart.name)
         name = f"{chart.name}-{repeat}" if repeat > 1 else chart.name
-        yield f"{place}-{task}-{name}", chart, entry
+        yield f"{place}-{_safe(claim.task)}-{name}", chart, entry
+
+
+def across_svgs(record: Record) -> Iterator[tuple[str, Table, str]]:
+    """For each claim that ran on several models: a name that is safe for a file, its table and its plot."""
+    for place, table in enumerate(across.compared(record), 1):
+        name = f"across-{place}-{_safe(table.claim.task)}"
+        yield name, table, to_svg(across_models(table), f"f{name}-")
 
 
 def save_plots(record: Record, folder: str | os.PathLike[str]) -> list[Path]:
@@ -56,11 +65,18 @@ def save_plots(record: Record, folder: str | os.PathLike[str]) -> list[Path]:
         for place, (claim, entries) in enumerate(by_claim(record.results), 1)
         for name, chart, entry in of_claim(claim, entries, place)
     }
-    for path in plots:
+    compared = {Path(folder, f"{name}.svg"): drawn for name, _, drawn in across_svgs(record)}
+    for path in (*plots, *compared):
         check_output(path, PLOT)
     for path, (chart, entry) in plots.items():
         write_output(path, svg(chart, entry), PLOT)
-    return list(plots)
+    for path, drawn in compared.items():
+        write_output(path, drawn, PLOT)
+    return [*plots, *compared]
+
+
+def _safe(task: str) -> str:
+    return "-".join(re.findall("[a-z0-9]+", task.lower()))[:40] or "claim"
 
 
 def _charts_of(entry: Entry) -> list[Chart]:

@@ -99,7 +99,7 @@ def test_quotes_and_brackets_in_a_prompt_are_text(tmp_path, clean):
     [
         ("a.jsonl", " \n", "is empty"),
         ("a.csv", "clean,answer\n", "has no prompts"),
-        ("a.xlsx", "x", r"\.jsonl, \.json, \.csv and \.tsv"),
+        ("a.xlsx", "x", r"\.jsonl, \.json, \.csv, \.tsv and \.parquet"),
         ("a.csv", b"PK\3\4\0\0", "not text"),
         ("a.csv", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.csv", "text,answer\na,b\n", "first line has 'text', 'answer'.*columns="),

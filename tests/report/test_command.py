@@ -55,7 +55,18 @@ def test_bad_input_is_one_line(capsys, arguments, message):
 
 
 def test_every_output_is_written_without_torch():
-    outputs = ["--html", "a.html", "--markdown", "a.md", "--svg", "plots"]
+    outputs = [
+        "--html",
+        "a.html",
+        "--markdown",
+        "a.md",
+        "--svg",
+        "plots",
+        "--csv",
+        "a.csv",
+        "--latex",
+        "a.tex",
+    ]
     command = [
         sys.executable,
         "-X",

@@ -1,0 +1,46 @@
+"""A claim that ran on several models, as one table of text, for the terminal, Markdown and the page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from . import terminal
+from .record import Record
+from .tables import Cell, Table, tables
+
+OTHER_PROMPTS = "The models' prompts or tokens differ."
+
+
+def compared(record: Record) -> list[Table]:
+    return [table for table in tables(record) if len(table.models) > 1]
+
+
+def heading(table: Table) -> str:
+    return f"{table.title} ({table.place}), across {len(table.models)} models"
+
+
+def remark(table: Table) -> str:
+    return "" if table.same_prompts else OTHER_PROMPTS
+
+
+def grid(table: Table) -> list[list[str]]:
+    """The header, and then a row for each tested quantity."""
+    rows = [["quantity", "threshold", *table.labels]]
+    for name, (line, cells) in table.chosen(reported=False).items():
+        rows.append([name.rstrip(), line.threshold, *map(_text, cells)])
+    return rows
+
+
+def summaries(record: Record) -> Iterator[str]:
+    for table in compared(record):
+        rows = [[terminal.printable(cell) for cell in row] for row in grid(table)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(["", *map(str.ljust, row, widths)]).rstrip() for row in rows]
+        yield "\n".join(filter(None, [terminal.printable(heading(table)), *lines, remark(table)]))
+
+
+def _text(cell: Cell | None) -> str:
+    """The value, and its verdict unless that is a plain pass."""
+    if cell is None:
+        return "not run"
+    return f"{terminal.number(cell.estimate.value)} {', '.join(cell.cautions)}".replace("_", " ").rstrip()
