@@ -255,7 +255,7 @@ def main():
             show(["Circuit", "Passes `cohens_d` unflagged"], false_passes_on_gpt2(scores, trials, rng))
         elif part == "planted":
             with Workspace().active():
-                show(*false_passes_on_planted(trials // 20, rng))
+                show(*false_passes_on_planted(trials // 50, rng))
         elif part == "coverage":
             show(["95% interval of", "Covers"], coverage(scores, trials // 2, rng))
         else:
