@@ -45,7 +45,7 @@ class Attribution(Readout):
         width = shape.layers * (9 * shape.neurons + 20 * engine.d_model + 3 * shape.heads * longest)
         if self.kinds == ("edge",):
             width += (len(shape.senders()) + 6 * shape.heads + 12 * shape.layers) * engine.d_model
-        runs_each = max(len(sequences_of(prompt)) for prompt in sequences)
+        runs_each = max(len(sequences_of(prompt, True)) for prompt in sequences)
         added = max(prompt.longest - len(prompt.clean_ids) for prompt in sequences)
         shortest = min(len(prompt.clean_ids) for prompt in sequences)
         each = runs_each * (width * (shortest + added) + 8 * engine.d_vocab * (1 + added)) / shortest
@@ -54,16 +54,18 @@ class Attribution(Readout):
 
     def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]:
         with torch.inference_mode(False), torch.no_grad():
-            total = total_score(engine, batch, self.score)
+            is_stock = not users_code(engine.anatomy.model)
+            total = total_score(engine, batch, self.score, is_stock)
             engine.drop_cached()
             with differentiable(engine.anatomy), arithmetic_for(engine.anatomy.dtype), torch.no_grad():
-                scores = self._scores(engine, batch, total)
+                scores = self._scores(engine, batch, total, is_stock)
         yield {"attribution": scores / self.steps}
 
-    def _scores(self, engine: Engine, batch: Batch, total: Callable[[list[Tensor]], Tensor]) -> Tensor:
+    def _scores(
+        self, engine: Engine, batch: Batch, total: Callable[[list[Tensor]], Tensor], is_stock: bool
+    ) -> Tensor:
         anatomy, entry = engine.anatomy, engine.anatomy.point(EMBEDDING)
-        sequences = [sequence for prompt in batch.prompts for sequence in sequences_of(prompt)]
-        is_stock = not users_code(anatomy.model)
+        sequences = [sequence for prompt in batch.prompts for sequence in sequences_of(prompt, is_stock)]
         batches = [Batch(sequences)] if is_stock else [Batch([sequence]) for sequence in sequences]
 
         def passes() -> list[Pass]:

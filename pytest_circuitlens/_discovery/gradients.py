@@ -27,8 +27,10 @@ Values = dict[Point, Tensor]  # each [sequences, positions, width]
 EMBEDDING = Site("resid", 0)
 
 
-def sequences_of(prompt: Prompt) -> list[Prompt]:
-    """The fewest sequences whose positions predict every token of the prompt's answers."""
+def sequences_of(prompt: Prompt, is_stock: bool) -> list[Prompt]:
+    """The fewest sequences whose positions predict every token of the prompt's answers, the shorter first."""
+    if not is_stock:  # the user's code may treat the last position apart, so each token gets its own run
+        return list(prompt.steps) or [prompt]
     longer = {sequence.clean_ids: sequence for sequence in prompt.continuations}
     beginnings = {ids[:length] for ids in longer for length in range(len(ids))}
     return [sequence for ids, sequence in longer.items() if ids not in beginnings] or [prompt]
@@ -81,10 +83,12 @@ class Pass:
         return x[torch.arange(len(batch))[:, None], torch.as_tensor(positions)]
 
 
-def total_score(engine: Engine, batch: Batch, score: Score) -> Callable[[list[Tensor]], Tensor]:
+def total_score(
+    engine: Engine, batch: Batch, score: Score, is_stock: bool
+) -> Callable[[list[Tensor]], Tensor]:
     """From the logits of each of the prompts' `sequences_of`, as a Pass gives them, to the sum of their scores."""
     if batch.prompts[0].answer_phrases:
-        return partial(_phrase_scores, batch.prompts, str(score))
+        return partial(_phrase_scores, batch.prompts, str(score), is_stock)
     scorer = Scorer(engine, batch, score)
 
     def total(logits: list[Tensor]) -> Tensor:
@@ -110,14 +114,14 @@ def _no_gradient(cause: str = "") -> ClaimError:
     )
 
 
-def _phrase_scores(prompts: Sequence[Prompt], score: str, logits: list[Tensor]) -> Tensor:
+def _phrase_scores(prompts: Sequence[Prompt], score: str, is_stock: bool, logits: list[Tensor]) -> Tensor:
     remaining, scores = iter(logits), []
     for prompt in prompts:
         after: dict[tuple[int, ...], Tensor] = {}  # the log-probabilities after each beginning of an answer
-        for sequence in sequences_of(prompt):
+        for sequence in sequences_of(prompt, is_stock):
             tokens = sequence.clean_ids[len(prompt.clean_ids) :]
             rows = next(remaining)[-1 - len(tokens) :].double().log_softmax(1)
-            after |= {tokens[:length]: row for length, row in enumerate(rows)}
+            after = {tokens[:length]: row for length, row in enumerate(rows)} | after
         answer, *wrong = (
             torch.stack([torch.stack([after[p[:n]][token] for n, token in enumerate(p)]).sum() for p in side])
             for side in (prompt.answer_phrases, prompt.wrong_phrases)

@@ -37,7 +37,10 @@ def widened(value: Any) -> Any:
 def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear in float32, for a weight in half precision."""
     x, bias = widened(x), widened(bias)
-    if x.is_cuda and weight.dtype == torch.bfloat16 and torch.__version__ >= "2.8" and not x.requires_grad:
+    if x.requires_grad:
+        y = _WideProduct.apply(x, weight.detach())
+        return y if bias is None else y + bias
+    if x.is_cuda and weight.dtype == torch.bfloat16 and torch.__version__ >= "2.8":
         # The tensor cores take both halves of x, and sum in float32.
         parts = torch.mm(halves(x).flatten(0, -2), weight.T, out_dtype=torch.float32)
         y = parts.view(2, *x.shape[:-1], -1).sum(0)
@@ -46,6 +49,19 @@ def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         pieces = [F.linear(x, part.float()) for part in weight.split(rows)]
         y = pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
     return y if bias is None else y.add_(bias)
+
+
+class _WideProduct(torch.autograd.Function):
+    """Widens the weight again on the way back. Autograd would keep a float32 copy of every matrix until then."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight
+        return wide_linear(x.detach(), weight).clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return wide_linear(gradients[0].detach(), ctx.weight.T), None
 
 
 def halves(x: Tensor) -> Tensor:

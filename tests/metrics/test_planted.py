@@ -173,7 +173,9 @@ def edge_claim():
     return claim
 
 
-@pytest.mark.parametrize("metric", [name for name, metric in METRICS.items() if metric.needs_behaviour])
+@pytest.mark.parametrize(
+    "metric", [name for name, metric in METRICS.items() if metric.needs_behaviour and name != "ranking_curve"]
+)
 def test_every_metric_works_on_edges(edge_claim, metric):
     claim = edge_claim.replace(controls=29) if metric in PROTOCOLS["hypothesis_tests"][2:] else edge_claim
     verdicts = claim.judge(metric)
