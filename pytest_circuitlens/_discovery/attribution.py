@@ -87,7 +87,7 @@ class Attribution(Readout):
             between = [start.lerp(end, step / self.steps) for start, end in zip(corrupt, clean, strict=False)]
             running = passes()
             with torch.enable_grad():
-                starts = between or [None] * len(running)
+                starts: Sequence[Tensor | None] = [*between] or [None for _ in running]
                 score = total(
                     [row for one, x in zip(running, starts, strict=True) for row in one.run(which, points, x)]
                 )

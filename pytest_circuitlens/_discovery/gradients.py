@@ -160,7 +160,7 @@ class _Ordinary(TorchFunctionMode):
             if not x.is_inference():
                 return x
             empty = torch.empty(0, dtype=x.dtype, device=x.device)
-            return empty.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())  # type: ignore[call-overload]
+            return empty.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
 
         args, kwargs = tree_map_only(Tensor, ordinary, (args, kwargs or {}))
         return function(*args, **kwargs)
