@@ -23,6 +23,8 @@ BLOCK = re.compile(r"^```(\w+)([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 def cases():
     for page in PAGES:
+        if page.name == "tutorial.md":  # test_tutorial.py follows it, commands and all
+            continue
         blocks = BLOCK.findall(page.read_text())
         quick = [block for block in blocks if "slow" not in block[1].split()]
         if any(language in ("python", "toml") for language, _, _ in quick):

@@ -1,0 +1,69 @@
+"""The tutorial, followed word for word: its files are saved, its commands run, and they print what it shows."""
+
+import multiprocessing
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.test_docs import BLOCK, ROOT
+
+NUMBER = re.compile(r"-?\d+\.\d{2,}")  # not a head, such as 4.5
+AS_PYTHON_WOULD = """
+import os, runpy, sys
+os.environ.update(environment)
+os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 1)
+if arguments[0] == "-m":
+    sys.argv = arguments[1:]
+    runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+else:
+    runpy.run_path(arguments[0], run_name="__main__")
+"""
+
+
+def run(command, scratch):
+    """In a process of its own, forked from one that has imported torch, which is most of a command's time."""
+    program, *arguments = shlex.split(command)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["transformers.models.gpt_neox.modeling_gpt_neox", "scipy.stats"])
+    given = {
+        "arguments": {"python": arguments, "pytest": ["-m", "pytest", *arguments]}[program],
+        "environment": {"CIRCUITLENS_CACHE": str(scratch / "cache"), "COLUMNS": "110"},
+        "output": scratch / "output",
+    }
+    process = context.Process(target=exec, args=(AS_PYTHON_WOULD, given))
+    process.start()
+    process.join()
+    return process.exitcode, given["output"].read_text()
+
+
+def reads_as(shown, printed):
+    """The same words, and the same figures but for their last digits."""
+    if NUMBER.sub("#", shown).split() != NUMBER.sub("#", printed).split():
+        return False
+    expected, found = ([float(number) for number in NUMBER.findall(line)] for line in (shown, printed))
+    return found == pytest.approx(expected, rel=0.02, abs=0.02)
+
+
+@pytest.mark.real_model
+@pytest.mark.skipif("forkserver" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_the_tutorial(tmp_path, monkeypatch):
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
+    statuses = []
+    for language, attributes, text in BLOCK.findall((ROOT / "docs" / "tutorial.md").read_text()):
+        if language != "console":
+            Path(re.search(r'title="(.+?)"', attributes)[1]).write_text(text)
+            continue
+        for step in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:]:
+            command, *shown = step.splitlines()
+            status, output = run(command, tmp_path)
+            statuses.append(status)
+            printed = iter(output.splitlines())  # so that the order counts
+            for line in (line for line in shown if line.strip() not in ("", "...")):
+                assert any(reads_as(line, one) for one in printed), f"{command}\nlacks\n{line}\nin\n{output}"
+    assert statuses == [0, 0, 1, 0, 0, 1, 1, 1]
+    assert r"./pruned\_30 & ./pruned\_50 \\" in Path("results.tex").read_text()
+    assert "./pruned_50 verdict" in Path("results.csv").read_text()
+    assert "across 3 models" in Path("report.html").read_text(encoding="utf-8")
