@@ -32,7 +32,11 @@ def report(*arguments):
 MASK = NeuronMask.load(SAMPLES / "format_1/mask.safetensors")
 # A kind: a name for it, a file that the first release wrote, and how a user writes it.
 OUTPUTS = {
-    "DIRECTION": ("out.safetensors", SAMPLES / "format_1/direction.safetensors", Direction([1.0]).save),
+    "DIRECTION": (
+        "out.safetensors",
+        SAMPLES / "format_1/direction.safetensors",
+        Direction([1.0], "resid0").save,
+    ),
     "RESULTS": ("out.json", RESULTS, lambda path: report(RESULTS, "--json", path)),
     "PAGE": ("out.html", SAMPLES / "outputs_1/report.html", lambda path: report("good.json", "--html", path)),
     "MARKDOWN": (

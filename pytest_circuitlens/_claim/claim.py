@@ -371,7 +371,7 @@ class Claim:
             circuit=study.circuit._listing(),
             size=len(study.circuit),
             kind=study.scope.name,
-            scope_share=study.circuit._weight / study.scope.size,
+            scope_share=study.share_of_scope(study.circuit),
             method=MethodUsed(study.ablation, self._method.controls, self.seed),
             stated_controls=self._method.controls,  # a measurement puts the number that ran in `method`
             overrides=list(self._overrides),

@@ -21,7 +21,7 @@ class Direction(direction.Direction):
         cls,
         model: Any,
         task: Task,
-        site: str = "resid6",
+        site: str,
         position: direction.Place = None,
         *,
         by: str = "label",

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,12 @@ def write_claim_file(
         key: arguments[key] for key, default in _DEFAULTS.items() if arguments.get(key, default) != default
     }
     circuit = Circuit(arguments["circuit"])
+    if any(prompt.identity in circuit._chosen_on for prompt in prompts[arguments["task"]].prompts):
+        warnings.warn(
+            f"The circuit was chosen on some of these prompts, which {path.name} cannot record, so its verdicts "
+            "will lack the flag in_sample. Save it with other prompts.",
+            stacklevel=3,
+        )
     method = Method(options=arguments.get("options") or {})
     if len(others := method.off_target) > MAX_RELATED or not all(isinstance(task, Task) for task in others):
         raise ClaimError(f"A claim file's off_target is a list of at most {MAX_RELATED} tasks. Give it one.")

@@ -47,6 +47,7 @@ def measure(
             else:
                 finding = user_finding(study, metric, claim_on)
             study.review_ablation()
+            seen = study.in_sample(study.sample) or finding.in_sample
         except Inconclusive as error:
             raise (NotApplicable if isinstance(error, NotApplicable) else Inconclusive)(
                 str(error), own
@@ -54,11 +55,4 @@ def measure(
     measured = {**finding.quantities, **own.quantities}
     quantities = {name: study.sample.bootstrap.finished(value) for name, value in measured.items()}
     notes = [*own.notes, *finding.notes, *cautions]
-    if seen := study.in_sample:
-        notes.append(
-            f"in_sample: the circuit was fitted or chosen on {seen} of these {len(study.sample.prompts)} prompts, "
-            "which flatters it. Judge it on others."
-        )
-    return replace(
-        finding, quantities=quantities, notes=notes, controls=study.controls_run, in_sample=bool(seen)
-    )
+    return replace(finding, quantities=quantities, notes=notes, controls=study.controls_run, in_sample=seen)

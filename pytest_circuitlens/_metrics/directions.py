@@ -30,6 +30,13 @@ def direction_effect_size(study: Study) -> Finding:
     of_controls = np.array([_standing(value, np.delete(values, n)) for n, value in enumerate(values)])
     correction = 1 - 3 / (4 * (count - 1) - 1)
     p = float((1 + (values >= ours[0]).sum()) / (1 + count))
+    each, others = signed[:1], theirs
+    if len(own) > 1:  # together, one direction that matters would hide any number that do not
+        singles = [c._subset([c._components[n % len(c)]]) for n, c in enumerate(controls)]
+        runs = [*map(study.without, [*(own._subset([part]) for part in own._components), *singles])]
+        alone = ratio(-sample.mean(sample.changes(runs, sample.full, "each direction")), sample.height)
+        each, others = alone[: len(own)], np.abs(alone[len(own) :])
+    wins = np.sign(np.abs(each)[:, None] - others).mean((0, 1))
     name = " + ".join(map(str, own._components))
     reading = f"The direction {'stands' if d[0] > 0.8 else 'does not stand'} out from random ones."
     return Finding(
@@ -37,10 +44,10 @@ def direction_effect_size(study: Study) -> Finding:
             "cohens_d": quantity(d, of_controls),
             "glass_delta": quantity(d, of_controls),  # the spread is the controls' alone in both
             "hedges_g": quantity(correction * d, correction * of_controls),
-            "superiority": quantity((1 + np.sign(ours - theirs).mean(0)) / 2, [0.5]),  # the median control's
+            "superiority": quantity((1 + wins) / 2, [0.5]),  # the median control's
         },
         {
-            "damage": {name: float(signed[0, 0])} if len(own) == 1 else {},
+            "damage": dict(zip(map(str, own._components), each[:, 0].tolist(), strict=True)),
             "direction_damage": float(signed[0, 0]),
             "direction_controls": signed[1:, 0].tolist(),
             "permutation_p": p,

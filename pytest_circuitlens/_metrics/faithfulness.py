@@ -91,7 +91,7 @@ def output_variants(study: Study) -> Finding:
             sample.shortfall("It", only),
         ],
         notes,
-        uninformative=["output_variants"] if study.circuit._weight > study.scope.size / 2 else [],
+        uninformative=["output_variants"] if study.share_of_scope(study.circuit) > 0.5 else [],
     )
 
 

@@ -145,6 +145,7 @@ def generalization_gap(study: Study) -> Finding:
             f"There the circuit is furthest from the full model on {second.worst(-np.abs(shortfall))}.",
         ],
         notes,
+        in_sample=bool(study.held_out) and study.in_sample(second),
     )
 
 
@@ -195,13 +196,13 @@ def mdl_compression(study: Study) -> Finding:
         "Use corrupt prompts that change the prediction, or another ablation.",
     )
     explained = np.maximum(0, 1 - ratio(sample.mean(alone(study)["kl"]), empty))
-    saved = 1 - np.array([[circuit._weight] for circuit in study.circuits]) / study.scope.size
+    saved = 1 - np.array([[study.share_of_scope(circuit)] for circuit in study.circuits])
     return Finding(
         {"mdl_compression": quantity(explained * saved)},
         {"explained": float(explained[0, 0]), "saved": float(saved[0, 0])},
         [
             f"The circuit explains {explained[0, 0]:z.0%} of the divergence from the full model, with "
-            f"{study.circuit._weight} of the {study.scope.size} components in scope."
+            f"{1 - saved[0, 0]:.2%} of the components in scope."
         ],
     )
 
@@ -283,4 +284,5 @@ def cross_task_generalization(study: Study) -> Finding:
             f"Alone, the circuit keeps {value:z.0%} of the behaviour on {name}."
             for name, value in zip(names, values, strict=True)
         ],
+        in_sample=study.in_sample(*(sample for _, sample in study.related)),
     )

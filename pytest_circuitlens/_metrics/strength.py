@@ -108,7 +108,13 @@ def strength_response(
             [(o.sample.digest, getattr(o.task.score, "__name__", o.task.score)) for o in others]
         ),
     }
-    return Finding(quantities, details, explanation, unjudged=unjudged, lower_bounds=bounds)
+    return Finding(
+        quantities,
+        details | {"lower_bounds": list(bounds)},
+        explanation,
+        unjudged=unjudged,
+        lower_bounds=bounds,
+    )
 
 
 def _checked_strengths(given: Any) -> np.ndarray:

@@ -22,7 +22,6 @@ from .vectors import as_array, read_vector
 
 FORMAT = 1
 _KEY = "circuitlens_direction"
-_DEFAULT_SITE = "resid6"
 Sites = str | Site | Sequence[str | Site]
 Place = str | int | Position | None
 
@@ -32,7 +31,8 @@ class Direction:
     """A vector [d] or a subspace [k, d]. Ablation uses its span, and steering uses it as given.
 
     `site` is a name such as "resid6", a list of them, or "all" for the stream at every layer. With no `position` it
-    is at every position. Two directions are equal when their numbers, sites and position are.
+    is at every position. Given another Direction, it keeps what is not changed.
+    Two directions are equal when their numbers, sites and position are.
     """
 
     kind: ClassVar[str] = "direction"
@@ -45,13 +45,15 @@ class Direction:
     def __init__(
         self,
         vector: Any,
-        site: Sites = _DEFAULT_SITE,
+        site: Sites | None = None,
         position: Place = None,
         *,
         name: str | None = None,
         fitted_on: Iterable[str] = (),
     ) -> None:
         if isinstance(vector, Direction):
+            site = vector.sites if site is None else site
+            position = vector.position if position is None else position
             vector, name, fitted_on = vector.vector, name or vector.name, {*vector.fitted_on, *fitted_on}
         vars(self).update(
             vector=_checked(vector, "The direction"),
@@ -90,7 +92,7 @@ class Direction:
 
     def at(self, position: Place) -> Self:
         """The same direction at one position, or with None at every position."""
-        return type(self)(self, self.sites, position)
+        return type(self)(self.vector, self.sites, position, name=self.name, fitted_on=self.fitted_on)
 
     @classmethod
     def load(
@@ -104,7 +106,7 @@ class Direction:
     ) -> Self:
         """Read a .json, .npy, .safetensors or .pt file. `key` picks one of several vectors.
 
-        With no `site`, a file that `save` wrote gives its own sites and position.
+        A file that `save` wrote has its own sites and position, for those that are not given.
         """
         if not isinstance(path, str | os.PathLike):
             raise ClaimError(
@@ -113,8 +115,8 @@ class Direction:
         file = Path(path).expanduser()
         vector, metadata = read_vector(file, key)
         saved = _header(metadata, file)
-        if site is None:
-            site, position = saved["site"], saved["position"] if position is None else position
+        site = saved["site"] if site is None else site
+        position = saved["position"] if position is None else position
         vector = _checked(vector, f"The direction in {file}")
         name = file.stem if name is None else name
         return cls(vector, site, position, name=name, fitted_on=saved["fitted_on"])
@@ -201,7 +203,7 @@ def _checked(vector: Any, what: str) -> np.ndarray:
 def _sites(site: Any) -> tuple[Site, ...] | Literal["all"]:
     several = isinstance(site, Iterable) and not isinstance(site, str | bytes | Site)
     names = list(site) if several else [site]
-    if not names:
+    if site is None or not names:
         raise ClaimError("The direction has no site. Give one such as 'resid6', a list of them, or 'all'.")
     if len(names) == 1 and isinstance(names[0], str) and names[0].strip().lower() == "all":
         return "all"
@@ -210,7 +212,7 @@ def _sites(site: Any) -> tuple[Site, ...] | Literal["all"]:
 
 def _header(metadata: Mapping[str, str], path: Path) -> dict[str, Any]:
     if _KEY not in metadata:
-        return {"site": _DEFAULT_SITE, "position": None, "fitted_on": []}
+        return {"site": None, "position": None, "fitted_on": []}
     try:
         header = json.loads(metadata[_KEY])
         if header["format"] != FORMAT:

@@ -125,7 +125,7 @@ def _judge(claim: Claim, checks: Sequence[tuple[str, Threshold | None]], /, **op
     """Judge them all before raising, so that the report has every value."""
     test = RUNNING_TEST.get()
     if test:
-        test.claim_in_use = claim
+        claim = test.claim_in_use = test.stopping_as_asked(claim)
     verdicts = [claim._verdict(metric, threshold, **options) for metric, threshold in dict.fromkeys(checks)]
     entries = [verdict._entry() for verdict in verdicts]
     if test:

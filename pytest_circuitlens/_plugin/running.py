@@ -163,16 +163,19 @@ class RunningTest:
             file.addfinalizer(partial(file.stash.__delitem__, _LAST_CLAIM))
         return file.stash[_LAST_CLAIM]
 
+    def stopping_as_asked(self, claim: Claim) -> Claim:
+        """A baseline pairs two runs prompt by prompt, so a run that writes or reads one needs them all."""
+        settings = self.settings
+        adaptive = (settings.adaptive or claim._method.adaptive) and not (settings.json or settings.baseline)
+        return claim if adaptive == claim._method.adaptive else claim.replace(adaptive=adaptive)
+
     def _with_flags(self, claim: Claim) -> Claim:
         settings = self.settings
         if settings.tasks and claim.task.name not in settings.tasks:
             pytest.skip(f"its task, {claim.task.name!r}, is not among --circuit-tasks")
         if (model := self._model_to_run(claim._given_model)) is not claim._given_model:
             claim = claim._on(model)
-        # A baseline pairs the two runs prompt by prompt, so a run that writes or reads one needs them all.
-        adaptive = (settings.adaptive or claim._method.adaptive) and not (settings.json or settings.baseline)
-        if adaptive != claim._method.adaptive:
-            claim = claim.replace(adaptive=adaptive)
+        claim = self.stopping_as_asked(claim)
         if settings.overrides or settings.prompts:
             claim = claim.replace(**settings.overrides)
             claim._prompt_count = settings.prompts

@@ -126,7 +126,14 @@ def _readings(test: Test, entries: Sequence[Entry]) -> Iterator[_Reading]:
         ends = (
             "" if None in (measured.low, measured.high) else f" [{measured.low:z.2f}, {measured.high:z.2f}]"
         )
-        text = ", ".join([f"{test.words} {measured.value:z.{digits}f}{ends}", *remarks])
+        words = (
+            f"{test.words} at least" if test.quantity in entry.details.get("lower_bounds", ()) else test.words
+        )
+        if entry.options.get("edit") == "add":
+            remarks = ["by steering", *remarks]
+        if used := entry.details.get("prompts_used"):
+            remarks = [f"from {used} of the prompts", *remarks]
+        text = ", ".join([f"{words} {measured.value:z.{digits}f}{ends}", *remarks])
         yield _Reading(text, bool(missed), bool(doubts))
 
 

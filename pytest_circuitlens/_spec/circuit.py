@@ -56,6 +56,7 @@ class Circuit:
         _check_size(sum(len(names) for names in roles.values() if isinstance(names, list)))
         self._roles = _distinctly_named({role: _read_role(role, names) for role, names in roles.items()})
         self._mlps = mlps or any(isinstance(part, Circuit) and part._mlps for part in roles.values())
+        self._chosen_on = self._chosen_on.union(*(getattr(part, "_chosen_on", ()) for part in roles.values()))
         if 0 < len(self._edges) < len(self):
             raise ClaimError(
                 "A circuit holds either heads, MLPs and other parts, or edges, and this one has both. "

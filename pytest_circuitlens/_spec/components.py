@@ -210,7 +210,7 @@ def parse(name: object, known: Mapping[str, Direction | Dictionary] | None = Non
     if isinstance(name, numbers.Number):
         raise ClaimError(
             f"The component {name!r} is a number, and as numbers 9.10 and 9.1 are the same. "
-            "Put each name in quotes, like '9.10'."
+            "Put each name in quotes, like '9.10'. For a vector, give Direction(vector, site)."
         )
     if not isinstance(name, str):
         raise ClaimError(f"{brief(name)} is not a component's name. {_EXAMPLES}")

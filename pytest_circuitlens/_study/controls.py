@@ -131,7 +131,9 @@ def _active(kind: str, originals: list[Any], draw: Draw) -> Pairs:
             feature for feature in originals if feature.dictionary == dictionary and feature.index is not None
         ]
         barred = set() if draw.overlap else {feature.index for feature in own}
-        free = (int(n) for n in draw.rng.permutation(draw.statistics.active(dictionary)) if n not in barred)
+        # Every feature draws a place, so a checkpoint in which one has gone quiet keeps nearly the same controls.
+        active, places = np.asarray(draw.statistics.active(dictionary), int), draw.rng.random(dictionary.size)
+        free = (int(n) for n in active[places[active].argsort()] if n not in barred)
         pairs += zip(draw.shuffled(own), (Feature(dictionary, index) for index in free), strict=False)
     return pairs
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain, zip_longest
+from itertools import chain
 
 from .._deferred import np, scipy
 from .._spec.prompt import Prompt
@@ -21,14 +21,17 @@ STEADY = {
 
 
 def looks_of(prompts: Sequence[Prompt], rng: np.random.Generator) -> list[list[int]]:
-    """The rows that each look adds, dealt from the groups in turn. Repeats of a prompt stay together."""
+    """The rows that each look adds, with each group in its share of the whole. Repeats of a prompt stay together."""
     rows, groups = defaultdict(list), defaultdict(list)
     for row, prompt in enumerate(prompts):
         rows[prompt.clean_ids].append(row)
     distinct = list(rows.values())
     for index in rng.permutation(len(distinct)):
         groups[str(prompts[distinct[index][0]].group)].append(distinct[index])
-    dealt = [own for own in chain.from_iterable(zip_longest(*groups.values())) if own]
+    places = [
+        ((n + rng.random()) / len(group), own) for group in groups.values() for n, own in enumerate(group)
+    ]
+    dealt = [own for _, own in sorted(places)]
     ends = [size for power in range(32) if (size := FIRST_LOOK << power) < len(dealt)]
     return [
         sorted(chain(*dealt[start:end])) for start, end in zip([0, *ends], [*ends, len(dealt)], strict=True)

@@ -209,11 +209,21 @@ class Study:
                 part.dictionary.checked(part.index or 0)
         return fitted
 
-    @property
-    def in_sample(self) -> int:
-        """How many of the prompts the circuit, or a direction in it, was fitted or chosen on."""
+    def in_sample(self, *samples: Sample) -> bool:
+        """Whether the circuit, or a direction in it, was fitted or chosen on some of these. If so, with a caution."""
         seen = self.circuit._fitted_on
-        return sum(prompt.identity in seen for prompt in self._whole.prompts) if seen else 0
+        prompts = [prompt for sample in samples for prompt in sample.prompts]
+        if count := sum(prompt.identity in seen for prompt in prompts) if seen else 0:
+            self.caution(
+                f"in_sample: the circuit was fitted or chosen on {count} of these {len(prompts)} prompts, "
+                "which flatters it. Judge it on others."
+            )
+        return bool(count)
+
+    def share_of_scope(self, circuit: Circuit) -> float:
+        """Features that never fire on the task do not count, or all the rest would look like a few."""
+        dead = sum((d.size or 0) - len(self.statistics.active(d)) for d in self.scope.dictionaries)
+        return min(1.0, circuit._weight / max(1, self.scope.size - dead))
 
     @property
     def statistics(self) -> ActivationStatistics:
@@ -246,6 +256,10 @@ class Study:
             self.caution(
                 f"Too little is left outside the circuit, so its controls have "
                 f"{counted(min(short), 'component')}, not {len(self.circuit)}."
+            )
+        if self.control_count and len(self.circuit) and not self._controls:
+            self.caution(
+                "Nothing is left outside the circuit to draw a random one from, so there is no control."
             )
         self.controls_run = len(self._controls)
         return [self.circuit, *self._controls]

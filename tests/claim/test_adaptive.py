@@ -1,6 +1,7 @@
 """Stopping early."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -101,3 +102,11 @@ def test_at_most_one_early_verdict_in_a_hundred_differs_from_the_full_one():
                 break
     assert early > 300
     assert wrong <= early / 100
+
+
+def test_a_look_gives_each_group_its_share():
+    sizes = {"large": 192, **dict.fromkeys("abcdefgh", 3)}
+    groups = [group for group, size in sizes.items() for _ in range(size)]
+    prompts = [SimpleNamespace(clean_ids=(row,), group=group) for row, group in enumerate(groups)]
+    firsts = [looks_of(prompts, np.random.default_rng(seed))[0] for seed in range(200)]
+    assert np.mean(np.array(firsts) < 192) == pytest.approx(192 / 216, abs=0.02)

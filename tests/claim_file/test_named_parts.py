@@ -36,7 +36,7 @@ def test_a_saved_claim_is_read_back_with_the_same_scores(folder):
     again = Claim(**read_claim_file(path).arguments)
     assert tomllib.loads(path.read_text())["format"] == 2
     assert (again.circuit, list(again.circuit["b"])) == (circuit, ["sae.3", "sae.error@1", "m1.9"])
-    assert again._study.in_sample == len(claim.prompts)
+    assert again.circuit._fitted_on == {prompt.identity for prompt in claim.prompts}
     np.testing.assert_array_equal(again.scores(without=again.circuit), claim.scores(without=circuit))
 
 

@@ -4,15 +4,19 @@ from contextvars import Context
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 
 from pytest_circuitlens import (
+    Circuit,
     ClaimFailed,
     Dictionary,
     Direction,
     Inconclusive,
+    Task,
     assert_holds,
     assert_no_counterexample,
+    discovery,
     q,
     strategies,
 )
@@ -173,3 +177,48 @@ def test_strategies_draw_each_kind(circuit):
 def test_outside_a_test_a_helper_raises_what_it_would_skip():
     with pytest.raises(Inconclusive, match="does not apply"):
         Context().run(assert_holds, q.faithfulness > 0.7, claim=claim_on(EVERYWHERE))
+
+
+def test_a_fit_on_a_related_task_is_flagged_where_that_task_is_judged():
+    fitted = Direction(WHO, fitted_on=[prompt.identity for prompt in claim_on([]).prompts])
+    rows = [
+        {
+            **prompt.fields,
+            "clean": f"then {prompt.clean}",
+            "corrupt": f"then {prompt.corrupt}",
+            "positions": {},
+        }
+        for prompt in claim_on([]).prompts
+    ]
+    verdicts = claim_on(fitted, Task(rows, name="longer", related=[TASK])).judge(
+        q.faithfulness > 0.7, "cross_task_generalization"
+    )
+    assert {v.metric: "in_sample" in v.flags for v in verdicts} == {
+        "output_variants": False,
+        "cross_task_generalization": True,
+    }
+
+
+def test_a_ranked_circuit_in_a_role_remembers_its_prompts():
+    circuit = Circuit({"best": discovery.rank(model(), TASK, "heads", steps=1).top(3)})
+    assert "in_sample" in claim_on(circuit).judge("knockout")[0].flags
+
+
+def test_idle_directions_beside_a_real_one_are_padding():
+    idle = [Direction(AXES[axis], "resid3", "end", name=f"idle{axis}") for axis in range(50, 56)]
+    (verdict,) = claim_on([WHO, *idle]).judge(q.cohens_d > 0.8)
+    assert (verdict.outcome, "padded" in verdict.flags) == ("passed", True)
+
+
+def test_every_active_feature_is_the_whole_scope_however_many_are_dead():
+    class MostlyDead(Signs):
+        def encode(self, x):
+            return torch.nn.functional.pad(super().encode(x), (0, 896))
+
+        def decode(self, features):
+            return super().decode(features[..., :128])
+
+    circuit = Dictionary(MostlyDead(), "resid3")[tuple(range(128))]
+    (verdict,) = claim_on(circuit).judge(q.faithfulness > 0.7)
+    assert "uninformative" in verdict.flags
+    assert any("there is no control" in note for note in verdict.measurement.notes)

@@ -99,12 +99,12 @@ def test_places():
 
 @pytest.mark.parametrize("scale", [1e-200, 1, 1e200])
 def test_basis_of_one_vector_keeps_its_sign(scale):
-    np.testing.assert_allclose(Direction([-3 * scale, 4 * scale]).basis, [[-0.6, 0.8]])
+    np.testing.assert_allclose(Direction([-3 * scale, 4 * scale], "resid0").basis, [[-0.6, 0.8]])
 
 
 def test_basis_spans_the_rows_whatever_their_lengths():
     rows = np.random.default_rng(0).normal(size=(3, 16)).astype(np.float32)
-    basis = Direction([rows[0], rows[1], rows[2] * 1e-9, rows[0] + rows[1], rows[0] * 0]).basis
+    basis = Direction([rows[0], rows[1], rows[2] * 1e-9, rows[0] + rows[1], rows[0] * 0], "resid0").basis
     expected = scipy.linalg.orth(rows.T.astype(float))
     assert (basis.shape, basis.dtype) == ((3, 16), np.float64)
     np.testing.assert_allclose(basis.T @ basis, expected @ expected.T, atol=1e-6)
@@ -160,7 +160,7 @@ def test_each_format_is_read(name, tmp_path):
 @pytest.mark.parametrize("name", SEVERAL)
 def test_key_picks_one_of_several(name, tmp_path):
     SEVERAL[name](tmp_path / name)
-    assert Direction.load(tmp_path / name, key=6).vector.tolist() == VECTOR
+    assert Direction.load(tmp_path / name, "resid0", key=6).vector.tolist() == VECTOR
     with pytest.raises(ClaimError, match="Choose one vector with key="):
         Direction.load(tmp_path / name)
     with pytest.raises(ClaimError, match="no key 'b'"):
@@ -208,12 +208,12 @@ def test_pickled_code_is_not_run(name, write, tmp_path):
 
 def test_saved_direction_keeps_its_numbers_place_and_prompts(tmp_path):
     path = tmp_path / "mood.safetensors"
-    Direction(VECTOR).save(path)
+    Direction(VECTOR, "resid6").save(path)
     direction = Direction([[0.1, 0.2, 0.3], [1 / 3, 0, 1]], "all", 0, fitted_on=["é"])
     direction.save(path)
     loaded = Direction.load(path)
     assert (loaded, loaded.fitted_on, loaded.name) == (direction, {"é"}, "mood")
-    assert Direction.load(path, site="z1") == Direction(direction.vector, "z1")
+    assert Direction.load(path, site="z1") == Direction(direction.vector, "z1", 0)
 
 
 def test_format_1_opens():
@@ -234,7 +234,7 @@ def test_save_does_not_replace_other_weights(tmp_path):
     ONE[path.name](path)
     before = path.read_bytes()
     with pytest.raises(ClaimError, match="does not look like a direction file"):
-        Direction(VECTOR).save(path)
+        Direction(VECTOR, "resid6").save(path)
     assert path.read_bytes() == before
 
 
@@ -245,7 +245,19 @@ from pytest_circuitlens._parts.dictionary import Dictionary
 from pytest_circuitlens._parts.direction import Direction
 Direction.load("samples/format_1/direction.safetensors").basis
 Dictionary.load("reference/sentiment_sae").digest
-print(Direction.load("reference/sentiment_direction.json").width, "torch" in sys.modules)
+print(Direction.load("reference/sentiment_direction.json", "resid6").width, "torch" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=TESTS, capture_output=True, text=True)
     assert done.stdout == "768 False\n", done.stderr
+
+
+def test_a_site_is_never_guessed_and_a_known_place_is_kept(tmp_path):
+    np.save(tmp_path / "plain.npy", VECTOR)
+    for make in (lambda: Direction(VECTOR), lambda: Direction.load(tmp_path / "plain.npy")):
+        with pytest.raises(ClaimError, match="has no site"):
+            make()
+    placed = Direction(VECTOR, "resid3", "word")
+    placed.save(tmp_path / "placed.safetensors")
+    assert Direction(placed) == placed
+    moved = Direction(VECTOR, "resid4", "word")
+    assert Direction(placed, "resid4") == Direction.load(tmp_path / "placed.safetensors", "resid4") == moved

@@ -151,13 +151,15 @@ def test_progress_reaches_the_terminal_past_the_capture(pytester):
 def test_adaptive_stops_early_unless_the_run_writes_a_baseline(project):
     project.write(
         """
-        from pytest_circuitlens import q
+        from pytest_circuitlens import assert_effect_size, q
         from tests.models import planted_task
 
         def test_knockout(claim):
             (verdict,) = claim.replace(task=planted_task(n=64)).judge(q.recovery < 0.3)
             print("used", verdict.measurement.details.get("prompts_used", "all"))
+            own = claim.replace(task=planted_task(n=64), adaptive=True)
+            print("helper", assert_effect_size(claim=own).details.get("prompts_used", "all"))
         """
     )
     assert "used 16" in str(project.pytester.runpytest_inprocess("--circuit-adaptive", "-s").stdout)
-    assert "used all" in project.run("--circuit-adaptive", "-s").text
+    assert "used all helper all" in project.run("--circuit-adaptive", "-s").text
