@@ -10,6 +10,7 @@ import pytest
 from tests.test_docs import BLOCK, ROOT
 
 NUMBER = re.compile(r"-?\d+\.\d{2,}")  # not a head, such as 4.5
+STATUSES = [0, 0, 1, 0, 0, 1, 1, 1]  # of each command
 AS_PYTHON_WOULD = """
 import os, runpy, sys
 os.environ.update(environment)
@@ -48,7 +49,8 @@ def reads_as(shown, printed):
 
 @pytest.mark.real_model
 @pytest.mark.skipif("forkserver" not in multiprocessing.get_all_start_methods(), reason="needs fork")
-def test_the_tutorial(tmp_path, monkeypatch):
+@pytest.mark.parametrize("commands", [3, pytest.param(None, marks=pytest.mark.slow)], ids=["start", "whole"])
+def test_the_tutorial(commands, tmp_path, monkeypatch):
     (tmp_path / "empty").mkdir()
     monkeypatch.chdir(tmp_path / "empty")
     statuses = []
@@ -63,7 +65,10 @@ def test_the_tutorial(tmp_path, monkeypatch):
             printed = iter(output.splitlines())  # so that the order counts
             for line in (line for line in shown if line.strip() not in ("", "...")):
                 assert any(reads_as(line, one) for one in printed), f"{command}\nlacks\n{line}\nin\n{output}"
-    assert statuses == [0, 0, 1, 0, 0, 1, 1, 1]
+            if len(statuses) == commands:
+                assert statuses == STATUSES[:commands]
+                return
+    assert statuses == STATUSES
     assert r"./pruned\_30 & ./pruned\_50 \\" in Path("results.tex").read_text()
     assert "./pruned_50 verdict" in Path("results.csv").read_text()
     assert "across 3 models" in Path("report.html").read_text(encoding="utf-8")
