@@ -1,5 +1,6 @@
 """The model that is judged is the user's: every score here is set against the model's own forward pass."""
 
+import copy
 import shutil
 
 import accelerate
@@ -212,7 +213,8 @@ def test_a_hybrid_has_heads_only_in_its_attention_layers(saved, tmp_path):
     assert_close(claim_on(given).scores(only=["attn1"]), own_scores(model, ROWS))
     with pytest.raises(ClaimError, match="layer 0 has no attention"):
         claim_on(given).scores(without="0.1")
-    controls = claim_on(given, ["1.1"])._study.circuits[1:]
+    with claim_on(given, ["1.1"])._opened() as study:
+        controls = study.circuits[1:]
     assert {name[0] for control in controls for name in control} == {"1"}
 
 
@@ -347,7 +349,8 @@ def test_a_module_that_two_layers_share_is_not_ablated():
 def test_half_precision_hides_no_setting_from_a_bridge():
     model = tiny_model("gpt2").bfloat16()
     model.transformer.h[2].attn.scaling *= 2
-    np.testing.assert_allclose(claim_on(load_model(model)).scores(), own_scores(model, ROWS), atol=0.02)
+    expected = own_scores(copy.deepcopy(model).float(), ROWS)
+    np.testing.assert_allclose(claim_on(load_model(model)).scores(), expected, atol=1e-3)
 
 
 @ROUTES
