@@ -74,16 +74,18 @@ def draft(
         found = ranked(half, half.sample, level, steps)
         circuit, reached = _faithful_prefix(choosing, found, faithfulness)
     held_out = [prompt for prompt in study.resolved(task).held_out if prompt.identity not in found.chosen_on]
+    dropped = study.resolved(task).dropped
     return whole.replace(
         task=_task_of(task, [*second, *held_out], task.related),
         circuit=circuit,
         source=f"Drafted by attribution on {counted(len(first), 'other prompt')}, "
-        f"where its faithfulness is {reached:.2f}.",
+        f"where its faithfulness is {reached:.2f}."
+        + (f" Left out as invalid: {counted(dropped, 'row')}." if dropped else ""),
     )
 
 
 def _task_of(task: Task, prompts: Sequence[Prompt], related: Sequence[Task] = ()) -> Task:
-    return Task(
+    part = Task(
         [prompt.fields for prompt in prompts],
         name=task.name,
         score=task.score,
@@ -93,6 +95,8 @@ def _task_of(task: Task, prompts: Sequence[Prompt], related: Sequence[Task] = ()
         chat=task.chat,
         system=task.system,
     )
+    vars(part)["_notes"] = task._notes
+    return part
 
 
 def _faithful_prefix(claim: Claim, found: Ranked, target: float) -> tuple[Circuit, float]:

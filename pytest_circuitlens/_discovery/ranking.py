@@ -108,8 +108,9 @@ def ranked(study: Study, sample: Sample, level: Level, steps: int) -> Ranked:
     totals = sample.read(Attribution(study.task.score, level.kinds, steps, level.dictionary), "ranking")
     if not totals["attribution"].any():
         raise MissingInput(
-            f"On {sample.name} every part scores exactly 0: the task's score has no gradient there, or the "
-            "corrupt prompts change nothing that it reads. Use a score that changes smoothly with the logits."
+            f"On {sample.name} every part scores exactly 0: the task's score has no gradient there, or these "
+            "parts pass on nothing that the corrupt prompts change. Rank other parts, or use a score that changes "
+            "smoothly with the logits."
         )
     means = (totals["attribution"] / len(sample.prompts)).tolist()
     return Ranked(dict(zip(parts, means, strict=True)), frozenset(p.identity for p in sample.prompts))

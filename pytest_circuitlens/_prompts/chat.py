@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from .._errors import brief, gist
 from .rows import RowFault, own_text
 
 _MARK = "\ue000\ue001"  # private-use characters, which no template writes
+_TODAY = datetime(2025, 1, 1)  # some templates write the date, and a claim must be the same tomorrow
+_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,12 @@ class Chat:
     def _rendered(self, messages: list[dict[str, Any]]) -> str:
         from jinja2 import TemplateError
 
+        template = _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), self.tokenizer.get_chat_template())
         try:
             return str(
-                self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+                self.tokenizer.apply_chat_template(
+                    messages, tokenize=False, add_generation_prompt=True, chat_template=template
+                )
             )
         except TemplateError as error:
             raise RowFault(

@@ -222,9 +222,10 @@ class Task:
             check_choice("score", score, SCORES)
         check_choice("value for invalid", invalid, ("error", "drop"))
         check_choice("value for answer_tokens", answer_tokens, ("one", "first", "all"))
-        if answer_tokens == "all" and callable(score):
+        if answer_tokens == "all" and (callable(score) or score == "top_prob"):
             raise ClaimError(
-                'A score function reads one token\'s logits, unlike answer_tokens="all". Use a named score.'
+                'A score function, like top_prob, reads one token\'s logits, unlike answer_tokens="all". '
+                "Use a named score of the answer, such as logit_diff."
             )
         if (
             not isinstance(chat, bool)
@@ -259,6 +260,8 @@ class Task:
         vars(self).update(_rows=rows, _dropped=dropped, _columns=columns, _add_space=add_space)
         for message in ids_read_as_text(rows, columns, self._called):
             self._note(message)
+        if not self.chat and any(isinstance(text := row.fields.get("prefill"), str) and text for row in rows):
+            self._note(f"The prompts of {self._called} have a `prefill`, which is read only with chat=True.")
         self._settle_score(rows)
 
     def _plan(self, templates: Templates, n: int, held_out: int | None, seed: int) -> None:

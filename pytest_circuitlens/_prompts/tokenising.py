@@ -104,6 +104,25 @@ def _phrases(prompts: Sequence[Prompt], task: Task, vocabulary: Vocabulary) -> I
             )
 
 
+def _disjoint(answers: dict[Any, Any], wrong: dict[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """A phrase's probability already holds that of every phrase that extends it."""
+
+    def beginning(phrase: tuple[int, ...], among: Mapping[Any, Any]) -> Any:
+        return next((phrase[:length] for length in range(1, len(phrase)) if phrase[:length] in among), None)
+
+    for own, other in ((answers, wrong), (wrong, answers)):
+        for phrase, text in own.items():
+            if start := beginning(phrase, other):
+                raise RowFault(
+                    f"{text!r} begins with {other[start]!r}, which is on the other side and so always the likelier. "
+                    "End both with a full stop."
+                )
+    first, second = (
+        {p: text for p, text in side.items() if not beginning(p, side)} for side in (answers, wrong)
+    )
+    return first, second
+
+
 def _sample(prompts: list[Prompt], n: int, seed: int) -> list[Prompt]:
     """A seeded sample in the rows' order, drawn in pairs from one group so that means stay means."""
     rng = random.Random(seed)
@@ -193,6 +212,8 @@ class _Resolver:
             raise RowFault(
                 f"the answer {answers[phrase]!r} {cause}, so the score cannot tell them apart. {hint}"
             )
+        if self._task._answer_tokens == "all":
+            answers, wrong = _disjoint(answers, wrong)
         corrupt = None
         if "corrupt" in fields:
             corrupt = self._tokens(fields["corrupt"])[0]

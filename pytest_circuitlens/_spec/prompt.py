@@ -53,7 +53,10 @@ class Prompt:
     @property
     def identity(self) -> str:
         """The same for one prompt in any task, so that what was fitted on it can remember it."""
-        return digest(self.fields["clean"])[:16]
+        clean, prefill = self.fields["clean"], self.fields.get("prefill")
+        if len(clean) == 1 and isinstance(clean[0], Mapping):  # a lone message is its text
+            clean = clean[0]["content"]
+        return (digest(clean, prefill) if isinstance(prefill, str) and prefill else digest(clean))[:16]
 
     @cached_property
     def steps(self) -> tuple[Prompt, ...]:

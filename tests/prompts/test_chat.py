@@ -5,6 +5,7 @@ import transformers
 
 from pytest_circuitlens import Claim, ClaimError, Task
 from pytest_circuitlens._claim_file import read_claim_file
+from pytest_circuitlens._prompts.chat import Chat
 from tests.models import planted_model, planted_tokenizer
 
 TEMPLATE = (
@@ -73,3 +74,21 @@ def test_a_bad_row_is_refused(folder, row, options, message):
 def test_a_tokenizer_with_no_template_is_refused(planted_folder):
     with pytest.raises(ClaimError, match="has no chat template"):
         _ = Claim(planted_folder, Task([ROW], chat=True), []).prompts
+
+
+def test_a_template_that_writes_the_date_gives_the_same_prompt_every_day():
+    tokenizer = planted_tokenizer()
+    tokenizer.chat_template = "{{ strftime_now('%d %b %Y') }}"
+    assert Chat(tokenizer, None).text("ask", "") == "01 Jan 2025"
+
+
+def test_a_prefill_without_chat_gets_a_note(folder):
+    (verdict,) = Claim(folder, Task([ROW | {"prefill": " thank"}]), []).judge("full_score")
+    assert "only with chat=True" in " ".join(verdict.measurement.notes)
+
+
+def test_a_prompt_is_known_by_its_text_and_prefill_however_it_is_written(folder):
+    message = {"clean": [{"role": "user", "content": ROW["clean"]}]}
+    rows = [ROW, ROW | message, ROW | {"prefill": " thank"}]
+    text, listed, prefilled = (p.identity for p in Claim(folder, Task(rows, chat=True), []).prompts)
+    assert text == listed != prefilled

@@ -166,3 +166,14 @@ def test_the_cities_match_an_independent_implementation(engine):
     for ablation in ("zero", "resample"):
         found = claim.replace(ablation=ablation).scores(without=claim.circuit)
         np.testing.assert_allclose(found, expected[ablation], atol=0.005)
+
+
+def test_an_answer_that_extends_another_counts_once_or_is_refused():
+    def scores(**sides):
+        return claim_on([{"clean": [1, 2], **sides}], score="prob").scores()
+
+    assert scores(answer=[[7], [7, 8]]) == scores(answer=[[7]])
+    with pytest.raises(ClaimError, match="always the likelier"):
+        scores(answer=[[7]], wrong=[[7, 8]])
+    with pytest.raises(ClaimError, match="top_prob"):
+        claim_on(score="top_prob")
