@@ -1,6 +1,6 @@
 """A chat model, in its own template: SmolLM2-135M-Instruct says a name from the user's turn.
 
-The heads are the twelve with the largest attribution on one draw of prompts, and the claim is judged on another.
+The heads are the twelve with the largest attribution on prompts with other names than those that judge the claim.
 """
 
 import pytest
@@ -9,7 +9,7 @@ from pytest_circuitlens import Task, discovery, protocol
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAMES = ["Anna", "Tom", "Maria", "David", "Sarah", "John", "Emma", "Paul"]
-WORDS = {"name": NAMES, "other": NAMES, "pet": ["dog", "cat", "horse", "bird", "fish", "rabbit"]}
+TO_RANK = ["Mary", "James", "Laura", "Peter", "Alice", "Mark", "Kate", "Sam"]
 
 
 def asked(question, prefill, **fields):
@@ -24,8 +24,9 @@ def asked(question, prefill, **fields):
     }
 
 
-def task(templates, **options):
-    return Task.from_templates(templates, WORDS, n=32, chat=True, system="Be brief.", **options)
+def task(templates, names=NAMES, **options):
+    words = {"name": names, "other": names, "pet": ["dog", "cat", "horse", "bird", "fish", "rabbit"]}
+    return Task.from_templates(templates, words, n=32, chat=True, system="Be brief.", **options)
 
 
 OWNERS = [
@@ -44,7 +45,7 @@ pytestmark = pytest.mark.claim(
 
 @pytest.fixture(scope="module")
 def circuit():
-    return discovery.rank(MODEL, task(OWNERS, seed=1), "heads").top(12)
+    return discovery.rank(MODEL, task(OWNERS, TO_RANK), "heads").top(12)
 
 
 test_d01 = protocol("D01")

@@ -75,7 +75,9 @@ def by_autograd(model, rows, modules, steps, score=logit_diff, endings=lambda ro
 def unit_scores(model, rows, matrix, steps=3, **how):
     """[layers, width]"""
     found = by_autograd(model, rows, [matrix(model, layer) for layer in range(LAYERS)], steps, **how)
-    return sum(torch.stack([((x - y) * g).sum(0) for x, y, g in own]) for own in found).numpy() / len(rows)
+    return sum(
+        torch.stack([((x - y) * g).sum(0) for x, y, g in own]) for own in found
+    ).detach().numpy() / len(rows)
 
 
 def head_scores(model, rows, steps=3, **how):
