@@ -48,6 +48,6 @@ def circuit():
     return discovery.rank(MODEL, task(OWNERS, TO_RANK), "heads").top(12)
 
 
-test_d01 = protocol("D01")
+test_d01 = protocol("D01", known_failures={"monotonicity": "the last three heads oppose the answer"})
 test_d02 = protocol("D02")
 test_d03 = protocol("D03")

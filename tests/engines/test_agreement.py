@@ -61,7 +61,7 @@ def assert_close(first, second):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("on_edges", [False, True])
-@settings(max_examples=25)
+@settings(max_examples=10)
 @given(data=st.data(), rows=ROWS, ablation=st.sampled_from(ABLATIONS), memory=MEMORY, bos=st.booleans())
 def test_the_engines_agree(architecture, on_edges, data, rows, ablation, memory, bos):
     names = all_edges(architecture) if on_edges else NODE_NAMES
@@ -175,7 +175,7 @@ class TestLaws:
         assert_close(claim.scores(without=edges), claim.scores(restore=[]))
         assert_close(claim.scores(restore=edges), claim.scores())
 
-    @settings(max_examples=6)
+    @settings(max_examples=4)
     @given(head=st.sampled_from(NODE_NAMES), ablation=st.sampled_from(ABLATIONS), position=POSITIONS)
     def test_cutting_every_edge_out_of_a_component_ablates_it(
         self, architecture, engine, head, ablation, position

@@ -162,13 +162,13 @@ def as_class(kind):
 
 def compiled_in_place():
     model = tiny_model("gpt2")
-    model.compile()
+    model.compile(backend="eager")
     return model
 
 
 def with_compiled_forward():
     model = tiny_model("gpt2")
-    model.forward = torch.compile(model.forward)
+    model.forward = torch.compile(model.forward, backend="eager")
     return model
 
 
