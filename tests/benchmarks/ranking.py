@@ -7,6 +7,7 @@ time is given beside wall time, since a busy machine changes it less. Peak memor
 import argparse
 import resource
 import time
+from functools import partial
 
 from pytest_circuitlens import Circuit, Claim, discovery, tasks
 from tests.benchmarks.measuring import machine, reference_task, timed
@@ -27,19 +28,23 @@ def ratio(name, one, other):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="gpt2")
-    parser.add_argument("--prompts", type=int, help="also rank the edges on this many generated prompts")
+    parser.add_argument(
+        "--prompts", type=int, help="only compare the memory of 64 prompts and this many, in 2 steps"
+    )
     parser.add_argument("--no-knockouts", action="store_true")
     options = parser.parse_args()
     model, task = options.model, reference_task()
     claim = Claim(model, task, [], ablation="resample")
     print(machine())
     report("loading, and the full run", claim.scores)
+    if options.prompts:
+        for prompts in (task, tasks.ioi(n=options.prompts)):
+            rank = partial(discovery.rank, model, prompts, "edges", steps=2)
+            report(f"the edges, {len(Claim(model, prompts, []).prompts)} prompts", rank)
+        return
     heads = report("ranking the heads", lambda: discovery.rank(model, task, "heads"))
     edges = report("ranking the edges", lambda: discovery.rank(model, task, "edges"))
     ratio("Edges against heads", edges, heads)
-    if options.prompts:
-        many = tasks.ioi(n=options.prompts)
-        report(f"the edges, {options.prompts} prompts", lambda: discovery.rank(model, many, "edges"))
     if not options.no_knockouts:
         with claim._opened() as study:
             runs = [study.without(Circuit([str(head)])) for head in study.shape.nodes("head")]
