@@ -117,7 +117,7 @@ def offered_by_plugin(request):
     options = [option for group in parser._groups for option in group.options]
     return {
         "flags": [
-            f"{flag} {option.attrs().get('action', 'store')} {option.attrs().get('nargs')}"
+            f"{flag} store {0 if option.attrs().get('action') == 'store_true' else option.attrs().get('nargs')}"
             for option in options
             for flag in option.names()
             if option.dest.startswith("circuit")

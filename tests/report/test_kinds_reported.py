@@ -46,7 +46,7 @@ def test_the_strength_plot_shades_the_window():
     assert len(axes.collections) == 2
     (window,) = axes.patches
     ends = [measured[name].value for name in ("onset", "off_target_onset")]
-    assert [window.get_x(), window.get_x() + window.get_width()] == pytest.approx(ends)
+    assert list(window.get_path().get_extents(window.get_patch_transform()).intervalx) == pytest.approx(ends)
 
 
 def test_the_page_has_the_new_plots():
