@@ -67,6 +67,7 @@ def test_d02_and_d03_quantities(name):
         assert claim.measure(key)[key].value == pytest.approx(expected[key], abs=tolerance), key
 
 
+@pytest.mark.slow
 def test_the_published_circuit_passes_d01():
     verdicts = claim_of("ioi").judge("D01")
     assert verdicts, verdicts

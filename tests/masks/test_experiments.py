@@ -16,6 +16,7 @@ FOLDER = Path(toy_models.__file__).parent
 TINY = Recipe("square_plus", epochs=4, modulus=7, width=16, checkpoint_every=2)
 
 
+@pytest.mark.slow
 def test_experiment_1_scaled_down_from_training_to_verdict(pytester):
     """In a copy of the folder, with nothing cached."""
     shutil.copytree(FOLDER, pytester.path / "copied", ignore=shutil.ignore_patterns("__pycache__"))
