@@ -145,11 +145,15 @@ def _model(model: Any, folder: Folder) -> str:
             "A claim file cannot hold a model that exists only in memory. Save it beside the file with "
             "save_pretrained, and name that folder in the claim."
         )
-    path = Path(os.path.realpath(model))
+    advice = "Save the claim in a folder that holds the model, or put the model on the hub."
+    return _inside(folder, Path(os.path.realpath(model)), f"The model {model}", advice)
+
+
+def _inside(folder: Folder, path: Path, what: str, advice: str) -> str:
+    """The path as the claim file names it."""
     if not folder.holds(path):
         raise ClaimError(
-            f"The model {model} is outside {folder.root}, and a claim file reads nothing outside its own "
-            "folder. Save the claim in a folder that holds the model, or put the model on the hub."
+            f"{what} is outside {folder.root}, and a claim file reads nothing outside its own folder. {advice}"
         )
     folder.check_model(path)
     return f"./{path.relative_to(folder.root).as_posix()}"
@@ -217,13 +221,7 @@ def _dictionary(dictionary: Dictionary, folder: Folder) -> str:
         )
     if isinstance(address, str):
         return address
-    if not folder.holds(address):
-        raise ClaimError(
-            f"The dictionary {address} is outside {folder.root}, and a claim file reads nothing outside its own "
-            "folder. Copy it there, or put it on the hub."
-        )
-    folder.check_model(address)
-    return f"./{address.relative_to(folder.root).as_posix()}"
+    return _inside(folder, address, f"The dictionary {address}", "Copy it there, or put it on the hub.")
 
 
 def _circuit(circuit: Circuit, beside: _Companions) -> list[str] | dict[str, Any]:
