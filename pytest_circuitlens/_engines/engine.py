@@ -184,18 +184,18 @@ class Engine(ABC):
             return {}
         starts = _first_rows(groups)
         members = [(prompt, group) for group in groups for prompt in group.sequences]
-        totals = Means()
+        totals, sites = Means(), [*dict.fromkeys([*self.senders, *keys])]
         counts = np.zeros(sum(group.length for group in groups))
         for indices in self.split([prompt for prompt, _ in members], runs):
             batch = Batch([members[index][0] for index in indices])
-            cached = self.cached(batch, which, keys)
+            cached = self.cached(batch, which, sites)
             targets = np.array([[starts[members[index][1]]] for index in indices]) + batch.steps
             # A continuation counts from the end of its prompt on.
             first = np.array([[len(p.clean_ids) - p.continued if p.continued else 0] for p in batch.prompts])
             counted = batch.filled & (batch.steps >= first)
             rows, target = self.tensor(cached.rows[counted]), self.tensor(targets[counted])
             np.add.at(counts, targets[counted], 1)
-            for site in dict.fromkeys([*self.senders, *keys]):
+            for site in sites:
                 values = cached.sites[site][rows].to(self.dtype)  # [tokens, ...]
                 if site not in totals:
                     totals[site] = values.new_zeros(len(counts), *values.shape[1:])

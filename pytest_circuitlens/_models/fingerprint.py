@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import xxhash
+from torch.nn import Module
 
 from .._digest import digest
 from .._modules.alterations import SCALARS, named_modules, settings
@@ -21,13 +22,18 @@ _FILES = (
 )  # fmt: skip
 
 
-def of_modules(model: Any, skipped: Container[int] = ()) -> str:
-    """Reads every tensor, as a change through `.data` leaves no other trace, but for those stored at `skipped`."""
+def of_modules(model: Any, skipped: Container[int] = (), unread: Container[Module] = ()) -> str:
+    """Reads every tensor, as a change through `.data` leaves no other trace.
+
+    Left out are the tensors stored at `skipped`, and those of the `unread` modules.
+    """
     content, seen = xxhash.xxh3_128(), set[int]()
     for name, module in named_modules(model):
         # TransformerLens's own components note each call in their attributes.
         own = {} if type(module).__module__.startswith("transformer_lens.") else settings(module)
         content.update(repr((name, type(module).__qualname__, _plain(own))).encode())
+        if module in unread:
+            continue
         for key, tensor in (own | module._parameters | module._buffers).items():
             if not isinstance(tensor, torch.Tensor) or tensor.is_meta or not tensor.numel():
                 continue
@@ -44,9 +50,19 @@ def of_modules(model: Any, skipped: Container[int] = ()) -> str:
 @torch.no_grad()
 def of_behaviour(anatomy: Anatomy) -> str:
     """One short forward pass, which shows the changes that no attribute does."""
-    return xxhash.xxh3_128_hexdigest(
-        anatomy.logits(probe_tokens(anatomy.config)).double().cpu().numpy().tobytes()
-    )
+    return _of_values(anatomy.logits(probe_tokens(anatomy.config)))
+
+
+@torch.no_grad()
+def of_first_blocks(anatomy: Anatomy, count: int) -> str:
+    """All that decides the stream after `count` blocks. No later block is run."""
+    later = {module for layer in anatomy.layers[count:] for module in layer.block.modules()}
+    stream = anatomy.activation(probe_tokens(anatomy.config), anatomy.layers[count].points["resid"])
+    return digest(_of_values(stream), of_modules(anatomy.model, unread=later))
+
+
+def _of_values(values: torch.Tensor) -> str:
+    return xxhash.xxh3_128_hexdigest(values.double().cpu().numpy().tobytes())
 
 
 def _plain(value: Any) -> Any:

@@ -20,7 +20,7 @@ from .._engines.incremental.engine import IncrementalEngine
 from .._engines.incremental.network import Network, longest_exact_prompt
 from .._errors import ClaimError
 from .._machine import Machine, free_memory
-from .._modules.alterations import departure, named_modules, users_code
+from .._modules.alterations import departure, named_modules, users_blocks, users_code
 from .._modules.anatomy import Anatomy, config_of, device_of, dtype_of, is_bridge
 from .._modules.exactness import exact_arithmetic
 from .._modules.families import family_of
@@ -45,6 +45,7 @@ class State(NamedTuple):
 
     key: str
     unknown: str | None = None
+    known: str | None = None  # of the blocks before the unknown part, whose activations outlast a call
 
     @classmethod
     def of_code(cls, code: dict[int, str]) -> State | None:
@@ -55,12 +56,17 @@ class State(NamedTuple):
     def of(cls, model: Any, device: str) -> State:
         if is_bridge(model):
             require_faithful(model)
-        if unknown := cls.of_code(users_code(model)):
-            return unknown
+        unknown, anatomy = cls.of_code(users_code(model)), Anatomy(model)
         if any(p.is_meta for _, module in named_modules(model) for p in module.parameters(recurse=False)):
-            return cls(uuid.uuid4().hex, "some of the model's weights are offloaded")
+            return unknown or cls(uuid.uuid4().hex, "some of the model's weights are offloaded")
         with exact_arithmetic(model, device):
-            return cls(digest(fingerprint.of_behaviour(Anatomy(model)), fingerprint.of_modules(model)))
+            if not unknown:
+                return cls(digest(fingerprint.of_behaviour(anatomy), fingerprint.of_modules(model)))
+            if (users := users_blocks(anatomy)).start <= 0:
+                return unknown
+            return unknown._replace(
+                known=digest(repr(users), fingerprint.of_first_blocks(anatomy, users.start))
+            )
 
 
 class Model(ABC):
@@ -166,9 +172,7 @@ class Model(ABC):
         with self._lock:
             outer = self._call
             if not outer:
-                state = self._inspect()
-                if state != self._state or (self._engines and self._built_on != _identity(self.subject())):
-                    self._state, self._engines = state, {}
+                self._catch_up()
             self._call = outer or uuid.uuid4().hex
             try:
                 with exact_arithmetic(self.held(), self.device):
@@ -187,6 +191,17 @@ class Model(ABC):
                     )
             finally:
                 self._call = outer
+
+    def _catch_up(self) -> None:
+        """Keep of the engines only what still holds for the model as it is now."""
+        before, self._state = self._state, self._inspect()
+        if self._state != before:
+            hooks, self._engines = self._engines.get("hooks"), {}
+            if isinstance(hooks, HooksEngine) and self._state.known and self._state.known == before.known:
+                hooks.forget_users_work()
+                self._engines["hooks"] = hooks
+        if self._engines and self._built_on != _identity(self.subject()):
+            self._engines = {}
 
     def _key(self, purpose: str) -> str:
         device = self.device.partition(":")[0]

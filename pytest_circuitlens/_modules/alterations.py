@@ -6,13 +6,14 @@ import copy
 import functools
 import inspect
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn import Module
 
-from .anatomy import config_of, core_of, is_bridge, unbridged
+from .anatomy import Anatomy, config_of, core_of, is_bridge, unbridged
 
 _LIBRARIES = {
     "torch",
@@ -78,6 +79,22 @@ def users_code_in(module: Module) -> Iterator[tuple[int, str]]:
         is_function = callable(value) and (inspect.isroutine(value) or isinstance(value, functools.partial))
         if (is_function or name == "_hf_hook") and not _is_a_librarys(value):
             yield id(value), f"your own {name} in"
+
+
+def users_blocks(anatomy: Anatomy) -> range:
+    """No code of the user's runs before or after these blocks. They start at −1 if some lies outside every block."""
+    layers, owners = anatomy.layers, defaultdict(list)
+    for number, layer in enumerate(layers):
+        for module in layer.block.modules():
+            owners[module].append(number)
+        # Code on the block itself may read its input, which the block before must then really have made.
+        for module in (layer.block, layer.points["resid"].module):
+            owners[module].append(max(number - 1, 0))
+    altered = [module for _, module in named_modules(anatomy.model) if any(users_code_in(module))]
+    if ambient_code(anatomy.config) or not all(module in owners for module in altered):
+        return range(-1, len(layers))
+    places = [number for module in altered for number in owners[module]]
+    return range(min(places), max(places) + 1) if places else range(len(layers), len(layers))
 
 
 def departure(model: Any) -> str | None:

@@ -108,6 +108,10 @@ class Layer:
     norms_after: tuple[Module, Module] | None  # of what attention and the MLP write, in Gemma and OLMo
 
 
+class _Reached(Exception):
+    """Ends a forward pass, and carries the activation that was wanted."""
+
+
 class Anatomy:
     """Of a Hugging Face model, with any wrappers around it, or of a TransformerBridge."""
 
@@ -159,6 +163,19 @@ class Anatomy:
         with arithmetic_for(self.dtype):
             output = self.model(tokens, **options)
         return output if isinstance(output, Tensor) else getattr(output, "logits", output[0])
+
+    def activation(self, tokens: Tensor, point: Point) -> Tensor:
+        """The model's own forward pass, cut off at this point."""
+
+        def stop(value: Tensor) -> Tensor:
+            raise _Reached(value)
+
+        try:
+            with point.hook(stop):
+                self.logits(tokens)
+        except _Reached as reached:
+            return reached.args[0]
+        raise ValueError(f"The forward pass went round its {type(point.module).__name__}.")
 
     def point(self, site: Site) -> Point:
         if site.layer == len(self.layers):  # the stream before the last norm

@@ -121,6 +121,25 @@ def test_any_model_starts_at_the_first_block_that_changes(family, monkeypatch):
     assert [set(vars(module)) for module in model.modules()] == structure
 
 
+@pytest.mark.parametrize("family", [*OTHERS, "gemma2"])
+def test_the_last_mlp_reads_the_last_token_alone(family):
+    model, tokens = model_of(family), []
+    with claim_on(model, rows=ROWS, ablation="resample", engine="hooks")._opened() as study:
+        study.sample.scores([study.without(Circuit("2.0"))])
+        last = study.runner.engine().anatomy.layers[-1].points["mlp_in"].module
+        with last.register_forward_hook(lambda _, inputs, __: tokens.append(inputs[0].shape[:-1].numel())):
+            found = study.sample.scores([study.without(Circuit("1.1"))])[0]
+    assert sum(tokens) == len(ROWS)
+    assert_close(found, own_scores_without(model, ROWS, 1, 1))
+
+
+def test_a_last_mlp_that_an_earlier_layer_shares_reads_every_token():
+    model = tiny_model("llama")
+    model.model.layers[0].mlp = model.model.layers[2].mlp
+    claim = claim_on(model, rows=ROWS, ablation="zero")
+    assert_close(claim.scores(without="0.1"), own_scores_without(model, ROWS, 0, 1, "zero"))
+
+
 def test_a_block_whose_hook_hands_state_to_a_later_one_is_not_skipped():
     model, kept = tiny_model("llama"), []
     model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: kept.append(output))

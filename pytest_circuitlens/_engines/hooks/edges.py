@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..._errors import ClaimError
-from ..._modules.alterations import users_code
 from ..._modules.anatomy import Anatomy, Matrix, Point
 from ..._parts.position import Position
 from ..._parts.site import Site
@@ -31,8 +30,10 @@ class Hook(NamedTuple):
 
 
 class EdgeHooks:
-    def __init__(self, anatomy: Anatomy, shape: Shape, batch: Batch, run: Run, source: Activations) -> None:
-        self.anatomy, self.shape, self.source = anatomy, shape, source
+    def __init__(
+        self, anatomy: Anatomy, shape: Shape, batch: Batch, run: Run, source: Activations, is_stock: bool
+    ) -> None:
+        self.anatomy, self.shape, self.source, self.is_stock = anatomy, shape, source, is_stock
         self.only, self.strength = run.kind == "only", run.strength
         self.rows = torch.as_tensor(source.rows, device=source["resid", 0].device)
         self.order = {sender: index for index, sender in enumerate(shape.senders())}
@@ -52,7 +53,6 @@ class EdgeHooks:
             int, tuple[Module, Tensor]
         ] = {}  # by a layer's first head: its norm, and what that reads
         self.inside = False  # whether the modules are being called by these hooks, not by the model
-        self.cached = not users_code(anatomy.model)
 
     def install(self, cleanup: ExitStack) -> list[Hook]:
         hooks: list[Hook] = []
@@ -166,7 +166,7 @@ class EdgeHooks:
     def _product(self, matrix: Matrix, units: slice, x: Tensor) -> Tensor:
         """Some of a matrix's outputs. A plain one computes no others; one with an adapter or a hook runs whole."""
         try:
-            if self.cached:
+            if self.is_stock:
                 return Linear.of(matrix).part(units)(x)
         except TypeError:
             pass

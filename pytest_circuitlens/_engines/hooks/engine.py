@@ -12,22 +12,23 @@ import torch
 from torch import Tensor
 
 from ..._errors import ClaimError, first_few
-from ..._modules.alterations import users_code
+from ..._modules.alterations import users_blocks
 from ..._modules.anatomy import Anatomy, Matrix, Point
 from ..._modules.exactness import disagreement
 from ..._parts.site import Site
 from ..._spec.components import Shape
 from ..._spec.prompt import Prompt
 from ..._spec.run import Run
-from ..activations import Activations
+from ..activations import Activations, Key
 from ..batch import Batch
 from ..edit import Edit, edits_of
 from ..engine import WORK_SHARE, Engine, Means
 from ..linear import Linear
 from .edges import EdgeHooks, Hook
-from .skipping import first_users_block, skipping
+from .skipping import narrowing, skipping
 
-RUNS_WORTH_A_TRIAL = 3  # of a batch against its prompts alone
+RUNS_WORTH_A_TRIAL = 3  # of a batch against its prompts alone, through every block
+STREAM_ROUNDING = 1e-4  # as a share of a token's norm
 
 
 class HooksEngine(Engine):
@@ -35,19 +36,45 @@ class HooksEngine(Engine):
 
     def __init__(self, anatomy: Anatomy, shape: Shape, memory: int) -> None:
         super().__init__(anatomy, shape, memory)
-        self._has_users_code = bool(users_code(anatomy.model))
-        self._first_users_block = first_users_block(anatomy)
-        self._can_skip: bool | None = None
+        self._users = users_blocks(anatomy)
+        self._kept = [*dict.fromkeys([*self.senders, *(Site("resid", n) for n in range(shape.layers))])]
         self._block_outputs: int | None = None
-        self._batchable: dict[tuple[tuple[int, ...], ...], bool] = {}
+        # What trials have shown.
+        self._can_skip: bool | None = None
+        self._can_narrow = False
+        self._batchable: dict[str, bool] = {}
+
+    def forget_users_work(self) -> None:
+        """The user's code may read any state, so only what was computed before it serves another call."""
+
+        def earlier(sites: Means) -> Means:
+            first = self._users.start
+            return {
+                key: value
+                for key, value in sites.items()
+                if isinstance(key, Site) and (key.layer < first or key == Site("resid", first))
+            }
+
+        for cached in self._cache.values():
+            cached.sites = earlier(cached.sites)
+            cached.extras &= cached.sites.keys()
+        self._means.update({name: earlier(means) for name, means in [*self._means.items()]})
+        self._can_skip, self._can_narrow, self._batchable = None, False, {}
+
+    def cached(self, batch: Batch, which: str, keys: Sequence[Key] = ()) -> Activations:
+        kept = self._cache.get((batch.digest, which))
+        forgotten = [site for site in self._kept if site not in kept.sites] if kept else []
+        if kept and set(forgotten) & set(keys):
+            kept.sites |= self._site_values(batch, which, kept, forgotten)
+        return super().cached(batch, which, keys)
 
     def logits(self, batch: Batch, runs: Sequence[Run], columns: Tensor | None = None) -> Iterator[Tensor]:
         for run in runs:
-            # With the user's code nothing is kept between calls, so caching pays only over several runs.
-            start = (
-                self._start(batch, run) if not self._has_users_code or len(runs) >= RUNS_WORTH_A_TRIAL else 0
+            start = 0 if run.on_edges else self._start(batch, run.first_layer(self.shape))
+            reads_last_mlp = (
+                run.on_edges or run.silenced or Site("neurons", self.shape.layers - 1) in run.sites
             )
-            last = self._intervene(batch, run, start, every_token=False)[:, -1]
+            last = self._intervene(batch, run, start, narrow=self._can_narrow and not reads_last_mlp)[:, -1]
             yield last.clone() if columns is None else last[:, columns]
 
     def token_losses(self, batch: Batch, run: Run) -> Tensor:
@@ -60,22 +87,38 @@ class HooksEngine(Engine):
 
     def split(self, prompts: Sequence[Prompt], runs: Sequence[Run] = ()) -> list[list[int]]:
         """A user's hook may be written for one prompt at a time, so a batch is used only once that is ruled out."""
-        batches = []
+        if not self._users:
+            return super().split(prompts, runs)
+        batches, layers = [], self.shape.layers
+        worth_a_trial = len(runs) * layers >= RUNS_WORTH_A_TRIAL * min(len(self._users), layers)
         for indices in super().split(prompts, runs):
-            ids = tuple(prompts[index].clean_ids for index in indices)
-            if self._has_users_code and ids not in self._batchable and len(runs) >= RUNS_WORTH_A_TRIAL:
-                self._batchable[ids] = self._same_in_a_batch(torch.tensor(ids))
-            together = not self._has_users_code or self._batchable.get(ids)
-            batches += [indices] if together else [[index] for index in indices]
+            batch = Batch([prompts[index] for index in indices])
+            if batch.digest not in self._batchable and worth_a_trial and len(batch) > 1:
+                self._batchable[batch.digest] = self._same_in_a_batch(batch)
+            batches += [indices] if self._batchable.get(batch.digest) else [[index] for index in indices]
         return batches
 
     @torch.no_grad()
-    def _same_in_a_batch(self, tokens: Tensor) -> bool:
-        alone = torch.cat([self.anatomy.logits(prompt[None])[:, -1].clone() for prompt in tokens])
+    def _same_in_a_batch(self, batch: Batch) -> bool:
         try:
-            return not disagreement(self.anatomy.logits(tokens)[:, -1], alone, self.dtype)
+            if self._users.start < 0:
+                tokens = self.tensor(batch.ids("clean"))
+                alone = torch.cat([self.anatomy.logits(prompt[None])[:, -1].clone() for prompt in tokens])
+                return not disagreement(self.anatomy.logits(tokens)[:, -1], alone, self.dtype)
+            together = self._after_users_code(batch, slice(None))
+            alone = torch.cat([self._after_users_code(batch, slice(n, n + 1)) for n in range(len(batch))])
+            return bool(((together - alone).norm(dim=-1) <= STREAM_ROUNDING * alone.norm(dim=-1)).all())
         except (RuntimeError, ValueError, AssertionError):
             return False
+
+    def _after_users_code(self, batch: Batch, rows: slice) -> Tensor:
+        """These clean prompts' stream as it leaves the user's blocks. The others are not run."""
+        start = self._start(batch, self._users.start)
+        with ExitStack() as cleanup:
+            for hook in self._resumed(cleanup, batch, "clean", start, rows):
+                cleanup.enter_context(hook.point.hook(hook.change))
+            end = Point(self.anatomy.layers[self._users[-1]].block, "output")
+            return self.anatomy.activation(self.tensor(batch.ids("clean")[rows]), end)
 
     @property
     def _cached_width(self) -> int:
@@ -88,9 +131,10 @@ class HooksEngine(Engine):
         return WORK_SHARE / work * self.memory / self.dtype.itemsize
 
     def _record(self, batch: Batch, which: str, sites: Sequence[Site]) -> Activations:
-        always = dict.fromkeys([*self.senders, *(Site("resid", layer) for layer in range(self.shape.layers))])
-        rows, extras = np.arange(batch.filled.size).reshape(batch.filled.shape), set(sites) - set(always)
-        return Activations(rows, self._site_values(batch, which, None, [*always, *extras]), extras={*extras})
+        rows, extras = np.arange(batch.filled.size).reshape(batch.filled.shape), {*sites} - {*self._kept}
+        return Activations(
+            rows, self._site_values(batch, which, None, [*self._kept, *extras]), extras={*extras}
+        )
 
     def _site_values(
         self, batch: Batch, which: str, cached: Activations | None, sites: Sequence[Site]
@@ -101,22 +145,30 @@ class HooksEngine(Engine):
             seen[site] = x.flatten(0, 1).to(self.device, copy=True)  # [tokens, width]
             return x
 
-        hooks = [self._at(site, batch, partial(keep, site)) for site in sites]
-        self._forward(batch, which, hooks, every_token=False)
+        start = self._start(batch, min(site.layer for site in sites)) if cached else 0
+        with ExitStack() as cleanup:
+            hooks = self._resumed(cleanup, batch, which, start)
+            hooks += [self._at(site, batch, partial(keep, site)) for site in sites]
+            self._forward(batch, which, hooks, every_token=False)
         return seen
 
-    def _intervene(self, batch: Batch, run: Run, start: int, *, every_token: bool) -> Tensor:
+    def _intervene(
+        self, batch: Batch, run: Run, start: int, *, every_token: bool = False, narrow: bool = False
+    ) -> Tensor:
         def edited(edit: Edit, live: Tensor) -> Tensor:
             x = live.clone(memory_format=torch.contiguous_format)
             edit.apply(x.flatten(0, 1), batch.all_tokens)
             return x
 
         source = self.source(batch, [run])
-        resumed = [self._resuming(batch, run.reads, start)] if start else []
         with ExitStack() as cleanup:
-            cleanup.enter_context(skipping(self.anatomy, start, self._block_outputs))
+            resumed = self._resumed(cleanup, batch, run.reads, start)
+            if narrow:
+                cleanup.enter_context(narrowing(self.anatomy, len(batch)))
             if run.on_edges:
-                hooks = EdgeHooks(self.anatomy, self.shape, batch, run, source).install(cleanup)
+                hooks = EdgeHooks(self.anatomy, self.shape, batch, run, source, not self._users).install(
+                    cleanup
+                )
             else:
                 edits, zeroes = edits_of(run, self.shape, source, self.coders), run.writes == "zero"
                 hooks = [self._at(site, batch, partial(edited, edits[site]), zeroes=zeroes) for site in edits]
@@ -124,38 +176,45 @@ class HooksEngine(Engine):
                 batch, run.reads, [*resumed, *hooks, *self._silencers(run)], every_token=every_token
             )
 
-    def _start(self, batch: Batch, run: Run) -> int:
-        """The first block that must run."""
-        start = (
-            0
-            if run.on_edges
-            else min(run.first_layer(self.shape), self.shape.layers - 1, self._first_users_block)
-        )
-        if start > 0 and self._can_skip is None:
-            self._can_skip = self._same_when_skipping(Batch(batch.prompts[:1]))
-        return start if start > 0 and self._can_skip else 0
+    def _start(self, batch: Batch, layer: int) -> int:
+        """The first block that must run, when nothing changes before `layer`."""
+        latest = min(self.shape.layers - 1, self._users.start)
+        if self._can_skip is None and latest > 0:
+            self._try_shortcuts(Batch(batch.prompts[:1]), latest)
+        return max(0, min(layer, latest)) if self._can_skip else 0
 
-    def _same_when_skipping(self, batch: Batch) -> bool:
-        """Not if blocks hand on more than the stream, as those that share keys and values do."""
+    def _try_shortcuts(self, batch: Batch, latest: int) -> None:
+        """Blocks that hand on more than the stream cannot be skipped, nor an MLP that mixes tokens narrowed."""
 
         def note(block: Any, inputs: Any, output: Any) -> None:
             self._block_outputs = None if isinstance(output, Tensor) else len(output)
 
-        with self.anatomy.layers[0].block.register_forward_hook(note):
-            whole = self._intervene(batch, Run(), 0, every_token=False)
-        last = min(self.shape.layers - 1, self._first_users_block)
-        try:
-            found = [
-                self._intervene(batch, Run(), start, every_token=False) for start in {last, (last + 1) // 2}
-            ]
-        except (AttributeError, KeyError, TypeError, ValueError):
-            return False
-        return not any(disagreement(logits, whole, self.dtype) for logits in found)
+        def same(narrow: bool) -> bool:
+            try:
+                starts = {latest, (latest + 1) // 2}
+                found = [self._intervene(batch, Run(), start, narrow=narrow) for start in starts]
+            except (AttributeError, KeyError, TypeError, ValueError, RuntimeError, ClaimError):
+                return False
+            return not any(disagreement(logits, whole, self.dtype) for logits in found)
 
-    def _resuming(self, batch: Batch, which: str, start: int) -> Hook:
-        stream = self.cached(batch, which)["resid", start].unflatten(0, batch.filled.shape)
-        hook = self._at(Site("resid", start), batch, lambda skipped: stream.to(skipped, copy=True))
-        return hook._replace(name=f"the start of layer {start}")
+        with self.anatomy.layers[0].block.register_forward_hook(note):
+            whole = self._intervene(batch, Run(), 0)
+        self._can_narrow = self.shape.layers - 1 not in self._users and same(narrow=True)
+        self._can_skip = self._can_narrow or same(narrow=False)
+
+    def _resumed(
+        self, cleanup: ExitStack, batch: Batch, which: str, start: int, rows: slice = slice(None)
+    ) -> list[Hook]:
+        """Skip the blocks before `start` until `cleanup`. The hook gives that block its cached input."""
+        if not start:
+            return []
+        stream = self.cached(batch, which)["resid", start].unflatten(0, batch.filled.shape)[rows]
+        cleanup.enter_context(skipping(self.anatomy, start, self._block_outputs))
+
+        def resume(skipped: Tensor) -> Tensor:
+            return stream.to(skipped, copy=True).reshape(skipped.shape)
+
+        return [Hook(f"the start of layer {start}", self.anatomy.point(Site("resid", start)), resume)]
 
     def _silencers(self, run: Run) -> Iterator[Hook]:
         def silence(matrix: Matrix, units: tuple[int, ...], live: Tensor) -> Tensor:
@@ -202,7 +261,7 @@ class HooksEngine(Engine):
         with ExitStack() as added:
             for hook in hooks:
                 added.enter_context(hook.point.hook(partial(call, hook)))
-            if not every_token and self._first_users_block >= 0:
+            if not every_token and self._users.start >= 0:
                 added.enter_context(Point(self.anatomy.unembed, "input").hook(lambda stream: stream[:, -1:]))
             logits = self.anatomy.logits(self.tensor(batch.ids(which)))
         if silent:

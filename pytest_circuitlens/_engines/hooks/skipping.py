@@ -1,4 +1,4 @@
-"""Starting a model's own forward pass at a later block, from that block's cached input."""
+"""Leaving out of a model's own forward pass the work that a run does not need."""
 
 from __future__ import annotations
 
@@ -8,23 +8,11 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..._modules.alterations import ambient_code, named_modules, users_code_in
 from ..._modules.anatomy import Anatomy
-
-
-def first_users_block(anatomy: Anatomy) -> int:
-    """No earlier block has code of the user's, which might hand state to a later one. −1 if some is in no block."""
-    owner = {
-        module: n
-        for n, layer in reversed(list(enumerate(anatomy.layers)))
-        for module in layer.block.modules()
-    }
-    places = [
-        owner.get(module, -1) for _, module in named_modules(anatomy.model) if any(users_code_in(module))
-    ]
-    return -1 if ambient_code(anatomy.config) else min(places, default=len(anatomy.layers))
+from ..._parts.site import Site
 
 
 @contextmanager
@@ -45,4 +33,23 @@ def skipping(anatomy: Anatomy, count: int, outputs: int | None) -> Iterator[None
             else:
                 restore.callback(vars(block).pop, "forward")
             vars(block)["forward"] = partial(forward, block.forward)
+        yield
+
+
+@contextmanager
+def narrowing(anatomy: Anatomy, prompts: int) -> Iterator[None]:
+    """The last MLP reads each prompt's last token alone, and writes that token's output at every position."""
+    shapes: list[torch.Size] = []
+
+    def narrow(x: Tensor) -> Tensor:
+        shapes.append(x.shape[:-1])
+        last = x.reshape(prompts, -1, x.shape[-1])[:, -1:].contiguous()
+        return last if x.dim() == 3 else last[:, 0]
+
+    def widen(y: Tensor) -> Tensor:
+        shape = shapes.pop()
+        return y.reshape(prompts, 1, -1).repeat(1, shape.numel() // prompts, 1).view(*shape, -1)
+
+    reads, writes = (anatomy.point(Site(kind, len(anatomy.layers) - 1)) for kind in ("mlp_in", "mlp"))
+    with reads.hook(narrow), writes.hook(widen):
         yield
