@@ -133,7 +133,6 @@ def test_at_most_8_percent_of_random_circuits_pass_sufficiency():
             study.circuit = random_circuit(claim.circuit, study.scope, rng, overlap=True)
             study.method = type(study.method)(seed=seed)
             passes += hypotheses.sufficiency(study).quantities["sufficiency_p"].value < 0.05
-    print(passes)
     assert 0 < passes <= 80
 
 
