@@ -133,6 +133,31 @@ def test_the_last_mlp_reads_the_last_token_alone(family):
     assert_close(found, own_scores_without(model, ROWS, 1, 1))
 
 
+@pytest.mark.parametrize("family", [*OTHERS, "gemma2"])
+def test_a_logit_difference_needs_only_the_answers_logits(family):
+    model, computed = model_of(family), []
+    with claim_on(model, rows=ROWS, ablation="resample", engine="hooks")._opened() as study:
+        study.sample.scores([study.without(Circuit("2.0"))])
+        with model.lm_head.register_forward_hook(lambda _, __, logits: computed.append(logits)):
+            found = study.sample.scores([study.without(Circuit("1.1"))])[0]
+    answers = {row[side] for row in ROWS for side in ("answer", "wrong")}
+    assert all(logits.is_contiguous() and logits.shape[1] == 1 for logits in computed)
+    assert {token for logits in computed for token in logits.nonzero()[:, 2].tolist()} == answers
+    assert_close(found, own_scores_without(model, ROWS, 1, 1))
+
+
+def test_a_hook_that_uses_the_unembedding_as_a_lens_gets_every_token_and_logit():
+    model = tiny_model("llama")
+
+    def steer(module, inputs, output):
+        return output * (1 + 3 * model.lm_head(output).std(-1, keepdim=True))
+
+    model.model.layers[1].mlp.register_forward_hook(steer)
+    claim = claim_on(model, rows=ROWS, ablation="resample")
+    assert_close(claim.scores(), own_scores(model, ROWS))
+    assert_close(claim.scores(without="0.1"), own_scores_without(model, ROWS, 0, 1))
+
+
 def test_a_last_mlp_that_an_earlier_layer_shares_reads_every_token():
     model = tiny_model("llama")
     model.model.layers[0].mlp = model.model.layers[2].mlp

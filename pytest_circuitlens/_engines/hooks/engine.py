@@ -25,10 +25,10 @@ from ..edit import Edit, edits_of
 from ..engine import WORK_SHARE, Engine, Means
 from ..linear import Linear
 from .edges import EdgeHooks, Hook
-from .skipping import narrowing, skipping
+from .skipping import narrowing, skipping, unembedding_last
 
 RUNS_WORTH_A_TRIAL = 3  # of a batch against its prompts alone, through every block
-STREAM_ROUNDING = 1e-4  # as a share of a token's norm
+ROUNDING = 1e-4  # as a share of a logit, or of a token's norm
 
 
 class HooksEngine(Engine):
@@ -41,7 +41,7 @@ class HooksEngine(Engine):
         self._block_outputs: int | None = None
         # What trials have shown.
         self._can_skip: bool | None = None
-        self._can_narrow = False
+        self._can_narrow = self._can_pick_logits = False
         self._batchable: dict[str, bool] = {}
 
     def forget_users_work(self) -> None:
@@ -59,7 +59,8 @@ class HooksEngine(Engine):
             cached.sites = earlier(cached.sites)
             cached.extras &= cached.sites.keys()
         self._means.update({name: earlier(means) for name, means in [*self._means.items()]})
-        self._can_skip, self._can_narrow, self._batchable = None, False, {}
+        self._can_skip, self._batchable = None, {}
+        self._can_narrow = self._can_pick_logits = False
 
     def cached(self, batch: Batch, which: str, keys: Sequence[Key] = ()) -> Activations:
         kept = self._cache.get((batch.digest, which))
@@ -74,7 +75,9 @@ class HooksEngine(Engine):
             reads_last_mlp = (
                 run.on_edges or run.silenced or Site("neurons", self.shape.layers - 1) in run.sites
             )
-            last = self._intervene(batch, run, start, narrow=self._can_narrow and not reads_last_mlp)[:, -1]
+            narrow = self._can_narrow and not reads_last_mlp
+            picked = columns if self._can_pick_logits else None
+            last = self._intervene(batch, run, start, narrow=narrow, columns=picked)[:, -1]
             yield last.clone() if columns is None else last[:, columns]
 
     def token_losses(self, batch: Batch, run: Run) -> Tensor:
@@ -107,7 +110,7 @@ class HooksEngine(Engine):
                 return not disagreement(self.anatomy.logits(tokens)[:, -1], alone, self.dtype)
             together = self._after_users_code(batch, slice(None))
             alone = torch.cat([self._after_users_code(batch, slice(n, n + 1)) for n in range(len(batch))])
-            return bool(((together - alone).norm(dim=-1) <= STREAM_ROUNDING * alone.norm(dim=-1)).all())
+            return bool(((together - alone).norm(dim=-1) <= ROUNDING * alone.norm(dim=-1)).all())
         except (RuntimeError, ValueError, AssertionError):
             return False
 
@@ -153,7 +156,14 @@ class HooksEngine(Engine):
         return seen
 
     def _intervene(
-        self, batch: Batch, run: Run, start: int, *, every_token: bool = False, narrow: bool = False
+        self,
+        batch: Batch,
+        run: Run,
+        start: int,
+        *,
+        every_token: bool = False,
+        narrow: bool = False,
+        columns: Tensor | None = None,
     ) -> Tensor:
         def edited(edit: Edit, live: Tensor) -> Tensor:
             x = live.clone(memory_format=torch.contiguous_format)
@@ -172,9 +182,8 @@ class HooksEngine(Engine):
             else:
                 edits, zeroes = edits_of(run, self.shape, source, self.coders), run.writes == "zero"
                 hooks = [self._at(site, batch, partial(edited, edits[site]), zeroes=zeroes) for site in edits]
-            return self._forward(
-                batch, run.reads, [*resumed, *hooks, *self._silencers(run)], every_token=every_token
-            )
+            hooks = [*resumed, *hooks, *self._silencers(run)]
+            return self._forward(batch, run.reads, hooks, every_token=every_token, columns=columns)
 
     def _start(self, batch: Batch, layer: int) -> int:
         """The first block that must run, when nothing changes before `layer`."""
@@ -201,6 +210,9 @@ class HooksEngine(Engine):
             whole = self._intervene(batch, Run(), 0)
         self._can_narrow = self.shape.layers - 1 not in self._users and same(narrow=True)
         self._can_skip = self._can_narrow or same(narrow=False)
+        some = whole[0, -1].topk(2).indices  # a model that normalises its logits needs them all
+        picked = self._intervene(batch, Run(), latest if self._can_skip else 0, columns=some)
+        self._can_pick_logits = torch.allclose(picked[..., some], whole[..., some], ROUNDING, ROUNDING)
 
     def _resumed(
         self, cleanup: ExitStack, batch: Batch, which: str, start: int, rows: slice = slice(None)
@@ -250,7 +262,9 @@ class HooksEngine(Engine):
             on_prompts,
         )
 
-    def _forward(self, batch: Batch, which: str, hooks: list[Hook], *, every_token: bool) -> Tensor:
+    def _forward(
+        self, batch: Batch, which: str, hooks: list[Hook], *, every_token: bool, columns: Tensor | None = None
+    ) -> Tensor:
         """Logits, [prompts, positions, vocabulary]. A hook that never fires is an error, not an effect of 0."""
         silent = {hook.name for hook in hooks}
 
@@ -262,7 +276,7 @@ class HooksEngine(Engine):
             for hook in hooks:
                 added.enter_context(hook.point.hook(partial(call, hook)))
             if not every_token and self._users.start >= 0:
-                added.enter_context(Point(self.anatomy.unembed, "input").hook(lambda stream: stream[:, -1:]))
+                added.enter_context(unembedding_last(self.anatomy, columns))
             logits = self.anatomy.logits(self.tensor(batch.ids(which)))
         if silent:
             raise ClaimError(
