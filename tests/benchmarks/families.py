@@ -2,10 +2,11 @@
 
 The weights are random, with GPT-2's width, depth and vocabulary. The sweep covers `--heads` heads of every
 layer. The calls are one `scores` call a head, in six layers of average depth. The loop takes the same time
-whatever the head, so it runs `--loop-runs` of them.
+whatever the head, so it runs a few. The two sides take turns, so that a busy machine slows both alike.
 """
 
 import argparse
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from tests.oracle import with_lora
 
 SHAPE = {"vocab_size": 50257, "num_hidden_layers": 12, "num_attention_heads": 12, "hidden_size": 768}
 SHAPE |= {"bos_token_id": 50256, "eos_token_id": 50256, "pad_token_id": None}
+TURNS = 3
 GATED = {"intermediate_size": 2048, "num_key_value_heads": 12, "head_dim": 64}
 
 
@@ -64,17 +66,25 @@ def measure(model, task, options):
     assert claim.engine_name  # the check of the engine is not a part of the sweep
     loop = PlainLoop(load_model(model), claim.prompts)
     means = loop.means()
-    heads = [(layer, head) for layer in range(12) for head in range(options.heads)]
+    swept, called, gap = np.zeros(2), np.zeros(2), 0  # the seconds of a run: ours and the loop's
+
+    def plain(head, scores):
+        nonlocal gap
+        logits, seconds = timed(lambda: loop.knock_out(*head, means))
+        gap = max(gap, np.abs(loop.score(logits).numpy() - scores).max())
+        return seconds
+
     with claim._opened() as study:
         study.sample.scores([study.without(Circuit("m11"))])  # both sides take their means beforehand
-        scores, sweep = timed(lambda: study.sample.scores([study.without(Circuit(head)) for head in heads]))
-    calls = [timed(lambda at=layer: claim.scores(without=(at, 11)))[1] for layer in (0, 2, 4, 7, 9, 11)]
-    plain, gap = [], 0
-    for index in np.linspace(0, len(heads) - 1, options.loop_runs).astype(int):
-        logits, seconds = timed(lambda at=heads[index]: loop.knock_out(*at, means))
-        plain.append(seconds)
-        gap = max(gap, np.abs(loop.score(logits).numpy() - scores[index]).max())
-    return claim.engine_name, sweep / len(heads), np.mean(calls), np.median(plain), gap
+        for turn in range(TURNS):
+            heads = [(layer, head) for layer in range(turn, 12, TURNS) for head in range(options.heads)]
+            scores, seconds = timed(partial(study.sample.scores, [study.without(Circuit(h)) for h in heads]))
+            swept += seconds / len(heads), plain(heads[0], scores[0])
+    for layer in (0, 2, 4):
+        heads = [(layer, 11), (11 - layer, 11)]
+        calls = [timed(partial(claim.scores, without=head)) for head in heads]
+        called += np.mean([seconds for _, seconds in calls]), plain(heads[1], calls[1][0])
+    return claim.engine_name, swept / TURNS, called / 3, gap
 
 
 @torch.no_grad()
@@ -83,15 +93,14 @@ def main():
     parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--prompts", type=int, default=64)
     parser.add_argument("--heads", type=int, default=4)
-    parser.add_argument("--loop-runs", type=int, default=3)
     options = parser.parse_args()
     task = task_of_ids(options.prompts)
     print(f"{options.prompts} prompts; {machine()}")
     for name in options.models:
-        engine, sweep, call, plain, gap = measure(MODELS[name](), task, options)
+        engine, (sweep, beside_sweep), (call, beside_call), gap = measure(MODELS[name](), task, options)
         print(
-            f"{name} ({engine}): {sweep:.3f} s a head; the loop takes {plain / sweep:.1f} times as long as a sweep "
-            f"and {plain / call:.1f} times as long as a call; gap {gap:.1e}",
+            f"{name} ({engine}): a sweep takes {sweep:.3f} s a head, and the loop {beside_sweep / sweep:.1f} times "
+            f"as long; a call takes {call:.3f} s, and the loop {beside_call / call:.1f} times as long; gap {gap:.1e}",
             flush=True,
         )
         if gap > 0.02:
