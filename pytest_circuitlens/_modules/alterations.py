@@ -142,7 +142,7 @@ _BOOKKEEPING = {*vars(Module()), "name_or_path", "gradient_checkpointing", "_is_
 def _is_users_class(kind: type) -> bool:
     """A subclass that adds no method but a constructor behaves as its parent does."""
     return any(
-        not _from_library(base.__module__)
+        not from_library(base.__module__)
         and any(
             name != "__init__" and (inspect.isroutine(member) or isinstance(member, property))
             for name, member in vars(base).items()
@@ -157,8 +157,8 @@ def _is_a_librarys(function: Any) -> bool:
     # By where its code lives, since functools.wraps gives a user's wrapper the library's __module__.
     home = getattr(function, "__globals__", {}).get("__name__") or getattr(function, "__module__", None)
     wrapped = getattr(function, "__wrapped__", None)
-    return _from_library(home or "builtins") and (wrapped is None or _is_a_librarys(wrapped))
+    return from_library(home or "builtins") and (wrapped is None or _is_a_librarys(wrapped))
 
 
-def _from_library(module_name: str) -> bool:
+def from_library(module_name: str) -> bool:
     return module_name.partition(".")[0] in _LIBRARIES

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -24,11 +24,11 @@ from ..batch import Batch
 from ..edit import Edit, edits_of
 from ..engine import WORK_SHARE, Engine, Means
 from ..linear import Linear
+from .batching import Call, UsersCalls, keeps_apart
 from .edges import EdgeHooks, Hook
-from .skipping import narrowing, skipping, unembedding_last
+from .skipping import Shortcuts, last_token_only, resuming
 
-RUNS_WORTH_A_TRIAL = 3  # of a batch against its prompts alone, through every block
-ROUNDING = 1e-4  # as a share of a logit, or of a token's norm
+TOLERANCE = 1e-4  # of a trial, as a share of a logit or of a token's norm
 
 
 class HooksEngine(Engine):
@@ -40,8 +40,7 @@ class HooksEngine(Engine):
         self._kept = [*dict.fromkeys([*self.senders, *(Site("resid", n) for n in range(shape.layers))])]
         self._block_outputs: int | None = None
         # What trials have shown.
-        self._can_skip: bool | None = None
-        self._can_narrow = self._can_pick_logits = False
+        self._shown: Shortcuts | None = None
         self._batchable: dict[str, bool] = {}
 
     def forget_users_work(self) -> None:
@@ -59,8 +58,7 @@ class HooksEngine(Engine):
             cached.sites = earlier(cached.sites)
             cached.extras &= cached.sites.keys()
         self._means.update({name: earlier(means) for name, means in [*self._means.items()]})
-        self._can_skip, self._batchable = None, {}
-        self._can_narrow = self._can_pick_logits = False
+        self._shown, self._batchable = None, {}
 
     def cached(self, batch: Batch, which: str, keys: Sequence[Key] = ()) -> Activations:
         kept = self._cache.get((batch.digest, which))
@@ -70,13 +68,14 @@ class HooksEngine(Engine):
         return super().cached(batch, which, keys)
 
     def logits(self, batch: Batch, runs: Sequence[Run], columns: Tensor | None = None) -> Iterator[Tensor]:
+        allowed = self._shortcuts(batch)
+        picked = columns if allowed.pick_logits else None
         for run in runs:
             start = 0 if run.on_edges else self._start(batch, run.first_layer(self.shape))
             reads_last_mlp = (
                 run.on_edges or run.silenced or Site("neurons", self.shape.layers - 1) in run.sites
             )
-            narrow = self._can_narrow and not reads_last_mlp
-            picked = columns if self._can_pick_logits else None
+            narrow = allowed.narrow and not reads_last_mlp
             last = self._intervene(batch, run, start, narrow=narrow, columns=picked)[:, -1]
             yield last.clone() if columns is None else last[:, columns]
 
@@ -92,36 +91,39 @@ class HooksEngine(Engine):
         """A user's hook may be written for one prompt at a time, so a batch is used only once that is ruled out."""
         if not self._users:
             return super().split(prompts, runs)
-        batches, layers = [], self.shape.layers
-        worth_a_trial = len(runs) * layers >= RUNS_WORTH_A_TRIAL * min(len(self._users), layers)
+        batches = []
         for indices in super().split(prompts, runs):
             batch = Batch([prompts[index] for index in indices])
-            if batch.digest not in self._batchable and worth_a_trial and len(batch) > 1:
+            if batch.digest not in self._batchable and len(batch) > 1:
                 self._batchable[batch.digest] = self._same_in_a_batch(batch)
             batches += [indices] if self._batchable.get(batch.digest) else [[index] for index in indices]
         return batches
 
     @torch.no_grad()
     def _same_in_a_batch(self, batch: Batch) -> bool:
-        try:
+        def same(together: Tensor, alone: Tensor) -> bool:
             if self._users.start < 0:
-                tokens = self.tensor(batch.ids("clean"))
-                alone = torch.cat([self.anatomy.logits(prompt[None])[:, -1].clone() for prompt in tokens])
-                return not disagreement(self.anatomy.logits(tokens)[:, -1], alone, self.dtype)
-            together = self._after_users_code(batch, slice(None))
-            alone = torch.cat([self._after_users_code(batch, slice(n, n + 1)) for n in range(len(batch))])
-            return bool(((together - alone).norm(dim=-1) <= ROUNDING * alone.norm(dim=-1)).all())
-        except (RuntimeError, ValueError, AssertionError):
-            return False
+                return not disagreement(together, alone, self.dtype)
+            return bool(((together - alone).norm(dim=-1) <= TOLERANCE * alone.norm(dim=-1)).all())
 
-    def _after_users_code(self, batch: Batch, rows: slice) -> Tensor:
-        """These clean prompts' stream as it leaves the user's blocks. The others are not run."""
-        start = self._start(batch, self._users.start)
-        with ExitStack() as cleanup:
-            for hook in self._resumed(cleanup, batch, "clean", start, rows):
-                cleanup.enter_context(hook.point.hook(hook.change))
+        try:
+            together, calls = self._after_users_code(batch, slice(None))
+            for rows in (slice(0, 1), slice(-1, None)):
+                alone, own_calls = self._after_users_code(batch, rows)
+                if not (keeps_apart(calls, own_calls, len(batch)) and same(together[rows], alone)):
+                    return False
+        except Exception:  # whatever the user's code raises on a batch
+            return False
+        return True
+
+    def _after_users_code(self, batch: Batch, rows: slice) -> tuple[Tensor, list[Call]]:
+        """These clean prompts' stream as it leaves the user's blocks, or else their logits, and that code's calls."""
+        tokens = self.tensor(batch.ids("clean")[rows])
+        with self._resumed(batch, "clean", self._start(batch, self._users.start), rows), UsersCalls() as seen:
+            if self._users.start < 0:
+                return self.anatomy.logits(tokens)[:, -1].clone(), seen.calls
             end = Point(self.anatomy.layers[self._users[-1]].block, "output")
-            return self.anatomy.activation(self.tensor(batch.ids("clean")[rows]), end)
+            return self.anatomy.activation(tokens, end), seen.calls
 
     @property
     def _cached_width(self) -> int:
@@ -149,10 +151,8 @@ class HooksEngine(Engine):
             return x
 
         start = self._start(batch, min(site.layer for site in sites)) if cached else 0
-        with ExitStack() as cleanup:
-            hooks = self._resumed(cleanup, batch, which, start)
-            hooks += [self._at(site, batch, partial(keep, site)) for site in sites]
-            self._forward(batch, which, hooks, every_token=False)
+        with self._resumed(batch, which, start):
+            self._forward(batch, which, [self._at(site, batch, partial(keep, site)) for site in sites])
         return seen
 
     def _intervene(
@@ -172,9 +172,7 @@ class HooksEngine(Engine):
 
         source = self.source(batch, [run])
         with ExitStack() as cleanup:
-            resumed = self._resumed(cleanup, batch, run.reads, start)
-            if narrow:
-                cleanup.enter_context(narrowing(self.anatomy, len(batch)))
+            cleanup.enter_context(self._resumed(batch, run.reads, start))
             if run.on_edges:
                 hooks = EdgeHooks(self.anatomy, self.shape, batch, run, source, not self._users).install(
                     cleanup
@@ -182,51 +180,58 @@ class HooksEngine(Engine):
             else:
                 edits, zeroes = edits_of(run, self.shape, source, self.coders), run.writes == "zero"
                 hooks = [self._at(site, batch, partial(edited, edits[site]), zeroes=zeroes) for site in edits]
-            hooks = [*resumed, *hooks, *self._silencers(run)]
-            return self._forward(batch, run.reads, hooks, every_token=every_token, columns=columns)
+            hooks += self._silencers(run)
+            return self._forward(
+                batch, run.reads, hooks, every_token=every_token, narrow=narrow, columns=columns
+            )
+
+    @property
+    def _latest_start(self) -> int:
+        return max(0, min(self.shape.layers - 1, self._users.start))
 
     def _start(self, batch: Batch, layer: int) -> int:
         """The first block that must run, when nothing changes before `layer`."""
-        latest = min(self.shape.layers - 1, self._users.start)
-        if self._can_skip is None and latest > 0:
-            self._try_shortcuts(Batch(batch.prompts[:1]), latest)
-        return max(0, min(layer, latest)) if self._can_skip else 0
+        return max(0, min(layer, self._latest_start)) if self._shortcuts(batch).skip else 0
 
-    def _try_shortcuts(self, batch: Batch, latest: int) -> None:
-        """Blocks that hand on more than the stream cannot be skipped, nor an MLP that mixes tokens narrowed."""
+    def _shortcuts(self, batch: Batch) -> Shortcuts:
+        """They are tried on first use, on one prompt."""
+        if self._shown is None:
+            blocks = {layer.block for layer in self.anatomy.layers}
+            possible = self._users.start >= 0 and len(blocks) == self.shape.layers
+            self._shown = self._tried(Batch(batch.prompts[:1])) if possible else Shortcuts()
+        return self._shown
+
+    def _tried(self, batch: Batch) -> Shortcuts:
+        """Blocks may hand on more than the stream, an MLP may mix tokens, and logits may be normalised."""
 
         def note(block: Any, inputs: Any, output: Any) -> None:
             self._block_outputs = None if isinstance(output, Tensor) else len(output)
 
         def same(narrow: bool) -> bool:
             try:
-                starts = {latest, (latest + 1) // 2}
+                starts = {self._latest_start, (self._latest_start + 1) // 2}
                 found = [self._intervene(batch, Run(), start, narrow=narrow) for start in starts]
-            except (AttributeError, KeyError, TypeError, ValueError, RuntimeError, ClaimError):
+            except Exception:  # the model's code, which need not expect this, may raise anything
                 return False
             return not any(disagreement(logits, whole, self.dtype) for logits in found)
 
         with self.anatomy.layers[0].block.register_forward_hook(note):
             whole = self._intervene(batch, Run(), 0)
-        self._can_narrow = self.shape.layers - 1 not in self._users and same(narrow=True)
-        self._can_skip = self._can_narrow or same(narrow=False)
-        some = whole[0, -1].topk(2).indices  # a model that normalises its logits needs them all
-        picked = self._intervene(batch, Run(), latest if self._can_skip else 0, columns=some)
-        self._can_pick_logits = torch.allclose(picked[..., some], whole[..., some], ROUNDING, ROUNDING)
+        narrow = self.shape.layers - 1 not in self._users and same(narrow=True)
+        skip, some = narrow or same(narrow=False), whole[0, -1].topk(2).indices
+        picked = self._intervene(batch, Run(), self._latest_start if skip else 0, columns=some)
+        return Shortcuts(
+            skip, narrow, torch.allclose(picked[..., some], whole[..., some], TOLERANCE, TOLERANCE)
+        )
 
     def _resumed(
-        self, cleanup: ExitStack, batch: Batch, which: str, start: int, rows: slice = slice(None)
-    ) -> list[Hook]:
-        """Skip the blocks before `start` until `cleanup`. The hook gives that block its cached input."""
+        self, batch: Batch, which: str, start: int, rows: slice = slice(None)
+    ) -> AbstractContextManager[None]:
+        """Inside it a pass starts at this block, from its cached input."""
         if not start:
-            return []
+            return nullcontext()
         stream = self.cached(batch, which)["resid", start].unflatten(0, batch.filled.shape)[rows]
-        cleanup.enter_context(skipping(self.anatomy, start, self._block_outputs))
-
-        def resume(skipped: Tensor) -> Tensor:
-            return stream.to(skipped, copy=True).reshape(skipped.shape)
-
-        return [Hook(f"the start of layer {start}", self.anatomy.point(Site("resid", start)), resume)]
+        return resuming(self.anatomy, start, stream, self._block_outputs)
 
     def _silencers(self, run: Run) -> Iterator[Hook]:
         def silence(matrix: Matrix, units: tuple[int, ...], live: Tensor) -> Tensor:
@@ -263,7 +268,14 @@ class HooksEngine(Engine):
         )
 
     def _forward(
-        self, batch: Batch, which: str, hooks: list[Hook], *, every_token: bool, columns: Tensor | None = None
+        self,
+        batch: Batch,
+        which: str,
+        hooks: list[Hook],
+        *,
+        every_token: bool = False,
+        narrow: bool = False,
+        columns: Tensor | None = None,
     ) -> Tensor:
         """Logits, [prompts, positions, vocabulary]. A hook that never fires is an error, not an effect of 0."""
         silent = {hook.name for hook in hooks}
@@ -273,10 +285,12 @@ class HooksEngine(Engine):
             return hook.change(value)
 
         with ExitStack() as added:
+            if not every_token and self._users.start >= 0:
+                added.enter_context(
+                    last_token_only(self.anatomy, self._users, len(batch), narrow=narrow, columns=columns)
+                )
             for hook in hooks:
                 added.enter_context(hook.point.hook(partial(call, hook)))
-            if not every_token and self._users.start >= 0:
-                added.enter_context(unembedding_last(self.anatomy, columns))
             logits = self.anatomy.logits(self.tensor(batch.ids(which)))
         if silent:
             raise ClaimError(

@@ -6,65 +6,95 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..._errors import ClaimError
 from ..._modules.anatomy import Anatomy, Point
 from ..._parts.site import Site
 
 
+class Shortcuts(NamedTuple):
+    """Those that a trial has shown to change nothing."""
+
+    skip: bool = False
+    narrow: bool = False  # the last MLP
+    pick_logits: bool = False
+
+
 @contextmanager
-def skipping(anatomy: Anatomy, count: int, outputs: int | None) -> Iterator[None]:
-    """The first blocks hand on their input. `outputs` is their tuple's length, if they give one."""
+def resuming(anatomy: Anatomy, start: int, stream: Tensor, outputs: int | None) -> Iterator[None]:
+    """The blocks before `start` hand on their input, and it gets `stream`. From then on all are themselves again.
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        stream: Tensor = args[0] if args else kwargs["hidden_states"]
-        return stream if outputs is None else (stream, *[None] * (outputs - 1))
+    `outputs` is the length of a block's tuple, if it gives one.
+    """
+    reached = False
 
-    with ExitStack() as restore:
-        for block in dict.fromkeys(layer.block for layer in anatomy.layers[:count]):
-            restore.enter_context(_replaced(block, forward))
+    def hand_on(*args: Any, **kwargs: Any) -> Any:
+        given: Tensor = args[0] if args else kwargs["hidden_states"]
+        return given if outputs is None else (given, *[None] * (outputs - 1))
+
+    def resume(live: Tensor) -> Tensor:
+        nonlocal reached
+        if reached:
+            return live
+        reached = True
+        skipped.close()
+        return stream.to(live, copy=True).reshape(live.shape)
+
+    with ExitStack() as skipped, anatomy.point(Site("resid", start)).hook(resume):
+        for layer in anatomy.layers[:start]:
+            skipped.enter_context(_replaced(layer.block, hand_on))
         yield
+    if not reached:
+        raise ClaimError(f"The model did not pass through layer {start}, so no run can start there.")
 
 
 @contextmanager
-def narrowing(anatomy: Anatomy, prompts: int) -> Iterator[None]:
-    """The last MLP reads each prompt's last token alone, and writes that token's output at every position."""
-    shapes: list[torch.Size] = []
-
-    def narrow(x: Tensor) -> Tensor:
-        shapes.append(x.shape[:-1])
-        last = x.reshape(prompts, -1, x.shape[-1])[:, -1:].contiguous()
-        return last if x.dim() == 3 else last[:, 0]
-
-    def widen(y: Tensor) -> Tensor:
-        shape = shapes.pop()
-        return y.reshape(prompts, 1, -1).repeat(1, shape.numel() // prompts, 1).view(*shape, -1)
-
-    reads, writes = (anatomy.point(Site(kind, len(anatomy.layers) - 1)) for kind in ("mlp_in", "mlp"))
-    with reads.hook(narrow), writes.hook(widen):
-        yield
-
-
-@contextmanager
-def unembedding_last(anatomy: Anatomy, columns: Tensor | None) -> Iterator[None]:
+def last_token_only(
+    anatomy: Anatomy, users: range, prompts: int, *, narrow: bool, columns: Tensor | None
+) -> Iterator[None]:
     """The unembedding reads the last token alone and, given `columns`, computes those logits alone.
 
-    It does so once the blocks have run, since a user's hook in one may call it as a logit lens.
+    With `narrow` so does the last MLP, which writes that token's output at every position. Neither changes
+    until the `users` blocks have run, since code in those may call them, as a logit lens does.
     """
-    unembed = anatomy.unembed
+    unembed, shapes = anatomy.unembed, list[torch.Size]()
+    started = False
 
-    def shorten(stream: Tensor) -> Tensor:
+    def start(stream: Tensor) -> Tensor:
+        nonlocal started
+        started = True
         # On a slice that is not contiguous, torch reads a frozen matrix once for each prompt.
         added.enter_context(Point(unembed, "input").hook(lambda x: x[:, -1:].contiguous()))
         if columns is not None and type(unembed) is torch.nn.Linear and "forward" not in vars(unembed):
             added.enter_context(_replaced(unembed, partial(_some_logits, unembed, columns)))
         return stream
 
-    with ExitStack() as added, Point(anatomy.layers[-1].block, "output").hook(shorten):
+    def last(x: Tensor) -> Tensor:
+        if not started:
+            return x
+        shapes.append(x.shape[:-1])
+        token = x.reshape(prompts, -1, x.shape[-1])[:, -1:].contiguous()
+        return token if x.dim() == 3 else token[:, 0]
+
+    def everywhere(y: Tensor) -> Tensor:
+        if not started:
+            return y
+        shape = shapes.pop()
+        return y.reshape(prompts, 1, -1).repeat(1, shape.numel() // prompts, 1).view(*shape, -1)
+
+    final = len(anatomy.layers) - 1
+    moment = (
+        Point(anatomy.layers[users[-1]].block, "output") if users else anatomy.point(Site("resid", final))
+    )
+    with ExitStack() as added, moment.hook(start):
+        if narrow:
+            added.enter_context(anatomy.point(Site("mlp_in", final)).hook(last))
+            added.enter_context(anatomy.point(Site("mlp", final)).hook(everywhere))
         yield
 
 
