@@ -9,11 +9,11 @@ from typing import Any
 
 from .._errors import Inconclusive
 from .._metrics import measure
-from .._spec.catalogue import Metric
+from .._spec.catalogue import Metric, shown_name
 from .._spec.circuit import Circuit
 from .._spec.results import Finding
 from .._spec.threshold import Threshold
-from .._study.looks import STEADY, is_clear
+from .._study.looks import RISING, STEADY, is_clear
 from .._study.study import Study
 
 
@@ -26,13 +26,17 @@ def settled_early(
 ) -> Finding | None:
     """The finding of the first look, short of all prompts, whose interval is clear of the threshold."""
     name, looks, total = threshold.quantity, len(study.sample.pieces), len(study.sample.prompts)
-    if name not in STEADY or not metric.built_in:
+    if name not in STEADY | RISING or not metric.built_in:
         return None
+    rising = name in RISING
     for look in range(1, looks):
         with study.looking(look), suppress(Inconclusive):
             finding, used = measure(study, metric, options, standing_in), len(study.sample.prompts)
-            if name not in finding.unjudged and is_clear(finding.quantities[name], threshold.bound, looks):
-                note = f"{metric.name} stopped early, after {used} of the {total} prompts."
+            if name not in finding.unjudged and is_clear(
+                finding.quantities[name], threshold.bound, looks, rising=rising
+            ):
+                note = f"{shown_name(name)} was judged after {used} of the {total} prompts."
+                note += " On all of them it is likely to be higher." if rising else ""
                 details = {**finding.details, "prompts_used": used}
                 return replace(finding, details=details, notes=[*finding.notes, note])
     return None

@@ -190,6 +190,8 @@ class Results:
         from .._report.outputs import same_file, save_results
 
         settings = self._settings
+        if settings.adaptive and (settings.json or settings.baseline):
+            yield "--circuit-adaptive had no effect: a run that writes or reads a baseline uses every prompt"
         if settings.json:
             replaces_baseline = same_file(settings.json, settings.baseline)
             covers_baseline = self._baseline and not self._baseline.unmatched(record.results)

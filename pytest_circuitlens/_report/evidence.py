@@ -108,7 +108,12 @@ def summarise(entries: Sequence[Entry]) -> Summary | None:
 
 def _readings(test: Test, entries: Sequence[Entry]) -> Iterator[_Reading]:
     meets = COMPARISONS[test.comparison]
+    judged_on = {e.prompts_used for e in entries if any(t.quantity == test.quantity for t in e.thresholds)}
     for entry in entries:
+        if (
+            judged_on and entry.prompts_used not in judged_on
+        ):  # it stopped for another of its metric's quantities
+            continue
         measured = entry.estimate(test.quantity)
         own = [t for t in entry.thresholds if t.quantity == test.quantity]
         if entry.metric != test.metric or measured.value is None or any(t.met is None for t in own):
@@ -131,8 +136,8 @@ def _readings(test: Test, entries: Sequence[Entry]) -> Iterator[_Reading]:
         )
         if entry.options.get("edit") == "add":
             remarks = ["by steering", *remarks]
-        if used := entry.details.get("prompts_used"):
-            remarks = [f"from {used} of the prompts", *remarks]
+        if entry.prompts_used:
+            remarks = [f"from {entry.prompts_used} of the prompts", *remarks]
         text = ", ".join([f"{words} {measured.value:z.{digits}f}{ends}", *remarks])
         yield _Reading(text, bool(missed), bool(doubts))
 

@@ -212,6 +212,12 @@ class Entry(Struct, kw_only=True):
         return "ran" if self.verdict == "passed" and self.reason and not self.thresholds else self.verdict
 
     @property
+    def prompts_used(self) -> int | None:
+        """If it stopped early."""
+        used = self.details.get("prompts_used")
+        return used if isinstance(used, int) else None
+
+    @property
     def was_judged(self) -> bool:
         return self.verdict not in ("skipped", "error")
 

@@ -105,18 +105,19 @@ def rows(entries: Sequence[Entry]) -> dict[Row, Estimate]:
     """One row a threshold, one for each other quantity, and the full model's score last."""
     tested = {threshold.quantity for entry in entries for threshold in entry.thresholds}
     found: dict[Row, Estimate] = {}
-    last = {}
+    last: dict[float, dict[Row, Estimate]] = {}  # by how many prompts they are from
     for entry in entries:
         own = {_threshold_row(t, entry): entry.estimate(t.quantity) for t in entry.thresholds}
         verdict = "" if own else _word(entry.verdict if entry.quantities else entry.shown_verdict)
         for name, quantity in entry.quantities.items():
             if name in ("full_score", "unexplained_variance") and entry.metric != name:
-                last[_row(name, quantity)] = quantity
+                last.setdefault(entry.prompts_used or math.inf, {})[_row(name, quantity)] = quantity
             elif name not in tested or not entry.thresholds:
                 own[_row(name, quantity, verdict=verdict)] = quantity
         found |= own or {Row(entry.name, verdict=verdict): Estimate(None)}
     shown = {row.quantity for row in found}
-    return found | {row: quantity for row, quantity in last.items() if row.quantity not in shown}
+    fullest = last[max(last)] if last else {}
+    return found | {row: quantity for row, quantity in fullest.items() if row.quantity not in shown}
 
 
 def remarks(entries: Sequence[Entry]) -> list[str]:

@@ -13,11 +13,12 @@ from .._spec.results import Quantity, Traced
 FIRST_LOOK, ALPHA, ROUNDING = 16, 0.05, 1e-5
 # Fewer prompts estimate the same thing for these. A probe, a maximum or a binned error drifts with their number.
 STEADY = {
-    "cohens_d", "glass_delta", "hedges_g", "selectivity", "corrupt_restore_behavioral", "output_variants",
-    "output_variants_kl", "output_variants_topk", "mean_centered_logit", "ce_delta", "per_token_nll",
-    "mdl_compression", "normative_account", "recovery", "interchange_accuracy", "attention", "steering_effect",
-    "flip_rate", "full_score",
+    "corrupt_restore_behavioral", "output_variants", "output_variants_kl", "output_variants_topk",
+    "mean_centered_logit", "ce_delta", "per_token_nll", "mdl_compression", "normative_account", "recovery",
+    "interchange_accuracy", "attention", "steering_effect", "flip_rate", "full_score",
 }  # fmt: skip
+# Noise adds to the size of other parts' damage, so these are too low on few prompts and only settle a bound below them.
+RISING = {"cohens_d", "glass_delta", "hedges_g", "selectivity"}
 
 
 def looks_of(prompts: Sequence[Prompt], rng: np.random.Generator) -> list[list[int]]:
@@ -38,7 +39,7 @@ def looks_of(prompts: Sequence[Prompt], rng: np.random.Generator) -> list[list[i
     ]
 
 
-def is_clear(measured: Quantity, bound: float, looks: int) -> bool:
+def is_clear(measured: Quantity, bound: float, looks: int, *, rising: bool = False) -> bool:
     """Whether the interval at ALPHA / looks, and the ordinary one, both lie to one side of the bound."""
     if not isinstance(measured, Traced) or measured.low is None or measured.high is None:
         return False
@@ -52,4 +53,6 @@ def is_clear(measured: Quantity, bound: float, looks: int) -> bool:
             return False
         reach = scipy.stats.t.ppf(1 - ALPHA / looks / 2, blocks - 1) * error
         low, high = measured.value - reach, measured.value + reach
-    return not min(low, measured.low) <= bound <= max(high, measured.high)
+        if rising:  # The circuit's own damage may be the noise. Of a bias in 1/√n, the jackknife sees half.
+            low -= max(0, 2 * (blocks - 1) * float(np.mean(measured.jackknife)))
+    return bool(bound < min(low, measured.low) or (not rising and bound > max(high, measured.high)))

@@ -52,7 +52,9 @@ def simulation():
                 for r in (first, first + second)
             ]
             for bound in truth * np.linspace(0.3, 1.7, 28):
-                if measured := [look.value for look in looks if is_clear(look, bound, 3)]:
+                if measured := [
+                    look.value for look in looks if is_clear(look, bound, 3, rising=statistic is cohens_d)
+                ]:
                     early += 1
                     wrong += (measured[0] > bound) != (truth > bound)
         share = f"{early:,} of {28 * ORDERS:,}"

@@ -110,3 +110,36 @@ def test_a_look_gives_each_group_its_share():
     prompts = [SimpleNamespace(clean_ids=(row,), group=group) for row, group in enumerate(groups)]
     firsts = [looks_of(prompts, np.random.default_rng(seed))[0] for seed in range(200)]
     assert np.mean(np.array(firsts) < 192) == pytest.approx(192 / 216, abs=0.02)
+
+
+@pytest.mark.parametrize("noisy", ["outside", "inside"])
+def test_noise_in_the_damage_does_not_settle_cohens_d(noisy):
+    """On 16 prompts the noisy heads' damage looks large, and on all 400 it is the smaller."""
+    rng, sample, wrong = np.random.default_rng(0), Bootstrap(range(16), [0]), Counter()
+    inside = np.arange(400) < 100
+
+    def cohens_d(means):
+        own, others = np.abs(means[inside]), np.abs(means[~inside])
+        return (own.mean(0) - others.mean(0)) / np.sqrt((100 * own.var(0) + 300 * others.var(0)) / 398)
+
+    for _ in range(100):
+        changes = np.where(inside[:, None] == (noisy == "inside"), rng.normal(0, 1, (400, 400)), 0.1)
+        early = sample.finished(quantity(cohens_d(sample.mean(changes[:, :16]))))
+        differs = (early.value > 0.8) != (cohens_d(changes.mean(1)) > 0.8)
+        wrong.update(rising for rising in (False, True) if differs and is_clear(early, 0.8, 6, rising=rising))
+    assert wrong[True] <= 1 < wrong[False], wrong
+
+
+def test_cohens_d_stops_only_above_its_bound(claim_on):
+    low, high = claim_on(adaptive=True).judge(q.cohens_d > 0.8, q.cohens_d > 1e4)
+    assert "likely to be higher" in repr(low)
+    assert (high.outcome, high.measurement.details.get("prompts_used")) == ("failed", None)
+
+
+def test_the_report_gives_each_figure_once(claim_on):
+    text = repr(claim_on(adaptive=True).judge("D01"))
+    assert "selectivity was judged after 16 of the 96 prompts" in text
+    assert "monotonicity was judged after" not in text
+    assert text.count("  full_score ") == 1
+    assert "; monotonicity" not in text
+    assert "; selectivity" not in text

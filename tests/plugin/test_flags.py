@@ -162,4 +162,6 @@ def test_adaptive_stops_early_unless_the_run_writes_a_baseline(project):
         """
     )
     assert "used 16" in str(project.pytester.runpytest_inprocess("--circuit-adaptive", "-s").stdout)
-    assert "used all helper all" in project.run("--circuit-adaptive", "-s").text
+    recorded = project.run("--circuit-adaptive", "-s").text
+    assert "used all helper all" in recorded
+    assert "--circuit-adaptive had no effect" in recorded
