@@ -94,16 +94,16 @@ def test_a_torch_hook_on_a_hugging_face_model_is_honoured():
 @pytest.mark.parametrize("circuit", ["0.1", "0.1->2.2"])
 def test_an_error_in_mid_ablation_leaves_no_hook_behind(circuit):
     model = load_model(tiny_model("gpt2"))
-    expected, calls = claim_on(model).scores(), []
+    expected, broken = claim_on(model).scores(), True
 
-    def fail_once(stream, hook):
-        calls.append(hook.name)
-        if len(calls) == 1:
+    def fail_while_broken(stream, hook):
+        if broken:
             raise KeyError("in mid-ablation")
 
-    model.add_hook("blocks.2.hook_resid_pre", fail_once)
+    model.add_hook("blocks.2.hook_resid_pre", fail_while_broken)
     with pytest.raises(KeyError, match="mid-ablation"):
         claim_on(model, ablation="zero").scores(without=circuit)
+    broken = False
     np.testing.assert_allclose(claim_on(model).scores(), expected, atol=1e-4)
     model.reset_hooks()
     assert claim_on(model).engine_name == "incremental"
