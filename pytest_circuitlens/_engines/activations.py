@@ -69,6 +69,11 @@ class Activations:
     def __getitem__(self, site: tuple[str, int]) -> Tensor:
         return self.sites[Site(*site)]
 
+    @property
+    def extra_width(self) -> int:
+        """How many numbers a row the extras hold."""
+        return sum(self.sites[key][0].numel() for key in self.extras)
+
 
 def keys_of(runs: Sequence[Run]) -> list[Key]:
     """What these runs read of their source: each site before the features in it."""

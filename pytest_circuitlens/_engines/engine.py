@@ -135,15 +135,19 @@ class Engine(ABC):
         return cached
 
     def _make_room(self, batch: Batch) -> None:
-        """Drop the oldest batches' runs, until the rest and this one's fit the cache's share."""
-        sizes = {name: cached.rows.size for (name, _), cached in self._cache.items() if name != batch.digest}
-        extras = max(
-            (sum(cached.sites[key][0].numel() for key in cached.extras) for cached in self._cache.values()),
-            default=0,
-        )
-        while sizes and sum(sizes.values()) + batch.filled.size > self._cache_tokens(extras):
-            del sizes[oldest := next(iter(sizes))]
-            self._cache = {name: cached for name, cached in self._cache.items() if name[0] != oldest}
+        """Drop other batches' runs until one more of this batch fits the cache's share.
+
+        Corrupt runs go first, since mean ablation is done with them once it has its means; then the oldest.
+        """
+        width = self.shape.layers * self._cached_width
+        extras = {name: cached.extra_width for name, cached in self._cache.items()}
+        sizes = {name: cached.rows.size * (width + extras[name]) for name, cached in self._cache.items()}
+        needed = batch.filled.size * (width + max(extras.values(), default=0))
+        for name in sorted(sizes, key=lambda name: name[1] == "clean"):
+            if (sum(sizes.values()) + needed) * self.dtype.itemsize <= CACHE_SHARE * self.memory:
+                return
+            if name[0] != batch.digest:
+                del sizes[name], self._cache[name]
 
     def _cache_tokens(self, extra_width: int) -> float:
         """How many tokens' clean and corrupt runs fit."""

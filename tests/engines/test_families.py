@@ -180,3 +180,15 @@ def test_a_few_long_prompts_are_not_padded_into_the_short_ones_batch():
         claim_on(model_of("llama"), rows=rows).prompts, max_tokens=10**6, max_prompts=99, pad=True
     )
     assert list(map(len, batches)) == [40, 2]
+
+
+def test_clean_runs_stay_when_only_the_corrupt_ones_would_not_fit(monkeypatch):
+    rows = random_rows(20, lengths=(4,)) + random_rows(4, lengths=(24,))
+    claim = claim_on(model_of("llama"), rows=rows, memory=850_000, ablation="mean")  # room for three runs
+    roomy = claim_on(model_of("llama"), rows=rows, ablation="mean").scores(without="1.1")
+    claim.scores(without="0.0")
+    with claim._opened() as study:
+        engine = study.runner.engine()
+        assert len(engine.split(claim.prompts)) == 2
+    monkeypatch.setattr(engine, "_record", lambda *_: pytest.fail("a plain run was repeated"))
+    assert_close(claim.scores(without="1.1"), roomy)
