@@ -3,9 +3,12 @@
 The weights are random, with GPT-2's width, depth and vocabulary. The sweep covers `--heads` heads of every
 layer. The calls are one `scores` call a head, in six layers of average depth. The loop takes the same time
 whatever the head, so it runs a few. The two sides take turns, so that a busy machine slows both alike.
+
+`--beside-llama` sets the families against each other: they take turns at the sweep, layer by layer.
 """
 
 import argparse
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
@@ -13,6 +16,7 @@ import torch
 import transformers
 
 from pytest_circuitlens import Circuit, Claim, Task, load_model
+from pytest_circuitlens._models.workspace import Workspace
 from tests.benchmarks.measuring import PlainLoop, machine, reference_task, timed
 from tests.oracle import with_lora
 
@@ -34,11 +38,9 @@ def hooked():
     return model
 
 
+FAST = ("llama", "gemma2", "gemma3_text", "phi3", "olmo2")
 MODELS = {
-    **{
-        name: lambda name=name: build(name, **GATED)
-        for name in ("llama", "gemma2", "gemma3_text", "phi3", "olmo2")
-    },
+    **{name: partial(build, name, **GATED) for name in FAST},
     "opt": lambda: build("opt", ffn_dim=3072, word_embed_proj_dim=768),
     "mixtral": lambda: build("mixtral", **GATED | {"intermediate_size": 1024}, num_local_experts=4),
     "lora": lambda: with_lora(build("llama", **GATED), "q_proj", "v_proj"),
@@ -87,15 +89,34 @@ def measure(model, task, options):
     return claim.engine_name, swept / TURNS, called / 3, gap
 
 
+def beside_llama(task, options):
+    studies, seconds = {}, dict.fromkeys(FAST, 0)
+    with ExitStack() as stack:
+        for name in FAST:
+            with Workspace().active():  # one each, since a workspace keeps one engine
+                study = studies[name] = stack.enter_context(Claim(MODELS[name](), task, [])._opened())
+            study.sample.scores([study.without(Circuit("m11"))])
+        for layer in range(12):
+            for name, study in studies.items():
+                runs = [study.without(Circuit((layer, head))) for head in range(options.heads)]
+                seconds[name] += timed(partial(study.sample.scores, runs))[1]
+    for name in FAST[1:]:
+        print(f"{name}: a sweep takes {seconds[name] / seconds['llama']:.2f} times as long as Llama's")
+
+
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--prompts", type=int, default=64)
     parser.add_argument("--heads", type=int, default=4)
+    parser.add_argument("--beside-llama", action="store_true")
     options = parser.parse_args()
     task = task_of_ids(options.prompts)
     print(f"{options.prompts} prompts; {machine()}")
+    if options.beside_llama:
+        beside_llama(task, options)
+        return
     for name in options.models:
         engine, (sweep, beside_sweep), (call, beside_call), gap = measure(MODELS[name](), task, options)
         print(

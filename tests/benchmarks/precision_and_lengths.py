@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from pytest_circuitlens import Circuit, Claim, Task
+from pytest_circuitlens._models.workspace import Workspace
 from tests.benchmarks.measuring import machine, reference_task, timed
 
 HEADS = ["0.1", "3.0", "5.5", "7.9", "8.6", "8.10", "9.6", "9.9", "10.7", "11.10"]
@@ -40,13 +41,16 @@ def mixed_lengths():
         return [{"clean": clean, "corrupt": corrupt, "answer": 11, "wrong": 13} for clean, corrupt in pairs]
 
     short, long = rows(126, 4), rows(2, 600)
-    times = [
-        effects(Claim("gpt2", Task(part), []), ["5.5", "7.9", "9.9"])[1]
-        for part in (short, long, short + long)
-    ]
-    print(
-        f"126 short and 2 long prompts together take {times[2] / sum(times[:2]):.2f} times as long as apart"
-    )
+    for ablation, memory in (("mean", 1), ("resample", 1), ("resample", 2)):
+        with Workspace(memory=memory * 10**9).active():
+            claims = [
+                Claim("gpt2", Task(part), [], ablation=ablation) for part in (short, long, short + long)
+            ]
+        *apart, together = (effects(claim, ["2.2", "5.5", "7.9", "9.9"])[1] for claim in claims)
+        print(
+            f"{ablation} ablation, a budget of {memory} GB: 126 short and 2 long prompts together take "
+            f"{together / sum(apart):.2f} times as long as apart"
+        )
 
 
 if __name__ == "__main__":
