@@ -48,15 +48,36 @@ def test_mean_scores(name, engine):
         )
 
 
+def assert_quantities_match(claim, expected, keys):
+    found = {key: claim.measure(METRIC_OF[key].name)[key].value for key in expected.keys() & keys}
+    assert found == pytest.approx({key: expected[key] for key in found}, abs=0.002)
+    assert found
+
+
 @pytest.mark.parametrize("name", IOI_CASES)
-@pytest.mark.parametrize("engine", ["auto", SLOW_HOOKS])
+def test_d01_quantities_of_the_whole_circuit(name):
+    whole = {key for key in D01 if METRIC_OF[key].name not in ("effect_size", "dose_response")}
+    assert_quantities_match(claim_of(name, controls=0), CASES[name]["quantities"], whole)
+
+
+def test_the_damage_of_a_head_in_each_layer():
+    claim, damage = claim_of("ioi"), EXPECTED["ioi_damage"]
+    full, corrupt = claim.scores().mean(), claim.scores(restore=[]).mean()
+    for layer in range(12):
+        head = max((f"{layer}.{index}" for index in range(12)), key=lambda head: abs(damage[head]))
+        lost = full - claim.scores(without=head).mean()
+        assert lost / (full - corrupt) == pytest.approx(damage[head], abs=0.002), head
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", IOI_CASES)
+@pytest.mark.parametrize("engine", ["auto", "hooks"])
 def test_d01_quantities(name, engine):
     claim, expected = claim_of(name, engine=engine, controls=0), CASES[name]["quantities"]
     assert claim.measure("effect_size").details["damage"] == pytest.approx(EXPECTED["ioi_damage"], abs=0.002)
     curve = claim.measure("dose_response").details["faithfulness_at_fraction"]
     assert curve == pytest.approx(expected["faithfulness_at_fraction"], abs=0.002)
-    found = {key: claim.measure(METRIC_OF[key].name)[key].value for key in expected.keys() & D01}
-    assert found == pytest.approx({key: expected[key] for key in found}, abs=0.002)
+    assert_quantities_match(claim, expected, D01)
 
 
 @pytest.mark.parametrize("name", IOI_CASES)
@@ -74,6 +95,7 @@ def test_the_published_circuit_passes_d01():
     assert verdicts[2].measurement["selectivity"].value == pytest.approx(28, abs=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["name_movers_alone", "wrong_heads"])
 def test_the_wrong_circuits_fail_d01(name):
     missed = {

@@ -101,7 +101,7 @@ def test_runs_that_share_a_pass_give_what_they_give_alone(architecture):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.parametrize("threads", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_runs_in_workers_give_what_the_hooks_give(architecture, threads, use_threads):
     use_threads(threads)
     circuits = [Circuit(name + place) for name in NODE_NAMES for place in ("", "@1")]

@@ -35,7 +35,7 @@ GATES = {
 
 
 @pytest.mark.parametrize("gate", GATES)
-@pytest.mark.parametrize("place", ["model.layers.2", "model.norm"])
+@pytest.mark.parametrize("place", ["model.layers.2", pytest.param("model.norm", marks=pytest.mark.slow)])
 def test_a_gate_that_is_open_on_every_clean_prompt(gate, place):
     model, levels, opened = tiny_model("llama", num_hidden_layers=4), [], set()
     module = model.get_submodule(place)

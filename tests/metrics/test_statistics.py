@@ -125,15 +125,16 @@ def test_the_independence_test_keeps_its_error_rate_and_sees_a_curve():
     assert hypotheses._hsic_p(x, 0 * x, 1e-9, rng) == 1
 
 
-def test_at_most_8_percent_of_random_circuits_pass_sufficiency():
+@pytest.mark.parametrize("draws", [250, pytest.param(1000, marks=pytest.mark.slow)])
+def test_at_most_8_percent_of_random_circuits_pass_sufficiency(draws):
     model = load_model(planted_model(noise=0.1), tokenizer=planted_tokenizer())
     claim, rng, passes = Claim(model, planted_task(n=16), ["0.0", "0.1"]), np.random.default_rng(0), 0
     with claim._opened() as study:
-        for seed in range(1000):
+        for seed in range(draws):
             study.circuit = random_circuit(claim.circuit, study.scope, rng, overlap=True)
             study.method = type(study.method)(seed=seed)
             passes += hypotheses.sufficiency(study).quantities["sufficiency_p"].value < 0.05
-    assert 0 < passes <= 80
+    assert 0 < passes <= 0.08 * draws
 
 
 def profile(circuit, *fields):
