@@ -42,5 +42,6 @@ def own_metrics():
 
 
 def pytest_collection_modifyitems(items):
-    """The longest file starts first, so that with two workers the others run beside it."""
-    items.sort(key=lambda item: item.path.name != "test_reference.py")
+    """The files on real models are the longest. They start first, so that two workers end together."""
+    long = {item.path for item in items if item.get_closest_marker("real_model")}
+    items.sort(key=lambda item: item.path not in long)

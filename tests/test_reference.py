@@ -62,11 +62,11 @@ def test_d01_quantities_of_the_whole_circuit(name):
 
 def test_the_damage_of_a_head_in_each_layer():
     claim, damage = claim_of("ioi"), EXPECTED["ioi_damage"]
-    full, corrupt = claim.scores().mean(), claim.scores(restore=[]).mean()
+    full = claim.scores().mean()
     for layer in range(12):
         head = max((f"{layer}.{index}" for index in range(12)), key=lambda head: abs(damage[head]))
         lost = full - claim.scores(without=head).mean()
-        assert lost / (full - corrupt) == pytest.approx(damage[head], abs=0.002), head
+        assert lost / full == pytest.approx(damage[head], abs=0.002), head
 
 
 @pytest.mark.slow
@@ -110,6 +110,7 @@ def test_the_wrong_circuits_fail_d01(name):
     }
 
 
+@pytest.mark.slow
 def test_the_report_shows_the_gap_and_how_well_random_heads_probe():
     gap, probe = claim_of("ioi").judge(q.generalization_gap < 0.2, q.subnetwork_probe > 0.7)
     assert (gap.outcome, probe.outcome) == ("failed", "passed")

@@ -37,6 +37,11 @@ def bridge(architecture):
     return load_model(tiny_model(architecture))
 
 
+@cache
+def plain(architecture):
+    return tiny_model(architecture)
+
+
 def all_edges(architecture):
     shape = Shape(LAYERS, HEADS, parallel=architecture == "gpt_neox")
     return [
@@ -69,7 +74,7 @@ def test_the_engines_agree(architecture, on_edges, data, rows, ablation, memory,
     if on_edges and data.draw(st.booleans()):
         circuit |= names[data.draw(st.integers(0, 2)) :: 3] + names[-16:]
     fast = claim_on(bridge(architecture), rows, circuit, memory, bos, ablation=ablation)
-    oracle = claim_on(bridge(architecture), rows, circuit, bos=bos, ablation=ablation, engine="hooks")
+    oracle = claim_on(plain(architecture), rows, circuit, bos=bos, ablation=ablation, engine="hooks")
     assert (fast.engine_name, oracle.engine_name) == ("incremental", "hooks")
     for kind in ("only", "without", "restore"):
         assert_close(fast.scores(**{kind: circuit}), oracle.scores(**{kind: circuit}))
