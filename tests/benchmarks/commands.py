@@ -32,7 +32,7 @@ def run(label, folder, *arguments):
         _, status, usage = os.wait4(process.pid, 0)
     seconds = time.perf_counter() - start
     # pytest exits with 1 on a missed threshold, which is a verdict like any other.
-    if os.waitstatus_to_exitcode(status) > 1:
+    if os.waitstatus_to_exitcode(status) not in ((0, 1) if "pytest" in arguments else (0,)):
         raise SystemExit(output)
     print(
         f"{label}: {seconds:.1f} s ({usage.ru_utime + usage.ru_stime:.1f} s of CPU), peak memory "

@@ -17,8 +17,8 @@ from tests.benchmarks.measuring import IOI_CIRCUIT, PlainLoop, reference_task
 
 @torch.no_grad()
 def main():
-    study = Claim("gpt2", reference_task(), IOI_CIRCUIT)._study
-    prompts = study.sample.prompts
+    with Claim("gpt2", reference_task(), IOI_CIRCUIT)._opened() as study:
+        prompts, circuits = study.sample.prompts, study.circuits
     loop = PlainLoop(TransformerBridge.boot_transformers("gpt2", device="cpu").eval(), prompts)
     means, clean_z = loop.means(), loop.z_of(loop.clean)
 
@@ -44,7 +44,7 @@ def main():
         for node in study.shape.nodes("head")
     }
     found = []
-    for circuit in study.circuits:
+    for circuit in circuits:
         members = sorted(circuit._members, key=lambda member: -damage[member.component])
         inside, outside = (
             np.abs([v for n, v in damage.items() if (n in circuit._components) == side])
