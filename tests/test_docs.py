@@ -5,8 +5,6 @@ or is fenced with title="name", is written to that file instead, and the claims 
 """
 
 import re
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
@@ -15,6 +13,7 @@ import pytest
 from pytest_circuitlens import q
 from pytest_circuitlens._models.workspace import Workspace
 from pytest_circuitlens._spec.catalogue import PROTOCOLS
+from tests.forked import needs_fork, run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,27 +32,32 @@ def cases():
             yield pytest.param(blocks, id=f"{page.name}-whole", marks=pytest.mark.slow)
 
 
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    """The pages share their models and runs, as a reader's would."""
+    with (shared := Workspace(cache=tmp_path_factory.mktemp("docs") / "cache")).active():
+        yield shared
+
+
 @pytest.mark.real_model
+@needs_fork
 @pytest.mark.parametrize("blocks", list(cases()))
-def test_the_examples_run(blocks, tmp_path, monkeypatch):
+def test_the_examples_run(blocks, workspace, tmp_path, monkeypatch):
     # Not in pytester, which afterwards unloads the modules that the examples imported, and torch cannot reload.
-    (tmp_path / "work").mkdir()
-    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.chdir(tmp_path)
     namespace = {}
     for language, attributes, text in blocks:
         if named := re.search(r'title="(.+?)"', attributes) or re.match(r"# (\S+\.py)\n", text):
             Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
             Path(named[1]).write_text(text)
         elif language == "python":
-            with Workspace(cache=tmp_path).active():
-                exec(text, namespace)
+            exec(text, namespace)
         elif language == "toml":
             assert tomllib.loads(text)
     if [*Path().rglob("test_*.py"), *Path().rglob("*.claim.toml")]:
-        command = [sys.executable, "-m", "pytest", f"--circuit-cache={tmp_path}"]
-        result = subprocess.run(command, capture_output=True, text=True)
-        assert result.returncode == 0, result.stdout
-        assert " passed" in result.stdout.splitlines()[-1]
+        status, output = run("pytest", workspace.cache.parent)
+        assert status == 0, output
+        assert " passed" in output.splitlines()[-1]
 
 
 def test_each_metric_has_a_line_that_runs_with_its_default_threshold(planted_claim):

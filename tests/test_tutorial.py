@@ -1,42 +1,15 @@
 """The tutorial, followed word for word: its files are saved, its commands run, and they print what it shows."""
 
-import multiprocessing
 import re
-import shlex
 from pathlib import Path
 
 import pytest
 
+from tests.forked import needs_fork, run
 from tests.test_docs import BLOCK, ROOT
 
 NUMBER = re.compile(r"-?\d+\.\d{2,}")  # not a head, such as 4.5
 STATUSES = [0, 0, 1, 0, 0, 1, 1, 1]  # of each command
-AS_PYTHON_WOULD = """
-import os, runpy, sys
-os.environ.update(environment)
-os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 1)
-if arguments[0] == "-m":
-    sys.argv = arguments[1:]
-    runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
-else:
-    runpy.run_path(arguments[0], run_name="__main__")
-"""
-
-
-def run(command, scratch):
-    """In a process of its own, forked from one that has imported torch, which is most of a command's time."""
-    program, *arguments = shlex.split(command)
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["transformers.models.gpt_neox.modeling_gpt_neox", "scipy.stats"])
-    given = {
-        "arguments": {"python": arguments, "pytest": ["-m", "pytest", *arguments]}[program],
-        "environment": {"CIRCUITLENS_CACHE": str(scratch / "cache"), "COLUMNS": "110"},
-        "output": scratch / "output",
-    }
-    process = context.Process(target=exec, args=(AS_PYTHON_WOULD, given))
-    process.start()
-    process.join()
-    return process.exitcode, given["output"].read_text()
 
 
 def reads_as(shown, printed):
@@ -48,7 +21,7 @@ def reads_as(shown, printed):
 
 
 @pytest.mark.real_model
-@pytest.mark.skipif("forkserver" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@needs_fork
 @pytest.mark.parametrize("commands", [3, pytest.param(None, marks=pytest.mark.slow)], ids=["start", "whole"])
 def test_the_tutorial(commands, tmp_path, monkeypatch):
     (tmp_path / "empty").mkdir()

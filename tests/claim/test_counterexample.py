@@ -69,6 +69,7 @@ def test_max_examples_is_a_count(planted_claim):
         find_counterexample(planted_claim, max_examples=0)
 
 
+@pytest.mark.slow
 @pytest.mark.real_model
 def test_the_name_movers_alone_have_a_counterexample_on_gpt2():
     found = find_counterexample(Claim("gpt2", tasks.ioi(n=32), circuits.ioi()["name movers"]), max_examples=8)

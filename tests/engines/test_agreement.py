@@ -30,6 +30,7 @@ ROWS = st.builds(
     seed=st.integers(0, 99),
     tokens=st.sampled_from([3, 48]),
 )
+SHARED = {}
 
 
 @cache
@@ -51,9 +52,15 @@ def all_edges(architecture):
     ]
 
 
-def claim_on(model, rows=None, circuit=(), memory=None, bos=True, **method):
-    with Workspace(memory=memory, cache=None).active():
+def claim_on(model, rows=None, circuit=(), memory=None, bos=True, shared=False, **method):
+    with workspace_for(memory, method.get("engine"), shared).active():
         return Claim(model, Task(rows or random_rows(), bos=bos), circuit, **method)
+
+
+def workspace_for(memory, engine, shared):
+    """A property's examples share one, so that the engine is checked against the model once."""
+    new = Workspace(memory=memory, cache=None)
+    return SHARED.setdefault((memory, engine), new) if shared else new
 
 
 def members(names):
@@ -73,8 +80,10 @@ def test_the_engines_agree(architecture, on_edges, data, rows, ablation, memory,
     circuit = Circuit(data.draw(members(names)))
     if on_edges and data.draw(st.booleans()):
         circuit |= names[data.draw(st.integers(0, 2)) :: 3] + names[-16:]
-    fast = claim_on(bridge(architecture), rows, circuit, memory, bos, ablation=ablation)
-    oracle = claim_on(plain(architecture), rows, circuit, bos=bos, ablation=ablation, engine="hooks")
+    fast = claim_on(bridge(architecture), rows, circuit, memory, bos, shared=True, ablation=ablation)
+    oracle = claim_on(
+        plain(architecture), rows, circuit, bos=bos, shared=True, ablation=ablation, engine="hooks"
+    )
     assert (fast.engine_name, oracle.engine_name) == ("incremental", "hooks")
     for kind in ("only", "without", "restore"):
         assert_close(fast.scores(**{kind: circuit}), oracle.scores(**{kind: circuit}))
@@ -98,8 +107,8 @@ def test_the_engines_agree_on_every_readout(architecture, circuit):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_runs_that_share_a_pass_give_what_they_give_alone(architecture):
     circuits = [Circuit(name + place) for name in NODE_NAMES for place in ("", "@end", "@1")]
-    alone = claim_on(bridge(architecture))
-    with claim_on(bridge(architecture))._opened() as study:
+    alone = claim_on(plain(architecture))
+    with claim_on(plain(architecture))._opened() as study:
         study.runner.engine().pass_rows = float("inf")  # as on a GPU
         together = study.sample.scores([study.without(circuit) for circuit in circuits])
     assert_close(together, [alone.scores(without=circuit) for circuit in circuits])
@@ -112,7 +121,7 @@ def test_runs_in_workers_give_what_the_hooks_give(architecture, threads, use_thr
     circuits = [Circuit(name + place) for name in NODE_NAMES for place in ("", "@1")]
     found = []
     for engine in ("auto", "hooks"):
-        with claim_on(bridge(architecture), engine=engine)._opened() as study:
+        with claim_on(plain(architecture), engine=engine)._opened() as study:
             vars(study.runner.engine()).update(most_workers=threads, pass_rows=1)
             runs = [run(circuit) for run in (study.without, study.only) for circuit in circuits]
             found.append(study.sample.scores(runs))
@@ -170,7 +179,9 @@ class TestLaws:
     @pytest.mark.parametrize("ablation", ABLATIONS)
     def test_keeping_everything_is_the_full_run(self, architecture, engine, ablation):
         for everything in (HEAD_NAMES, NODE_NAMES, all_edges(architecture)):
-            claim = claim_on(bridge(architecture), circuit=everything, ablation=ablation, engine=engine)
+            claim = claim_on(
+                plain(architecture), circuit=everything, shared=True, ablation=ablation, engine=engine
+            )
             assert_close(claim.scores(only=everything), claim.scores())
 
     def test_keeping_no_edge_is_the_corrupt_run(self, architecture, engine):
@@ -185,7 +196,7 @@ class TestLaws:
     def test_cutting_every_edge_out_of_a_component_ablates_it(
         self, architecture, engine, head, ablation, position
     ):
-        claim = claim_on(bridge(architecture), ablation=ablation, engine=engine)
+        claim = claim_on(bridge(architecture), shared=True, ablation=ablation, engine=engine)
         edges = [edge + position for edge in all_edges(architecture) if edge.startswith(f"{head}->")]
         assert_close(claim.scores(without=edges), claim.scores(without=head + position))
 

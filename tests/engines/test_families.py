@@ -58,7 +58,8 @@ def test_the_fast_engine_gives_the_models_own_scores(family):
 @given(circuit=mixed_circuits(), ablation=st.sampled_from(ABLATIONS[:3]))
 def test_the_engines_agree_on_every_kind_of_part(family, circuit, ablation):
     fast, oracle = (
-        claim_on(model_of(family), circuit, ROWS, ablation=ablation, engine=e) for e in ("auto", "hooks")
+        claim_on(model_of(family), circuit, ROWS, shared=True, ablation=ablation, engine=e)
+        for e in ("auto", "hooks")
     )
     for kind in ("only", "without", "restore"):
         assert_close(fast.scores(**{kind: circuit}), oracle.scores(**{kind: circuit}))

@@ -9,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_circuitlens import Circuit, Claim, ClaimError, Dictionary, Direction, Task, load_model
-from pytest_circuitlens._models.workspace import Workspace
 from pytest_circuitlens._spec.method import ABLATIONS
-from tests.engines.test_agreement import MEMORY, NODE_NAMES, POSITIONS, all_edges
+from tests.engines.test_agreement import MEMORY, NODE_NAMES, POSITIONS, all_edges, workspace_for
 from tests.models import ARCHITECTURES, random_rows, tiny_model
 from tests.oracle import own_logits, own_scores
 
@@ -58,8 +57,8 @@ def vector(seed, *shape):
     return np.random.default_rng(seed).standard_normal((*shape, WIDTH)).astype(np.float32)
 
 
-def claim_on(model, circuit=(), rows=ROWS, memory=None, **method):
-    with Workspace(memory=memory, cache=None).active():
+def claim_on(model, circuit=(), rows=ROWS, memory=None, shared=False, **method):
+    with workspace_for(memory, method.get("engine"), shared).active():
         return Claim(model, Task(rows), circuit, **method)
 
 
@@ -159,8 +158,8 @@ def mixed_circuits(draw):
 @settings(max_examples=12)
 @given(circuit=mixed_circuits(), ablation=st.sampled_from(ABLATIONS), memory=MEMORY, strength=STRENGTHS)
 def test_the_engines_agree_on_any_mix(architecture, circuit, ablation, memory, strength):
-    fast = claim_on(model_of(architecture), circuit, memory=memory, ablation=ablation)
-    oracle = claim_on(model_of(architecture), circuit, ablation=ablation, engine="hooks")
+    fast = claim_on(model_of(architecture), circuit, memory=memory, shared=True, ablation=ablation)
+    oracle = claim_on(model_of(architecture), circuit, shared=True, ablation=ablation, engine="hooks")
     assert fast.engine_name == "incremental"
     runs = [{kind: circuit} for kind in ("only", "without", "restore")]
     runs.append({"add": [part for part in circuit._members if isinstance(part.component, Direction)]})
@@ -220,7 +219,7 @@ class TestLaws:
     @LAW
     @given(circuit=mixed_circuits(), **ANY)
     def test_strength_0_is_the_full_run_and_1_the_default(self, engine, architecture, ablation, circuit):
-        claim = claim_on(model_of(architecture), circuit, ablation=ablation, engine=engine)
+        claim = claim_on(model_of(architecture), circuit, shared=True, ablation=ablation, engine=engine)
         for kind in ("only", "without"):
             assert_close(
                 claim.scores(**{kind: circuit}, strength=0), own_scores(model_of(architecture), ROWS)
@@ -245,7 +244,7 @@ class TestLaws:
     @given(site=st.sampled_from(SITES), **ANY)
     def test_a_full_rank_subspace_is_the_whole_stream(self, engine, architecture, ablation, site):
         whole = Direction(vector(0, WIDTH), site)
-        claim = claim_on(model_of(architecture), whole, ablation=ablation, engine=engine)
+        claim = claim_on(model_of(architecture), whole, shared=True, ablation=ablation, engine=engine)
         assert_close(claim.scores(without=whole), claim.scores(only=[]))
         assert_close(claim.scores(only=whole), claim.scores())
         if site.startswith("resid") and ablation == "resample":
@@ -256,7 +255,7 @@ class TestLaws:
     def test_all_features_with_the_error_are_the_whole_stream(self, engine, architecture, ablation, site):
         sae, whole = dictionary_at(site), Direction(np.eye(WIDTH), site)
         everything = [*sae[:24], sae.error]
-        claim = claim_on(model_of(architecture), everything, ablation=ablation, engine=engine)
+        claim = claim_on(model_of(architecture), everything, shared=True, ablation=ablation, engine=engine)
         assert_close(claim.scores(only=everything), claim.scores())
         assert_close(claim.scores(without=everything), claim.scores(only=[]))
         if ablation != "zero":

@@ -47,7 +47,8 @@ def test_a_gate_that_is_open_on_every_clean_prompt(gate, place):
     # The gate does shut on some ablated prompt.
     module.register_forward_hook(lambda _, __, x: opened.add(bool(x[0, -1] @ GATE > lowest)), prepend=True)
     for layer, head in HEADS:
-        own_scores_without(model, ROWS, layer, head)
+        if False not in opened:
+            own_scores_without(model, ROWS, layer, head)
     assert opened == {True, False}
 
 

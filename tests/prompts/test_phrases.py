@@ -25,6 +25,7 @@ ROWS = [
     }
     for n, row in enumerate(random_rows(8))
 ]
+Z_OF = {}
 
 
 def claim_on(rows=ROWS, circuit=(), memory=None, score=None, **method):
@@ -44,9 +45,9 @@ def log_prob(prompt, phrase, change=lambda z: z):
 
 
 def z_of(prompt, phrase):
-    seen = []
-    log_probs(prompt, phrase, lambda z: seen.append(z) or z)
-    return seen[0]
+    if (key := (*prompt, None, *phrase)) not in Z_OF:
+        log_probs(prompt, phrase, lambda z: Z_OF.setdefault(key, z))
+    return Z_OF[key]
 
 
 def source(row, side, ablation):
