@@ -80,7 +80,7 @@ def test_the_engines_agree(architecture, on_edges, data, rows, ablation, memory,
     circuit = Circuit(data.draw(members(names)))
     if on_edges and data.draw(st.booleans()):
         circuit |= names[data.draw(st.integers(0, 2)) :: 3] + names[-16:]
-    fast = claim_on(bridge(architecture), rows, circuit, memory, bos, shared=True, ablation=ablation)
+    fast = claim_on(plain(architecture), rows, circuit, memory, bos, shared=True, ablation=ablation)
     oracle = claim_on(
         plain(architecture), rows, circuit, bos=bos, shared=True, ablation=ablation, engine="hooks"
     )

@@ -19,6 +19,12 @@ test_known = protocol("knockout", q.recovery < -5, known_failures={"recovery": "
 AGAINST = "--circuit-baseline=baseline.json"
 
 
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """These tests judge the same few claims many times, so they share a cache."""
+    monkeypatch.setenv("CIRCUITLENS_CACHE", str(tmp_path_factory.getbasetemp() / "results-cache"))
+
+
 @pytest.fixture
 def baseline(project):
     project.write(CLAIMS)
@@ -29,7 +35,8 @@ def baseline(project):
 def test_unchanged_copy_passes_from_another_folder(project, baseline, monkeypatch):
     shutil.copytree(project.model, project.path / "elsewhere" / "copy")
     monkeypatch.chdir("elsewhere")
-    result = project.run("../test_claim.py", "--model=copy", "--rootdir=.", f"--circuit-baseline={baseline}")
+    flags = ["--model=copy", "--rootdir=.", "--circuit-no-cache", f"--circuit-baseline={baseline}"]
+    result = project.run("../test_claim.py", *flags)
     result.assert_outcomes(passed=2, xfailed=1)
     assert result.record["baseline"] == {"new": [], "vanished": []}
     assert "Against the baseline" not in result.text

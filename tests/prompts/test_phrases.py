@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from pytest_circuitlens import Claim, ClaimError, Direction, Task
-from pytest_circuitlens._models.workspace import Workspace
 from pytest_circuitlens._spec.run import Run
+from tests.engines.test_agreement import workspace_for
 from tests.models import random_rows, tiny_model
 from tests.oracle import output_matrix
 
@@ -29,7 +29,7 @@ Z_OF = {}
 
 
 def claim_on(rows=ROWS, circuit=(), memory=None, score=None, **method):
-    with Workspace(cache=None, memory=memory).active():
+    with workspace_for(memory, method.get("engine"), shared=True).active():
         return Claim(MODEL, Task(rows, answer_tokens="all", score=score), circuit, **method)
 
 
