@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,6 @@ from ._prompts.task import Task
 from ._spec.circuit import Circuit
 from ._spec.components import parse
 from ._spec.method import whole_number
-from ._spec.prompt import Prompt
 from ._study.sample import ROUNDING
 
 if TYPE_CHECKING:
@@ -68,7 +67,7 @@ def draft(
     study = whole._study
     require_corrupt(study.sample)
     first, second = halves(study.sample.prompts, study.rng("halves"))
-    choosing = whole.replace(task=_task_of(task, first), controls=0)
+    choosing = whole.replace(task=task._with_rows(prompt.fields for prompt in first), controls=0)
     with _as_bad_input(), whole._opened(), choosing._opened() as half:
         study.sample.require_behaviour()
         found = ranked(half, half.sample, level, steps)
@@ -76,27 +75,12 @@ def draft(
     held_out = [prompt for prompt in study.resolved(task).held_out if prompt.identity not in found.chosen_on]
     dropped = study.resolved(task).dropped
     return whole.replace(
-        task=_task_of(task, [*second, *held_out], task.related),
+        task=task._with_rows((prompt.fields for prompt in (*second, *held_out)), task.related),
         circuit=circuit,
         source=f"Drafted by attribution on {counted(len(first), 'other prompt')}, "
         f"where its faithfulness is {reached:.2f}."
         + (f" Left out as invalid: {counted(dropped, 'row')}." if dropped else ""),
     )
-
-
-def _task_of(task: Task, prompts: Sequence[Prompt], related: Sequence[Task] = ()) -> Task:
-    part = Task(
-        [prompt.fields for prompt in prompts],
-        name=task.name,
-        score=task.score,
-        bos=task.bos,
-        related=related,
-        answer_tokens=task._answer_tokens,
-        chat=task.chat,
-        system=task.system,
-    )
-    vars(part)["_notes"] = task._notes
-    return part
 
 
 def _faithful_prefix(claim: Claim, found: Ranked, target: float) -> tuple[Circuit, float]:

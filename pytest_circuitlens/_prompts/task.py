@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -201,6 +202,16 @@ class Task:
             return self._rows, self._dropped
         rows = generate(self._templates(split), n or self._recipe.n, self._recipe.held_out, self._seed)
         return checked_rows(rows, self._source, {}, drop=self._drop)
+
+    def _with_rows(self, rows: Iterable[Mapping[str, Any]], related: Iterable[Task] = ()) -> Task:
+        """The same settings on these rows, whose fields are named and spaced already."""
+        task = copy.copy(self)
+        vars(task).update(
+            related=tuple(related), _source=f"The task {self.name!r}", _recipe=None, _seed=0, _drop=False
+        )
+        task._keep(((f"row {number}", row) for number, row in enumerate(rows, 1)), {}, add_space=False)
+        vars(task)["_notes"] = self._notes
+        return task
 
     def _configure(
         self,

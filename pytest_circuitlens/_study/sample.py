@@ -47,6 +47,8 @@ class Sample:
         caution: Callable[[str], None],
         vocabulary: Vocabulary,
         empty: Callable[[], Run],
+        pieces: Sequence[list[int]] = (),
+        is_look: bool = False,
     ) -> None:
         from .._runs.phrases import score_readouts  # imports torch
 
@@ -63,9 +65,8 @@ class Sample:
         self._set, self._score, self._runner, self._caution = prompts, score, runner, caution
         self._vocabulary, self._empty = vocabulary, empty
         self._warned = False
-        # Rows that are run, and kept, apart, so that a later look reuses them.
-        self.pieces: list[list[int]] = []
-        self.is_look = False
+        self.pieces = pieces  # rows that are run, and kept, apart, so that a later look reuses them
+        self._is_look = is_look
 
     @property
     def digest(self) -> str:
@@ -165,7 +166,7 @@ class Sample:
                 f"There are too few distinct prompts: {count} among {self.name}. Give at least "
                 f"{FEWEST_PROMPTS}, and better {TRUSTED_PROMPTS} or more.{mistakes}"
             )
-        if count < TRUSTED_PROMPTS and not self.is_look:
+        if count < TRUSTED_PROMPTS and not self._is_look:
             self._caution(
                 f"Only {count} of {self.name} are distinct, so the intervals are too narrow. Use "
                 f"{TRUSTED_PROMPTS} or more."

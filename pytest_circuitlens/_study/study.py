@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -57,10 +57,11 @@ class Study:
         self._drawn: tuple[str, list[Circuit]] = "", []
         self.field_warnings: list[str] = []  # they hold for every metric
         self._warn(circuit._notes)
-        self.sample = self._sample(f"the prompts of {task._called}", task, self.resolved(task).prompts)
-        self._whole = self.sample
-        if method.adaptive:
-            self.sample.pieces = looks_of(self.sample.prompts, self.rng("looks"))
+        prompts = self.resolved(task).prompts
+        pieces = looks_of(prompts, self.rng("looks")) if method.adaptive else []
+        self.sample = self._whole = self._sample(
+            f"the prompts of {task._called}", task, prompts, pieces=pieces
+        )
         self.sample.check_positions(
             {member.position for member in circuit._members if member.position}, ClaimError
         )
@@ -129,9 +130,11 @@ class Study:
     def looking(self, look: int) -> Iterator[None]:
         """Inside this block the sample is that of the first so many looks. Ablation means still come from all."""
         rows = sorted(row for piece in self._whole.pieces[:look] for row in piece)
-        sample = self.subset(self._whole.name, (self._whole.prompts[row] for row in rows))
-        sample.pieces = [np.searchsorted(rows, piece).tolist() for piece in self._whole.pieces[:look]]
-        self.sample, sample.is_look = sample, True
+        prompts = tuple(self._whole.prompts[row] for row in rows)
+        pieces = [np.searchsorted(rows, piece).tolist() for piece in self._whole.pieces[:look]]
+        self.sample = self._sample(
+            self._whole.name, self.task, prompts, self._own_groups, pieces, is_look=True
+        )
         try:
             yield
         finally:
@@ -325,7 +328,13 @@ class Study:
         return grouped(resolved.held_out) | grouped(resolved.prompts)
 
     def _sample(
-        self, name: str, task: Task, prompts: tuple[Prompt, ...], groups: Mapping[Any, Any] | None = None
+        self,
+        name: str,
+        task: Task,
+        prompts: tuple[Prompt, ...],
+        groups: Mapping[Any, Any] | None = None,
+        pieces: Sequence[list[int]] = (),
+        is_look: bool = False,
     ) -> Sample:
         prompt_set = PromptSet(prompts, grouped(prompts) if groups is None else groups)
         # Seeded by the prompts, not by their file's name: renaming changes nothing, and two samples are independent.
@@ -338,6 +347,8 @@ class Study:
             self.caution,
             self.vocabulary,
             lambda: self.empty,
+            pieces,
+            is_look,
         )
 
     def _seed(self, purpose: str) -> list[int]:
