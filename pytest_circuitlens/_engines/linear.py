@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._machine import free_memory
-from .._modules.anatomy import Matrix, unbridged
+from .._modules.anatomy import Matrix
 from .._modules.precision import wide_linear, widened
+from .._modules.wrappers import unbridged
 from .transfer import sent
 
 TYPICAL_ROWS = 512

@@ -19,8 +19,9 @@ from torch.nn import Module
 
 from .._errors import ClaimError, ModelUnavailable
 from .._modules.alterations import ambient_code, departure, named_modules, users_code, users_code_in
-from .._modules.anatomy import Anatomy, Point, dtype_of, unbridged
+from .._modules.anatomy import Anatomy, Point
 from .._modules.exactness import disagreement, exact_arithmetic, probe_tokens
+from .._modules.wrappers import dtype_of, unbridged
 
 if TYPE_CHECKING:
     from transformer_lens.model_bridge import TransformerBridge

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from torch.nn import Module
 
 from .._digest import digest
 from .._modules.alterations import SCALARS, named_modules, settings
-from .._modules.anatomy import Anatomy, config_of
+from .._modules.anatomy import Anatomy
 from .._modules.exactness import probe_tokens
+from .._modules.wrappers import config_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WORTH_A_THREAD = 2**20  # bytes
 _FILES = (
     "config.json", "adapter_config.json", "*.safetensors*", "*.bin", "tokenizer*", "*.model", "vocab.*",
     "merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template*",
@@ -27,7 +30,7 @@ def of_modules(model: Any, skipped: Container[int] = (), unread: Container[Modul
 
     Left out are the tensors stored at `skipped`, and those of the `unread` modules.
     """
-    content, seen = xxhash.xxh3_128(), set[int]()
+    content, seen, read = xxhash.xxh3_128(), set[int](), list[torch.Tensor]()
     for name, module in named_modules(model):
         # TransformerLens's own components note each call in their attributes.
         own = {} if type(module).__module__.startswith("transformer_lens.") else settings(module)
@@ -41,10 +44,10 @@ def of_modules(model: Any, skipped: Container[int] = (), unread: Container[Modul
                 repr((key, tensor.shape, tensor.dtype, tensor.device.type, id(tensor) in seen)).encode()
             )
             if id(tensor) not in seen and tensor.untyped_storage().data_ptr() not in skipped:
-                content.update(_bits(tensor.detach()).cpu().numpy().data)
+                read.append(tensor)
             seen.add(id(tensor))
     config = {key: value for key, value in config_of(model).to_dict().items() if key != "_name_or_path"}
-    return digest(content.hexdigest(), config)
+    return digest(content.hexdigest(), _of_tensors(read), config)
 
 
 @torch.no_grad()
@@ -59,6 +62,17 @@ def of_first_blocks(anatomy: Anatomy, count: int) -> str:
     later = {module for layer in anatomy.layers[count:] for module in layer.block.modules()}
     stream = anatomy.activation(probe_tokens(anatomy.config), anatomy.layers[count].points["resid"])
     return digest(_of_values(stream), of_modules(anatomy.model, unread=later))
+
+
+def _of_tensors(tensors: list[torch.Tensor]) -> list[str]:
+    """On a CPU this is much of a short call, so torch's threads share it. A GPU's stream is the caller's."""
+
+    def hashed(tensor: torch.Tensor) -> str:
+        return xxhash.xxh3_128_hexdigest(_bits(tensor.detach()).cpu().numpy().data)
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        large = {id(t): pool.submit(hashed, t) for t in tensors if t.is_cpu and t.nbytes >= _WORTH_A_THREAD}
+        return [large[id(tensor)].result() if id(tensor) in large else hashed(tensor) for tensor in tensors]
 
 
 def _of_values(values: torch.Tensor) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 from .._digest import digest
 from .._errors import ClaimError
 from .._modules.alterations import users_code
-from .._modules.anatomy import Anatomy, is_bridge
+from .._modules.anatomy import Anatomy
+from .._modules.wrappers import is_bridge
 from .._spec.components import Shape
 from . import fingerprint
 from .intake import bridge_of, checked_name, tokenizer_of

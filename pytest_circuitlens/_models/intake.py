@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._errors import ClaimError, ModelUnavailable, gist, short_name
-from .._modules.anatomy import core_of, is_bridge
+from .._modules.wrappers import checked_core, core_of, is_bridge
 from .._spec.method import DTYPES, check_choice
 from .bridging import build_bridge, refusal
 from .sources import Source, explained, require_language_model
@@ -26,7 +26,7 @@ def bridge_of(
 
 def checked_name(model: Any) -> str:
     """What reports call a model in memory, if it is a language model."""
-    core = core_of(model)
+    core = checked_core(model)
     config, kind = getattr(core, "config", None), type(core).__name__
     names = (is_bridge(model) and model.cfg.model_name, getattr(config, "name_or_path", None), kind)
     name = short_name(next(name for name in names if name and name != "external"))

@@ -21,7 +21,7 @@ def load_model(
     its adapters and hooks as they are now, and shares its weights where it can, so change the bridge from here on.
     """
     # Not above, since a file of claims imports this name while it is collected, and these import torch.
-    from .._modules.anatomy import is_bridge
+    from .._modules.wrappers import is_bridge
     from .intake import bridge_of, checked_name, choose_device, dtype_name, tokenizer_of
     from .sources import Source
 

@@ -21,9 +21,10 @@ from .._engines.incremental.network import Network, longest_exact_prompt
 from .._errors import ClaimError
 from .._machine import Machine, free_memory
 from .._modules.alterations import departure, named_modules, users_blocks, users_code
-from .._modules.anatomy import Anatomy, config_of, device_of, dtype_of, is_bridge
+from .._modules.anatomy import Anatomy
 from .._modules.exactness import exact_arithmetic
 from .._modules.families import family_of
+from .._modules.wrappers import config_of, device_of, dtype_of, is_bridge
 from .._prompts.tokenising import Vocabulary, resolve_task
 from .._runs.runner import Runner
 from .._runs.store import Store, code_version

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from .anatomy import Anatomy, config_of, core_of, is_bridge, unbridged
+from .anatomy import Anatomy
+from .wrappers import config_of, core_of, is_bridge, unbridged
 
 _LIBRARIES = {
     "torch",

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain, islice
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -18,11 +19,12 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
-from .._errors import ClaimError, ModelUnavailable, brief
+from .._errors import ClaimError, ModelUnavailable
 from .._parts.site import SITE_KINDS, Site
 from .._spec.components import Shape
 from .families import family_of, shape_of
 from .precision import arithmetic_for
+from .wrappers import checked_core, config_of, device_of, dtype_of, is_bridge, unbridged
 
 # What transformers calls each module. Of two that a block has, the earlier here counts.
 _ATTENTION = ("self_attn", "attn", "attention", "self_attention")
@@ -116,7 +118,7 @@ class Anatomy:
     """Of a Hugging Face model, with any wrappers around it, or of a TransformerBridge."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.core, self.config = model, core_of(model), config_of(model)
+        self.model, self.core, self.config = model, checked_core(model), config_of(model)
         if is_bridge(model):
             points = model.hook_dict
             self.layers = [self._bridged_layer(model, points, n) for n in range(len(model.blocks))]
@@ -294,71 +296,6 @@ class Anatomy:
         return slice(int(units[0]), int(units[-1]) + 1) if pieces == 1 else units
 
 
-def is_bridge(model: Any) -> bool:
-    return any(kind.__name__ == "TransformerBridge" for kind in type(model).__mro__)
-
-
-def unbridged(module: Any) -> Any:
-    """The model's own module inside a bridge's component; any other module itself."""
-    while "_original_component" in module._modules:
-        module = module._modules["_original_component"]
-    return module
-
-
-def core_of(model: Any) -> Any:
-    """The Hugging Face model inside a bridge, a PeftModel, a compiled model or another wrapper."""
-    if is_bridge(model):
-        return model.original_model
-    from transformers import PreTrainedModel
-
-    inside = model.modules() if isinstance(model, Module) else ()
-    models = [module for module in inside if isinstance(module, PreTrainedModel)]
-    if not models:
-        raise ClaimError(
-            f"A model is a hub name, a folder, a Hugging Face model or a TransformerBridge, not {brief(model)}."
-        )
-    core = models[0]
-    if not set(models) <= set(core.modules()):
-        raise ClaimError(
-            f"The {type(model).__name__} holds two models, so a head's name is ambiguous. Give one."
-        )
-    if any("_original_component" in module._modules for module in core.modules()):
-        raise ClaimError(
-            "This Hugging Face model is already inside a TransformerBridge. Give the bridge instead."
-        )
-    return core
-
-
-def dtype_of(model: Any) -> torch.dtype:
-    return next(tensor.dtype for tensor in core_of(model).parameters() if tensor.is_floating_point())
-
-
-def device_of(model: Any) -> torch.device:
-    """Where the tokens go in. Weights that are offloaded lie on no device."""
-    placed = (tensor.device for tensor in core_of(model).parameters() if not tensor.is_meta)
-    return next(placed, torch.device("cpu"))
-
-
-def config_of(model: Any) -> Any:
-    """The language model's configuration. For TransformerLens's native model, one is made from the bridge's."""
-    from transformers import PretrainedConfig
-
-    if isinstance(config := getattr(core_of(model), "config", None), PretrainedConfig):
-        return config.get_text_config()
-    native = model.cfg
-    return PretrainedConfig(
-        model_type="native",
-        num_hidden_layers=native.n_layers,
-        num_attention_heads=native.n_heads,
-        num_key_value_heads=native.n_key_value_heads,
-        head_dim=native.d_head,
-        hidden_size=native.d_model,
-        vocab_size=native.d_vocab,
-        max_position_embeddings=native.n_ctx,
-        use_parallel_residual=native.parallel_attn_mlp,
-    )
-
-
 def _adds_stream(module: Module) -> bool:
     """As Bloom's and MPT's do, to their own output."""
     return "residual" in inspect.signature(module.forward).parameters
@@ -369,12 +306,13 @@ def _child(module: Module | None, names: tuple[str, ...]) -> Any:
     return next((children[name] for name in names if children.get(name) is not None), None)
 
 
-def _descendant(module: Module | None, names: tuple[str, ...], class_ending: str | None = None) -> Any:
+def _descendant(module: Module | None, names: tuple[str, ...], class_ending: str = "") -> Any:
     """The nearest module of such a name, or else of such a class. Users wrap blocks in modules of their own."""
-    family = list(_breadth_first(module))
-    named = (child for parent in family if (child := _child(parent, names)) is not None)
-    alike = (other for other in family[1:] if class_ending and type(other).__name__.endswith(class_ending))
-    return next(named, next(alike, None))
+    named = (child for parent in _breadth_first(module) if (child := _child(parent, names)) is not None)
+    others = islice(_breadth_first(module), 1, None) if class_ending else ()
+    return next(
+        chain(named, (other for other in others if type(other).__name__.endswith(class_ending))), None
+    )
 
 
 def _breadth_first(module: Module | None) -> Iterator[Module]:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .._errors import ClaimError
 from .alterations import users_code
-from .anatomy import Anatomy, Point, is_bridge
+from .anatomy import Anatomy, Point
+from .wrappers import is_bridge
 
 
 def attention_weights(

@@ -25,6 +25,7 @@ from tests.models import (
     save_planted,
     tiny_model,
 )
+from tests.oracle import own_scores
 
 ENGINES = pytest.mark.parametrize("engine", ["auto", "hooks"])
 
@@ -132,6 +133,23 @@ def test_weights_changed_in_memory_meet_no_stale_result(architecture, engine):
         assert_differ(claim.scores(without="0.0"), before)
         weight.data.div_(2)
         np.testing.assert_array_equal(claim.scores(without="0.0"), before)
+
+
+def test_one_changed_row_of_a_large_matrix_meets_no_stale_result():
+    model, rows = tiny_model("gpt2", vocab_size=20_000), [{"clean": [3, 19_999], "answer": 1, "wrong": 2}]
+    model.lm_head.weight = torch.nn.Parameter(
+        model.lm_head.weight.clone()
+    )  # so only this token reads the row
+    claim = Claim(model, Task(rows), [])
+    before = claim.scores()
+    model.transformer.wte.weight.data[19_999].neg_()
+    assert_differ(claim.scores(), before)
+    np.testing.assert_allclose(claim.scores(), own_scores(model, rows), atol=1e-4)
+
+
+def test_a_module_that_holds_two_models_is_refused():
+    with pytest.raises(ClaimError, match="holds two models"):
+        claim_on(torch.nn.Sequential(tiny_model("gpt2"), tiny_model("gpt2"))).scores()
 
 
 def test_weights_changed_through_the_claims_model_are_seen(planted_folder, tmp_path):

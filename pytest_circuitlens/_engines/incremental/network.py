@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._modules.anatomy import Anatomy, Layer, Matrix, unbridged
+from ..._modules.anatomy import Anatomy, Layer, Matrix
 from ..._modules.families import family_of
 from ..._modules.precision import widened
+from ..._modules.wrappers import unbridged
 from ..._spec.run import Silenced
 from ..linear import Linear, worth_packing
 from .attention import Scoring
