@@ -32,6 +32,7 @@ from .directions import direction_effect_size
 PERMUTATIONS = 9999
 NOISE_BAND = 0.1  # above the empty circuit's recovery; once the behaviour is gone the curve is noise
 SMALLEST_SLOPE = 0.05  # a random circuit's is near 0, and a pass should need a tenth of the behaviour removed
+IDLE_DOSE = 1e-6
 STRENGTH_DOSES = (0.0, 0.25, 0.5, 0.75, 1.0)
 
 
@@ -196,7 +197,7 @@ def dose_response(study: Study, *, by: str = "auto") -> Finding:
     curves = np.split(recovery, np.cumsum([len(steps) for steps in doses])[:-1])  # [doses, draws] each
     floor = float(sample.share(sample.scores([study.empty])[0])[0]) if study.floor_runs else None
 
-    rounding = sample.noise / height[0]
+    rounding = _rounding_of_mean(study) / height[0]
     falls = [_steps_down(curve[:, 0], floor or 0.0, rounding) for curve in curves]
     monotonic = [float(np.mean(steps)) for steps in falls]
     lost = np.array([1 - curve[-1] for curve in curves])
@@ -239,6 +240,13 @@ def dose_response(study: Study, *, by: str = "auto") -> Finding:
         explanation,
         unjudged={} if len(circuits) > 1 else {"selectivity": no_controls},
     )
+
+
+def _rounding_of_mean(study: Study) -> float:
+    """Some models, such as Pythia, round far more than others. A dose too small to matter shows how much."""
+    sample = study.sample
+    jitter = sample.scores([study.without(study.circuit).at(IDLE_DOSE)])[0] - sample.full
+    return max(sample.noise, 3 * float(np.linalg.norm(jitter)) / len(jitter))  # three standard errors
 
 
 def _steps_down(curve: np.ndarray, floor: float, rounding: float) -> np.ndarray:

@@ -71,6 +71,20 @@ def test_a_fall_within_rounding_is_no_step_of_a_dose_response():
     assert (verdict.outcome, verdict.measurement["monotonicity"].value) == ("failed", 0.25)
 
 
+@pytest.mark.parametrize("idle", [["0.2", "0.3", "0.4"], ["0.5", "1.3", "1.4"], ["1.5", "1.6", "2.4"]])
+def test_coarse_rounding_is_not_a_falling_curve(idle):
+    def coarse(logits, prompts):
+        """The logit difference, with an error of up to 0.01 that any change to the logits draws anew."""
+        sides = torch.tensor([[prompt.answer_ids[0], prompt.wrong_ids[0]] for prompt in prompts])
+        answer, wrong = logits.double().gather(1, sides).T
+        return answer - wrong + 0.01 * torch.sin(1e9 * logits.double().sum(1))
+
+    bridge = load_model(planted_model(noise=1e-4), tokenizer=planted_tokenizer())
+    rows = [prompt.fields for prompt in Claim(bridge, planted_task(), []).prompts]
+    claim = Claim(bridge, Task(rows, score=coarse), ["0.1", *idle], controls=0)
+    assert claim.measure("dose_response")["monotonicity"].value == 0.25
+
+
 def test_a_failure_of_faithfulness_names_the_missing_head(planted_claim):
     verdict = planted_claim.replace(circuit=["1.2", "2.0"])._verdict("output_variants", q.faithfulness > 0.7)
     assert "Heads outside the circuit with the most damage: 0.1" in verdict._entry().explanation[-1]
