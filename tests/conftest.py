@@ -1,3 +1,4 @@
+import gc
 import os
 from unittest.mock import patch
 
@@ -45,3 +46,7 @@ def pytest_collection_modifyitems(items):
     """The files on real models are the longest. They start first, so that two workers end together."""
     long = {item.path for item in items if item.get_closest_marker("real_model")}
     items.sort(key=lambda item: item.path not in long)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that torch and transformers have imported

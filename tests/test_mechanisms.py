@@ -55,6 +55,7 @@ def test_the_sentiment_direction(engine):
     np.testing.assert_allclose(fitted.vector, mood.vector, atol=0.005)
 
 
+@pytest.mark.slow
 def test_the_sentiment_neurons(engine):
     assert_runs_match(SENTIMENT["neurons"]["circuit"], SENTIMENT["neurons"], engine)
 

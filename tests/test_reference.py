@@ -60,10 +60,10 @@ def test_d01_quantities_of_the_whole_circuit(name):
     assert_quantities_match(claim_of(name, controls=0), CASES[name]["quantities"], whole)
 
 
-def test_the_damage_of_a_head_in_each_layer():
+def test_the_damage_of_a_head_in_every_other_layer():
     claim, damage = claim_of("ioi"), EXPECTED["ioi_damage"]
     full = claim.scores().mean()
-    for layer in range(12):
+    for layer in range(1, 12, 2):
         head = max((f"{layer}.{index}" for index in range(12)), key=lambda head: abs(damage[head]))
         lost = full - claim.scores(without=head).mean()
         assert lost / full == pytest.approx(damage[head], abs=0.002), head

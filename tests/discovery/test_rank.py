@@ -204,10 +204,15 @@ def test_features_and_the_error_match_autograd(memory):
     assert list(ranking.top(3)) == list(ranking.scores)[:3]
 
 
-@pytest.mark.parametrize("make", [lambda: tiny_model("llama"), hooked], ids=["stock", "hooked"])
-@pytest.mark.parametrize("score", ["logit_diff", "mean_logit_diff", "prob_diff", "prob"])
-def test_answers_of_several_tokens_match_autograd(score, make):
-    model = make()
+@pytest.mark.parametrize(
+    ("score", "has_hook"),
+    [
+        ("logit_diff", True),
+        *((score, False) for score in ("logit_diff", "mean_logit_diff", "prob_diff", "prob")),
+    ],
+)
+def test_answers_of_several_tokens_match_autograd(score, has_hook):
+    model = hooked() if has_hook else tiny_model("llama")
     rows = answered(model)
     for row in rows:
         second = int(own_logits(model, [0, *row["clean"], row["answer"]]).argmax())

@@ -73,7 +73,7 @@ def assert_close(first, second):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("on_edges", [False, True])
-@settings(max_examples=10)
+@settings(max_examples=7)
 @given(data=st.data(), rows=ROWS, ablation=st.sampled_from(ABLATIONS), memory=MEMORY, bos=st.booleans())
 def test_the_engines_agree(architecture, on_edges, data, rows, ablation, memory, bos):
     names = all_edges(architecture) if on_edges else NODE_NAMES

@@ -136,6 +136,7 @@ def test_65536_features_stay_within_the_budget(name, tmp_path):
     assert 2**18 < held.max() <= coder.memory
 
 
+@pytest.mark.slow
 @pytest.mark.real_model
 def test_reference_values_with_plain_hooks_on_gpt2():
     from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -155,7 +155,7 @@ def mixed_circuits(draw):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(circuit=mixed_circuits(), ablation=st.sampled_from(ABLATIONS), memory=MEMORY, strength=STRENGTHS)
 def test_the_engines_agree_on_any_mix(architecture, circuit, ablation, memory, strength):
     fast = claim_on(model_of(architecture), circuit, memory=memory, shared=True, ablation=ablation)

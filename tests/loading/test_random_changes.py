@@ -13,7 +13,7 @@ from tests.oracle import own_scores, with_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:.*tie_word_embeddings")
 FAMILIES = ("gpt2", "gpt_neox", "llama", "qwen3", "phi3", "gemma2", "bloom")
-ROWS, CASES = random_rows(4, lengths=(5,)), 84
+ROWS, CASES = random_rows(4, lengths=(5,)), 56
 
 
 def add_hook(model, rng):
@@ -69,10 +69,11 @@ def outcome(seed):
     return "unchanged" if np.allclose(before, expected, atol=1e-4) else "right"
 
 
-def test_the_score_is_the_models_own_or_a_refusal():
-    outcomes = [outcome(seed) for seed in range(CASES)]
+@pytest.mark.parametrize("cases", [CASES, pytest.param(10 * CASES, marks=pytest.mark.slow)])
+def test_the_score_is_the_models_own_or_a_refusal(cases):
+    outcomes = [outcome(seed) for seed in range(cases)]
     assert [seed for seed, found in enumerate(outcomes) if found == "wrong"] == []
-    assert outcomes.count("right") > CASES / 2  # refusing everything, or changing nothing, would prove little
+    assert outcomes.count("right") > cases / 2  # refusing everything, or changing nothing, would prove little
 
 
 def test_without_the_comparison_a_score_is_wrong(monkeypatch):

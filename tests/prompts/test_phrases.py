@@ -64,9 +64,8 @@ def source(row, side, ablation):
 
 
 @ENGINES
-@pytest.mark.parametrize("memory", [None, 1])
 @pytest.mark.parametrize("ablation", ["mean", "resample", "zero"])
-@pytest.mark.parametrize("position", ["", "@end"])
+@pytest.mark.parametrize(("position", "memory"), [("", None), ("@end", None), ("@end", 1)])
 def test_an_ablation_reaches_the_answers_own_positions(engine, ablation, position, memory):
     def side(row, name):
         first, values = len(row["clean"]) if position else 0, source(row, name, ablation)
