@@ -31,6 +31,7 @@ from .directions import direction_effect_size
 
 PERMUTATIONS = 9999
 NOISE_BAND = 0.1  # above the empty circuit's recovery; once the behaviour is gone the curve is noise
+MOST_LEFT = 0.8  # with more, the behaviour is not gone, however little the empty circuit takes
 SMALLEST_SLOPE = 0.05  # a random circuit's is near 0, and a pass should need a tenth of the behaviour removed
 IDLE_DOSE = 1e-6
 STRENGTH_DOSES = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -251,7 +252,9 @@ def _rounding_of_mean(study: Study) -> float:
 
 def _steps_down(curve: np.ndarray, floor: float, rounding: float) -> np.ndarray:
     before, after = curve[:-1], curve[1:]
-    return (before - after > rounding) | (np.maximum(before, after) <= floor + NOISE_BAND)
+    gone = np.maximum(before, after) <= min(floor + NOISE_BAND, MOST_LEFT)
+    regained = np.diff(curve.clip(min=0)) > NOISE_BAND
+    return (before - after > rounding) | (gone & ~regained)
 
 
 def _dose_reading(monotonicity: float, selectivity: float, curve: np.ndarray) -> str:
@@ -261,7 +264,7 @@ def _dose_reading(monotonicity: float, selectivity: float, curve: np.ndarray) ->
         return "Redundant: little happens until most of the circuit is gone."
     if monotonicity < 0.8:
         return "A sign of compensation: the score does not keep falling as the dose grows."
-    if monotonicity == 1 and selectivity > 3:
+    if monotonicity == 1 and selectivity > 3 and (np.diff(curve) < 0).all():
         return "A textbook response: every dose takes more, and random components take little."
     return "A good response: the score falls with the dose."
 

@@ -1,9 +1,11 @@
 """Every thresholded metric on a model whose circuit is known."""
 
+import numpy as np
 import pytest
 import torch
 
 from pytest_circuitlens import Circuit, Claim, Task, d, load_model, monotonicity, q, selectivity
+from pytest_circuitlens._metrics.effect import _steps_down
 from pytest_circuitlens._spec.catalogue import METRICS, PROTOCOLS
 from pytest_circuitlens._spec.components import Shape
 from tests.models import IDLE, PETS, PLANTED, planted_model, planted_task, planted_tokenizer
@@ -83,6 +85,26 @@ def test_coarse_rounding_is_not_a_falling_curve(idle):
     rows = [prompt.fields for prompt in Claim(bridge, planted_task(), []).prompts]
     claim = Claim(bridge, Task(rows, score=coarse), ["0.1", *idle], controls=0)
     assert claim.measure("dose_response")["monotonicity"].value == 0.25
+
+
+@pytest.mark.parametrize(
+    ("curve", "floor", "counted"),
+    [
+        ([1, 0.71, 0.55, 0.46, 0.76], 0.95, [True, True, True, False]),
+        ([1, 1, 1, 1, 1], 0.95, [False] * 4),
+        ([1, 0.3, 0.1, 0.15, 0.5], 0.45, [True, True, True, False]),
+        ([1, 0.6, 0.61, 0.6, 0.62], 0.6, [True] * 4),
+        ([1, -0.5, -0.1, 0.05, 0.05], 0, [True] * 4),
+    ],
+)
+def test_a_step_is_forgiven_only_where_the_behaviour_is_gone(curve, floor, counted):
+    assert _steps_down(np.array(curve), floor, 1e-5).tolist() == counted
+
+
+def test_idle_neurons_have_no_falling_curve_though_their_layer_does_nothing(planted_claim):
+    claim = planted_claim.replace(circuit=["m1.0", "m1.1", "m1.2", "m1.3"], controls=0)
+    measured = claim.measure("dose_response")
+    assert (measured.details["floor"], measured["monotonicity"].value) == (pytest.approx(1), 0)
 
 
 def test_a_failure_of_faithfulness_names_the_missing_head(planted_claim):
