@@ -99,7 +99,7 @@ class Baseline:
         cause = _cause(worse, old, entry, same_circuit=old.claim.same_circuit(entry.claim))
         where = self._where(old.claim, entry, measure_damage)
         reason = " ".join([cause, *_by_prompt(worse, old, entry, quote_prompts), *where, _HINT])
-        return replace(entry, verdict="regressed", reason=reason, changed=changed)
+        return replace(entry, verdict="regressed", reason=reason, changed=changed, regressed=[*worse])
 
     def overview(self, entries: Sequence[Entry], left_out: Collection[str] = ()) -> Overview:
         """The keys that are new, and the baseline's that are gone. Those `left_out` were only not selected."""

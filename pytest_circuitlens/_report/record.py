@@ -186,6 +186,7 @@ class Entry(Struct, kw_only=True):
     expected: bool | UnsetType = UNSET  # the test asked for this outcome and got it
     compared_with: str | UnsetType = UNSET
     changed: list[str] | UnsetType = UNSET
+    regressed: list[str] | UnsetType = UNSET  # the quantities that got worse
     comparable: bool | UnsetType = UNSET
 
     @classmethod

@@ -226,16 +226,22 @@ def _cells(entry: Entry) -> Iterator[tuple[Line, Cell]]:
     own = (
         Cell(Estimate(None)) if entry.thresholds else Cell(Estimate(None), entry.verdict, tuple(entry.flags))
     )
+    worse = entry.regressed or ()
+    if worse and own.verdict:
+        own = own._replace(verdict="reported")
     for name, estimate in entry.quantities.items():
+        mark = "regressed" if name in worse else ""
         if name in _OF_EVERY_METRIC and name != metric:
-            yield Line(name, name), Cell(estimate)
+            yield Line(name, name), Cell(estimate, mark)
         elif all(name != threshold.quantity for threshold in entry.thresholds):
-            yield Line(metric, name, options=options), own._replace(estimate=estimate)
+            yield Line(metric, name, options=options), Cell(estimate, mark or own.verdict, own.flags)
     if not entry.thresholds and entry.quantities.keys() <= {*_OF_EVERY_METRIC} - {metric}:
         yield Line(metric, metric or entry.test, options=options), own._replace(verdict=entry.shown_verdict)
 
 
 def _verdict(threshold: JudgedThreshold, entry: Entry) -> str:
-    """The entry's, except for a threshold that is met beside one that is missed."""
+    """The entry's, unless another of its quantities is the one that failed or regressed."""
+    if entry.regressed and threshold.quantity not in entry.regressed:
+        return "met" if threshold.met else "failed"
     missed_one = entry.verdict in ("failed", "known_failure") and not all(t.met for t in entry.thresholds)
     return "met" if threshold.met and missed_one else entry.verdict

@@ -1,5 +1,6 @@
 """The results file, and the baseline that it becomes."""
 
+import csv
 import json
 import shutil
 
@@ -7,7 +8,8 @@ import pytest
 import torch
 
 from pytest_circuitlens._report.page import render_page
-from pytest_circuitlens._report.record import make_record, to_json
+from pytest_circuitlens._report.record import Record, from_json, make_record, to_json
+from pytest_circuitlens._report.tables import render_csv
 from tests.models import planted_model, planted_tokenizer, save_planted
 from tests.report.made_up import entry
 
@@ -49,6 +51,16 @@ def test_weaker_model_fails_every_test_though_it_meets_the_thresholds(project, b
     assert set(result.verdicts.values()) == {"regressed"}
     assert "The model lost the task: " in result.text
     assert "Damage fell in the circuit at 0.1 (" in result.text
+
+
+def test_a_table_marks_the_quantity_that_regressed(project, baseline, weakened_folder):
+    result = project.run(f"--model={weakened_folder}", AGAINST, "-k", "test_alone")
+    assert result.record["results"][0]["regressed"] == ["full_score"]
+    rows = csv.DictReader(render_csv(from_json(json.dumps(result.record), Record)).splitlines())
+    assert {row["quantity"]: row["verdict"] for row in rows} == {
+        "output_variants": "met",
+        "full_score": "regressed",
+    }
 
 
 def test_the_tolerance_decides_on_a_small_drop(project, baseline):
