@@ -7,6 +7,8 @@ one more term: `reconstruct` adds it back, so it is no part of the error.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from itertools import product
 from typing import Any, NamedTuple
 
 import safetensors
@@ -14,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ClaimError, gist
+from .._modules.precision import WideArithmetic
 from .._parts.dictionary import Dictionary
 from .._parts.dictionary_files import SCALES, Design
 from .._parts.wrapped import tensors_of
@@ -196,7 +199,7 @@ class _Saved:
 
 
 class _Wrapped:
-    """The user's object, called where it lives and in its own precision, and never changed."""
+    """The user's object, called where it lives and never changed."""
 
     competes = True
 
@@ -209,7 +212,9 @@ class _Wrapped:
         known = dictionary.width or width
         widths = [known] if known else sorted({length for tensor in tensors for length in tensor.shape})
         failure = "It holds no tensor that shows its width."
-        for tried in widths:
+        # Half-precision weights get float32 arithmetic, as a model's do, unless the object's code refuses it.
+        dtypes = dict.fromkeys([torch.promote_types(self._like.dtype, torch.float32), self._like.dtype])
+        for tried, self._dtype in product(widths, dtypes):
             x = torch.randn(8, tried, generator=torch.Generator().manual_seed(0)).to(device)
             try:
                 features = self.encode(x)
@@ -243,27 +248,30 @@ class _Wrapped:
             )
 
     def encode(self, x: Tensor, columns: Any = None) -> Tensor:
-        x = x.to(self._like, copy=True)  # it may work in place
         by_head = getattr(self._sae, "hook_z_reshaping_mode", False)  # SAELens then joins the last two axes
-        found = self._sae.encode(x[:, None] if by_head else x)
+        found = self._call(self._sae.encode, x[:, None] if by_head else x)
         if hasattr(found, "top_indices"):
             self._pairs, values = True, found.top_acts
             found = values.new_zeros(len(x), self.size).scatter_(1, found.top_indices, values)
         return found.to_dense().to(self._device, torch.float32)
 
     def decode(self, features: Tensor) -> Tensor:
-        features = features.to(self._like, copy=True)
         if self._pairs:
             kept = features.abs().topk(max(1, int(features.count_nonzero(1).max()))).indices
-            x = self._sae.decode(features.gather(1, kept), kept)
+            x = self._call(self._sae.decode, features.gather(1, kept), kept.to(self._like.device))
         else:
-            x = self._sae.decode(features)
+            x = self._call(self._sae.decode, features)
         return x.flatten(1).to(self._device, torch.float32)
 
     def directions(self, columns: Tensor) -> Tensor:
         amount = 1024.0  # large, so that little is lost when the bias is rounded and subtracted
         one = torch.zeros(len(columns), self.size, device=self._device).scatter_(1, columns[:, None], amount)
         return (self.decode(one) - self.bias) / amount
+
+    def _call(self, method: Callable[..., Any], x: Tensor, *more: Tensor) -> Any:
+        x = x.to(self._like.device, self._dtype, copy=True)  # it may work in place
+        with nullcontext() if self._dtype == self._like.dtype else WideArithmetic():
+            return method(x, *more)
 
 
 def _close(a: Tensor, b: Tensor) -> bool:

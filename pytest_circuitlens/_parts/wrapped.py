@@ -13,12 +13,9 @@ import xxhash
 from .._deferred import np
 from .dictionary_files import flatten
 
-_PLAIN = (str, bytes, numbers.Number, type(None))
+_PLAIN = (str, bytes, numbers.Number, type(None), type(...))
 _MOST_OBJECTS = 20_000  # past this it holds something else, such as the model
-
-
-class _Opaque(Exception):
-    """Something that may change the object's behaviour cannot be read."""
+_OPAQUE = "something that may change the object's behaviour cannot be read"
 
 
 def settings_of(sae: Any) -> dict[str, Any]:
@@ -36,14 +33,7 @@ def first_count(settings: Mapping[str, Any], *names: str) -> int | None:
 
 
 def tensors_of(sae: Any) -> list[Any]:
-    found = []
-    try:
-        for part in _parts(sae):
-            if not isinstance(part, str):
-                found.append(part)
-    except _Opaque:
-        pass
-    return found
+    return [part for part in _parts(sae) if not isinstance(part, str)]
 
 
 def digest_of(sae: Any) -> str | None:
@@ -51,6 +41,8 @@ def digest_of(sae: Any) -> str | None:
     content, tensors = xxhash.xxh3_128(), 0
     try:
         for part in _parts(sae):
+            if part is _OPAQUE:
+                return None
             if isinstance(part, str):
                 content.update(part.encode(errors="backslashreplace"))
                 continue
@@ -60,7 +52,7 @@ def digest_of(sae: Any) -> str | None:
                 part = part.detach().cpu()
                 part = (part.float() if part.element_size() < 4 else part).numpy()
             content.update(np.ascontiguousarray(part).data)
-    except (_Opaque, RuntimeError, TypeError, ValueError):  # as from a sparse or a meta tensor
+    except (RuntimeError, TypeError, ValueError):  # as from a sparse or a meta tensor
         return None
     return content.hexdigest() if tensors else None
 
@@ -75,15 +67,18 @@ def _parts(sae: Any) -> Iterator[Any]:
         elif id(value) not in seen:
             seen[id(value)] = value  # kept, so that its id is not used again
             if len(seen) > _MOST_OBJECTS:
-                raise _Opaque
+                yield _OPAQUE
+                return
             if isinstance(value, np.ndarray) or (hasattr(type(value), "detach") and hasattr(value, "shape")):
                 yield value
+            elif (inside := _inside(value)) is None:
+                yield _OPAQUE
             else:
                 yield type(value).__qualname__
-                waiting += reversed(_inside(value))
+                waiting += reversed(inside)
 
 
-def _inside(value: Any) -> list[Any]:
+def _inside(value: Any) -> list[Any] | None:
     if isinstance(value, dict):
         return [part for item in value.items() for part in item]
     if isinstance(value, list | tuple):
@@ -111,8 +106,8 @@ def _inside(value: Any) -> list[Any]:
     if isinstance(value, ModuleType | type(len)):
         return [value.__name__]
     if hasattr(value, "__dict__"):
-        return [type(value), vars(value)]
-    raise _Opaque
+        return [vars(value), type(value)]  # its own tensors come first, in case its code names a great deal
+    return None
 
 
 def _release(module: object) -> str | None:
