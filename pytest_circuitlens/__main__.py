@@ -1,4 +1,4 @@
-"""The command line: `draft` writes a claim file, and `report` merges and renders results, loading no model."""
+"""The command line: `run` runs claim files, `draft` writes one, and `report` merges and renders results."""
 
 from __future__ import annotations
 
@@ -9,20 +9,25 @@ from collections.abc import Sequence
 from itertools import combinations
 from pathlib import Path
 
-from . import _draft_command
+from . import _draft_command, _run_command
 from ._errors import ClaimError
 from ._files import CSV, LATEX, MARKDOWN, PAGE, RESULTS, write_output
 from ._report.latex import render_latex
 from ._report.markdown import render_markdown
-from ._report.outputs import check_writable, read_record, same_file, save_results
+from ._report.outputs import check_writable, read_record, same_file, save_results, stamp
 from ._report.record import merge
 from ._report.tables import render_csv
 from ._report.terminal import printable, tally
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m pytest_circuitlens")
+    parser = argparse.ArgumentParser(prog="circuitlens")
     commands = parser.add_subparsers(dest="command", required=True)
+    _run_command.add_arguments(
+        commands.add_parser(
+            "run", help="run claim files as data only", description=_run_command.ABOUT, allow_abbrev=False
+        )
+    )
     _draft_command.add_arguments(
         commands.add_parser(
             "draft", help="find a circuit and write a claim file", description=_draft_command.ABOUT
@@ -41,11 +46,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     report.add_argument("--latex", type=Path, metavar="FILE", help="write a booktabs table for each claim")
     report.add_argument("--json", type=Path, metavar="FILE", help="write the merged results")
     report.add_argument("--svg", type=Path, metavar="DIR", help="write each plot as an SVG file")
-    given = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return _draft_command.run(given) if given.command == "draft" else _report(given)
+        given = parser.parse_args(argv)
+        return {"run": _run_command.run, "draft": _draft_command.run, "report": _report}[given.command](given)
     except ClaimError as error:
         print(printable(error), file=sys.stderr)
         return 2
@@ -79,7 +84,10 @@ def _report(given: argparse.Namespace) -> int:
     if given.latex:
         write_output(given.latex, render_latex(record), LATEX)
     if given.json:
-        print(printable(save_results(record, given.json, keep_earlier=not record.is_whole, merged=True)))
+        _, said = save_results(
+            record, given.json, keep_earlier=not record.is_whole, as_found=stamp(given.json)
+        )
+        print(printable(said))
     print(f"{tally(record)}\n" if files or given.svg else render_markdown(record), end="")
     return 0 if record.succeeded else 1
 

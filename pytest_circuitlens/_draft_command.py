@@ -1,10 +1,12 @@
-"""`python -m pytest_circuitlens draft`: from a table of prompts to a claim file."""
+"""`circuitlens draft`: from a table of prompts to a claim file."""
 
 from __future__ import annotations
 
 import argparse
 import os
+import re
 import shlex
+import warnings
 from pathlib import Path
 
 from ._discovery.ranking import LEVELS
@@ -37,6 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the prompts").add_argument
     add(
         "--columns", nargs="+", action="extend", default=[], metavar="FIELD=COLUMN", help="as in clean=prompt"
+    )
+    add(
+        "--keep",
+        nargs="+",
+        action="extend",
+        metavar="COLUMN",
+        help="write these too, though no metric reads them",
     )
     add("--add-space", action="store_true", help="put a space before each answer that has none")
     add("--answer-tokens", choices=("one", "first", "all"), default="one", help="of an answer, to score")
@@ -92,7 +101,9 @@ def run(given: argparse.Namespace) -> int:
             seed=given.seed,
         ).replace(title=given.title)
         _require_new(given.output)  # ranking takes long enough for a file to appear
-        claim.save(given.output)
+        with warnings.catch_warnings(record=True) as notes:
+            warnings.simplefilter("always", UserWarning)
+            claim.save(given.output, keep=given.keep)
         names = list(claim.circuit)
         print(printable(claim._source))
         print(printable(f"The circuit has {counted(len(names), 'part')}: {first_few(names, 40)}."))
@@ -100,9 +111,11 @@ def run(given: argparse.Namespace) -> int:
             printable(f"Wrote {given.output}, with the other {counted(len(claim.prompts), 'prompt')}."),
             flush=True,
         )
+        for note in notes:
+            print(printable(re.sub(r"keep=\[.*", "--keep COLUMN.", str(note.message))))
         print(f"\n{claim.judge('D01')!r}\n")
     flags = [f"--circuit-{name}={value}" for name in ("device", "dtype") if (value := getattr(given, name))]
-    print(printable(f"To test it: {shlex.join(['pytest', str(given.output), *flags])}"))
+    print(printable(f"To test it: {shlex.join(['circuitlens', 'run', str(given.output), *flags])}"))
     return 0
 
 

@@ -46,7 +46,7 @@ class Inconclusive(Exception):
 
 
 class NotApplicable(Inconclusive, ClaimError):
-    """A metric makes no sense for this kind of circuit: bad input to `scores`, and a skipped test."""
+    """A metric makes no sense for this kind of circuit: bad input, unless a protocol brought it, which skips it."""
 
 
 class MissingInput(Inconclusive, ClaimError):

@@ -5,13 +5,14 @@ A new output is a `Kind` below. `write_output` writes it, and `check_output` ref
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,9 @@ from ._errors import ClaimError
 
 MAX_RESULTS_BYTES = 256 * 10**6
 _HEAD = 2 * 10**6  # bytes; a page has its title, which may be as long as a claim file, above its heading
+_LOCK = ".circuitlens.lock"
+_DRAFT = re.compile(r"\.[0-9a-f]{32}\.tmp")
+_PATIENCE = 120  # seconds that one writer waits for another
 
 
 class Kind(NamedTuple):
@@ -80,8 +84,66 @@ def write_output(
     path: str | os.PathLike[str], content: str | bytes, kind: Kind, *, like: Path | None = None
 ) -> None:
     """Write to a path that the user chose."""
-    check_output(path, kind)
-    write_atomically(path, content, like=like)
+    with writing(path):
+        check_output(path, kind)
+        write_atomically(path, content, like=like)
+
+
+@contextmanager
+def writing(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Take turns with other processes that write to this file's folder, and clear the drafts of killed ones."""
+    from filelock import FileLock, Timeout
+
+    folder = Path(os.path.realpath(path)).parent
+    with ExitStack() as held:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(folder / _LOCK, timeout=_PATIENCE, is_singleton=True)
+            is_outermost = not lock.is_locked
+            held.enter_context(lock)
+        except Timeout:
+            raise ClaimError(
+                f"Cannot write {path}: another run has been writing to that folder for {_PATIENCE} seconds. "
+                "Resume or stop that run."
+            ) from None
+        except OSError as error:
+            raise _unwritable(path, error) from None
+        if is_outermost:
+            held.callback(remove, folder / _LOCK)
+            for draft in folder.glob(".*.tmp"):
+                if _DRAFT.fullmatch(draft.name):
+                    remove(draft)
+        yield
+
+
+def write_beside(
+    path: Path, ending: str, content: bytes, kind: Kind, *, spare: Callable[[Path], bool] = lambda _: False
+) -> Path:
+    """Write `content` to `path.ending`, and say where it went.
+
+    An earlier file there is replaced only if it is `spare`, and otherwise gets a number. The user did not choose
+    these names, so a file of another kind keeps its own.
+    """
+
+    def is_ours(other: Path) -> bool:
+        return not os.path.lexists(other) or not (other.is_symlink() or obstacle(other, kind))
+
+    def is_free(other: Path) -> bool:
+        return not other.exists() or other.read_bytes() == content or spare(other)
+
+    names = (Path(f"{path}.{ending}-{n}" if n > 1 else f"{path}.{ending}") for n in itertools.count(1))
+    with writing(Path(f"{path}.{ending}")):
+        first = next(ours := filter(is_ours, names))
+        if not is_free(first):
+            write_atomically(next(filter(is_free, ours)), first.read_bytes(), like=first)
+        write_atomically(first, content, like=path)
+    return first
+
+
+def remove(path: Path) -> None:
+    """Delete a file that nothing needs, if that can be done."""
+    with suppress(OSError):
+        path.unlink()
 
 
 def write_atomically(path: str | os.PathLike[str], content: str | bytes, *, like: Path | None = None) -> None:
@@ -101,9 +163,11 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes, *, like
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise ClaimError(
-            f"Cannot write {path}: {error.strerror}. Choose a path that can be written."
-        ) from None
+        raise _unwritable(path, error) from None
+
+
+def _unwritable(path: str | os.PathLike[str], error: OSError) -> ClaimError:
+    return ClaimError(f"Cannot write {path}: {error.strerror}. Choose a path that can be written.")
 
 
 def _copy_access(source: Path, draft: Path) -> None:

@@ -1,9 +1,12 @@
 import gc
 import os
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from pytest_circuitlens._claim.watching import watched_by
 
 # No test may read or fill the user's own cache.
 os.environ["CIRCUITLENS_CACHE"] = "off"
@@ -30,6 +33,13 @@ def planted_claim(planted_folder):
     from tests.models import PLANTED, planted_task
 
     return Claim(planted_folder, planted_task(), PLANTED)
+
+
+@pytest.fixture(autouse=True)
+def _unrecorded(request):
+    """What these tests judge is no claim of the project's, so it stays out of the run's summary."""
+    with nullcontext() if request.node.get_closest_marker("claim") else watched_by(None):
+        yield
 
 
 @pytest.fixture

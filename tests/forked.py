@@ -9,6 +9,7 @@ needs_fork = pytest.mark.skipif(
     "forkserver" not in multiprocessing.get_all_start_methods(), reason="needs fork"
 )
 PRELOADED = ["transformers.models.gpt_neox.modeling_gpt_neox", "scipy.stats"]
+MODULES = {"python": [], "pytest": ["-m", "pytest"], "circuitlens": ["-m", "pytest_circuitlens"]}
 AS_PYTHON_WOULD = """
 import os, runpy, sys
 os.environ.update(environment)
@@ -22,12 +23,12 @@ else:
 
 
 def run(command, scratch):
-    """The exit status and the output of a `python` or `pytest` command. Its cache is `scratch / "cache"`."""
+    """The exit status and the output of a command in MODULES. Its cache is `scratch / "cache"`."""
     program, *arguments = shlex.split(command)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
     given = {
-        "arguments": {"python": arguments, "pytest": ["-m", "pytest", *arguments]}[program],
+        "arguments": [*MODULES[program], *arguments],
         "environment": {"CIRCUITLENS_CACHE": str(scratch / "cache"), "COLUMNS": "110"},
         "output": scratch / "output",
     }

@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import stat
+import subprocess
+import sys
 from itertools import permutations
 from pathlib import Path
 
@@ -168,3 +170,47 @@ def test_special_file_is_not_replaced():
     with pytest.raises(ClaimError, match="not a regular file"):
         MASK.save("pipe")
     assert Path("pipe").is_fifo()
+
+
+KILLED = """
+import os, pathlib, signal
+from pytest_circuitlens import _files
+pathlib.Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+_files.write_output("out.md", "## Circuit claims: passed", _files.MARKDOWN)
+"""
+
+
+@posix
+def test_the_next_write_clears_what_a_killed_one_left():
+    Path(".notes.tmp").write_text("mine")
+    before = set(Path().iterdir())
+    assert subprocess.run([sys.executable, "-c", KILLED]).returncode == -9
+    assert len(list(Path().glob(".*.tmp"))) == 2
+    report("good.json", "--csv", "out.csv")
+    assert set(Path().iterdir()) == before | {Path("out.csv")}
+
+
+WRITER = """
+import sys
+from pathlib import Path
+from pytest_circuitlens._report.outputs import read_record, save_results
+record = read_record(Path("good.json"))
+print(flush=True)
+sys.stdin.read()
+for turn in range(4):
+    record.results[0].key = f"{sys.argv[1]}-{turn}"
+    save_results(record, Path("out.json"), keep_earlier=False, as_found=None)
+"""
+
+
+def test_processes_that_write_one_file_at_once_lose_nothing():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    writers = [subprocess.Popen([sys.executable, "-c", WRITER, name], **pipes) for name in "abc"]
+    for writer in writers:
+        writer.stdout.readline()
+    for writer in writers:
+        writer.stdin.close()
+    assert [writer.wait() for writer in writers] == [0, 0, 0]
+    keys = [json.loads(path.read_text())["results"][0]["key"] for path in Path().glob("out.json*")]
+    assert sorted(keys) == [f"{name}-{turn}" for name in "abc" for turn in range(4)]
+    assert not list(Path().glob(".*"))

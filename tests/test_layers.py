@@ -12,7 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "pytest_circuitlens"
 LAYERS = [
-    "__init__", "__main__", "_draft_command", "_plugin", "discovery", "probing", "strategies",
+    "__init__", "__main__", "_draft_command", "_run_command", "_plugin", "discovery", "probing", "strategies",
     "metrics", "_claim", "_report", "_metrics",
     "_discovery", "_study", "_masks", "_models", "_runs", "_engines", "_modules", "_claim_file", "tasks", "circuits",
     "_prompts", "_spec", "_parts", "_hub", "_machine", "_text", "_files", "_digest", "_deferred", "_errors",
@@ -74,7 +74,7 @@ def test_imports_point_down(module):
     layer, (own, foreign) = module[0], MODULES[module]
     assert {other[0] for other in own} <= set(LAYERS[LAYERS.index(layer) :])
     assert "pytest_circuitlens" not in foreign
-    assert layer == "_plugin" or not foreign & {"pytest", "_pytest"}
+    assert layer in ("_plugin", "_run_command") or not foreign & {"pytest", "_pytest"}
     assert layer in WITH_TORCH or "torch" not in foreign
 
 

@@ -14,6 +14,7 @@ MISLED = "with no S-inhibition they copy the repeated name"
 test_d01 = protocol(
     "D01",
     known_failures={
+        "cohens_d": "uninformative: with backups taking over, their damage is within chance (p = 0.095)",
         "monotonicity": BACKED_UP,
         "selectivity": BACKED_UP,
         "output_variants": MISLED,

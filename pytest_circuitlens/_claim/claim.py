@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import numbers
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -24,19 +25,25 @@ from .._spec.circuit import Circuit
 from .._spec.components import sites_of
 from .._spec.method import Method
 from .._spec.prompt import Prompt
-from .._spec.protocol import plan
+from .._spec.protocol import Check, plan
 from .._spec.run import Run
 from .._spec.threshold import Threshold
 from .._study.damage import missing_heads
+from .._study.sample import Sample
 from .._study.study import Study
 from .early import settled_early
-from .measurement import Measurement, Outcome, Verdict, Verdicts, verdict_on
+from .measurement import Measurement
+from .verdicts import Outcome, Verdict, Verdicts, verdict_on
+from .watching import unwatched, watcher
 
 if TYPE_CHECKING:
     from transformer_lens.model_bridge import TransformerBridge
 
     from .._models.model import Model
     from .._parts.dictionary import Dictionary
+
+# While a metric runs, the identities of the prompts that chose its claim's circuit.
+_MEASURING: ContextVar[frozenset[str] | None] = ContextVar("measuring", default=None)
 
 
 class Claim:
@@ -45,6 +52,7 @@ class Claim:
     `model` is a hub name (`name@revision` too), a folder, a Hugging Face model or a TransformerBridge.
     Building a claim loads nothing. `ablation` and `controls` have their defaults when None.
     With `adaptive`, a threshold is judged on as few of the prompts as settle it.
+    `allow` lists flags, such as "padded", that the claim accepts: they are reported, and fail nothing.
     """
 
     def __init__(
@@ -61,6 +69,7 @@ class Claim:
         title: str | None = None,
         source: str | None = None,
         adaptive: bool = False,
+        allow: Sequence[str] = (),
     ) -> None:
         if not isinstance(model, str | os.PathLike) and not hasattr(model, "named_parameters"):
             raise ClaimError(
@@ -77,13 +86,16 @@ class Claim:
         self._given_model = model
         self._task = task
         self._circuit = Circuit(circuit)
-        self._method = Method(ablation, controls, seed, {} if options is None else options, engine, adaptive)
+        self._method = Method(
+            ablation, controls, seed, {} if options is None else options, engine, adaptive, allow
+        )
         self._title, self._source = title, source
         self._workspace = current_workspace()
         # What pytest's flags changed; replace() carries these along.
         self._stated_model: str | None = None
         self._overrides: tuple[str, ...] = ()
         self._prompt_count: int | None = None
+        self._seen = self._circuit._fitted_on
         self._bound: Study | None = None
         self._lent: TransformerBridge | None = None
         self._measured: dict[tuple[Any, ...], Measurement] = {}
@@ -91,6 +103,8 @@ class Claim:
     @property
     def model(self) -> TransformerBridge:
         """The model itself. Later runs honour the hooks that you add to it and the weights that you change."""
+        if test := watcher():
+            test.lending(self)
         self._lent = self._model.lend()
         return self._lent
 
@@ -105,7 +119,7 @@ class Claim:
     @property
     def prompts(self) -> tuple[Prompt, ...]:
         """The prompts that are not held out, as this model runs them."""
-        return self._study.sample.prompts
+        return self._sample.prompts
 
     @property
     def ablation(self) -> str:
@@ -145,7 +159,7 @@ class Claim:
     def measure(self, metric: str, **options: Any) -> Measurement:
         """Measure a metric by name, or raise Inconclusive. Keywords override the claim's `options`."""
         entry, chosen = metric_named(metric), self._method.options_of(metric, options)
-        with self._opened() as study:
+        with self._measuring() as study:
             # The user's functions may read any state, or be redefined, so what they gave serves one call.
             given = [
                 one
@@ -169,13 +183,20 @@ class Claim:
             return self._measured[key]
 
     def judge(self, *tests: str | Threshold) -> Verdicts:
-        """The verdicts of protocols, metrics and thresholds. A missed threshold raises nothing."""
+        """The verdicts of protocols, metrics and thresholds. A missed threshold raises nothing.
+
+        In a test they are recorded, and compared with the baseline if there is one.
+        """
         if not tests:
             raise ClaimError("Say what to judge, as in claim.judge('D01') or claim.judge(d > 0.8).")
         names = [test for test in tests if isinstance(test, str) and not {"<", ">"} & set(test)]
         checks = plan(names, [test for test in tests if test not in names])
-        with self._opened():
-            return Verdicts(self._judged(check.metric, check.threshold) for check in checks)
+        claim = test.stopping_as_asked(self) if (test := watcher()) else self
+        with claim._opened():
+            verdicts = Verdicts(claim._judged(check) for check in checks)
+        if test:
+            test.record(claim, verdicts)
+        return verdicts
 
     def replace(self, **changes: Any) -> Claim:
         """A copy with some of Claim's arguments changed."""
@@ -185,6 +206,7 @@ class Claim:
         with self._workspace.active():
             changed = Claim(**(arguments | changes))
         changed._prompt_count = self._prompt_count
+        changed._seen |= _MEASURING.get() or frozenset()  # a control is judged on its circuit's prompts
         changed._overrides = tuple(name for name in self._overrides if name not in changes)
         if "model" not in changes:
             changed._stated_model, changed._lent = self._stated_model, self._lent
@@ -198,8 +220,14 @@ class Claim:
         thresholds: Iterable[str | Threshold] = (),
         known_failures: Mapping[str, str] | None = None,
         skip: Mapping[str, str] | None = None,
+        keep: Iterable[str] | None = None,
     ) -> None:
-        """Write a `*.claim.toml` file that pins the model's revision, with the prompts beside it."""
+        """Write a `*.claim.toml` file at `path` that pins the model's revision, with the prompts beside it.
+
+        It tests the `protocols` and `thresholds`. `known_failures` and `skip` map a quantity to a reason. Of the
+        rows, only the fields that the claim reads are written, and those named in `keep`. Unless `keep` is given,
+        a warning names the others. A file that is replaced is kept as `.previous` if it has edits of yours.
+        """
         from .._claim_file import write_claim_file
 
         study = self._study
@@ -216,6 +244,7 @@ class Claim:
             known_failures=known_failures or {},
             skip=skip or {},
             prompts={task: study.resolved(task) for task in tasks},
+            keep=keep if keep is None else [keep] if isinstance(keep, str) else list(keep),
         )
 
     def __repr__(self) -> str:
@@ -225,29 +254,34 @@ class Claim:
         verb = "carries" if size == 1 else "carry"
         return f"<Claim: {counted(size, 'component')} of {model!r} {verb} {self._task.name!r}>"
 
-    def _verdict(self, metric: str, threshold: Threshold | None, **options: Any) -> Verdict:
+    def _verdict(self, check: Check, **options: Any) -> Verdict:
         """A test's verdict, which when faithfulness is too low also looks for the heads that are missing."""
-        verdict = self._judged(metric, threshold, **options)
+        verdict, threshold = self._judged(check, **options), check.threshold
         # A negative claim fails because the circuit does too much, so nothing is missing from it.
-        too_low = verdict.outcome == "failed" and threshold is not None and threshold.comparison[0] == ">"
+        is_missed = verdict._outcome == "failed" and not verdict._doubts
+        too_low = is_missed and threshold is not None and threshold.comparison[0] == ">"
         if not too_low or verdict.quantity != "output_variants" or verdict.measurement is None:
             return verdict
         with self._opened() as study:
             return verdict_on(verdict.measurement._explained_by(missing_heads(study)), threshold)
 
-    def _judged(self, metric: str, threshold: Threshold | None, **options: Any) -> Verdict:
-        """Judge one threshold, or with None report the metric."""
+    def _judged(self, check: Check, **options: Any) -> Verdict:
+        """Judge one threshold, or with none report the metric."""
+        metric, threshold = check.metric, check.threshold
         try:
             if self._method.adaptive and threshold is not None:
                 chosen = self._method.options_of(metric, options)
-                with self._opened() as study:
-                    if finding := settled_early(
-                        study, metric_named(metric), chosen, threshold, self._standing_in
-                    ):
-                        early = Measurement(metric, finding, chosen, self._description(study))
-                        return verdict_on(early, threshold)
+                with self._measuring() as study:
+                    described = self._description(study)
+                    early = settled_early(study, metric, chosen, threshold, self._standing_in, described)
+                if early is not None:
+                    return early
             return verdict_on(self.measure(metric, **options), threshold)
         except NotApplicable as error:
+            if check.required:
+                raise NotApplicable(
+                    f"The threshold {threshold} does not apply to this claim. {error}", error.measurement
+                ) from None
             return Verdict(metric, threshold, "skipped", reason=str(error), measurement=error.measurement)
         except Inconclusive as error:
             outcome: Outcome = "reported" if threshold is None else "inconclusive"
@@ -314,8 +348,10 @@ class Claim:
                 "strength scales only=, without=, restore= or add= on a circuit. Give one of those."
             )
         run = replace(run, strength=float(strength)) if run != Run() else run
-        sample = study.sample if rows is None else study.sample_of(rows)
+        sample = self._sample if rows is None else study.sample_of(rows)
         sample.check([run])
+        if test := watcher():
+            test.ran(self)
         with study.opened(sample.prompts, on_edges=run.on_edges):
             return (sample.scores([run]) if name == "score" else sample.summaries([run])[name])[0]
 
@@ -326,7 +362,7 @@ class Claim:
     @property
     def _model(self) -> Model:
         # Held, since the workspace forgets a loaded model, and the bridge made for it, when no claim has it.
-        self._held = self._workspace.models.get(self._given_model)
+        self._held = self._workspace.models.get(self._given_model, self._lent)
         return self._held
 
     @property
@@ -339,9 +375,26 @@ class Claim:
             or (study.model, study.shape) != (model, model.shape)
             or study.vocabulary is not model.vocabulary()
         ):
-            study = self._bound = Study(model, self._task, self._circuit, self._method, self._prompt_count)
+            study = Study(model, self._task, self._circuit, self._method, self._prompt_count, self._seen)
+            self._bound = study
             self._measured = {}
         return study
+
+    @property
+    def _sample(self) -> Sample:
+        """The user gets a score for each of the task's rows, and a metric for each that is judged."""
+        return self._study.listed if _MEASURING.get() is None else self._study.sample
+
+    @contextmanager
+    def _measuring(self) -> Iterator[Study]:
+        if test := watcher():
+            test.ran(self)
+        token = _MEASURING.set(self._seen)
+        try:
+            with unwatched(), self._opened() as study:
+                yield study
+        finally:
+            _MEASURING.reset(token)
 
     @contextmanager
     def _opened(self) -> Iterator[Study]:
@@ -357,6 +410,7 @@ class Claim:
             model=model.name,
             stated_model=self._stated_model,
             revision=model.revision,
+            edited=model.edited or UNSET,
             dtype=model.dtype,
             device=model.device,
             engine=study.runner.engine_name,
@@ -365,7 +419,7 @@ class Claim:
             task=self._task.name,
             score=score if isinstance(score, str) else getattr(score, "__name__", "callable"),
             prompts=len(study.sample.prompts),
-            held_out=len(study.resolved(self._task).held_out),
+            held_out=study.held_out_count,
             dropped=study.resolved(self._task).dropped,
             prompts_hash=study.prompts_hash,
             circuit=study.circuit._listing(),
@@ -375,6 +429,7 @@ class Claim:
             method=MethodUsed(study.ablation, self._method.controls, self.seed),
             stated_controls=self._method.controls,  # a measurement puts the number that ran in `method`
             overrides=list(self._overrides),
+            allow=list(self._method.allow) or UNSET,
             parts={name: _source(part) for name, part in study.circuit._named.items()} or UNSET,
         )
 

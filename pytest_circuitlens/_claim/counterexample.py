@@ -8,12 +8,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._errors import Inconclusive
+from .._errors import ClaimFailed, Inconclusive
+from .._models.workspace import current_workspace
 from .._prompts.rows import MAX_PROMPTS
 from .._prompts.templates import Template, deal
 from .._prompts.tokenising import templates_of
 from .._spec.method import whole_number
 from .._spec.prompt import Prompt
+from .._study.overlap import is_mostly_new
 from .._study.sample import FEWEST_PROMPTS
 from .claim import Claim
 
@@ -62,6 +64,7 @@ def find_counterexample(claim: Claim, *, max_examples: int = 200) -> Counterexam
         tried = search.tried
         if not found:
             _check_tested(claim, tried, search.right)
+            _check_new(claim, tried)
             return None
         prompt = search.prompts[search.shrunk(min(found, key=search.complexity))]
         full, alone = claim.scores(prompts=[prompt]), claim.scores(only=claim.circuit, prompts=[prompt])
@@ -89,6 +92,18 @@ def _check_tested(claim: Claim, prompts: list[Prompt], right: int) -> None:
             f"The full model gets only {right} of {tried} prompts right, so it does not do the task and the "
             f"circuit has little to get wrong. {predictions.advice()}"
         )
+
+
+def _check_new(claim: Claim, prompts: list[Prompt]) -> None:
+    """A circuit was chosen to do well on its own prompts, so finding nothing among them is flagged like any pass."""
+    if claim._seen and not is_mostly_new(prompts, claim._seen):
+        effect = current_workspace().strictness.effect("in_sample", "", "", 0, claim._method.allow)
+        if effect != "allowed":
+            raise ClaimFailed(
+                "The search found no counterexample, but it is in_sample: half or more of the prompts that it tried "
+                "chose the circuit. Give the claim other prompts, list this test as a known failure, or accept the "
+                "flag with allow=['in_sample']."
+            )
 
 
 class _Search:

@@ -9,34 +9,41 @@ from typing import Any
 
 from .._errors import Inconclusive
 from .._metrics import measure
-from .._spec.catalogue import Metric, shown_name
+from .._report.record import Description
+from .._spec.catalogue import metric_named, shown_name
 from .._spec.circuit import Circuit
-from .._spec.results import Finding
 from .._spec.threshold import Threshold
 from .._study.looks import RISING, STEADY, is_clear
 from .._study.study import Study
+from .measurement import Measurement
+from .verdicts import Verdict, verdict_on
 
 
 def settled_early(
     study: Study,
-    metric: Metric,
+    metric_name: str,
     options: dict[str, Any],
     threshold: Threshold,
     standing_in: Callable[[Circuit], Any],
-) -> Finding | None:
-    """The finding of the first look, short of all prompts, whose interval is clear of the threshold."""
+    claim: Description,
+) -> Verdict | None:
+    """The verdict of the first look, short of all prompts, whose interval is clear of the threshold."""
     name, looks, total = threshold.quantity, len(study.sample.pieces), len(study.sample.prompts)
-    if name not in STEADY | RISING or not metric.built_in:
+    if name not in STEADY | RISING or not (metric := metric_named(metric_name)).built_in:
         return None
     rising = name in RISING
     for look in range(1, looks):
         with study.looking(look), suppress(Inconclusive):
             finding, used = measure(study, metric, options, standing_in), len(study.sample.prompts)
-            if name not in finding.unjudged and is_clear(
+            if name in finding.unjudged or not is_clear(
                 finding.quantities[name], threshold.bound, looks, rising=rising
             ):
-                note = f"{shown_name(name)} was judged after {used} of the {total} prompts."
-                note += " On all of them it is likely to be higher." if rising else ""
-                details = {**finding.details, "prompts_used": used}
-                return replace(finding, details=details, notes=[*finding.notes, note])
+                continue
+            note = f"{shown_name(name)} was judged after {used} of the {total} prompts."
+            note += " On all of them it is likely to be higher." if rising else ""
+            details = {**finding.details, "prompts_used": used}
+            finding = replace(finding, details=details, notes=[*finding.notes, note])
+            verdict = verdict_on(Measurement(metric_name, finding, options, claim), threshold)
+            if not any(doubt.fails for doubt in verdict._doubts):  # a flag that fails needs every prompt
+                return verdict
     return None

@@ -1,13 +1,8 @@
 """The claim of the test that is running, for helpers and strategies that are not handed one."""
 
-from collections.abc import Callable
-from contextvars import ContextVar
-
 from .._errors import ClaimError, brief
 from .claim import Claim
-
-# A function, so that a claim is built only for a test that asks for it.
-RUNNING_CLAIM: ContextVar[Callable[[], Claim] | None] = ContextVar("running_claim", default=None)
+from .watching import watcher
 
 
 def running_claim(claim: Claim | None = None) -> Claim:
@@ -16,9 +11,9 @@ def running_claim(claim: Claim | None = None) -> Claim:
         if not isinstance(claim, Claim):
             raise ClaimError(f"claim= takes a Claim(model, task, circuit), not {brief(claim)}.")
         return claim
-    if (build := RUNNING_CLAIM.get()) is None:
+    if (test := watcher()) is None:
         raise ClaimError(
             "There is no claim to judge. Mark the test with @pytest.mark.claim(model=..., task=..., "
             "circuit=...), let it take the `claim` fixture, or outside pytest pass claim=Claim(...)."
         )
-    return build()
+    return test.claim()

@@ -21,11 +21,11 @@ from .._spec.circuit import NO_ROLE, Circuit
 from .._spec.components import parse
 from .._spec.method import Method, whole_number
 from .._spec.protocol import Check, plan
-from .._text import read_text
+from .._text import check_json_size, parse_json, read_text
 from .folder import Folder
 from .schema import TASK_TABLES, CircuitTable, ClaimTable, SearchTable, checked, refuse_unknown, within
 
-FORMAT = 2  # the newest; it adds [directions.*] and [dictionaries.*]
+FORMAT = 3  # the newest; it adds allow and chosen_on
 SUFFIX = ".claim.toml"
 MAX_BYTES = 1_000_000
 MAX_RELATED = 20
@@ -33,8 +33,9 @@ MAX_NAMED = 1000
 MAX_THRESHOLDS = 200
 SEARCH = "counterexample"
 
-_METHOD = ("ablation", "controls", "seed", "options", "engine")
+_METHOD = ("ablation", "controls", "seed", "options", "engine", "allow")
 _INHERITED = ("score", "bos", "invalid", "answer_tokens", "add_space", "chat", "system")
+_IDENTITY = re.compile(r"[0-9a-f]{16}")
 # tomllib's time and memory grow with the square of a dotted key's length.
 _DEEP_KEY = re.compile(
     r"""^[ \t\[]*+(?:(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){20}""", re.M
@@ -85,6 +86,9 @@ def read_claim_file(path: str | os.PathLike[str]) -> ClaimFile:
         named = _named_parts(content, folder)
         with within("[circuit]"):
             arguments["circuit"] = _circuit(content.circuit, folder, named)
+        if content.chosen_on is not None:
+            with within("chosen_on"):
+                arguments["circuit"]._chosen_on = _identities(folder.file(content.chosen_on))
     arguments["circuit"]._notes += tuple(notes)  # the circuit stays with the claim under every flag
     return ClaimFile(arguments, checks, search)
 
@@ -226,6 +230,15 @@ def _circuit(given: Any, folder: Folder, named: Mapping[str, Direction | Diction
     if table.ranked is not None:
         circuit._ranked = table.ranked
     return circuit
+
+
+def _identities(path: Path) -> frozenset[str]:
+    """The hashes of the prompts that chose the circuit."""
+    check_json_size(text := read_text(path), path)
+    hashes = parse_json(text, path)
+    if not isinstance(hashes, list) or not all(_IDENTITY.fullmatch(str(one)) for one in hashes):
+        raise ClaimError(f"{path} is not a list of the hashes of prompts. Save the claim again.")
+    return frozenset(map(str, hashes))
 
 
 def _built_in(module: Any, name: str) -> Any:

@@ -51,6 +51,8 @@ class ClaimTable(Table):
     controls: int | None = None
     seed: int | None = None
     engine: str | None = None
+    allow: list[Any] | None = None
+    chosen_on: str | None = None
     protocols: list[Any] | None = None
     thresholds: list[Any] | None = None
     task: dict[str, Any] | str | None = None

@@ -13,11 +13,11 @@ from typing import Any
 
 import tomli_w
 
-from .._errors import ClaimError
-from .._files import CLAIM_FILE, check_output, write_atomically, write_output
+from .._errors import ClaimError, first_few, suggestion
+from .._files import CLAIM_FILE, check_output, write_atomically, write_output, writing
 from .._parts.dictionary import Dictionary
 from .._parts.direction import Direction
-from .._prompts.rows import as_builtin
+from .._prompts.rows import OTHER_NAMES, as_builtin
 from .._prompts.task import Task
 from .._spec.circuit import NO_ROLE, Circuit
 from .._spec.method import Method
@@ -26,7 +26,10 @@ from .._spec.threshold import as_threshold
 from .._text import MAX_BYTES as MAX_DATA_BYTES
 from .folder import Folder
 from .reading import MAX_BYTES, MAX_RELATED, SEARCH, SUFFIX, planned
+from .replacing import replacing, signed
 from .schema import ClaimTable
+
+Rows = Mapping[Task, list[dict[str, Any]]]
 
 _MEMBERS_INLINE = 200
 _DEFAULTS = {"title": None, "source": None, "ablation": None, "controls": None, "seed": 0, "engine": "auto"}
@@ -54,8 +57,9 @@ def write_claim_file(
     known_failures: Mapping[str, str],
     skip: Mapping[str, str],
     prompts: Mapping[Task, TaskPrompts],
+    keep: Sequence[str] | None = None,
 ) -> None:
-    """Nothing is written until all is known to fit, and no file but an earlier claim file is replaced."""
+    """Nothing is written until all is known to fit, and no file but an earlier claim's is replaced."""
     path = Path(path)
     check_destination(path)
     if not isinstance(known_failures, Mapping) or not isinstance(skip, Mapping):
@@ -65,23 +69,21 @@ def write_claim_file(
         key: arguments[key] for key, default in _DEFAULTS.items() if arguments.get(key, default) != default
     }
     circuit = Circuit(arguments["circuit"])
-    if any(prompt.identity in circuit._chosen_on for prompt in prompts[arguments["task"]].prompts):
-        warnings.warn(
-            f"The circuit was chosen on some of these prompts, which {path.name} cannot record, so its verdicts "
-            "will lack the flag in_sample. Save it with other prompts.",
-            stacklevel=3,
-        )
-    method = Method(options=arguments.get("options") or {})
+    method = Method(options=arguments.get("options") or {}, allow=arguments.get("allow", ()))
+    rows, dropped = _rows(prompts, method, keep or ())
     if len(others := method.off_target) > MAX_RELATED or not all(isinstance(task, Task) for task in others):
         raise ClaimError(f"A claim file's off_target is a list of at most {MAX_RELATED} tasks. Give it one.")
-    options = method.with_off_target([_task(task, prompts, beside, is_related=True) for task in others])
+    options = method.with_off_target([_task(task, rows, beside, is_related=True) for task in others])
+    hashes = circuit._chosen_on and json.dumps(sorted(circuit._chosen_on), indent=0) + "\n"
     content = ClaimTable(
-        format=2 if circuit._named or others else 1,
+        format=3 if hashes or method.allow else 2 if circuit._named or others else 1,
         model=_model(arguments["model"], Folder(path)),
         **chosen,
+        allow=list(method.allow) or None,
+        chosen_on=beside.add("chosen_on", ".json", hashes) if hashes else None,
         protocols=list(protocols) or None,
         thresholds=[str(as_threshold(threshold)) for threshold in thresholds] or None,
-        task=_task(arguments["task"], prompts, beside),
+        task=_task(arguments["task"], rows, beside),
         **_named_parts(circuit, Folder(path), beside),
         circuit=_circuit(circuit, beside),
         options=as_builtin(options) or None,
@@ -91,7 +93,7 @@ def write_claim_file(
     )
     planned(content)
     try:
-        text = tomli_w.dumps(content.given()).encode()
+        text = signed(tomli_w.dumps(content.given()).encode(), beside.files.values())
     except (TypeError, ValueError) as error:
         raise ClaimError(
             f"A claim file holds only text, numbers and lists, and this claim has more ({error}). "
@@ -100,10 +102,32 @@ def write_claim_file(
     if len(text) > MAX_BYTES:
         raise ClaimError(f"{path} would have over {MAX_BYTES:,} bytes, the limit. Shorten its text.")
     # The claim file goes last, so an interrupted save leaves the earlier claim with its own files.
-    for companion, data in beside.files.items():
-        if not companion.exists():  # one that does has this content already
-            write_atomically(companion, data, like=path)
-    write_output(path, text, CLAIM_FILE)
+    with writing(path), replacing(path, text, beside.files) as said:
+        for companion, data in beside.files.items():
+            if not companion.exists():  # one that does has this content already
+                write_atomically(companion, data, like=path)
+        write_output(path, text, CLAIM_FILE)
+    if dropped and keep is None:
+        said.append(
+            f"The claim reads no {first_few([repr(name) for name in dropped], 20)}, so {path.name} was saved without. "
+            f"To publish such a field, give keep=[{dropped[0]!r}]."
+        )
+    for message in said:
+        warnings.warn(message, stacklevel=3)
+
+
+def _rows(prompts: Mapping[Task, TaskPrompts], method: Method, keep: Sequence[str]) -> tuple[Rows, list[str]]:
+    """Each task's rows with only the fields that are read or kept, and the others' names. Those may be private."""
+    given = {task: [p.fields for p in (*found.prompts, *found.held_out)] for task, found in prompts.items()}
+    present = list(dict.fromkeys(name for rows in given.values() for row in rows for name in row))
+    if unknown := [name for name in keep if name not in present]:
+        raise ClaimError(
+            f"keep names the field {unknown[0]!r}, which no row has. {suggestion(unknown[0], present)}"
+        )
+    variables = (options.get("variable") for options in method.options.values())
+    read = [*OTHER_NAMES, "prefill", *variables, *keep]
+    rows = {task: [{n: v for n, v in row.items() if n in read} for row in own] for task, own in given.items()}
+    return rows, [name for name in present if name not in read]
 
 
 class _Companions:
@@ -159,17 +183,14 @@ def _inside(folder: Folder, path: Path, what: str, advice: str) -> str:
     return f"./{path.relative_to(folder.root).as_posix()}"
 
 
-def _task(
-    task: Task, prompts: Mapping[Task, TaskPrompts], beside: _Companions, *, is_related: bool = False
-) -> dict[str, Any]:
+def _task(task: Task, rows: Rows, beside: _Companions, *, is_related: bool = False) -> dict[str, Any]:
     if not isinstance(task.score, str):
         raise ClaimError(
             f"The task {task.name!r} is scored by a function, and a claim file holds no code. "
             "Use a named score, or keep the claim in a Python test."
         )
-    resolved = prompts[task]
     try:
-        lines = [json.dumps(p.fields, ensure_ascii=False) for p in (*resolved.prompts, *resolved.held_out)]
+        lines = [json.dumps(row, ensure_ascii=False) for row in rows[task]]
     except (TypeError, ValueError) as error:
         raise ClaimError(
             f"The rows of the task {task.name!r} cannot be written as JSON ({error}). Turn that field into "
@@ -188,7 +209,7 @@ def _task(
     if task.related and not is_related:
         if len(task.related) > MAX_RELATED:
             raise ClaimError(f"A claim file holds at most {MAX_RELATED} related tasks. Give the task fewer.")
-        table["related"] = [_task(other, prompts, beside, is_related=True) for other in task.related]
+        table["related"] = [_task(other, rows, beside, is_related=True) for other in task.related]
     return table
 
 

@@ -35,7 +35,7 @@ def measure(
     with study.collecting_cautions() as cautions:
         try:
             study.sample.require_enough_prompts()
-            own = replace(own, quantities={"full_score": study.sample.full_score})
+            own = replace(own, quantities=study.sample.performance)
             own = replace(own, quantities={**own.quantities, **reconstruction(study)})
             if metric.name not in own.quantities:
                 require_reconstruction(study)

@@ -57,7 +57,6 @@ def direction_effect_size(study: Study) -> Finding:
             f"{reading} Ablating {name} changes the score by {ours[0]:z.1%}, and {count} random directions with "
             f"the activations' covariance change it by {values.mean():z.1%} on average (p = {p:.2g})."
         ],
-        uninformative=["cohens_d", "glass_delta", "hedges_g"] if p > 0.05 else [],
     )
 
 

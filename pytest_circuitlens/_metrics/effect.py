@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import Any
 
 from .._deferred import np
@@ -106,6 +107,7 @@ def _effect_size_over(study: Study, kind: str) -> Finding:
             "below_median": weak,
             "sampled": is_sample,
             "permutation_p": p,
+            "smallest_p": max(1 / _splits(len(inside), len(outside)), 1 / (PERMUTATIONS + 1)),
             "reading": reading,
         },
         [
@@ -117,7 +119,6 @@ def _effect_size_over(study: Study, kind: str) -> Finding:
         ],
         notes,
         unjudged,
-        uninformative=["cohens_d"] if p > 0.05 else [],
     )
 
 
@@ -151,11 +152,18 @@ def _quantities(
     return dict(zip(SIZES, map(quantity, sizes(ours, theirs), columns), strict=True))
 
 
+def _splits(inside: int, outside: int) -> int:
+    """How many circuits of this size there are."""
+    return math.comb(inside + outside, inside)
+
+
 def _permutation_p(inside: np.ndarray, outside: np.ndarray, rng: np.random.Generator) -> float:
     # SciPy's permutation_test refuses a side of one, and a circuit may be one head.
-    shuffled = rng.permuted(np.tile(np.concatenate([inside, outside]), (PERMUTATIONS, 1)), axis=1)
-    hits = (shuffled[:, : len(inside)].sum(1) >= inside.sum() * (1 - 1e-12)).sum()
-    return float((hits + 1) / (PERMUTATIONS + 1))
+    every, size, observed = np.concatenate([inside, outside]), len(inside), inside.sum() * (1 - 1e-12)
+    if _splits(size, len(outside)) <= PERMUTATIONS:  # exact, so that chance cannot carry 1 in 20 past 0.05
+        return float((np.sum(list(combinations(every.tolist(), size)), 1) >= observed).mean())
+    shuffled = rng.permuted(np.tile(every, (PERMUTATIONS, 1)), axis=1)
+    return float(((shuffled[:, :size].sum(1) >= observed).sum() + 1) / (PERMUTATIONS + 1))
 
 
 def _effect_reading(d: float, delta: float) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .._deferred import np
 from .._spec.circuit import Circuit
-from .._spec.results import Finding, listed
+from .._spec.results import OF_THE_MODEL, Finding, listed
 from .._spec.run import Run
 from .._study.bootstrap import quantity, ratio
 from .._study.predictions import excerpt
@@ -39,7 +39,7 @@ def alone(study: Study) -> dict[str, np.ndarray]:
     return study.sample.summaries([study.only(circuit) for circuit in study.circuits], "circuits alone")
 
 
-@metric(good="high", needs_behaviour=False)
+@metric(quantities=OF_THE_MODEL, good="high", needs_behaviour=False)
 def full_score(study: Study) -> Finding:
     """How well the full model does the task. Every other metric reports it too.
 
@@ -91,7 +91,6 @@ def output_variants(study: Study) -> Finding:
             sample.shortfall("It", only),
         ],
         notes,
-        uninformative=["output_variants"] if study.share_of_scope(study.circuit) > 0.5 else [],
     )
 
 

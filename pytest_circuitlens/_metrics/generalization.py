@@ -125,7 +125,7 @@ def generalization_gap(study: Study) -> Finding:
     eligible = overall[:, 0] > GENERALISABLE
     chosen, notes = [circuit for circuit, counts in zip(circuits, eligible, strict=True) if counts], []
     if study.held_out:
-        first, second = study.sample, study.held_out
+        first, second = study.sample, study.apart(study.held_out)
     else:
         first, second, how = _halves(study)
         notes.append(
@@ -179,7 +179,7 @@ def _halves(study: Study) -> tuple[Sample, Sample, str]:
         )
         for name, side in (("first", True), ("second", False))
     )
-    return first, second, "group" if by_group else "row"
+    return first, study.apart(second, first), "group" if by_group else "row"
 
 
 @metric(good="high", default="> 0.5")
@@ -274,9 +274,10 @@ def cross_task_generalization(study: Study) -> Finding:
     """
     if not study.related:
         raise Inconclusive("The task has no related task. Give it one with related=[...], or skip this test.")
-    draws = np.stack([_faithfulness_on(study, sample, study.circuits) for _, sample in study.related])
+    samples = [study.apart(sample, task=task) for task, sample in study.related]
+    draws = np.stack([_faithfulness_on(study, sample, study.circuits) for sample in samples])
     names, values = [task.name for task, _ in study.related], draws[:, 0, 0].tolist()
-    _, worst = study.related[int(np.argmin(values))]
+    worst = samples[int(np.argmin(values))]
     return Finding(
         {"cross_task_generalization": worst.bootstrap.finished(quantity(draws.min(0)))},
         {"faithfulness": dict(zip(names, values, strict=True))},
@@ -284,5 +285,5 @@ def cross_task_generalization(study: Study) -> Finding:
             f"Alone, the circuit keeps {value:z.0%} of the behaviour on {name}."
             for name, value in zip(names, values, strict=True)
         ],
-        in_sample=study.in_sample(*(sample for _, sample in study.related)),
+        in_sample=study.in_sample(*samples),
     )

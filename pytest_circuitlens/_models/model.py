@@ -34,10 +34,11 @@ from . import fingerprint
 from .bridging import require_faithful, start_tokens
 from .intake import choose_device, dtype_name
 from .self_check import fault_of, require_causal
+from .snapshot import Snapshot
 
 CPU_MEMORY = 10**9
 KEPT_TASKS = 16  # tokenised, for the next claim on the same model
-_TEXT = "When Zoë paid $1,024.50, THE café\nclosed."  # shows most changes to a tokenizer
+PROBE_TEXT = "When Zoë paid $1,024.50, THE café\nclosed."  # shows most changes to a tokenizer
 ENGINES = {"incremental": IncrementalEngine, "hooks": HooksEngine}
 
 
@@ -74,6 +75,8 @@ class Model(ABC):
     name: str
     shape: Shape
     revision: str | None = None
+    origin: str  # the folder or the repository that it came from, if that is known
+    edited = False  # since it was lent, as of the latest call
     _stated: tuple[Any, str, str]  # the configuration, dtype and device while the user does not hold it
     resolve: Callable[..., TaskPrompts]  # (task, n=) to its prompts, which claims share
 
@@ -142,7 +145,7 @@ class Model(ABC):
         # Only a bridge's tokenizer is in the user's hands.
         stamp = (
             now,
-            bridge is not None and tokenizer is not None and (len(tokenizer), tokenizer.tokenize(_TEXT)),
+            bridge is not None and tokenizer is not None and (len(tokenizer), tokenizer.tokenize(PROBE_TEXT)),
         )
         if self._vocabulary is None or stamp != self._vocabulary:
             self._vocabulary = stamp
@@ -155,6 +158,10 @@ class Model(ABC):
             "A claim file cannot hold a model that exists only in memory. Save the model with "
             "save_pretrained, or push it to the hub, and give the claim that folder or name."
         )
+
+    def undoing_edits(self) -> Callable[[], None]:
+        """A function that puts the model that the user holds back as it is now."""
+        return Snapshot(self.lend()).restore
 
     def network(self) -> Network:
         """The plain weights, for work that only the incremental engine's models allow."""

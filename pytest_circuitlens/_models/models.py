@@ -31,17 +31,34 @@ class Models:
         if machine.threads:
             torch.set_num_threads(machine.threads)
 
-    def get(self, given: Any) -> Model:
+    def get(self, given: Any, lent: Any = None) -> Model:
+        """`lent` is the bridge that the caller handed out for it before, whose edits stay the caller's."""
+        if lent is not None and (own := [m for m in self._kept if m.retired and m.lent() is lent]):
+            return own[0]
         if not isinstance(given, str | os.PathLike):
             known = next((named for named in self._kept if named.lent() is given), self._given.get(id(given)))
             return known or self._given.setdefault(id(given), GivenModel(given, *self._shared))
         source = self._source(given)
         model = self._named.get(source)
-        if model is None or model.outdated:
+        if model is None or model.outdated or model.retired:
             name = os.fspath(given) if source.revision is None else source.name
+            name = model.name if model and model.retired else name
             model = self._named[source] = NamedModel(source, name, *self._shared)
         self._kept = [m for m in self._kept if m is not model and (m.lent() or m.loaded)] + [model]
         return model
+
+    def on_loan(self) -> set[NamedModel]:
+        return {model for model in self._kept if model.on_loan}
+
+    def is_from(self, model: Model, name: str) -> bool:
+        """Whether the model was loaded from this folder or hub name, by us or by the user."""
+        try:
+            source = self._source(name)
+        except ModelUnavailable:
+            return False
+        if isinstance(model, NamedModel):
+            return (model.origin, model.revision) == (source.name, source.revision)
+        return bool(model.origin) and source.name in (model.origin, os.path.realpath(model.origin))
 
     def blueprint(self, given: Any) -> tuple[Any, ...]:
         """Equal for models in which a component's name means the same: one architecture and one shape."""

@@ -18,7 +18,7 @@ from .._modules.families import family_of, shape_of
 from .._spec.components import Shape
 from . import fingerprint
 from .intake import bridge_of, choose_device
-from .model import Model, State
+from .model import PROBE_TEXT, Model, State
 from .sources import Source, explained
 
 
@@ -28,6 +28,7 @@ class NamedModel(Model):
     def __init__(self, source: Source, name: str, machine: Machine, *shared: Any) -> None:
         super().__init__(machine, *shared)
         self._source, self.name, self.revision = source, short_name(name), source.revision
+        self.origin = source.name
         self._stamp = fingerprint.stamp_of_folders(source.folders)  # before anything is read
         self._whole_config = source.config()
         self._stated = (
@@ -38,7 +39,9 @@ class NamedModel(Model):
         self.loaded: Any = None  # the Hugging Face model
         self._bridge: Any = None  # kept with it, since changes to the one reach the other
         self.lent: Callable[[], Any] = lambda: None  # the bridge, for as long as anyone holds it
-        self._as_lent, self._changed = State(""), False
+        self._as_lent, self._settings = State(""), ""
+        self.on_loan = False  # lent since it was last taken back
+        self.retired = False  # a test edited it, so only those who hold its bridge still use it
         self._failure: ModelUnavailable | None = None
 
     @cached_property
@@ -54,7 +57,7 @@ class NamedModel(Model):
         return self._stamp != fingerprint.stamp_of_folders(self._source.folders)
 
     def held(self) -> Any | None:
-        return self.lent() if self._changed else None
+        return self.lent() if self.edited else None
 
     def subject(self) -> Any:
         if self._failure:
@@ -78,7 +81,21 @@ class NamedModel(Model):
         if self.lent() is None:
             self._bridge = bridge_of(self.subject(), self._tokenizer, self._source.name)
             self.lent, self._as_lent = weakref.ref(self._bridge), State.of(self._bridge, self.device)
+            self._settings = _settings(self._bridge)
+        self.on_loan = True
         return self.lent()
+
+    def take_back(self) -> None:
+        """Retire it if the bridge is not as it was lent."""
+        self.on_loan, bridge = False, self.lent()
+        if bridge is None or self.retired:
+            return
+        try:
+            self.retired = (
+                _settings(bridge) != self._settings or State.of(bridge, self.device) != self._as_lent
+            )
+        except Exception:  # an edit may leave a model that cannot run
+            self.retired = True
 
     def address(self) -> str | Path:
         if self._inspect() != self._state_of_files:
@@ -107,8 +124,8 @@ class NamedModel(Model):
     def _inspect(self) -> State:
         """The files say what the model is, until the user changes the bridge that was lent for it."""
         state = self._as_lent if self.lent() is None else State.of(self.lent(), self.device)
-        self._changed = state != self._as_lent
-        return state if self._changed else State.of_code(ambient_code(self.config)) or self._state_of_files
+        self.edited = state != self._as_lent
+        return state if self.edited else State.of_code(ambient_code(self.config)) or self._state_of_files
 
     def _require_same_files(self) -> None:
         """Or one checkpoint's results would be kept under another's key."""
@@ -117,3 +134,16 @@ class NamedModel(Model):
                 f"The files of {self.name} changed while they were being read. Wait until the checkpoint is "
                 "saved, and run again."
             )
+
+
+def _settings(bridge: Any) -> str:
+    """What changes none of our runs, or only the tokens, and yet what a test's own call of the bridge gives."""
+    tokenizer = bridge.tokenizer
+    return digest(
+        [module.training for module in bridge.modules()],
+        [parameter.requires_grad for parameter in bridge.parameters()],
+        [getattr(bridge.cfg, "default_prepend_bos", None), id(tokenizer)],
+        tokenizer
+        and [len(tokenizer), tokenizer(PROBE_TEXT), tokenizer.special_tokens_map, tokenizer.chat_template],
+        tokenizer and tokenizer.padding_side,
+    )

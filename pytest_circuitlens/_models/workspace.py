@@ -8,12 +8,20 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from .._machine import Machine
+from .._spec.flags import Strictness
 
 if TYPE_CHECKING:
     from .models import Models
 
 
 class Workspace(Machine):
+    strictness = Strictness()  # which flags fail a pass
+
+    @property
+    def has_models(self) -> bool:
+        """Whether a claim has asked for one. Reading `models` imports torch."""
+        return "models" in vars(self)
+
     @cached_property
     def models(self) -> Models:
         from .models import Models

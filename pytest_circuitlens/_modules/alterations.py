@@ -137,7 +137,13 @@ def skeleton(config: Any) -> Any:
         )
 
 
-_BOOKKEEPING = {*vars(Module()), "name_or_path", "gradient_checkpointing", "_is_hf_initialized"}
+_BOOKKEEPING = {
+    *vars(Module()),
+    "name_or_path",
+    "gradient_checkpointing",
+    "_is_hf_initialized",
+    "_output_capturing_hooks_installed",
+}
 
 
 def _is_users_class(kind: type) -> bool:

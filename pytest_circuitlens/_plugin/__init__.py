@@ -11,6 +11,7 @@ import pytest
 
 from . import options
 from .collection import Collection, DataOnly
+from .loans import LOANS, Loans
 from .machine import Machine, from_controller
 from .outcomes import Outcomes
 from .results import Results, check_files, sent_baseline
@@ -50,7 +51,8 @@ def pytest_configure(config: pytest.Config) -> None:
     settings = config.stash[options.SETTINGS] = options.read_settings(config)
     told = from_controller(config)
     baseline = check_files(settings) if told is None else sent_baseline(told)
-    plugins = [Machine(config), Collection(config), Uncollected(), Outcomes(baseline)]
+    loans = config.stash[LOANS] = Loans()
+    plugins = [Machine(config), Collection(config), Uncollected(), Outcomes(baseline), loans]
     if baseline:
         plugins.append(Selection(baseline))
     if told is None:

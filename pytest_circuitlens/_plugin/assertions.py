@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from .._claim.running import running_claim
-from .._errors import ClaimError, ClaimFailed, Inconclusive, NotApplicable, brief
+from .._errors import ClaimError, ClaimFailed, Inconclusive, brief
 from .._report.terminal import explain, printable, printable_lines
 from .._spec.catalogue import METRIC_OF, METRICS
 from .._spec.protocol import Check
-from .._spec.threshold import STRICT_FLAGS, Threshold, as_threshold
-from .running import RUNNING_TEST
+from .._spec.results import OF_THE_MODEL
+from .._spec.threshold import Threshold, as_threshold
+from .running import running_test
 
 if TYPE_CHECKING:
     from .._claim.claim import Claim
-    from .._claim.measurement import Measurement, Verdict
-    from .options import Settings
+    from .._claim.measurement import Measurement
+    from .._claim.verdicts import Verdict
 
 __tracebackhide__ = True
 
@@ -61,7 +62,7 @@ def assert_attends(
             "assert_attends takes heads and then a threshold, as in "
             "assert_attends(['9.9'], q.attention > 0.4, query='end', key='IO')."
         )
-    test = RUNNING_TEST.get()
+    test = running_test()
     about = test.claim_about(heads) if test and claim is None else running_claim(claim).replace(circuit=heads)
     if not any(part.kind in ("head", "attn") for part in about.circuit._components):
         raise ClaimError(f"assert_attends first takes heads, such as ['9.9'], and {brief(heads)} has none.")
@@ -83,7 +84,7 @@ def assert_holds(*thresholds: Threshold | str, claim: Claim | None = None) -> No
     if not thresholds:
         raise ClaimError("assert_holds needs a threshold, as in assert_holds(q.faithfulness > 0.7).")
     chosen = [as_threshold(threshold) for threshold in thresholds]
-    _judge(running_claim(claim), [(METRIC_OF[threshold.quantity].name, threshold) for threshold in chosen])
+    _judge(running_claim(claim), [_asserted(METRIC_OF[one.quantity].name, one) for one in chosen])
 
 
 def assert_no_counterexample(*, claim: Claim | None = None, **options: Any) -> None:
@@ -91,19 +92,16 @@ def assert_no_counterexample(*, claim: Claim | None = None, **options: Any) -> N
     from .._claim.counterexample import find_counterexample
 
     claim = running_claim(claim)
-    if test := RUNNING_TEST.get():
+    if test := running_test():
         test.claim_in_use, test.searched = claim, True
-    try:
-        found = find_counterexample(claim, **options)
-    except NotApplicable as error:
-        _skip(str(error))
+    found = find_counterexample(claim, **options)
     if found is not None:
         raise ClaimFailed(printable_lines(str(found)))
 
 
 def assert_check(check: Check) -> None:
     """One test of a protocol or of a claim file."""
-    _judge(running_claim(), [(check.metric, check.threshold)])
+    _judge(running_claim(), [check])
 
 
 def _assert_metric(
@@ -111,54 +109,37 @@ def _assert_metric(
 ) -> Measurement:
     thresholds = [as_threshold(threshold) for threshold in given or METRICS[metric].thresholds]
     for threshold in thresholds:
-        if threshold.quantity not in (*METRICS[metric].quantities, "full_score"):
+        if threshold.quantity not in (*METRICS[metric].quantities, *OF_THE_MODEL):
             raise ClaimError(
                 f"{helper} judges {', '.join(METRICS[metric].quantities)}, and {threshold._typed} belongs "
                 f"to the metric {METRIC_OF[threshold.quantity].name}. Write assert_holds(q.{threshold})."
             )
-    verdicts = _judge(running_claim(claim), [(metric, threshold) for threshold in thresholds], **options)
+    verdicts = _judge(running_claim(claim), [_asserted(metric, one) for one in thresholds], **options)
     assert verdicts[0].measurement is not None
     return verdicts[0].measurement
 
 
-def _judge(claim: Claim, checks: Sequence[tuple[str, Threshold | None]], /, **options: Any) -> list[Verdict]:
+def _asserted(metric: str, threshold: Threshold) -> Check:
+    """To skip an assertion that cannot apply would also skip the rest of its test."""
+    return Check(threshold.quantity, metric, threshold, required=True)
+
+
+def _judge(claim: Claim, checks: Sequence[Check], /, **options: Any) -> list[Verdict]:
     """Judge them all before raising, so that the report has every value."""
-    test = RUNNING_TEST.get()
-    if test:
+    if test := running_test():
         claim = test.claim_in_use = test.stopping_as_asked(claim)
-    verdicts = [claim._verdict(metric, threshold, **options) for metric, threshold in dict.fromkeys(checks)]
-    entries = [verdict._entry() for verdict in verdicts]
+    verdicts = [claim._verdict(check, **options) for check in dict.fromkeys(checks)]
     if test:
-        for entry in entries:
-            if entry.verdict == "passed" and (why := _refused(entry.flags, test.settings)):
-                entry.verdict, entry.reason = "failed", f"The threshold is met, but {why}."
-        test.judged += [(claim, entry) for entry in entries]
+        test.record(claim, verdicts)
 
-    faults = [(v, e) for v, e in zip(verdicts, entries, strict=True) if e.verdict in _ERRORS]
     # What cannot be judged comes first, or an expected failure of another threshold would cover it.
-    faults.sort(key=lambda fault: fault[1].verdict != "inconclusive")
-    if faults:
-        verdict, entry = faults[0]
-        raise _ERRORS[entry.verdict]("\n".join(explain(e) for _, e in faults), verdict.measurement)
+    if faults := [verdict for outcome in _ERRORS for verdict in verdicts if verdict._outcome == outcome]:
+        message = "\n".join(explain(verdict._entry()) for verdict in faults)
+        raise _ERRORS[faults[0]._outcome](message, faults[0].measurement)
     for verdict in verdicts:
-        if verdict.outcome == "skipped":
-            _skip(f"{verdict.quantity} does not apply. {verdict.reason}", verdict.measurement)
+        if verdict._outcome == "skipped":
+            pytest.skip(printable(f"{verdict.quantity} does not apply. {verdict.reason}"))
     return verdicts
-
-
-def _refused(flags: Sequence[str], settings: Settings) -> str | None:
-    if named := [flag for flag in flags if flag in settings.fail_on]:
-        return f"--circuit-fail-on fails a pass that is {' or '.join(named)}"
-    if settings.strict and set(flags) & set(STRICT_FLAGS):
-        return "--circuit-strict fails a flagged pass"
-    return None
-
-
-def _skip(reason: str, measurement: Measurement | None = None) -> NoReturn:
-    """Outside a test there is nothing to skip, and to return would be to pass."""
-    if RUNNING_TEST.get():
-        pytest.skip(printable(reason))
-    raise NotApplicable(reason, measurement) from None
 
 
 _ERRORS = {"inconclusive": Inconclusive, "failed": ClaimFailed}

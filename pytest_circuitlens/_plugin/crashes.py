@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from .._report.publishing import Scrubber
 from .._report.record import Entry
 from .naming import file_names, model_ids, without_model
 from .options import SETTINGS
@@ -30,5 +31,5 @@ def crash_entry(config: pytest.Config, nodeid: str, collected: Sequence[str]) ->
         name = min((without_model(name, model) for model in model_ids(models).values()), key=len)
     place = collected.index(nodeid) if nodeid in collected else len(collected)
     entry = Entry.blank(None, "error", _REASON)
-    entry.key, entry.nodeid = f"{file}::{name}", nodeid
+    entry.key, entry.nodeid = map(Scrubber(config.rootpath).key, (f"{file}::{name}", nodeid))
     return place, entry

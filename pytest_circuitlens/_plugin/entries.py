@@ -10,15 +10,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
+from msgspec import UNSET
 from msgspec.structs import replace
 
-from .._errors import ClaimError, ClaimFailed, Inconclusive, ModelUnavailable
+from .._errors import ClaimFailed, Inconclusive, ModelUnavailable, NotApplicable
 from .._report import terminal
 from .._report.baseline import Baseline, Damage, damage_in
-from .._report.record import Entry, JudgedThreshold, Outcome, json_safe
+from .._report.publishing import Scrubber
+from .._report.record import Entry, Estimate, JudgedThreshold, Outcome, json_safe
 from .._spec.results import listed
 from .._study.predictions import quoted
 from . import sources
+from .errors import OURS, for_the_record, is_failed_assertion, users_place
 from .running import RunningTest
 
 if TYPE_CHECKING:
@@ -33,31 +36,71 @@ class Ending:
 
     def __init__(self, test: RunningTest, report: pytest.TestReport, error: BaseException | None) -> None:
         self._test, self._report, self._error = test, report, error
-        self._judged = _merged(test.judged)
+        self._judged = _merged(
+            (claim, replace(verdict._entry(), shared=id(verdict) in test.shared or UNSET))
+            for claim, verdict in test.judged
+        )
         self._entries = [entry for _, entry in self._judged]
         self._check = sources.parameters(test.item).get(sources.CHECK)
+        self._is_assertion = error is not None and is_failed_assertion(error, test.item.path)
+        # `assert claim.judge(...)` fails on the verdicts, just as a helper does.
+        self._on_verdicts = _is_verdict(error) or (
+            self._is_assertion and error is not None and users_place(error, test.item.path) in test.denied
+        )
 
-    def settle(self, test_key: str, baseline: Baseline | None) -> list[Entry]:
+    def settle(self, test_key: str, baseline: Baseline | None, scrubber: Scrubber) -> list[Entry]:
         self._refuse_false_expectation()
-        if self._report.failed and isinstance(self._error, ClaimError | ClaimFailed | Inconclusive):
+        if self._report.failed and isinstance(self._error, OURS):
             self._drop_traceback(self._error)
+        elif self._report.failed and self._on_verdicts:
+            self._add_to_failure("\n".join(terminal.explain(e) for e in self._entries if e.is_failure))
         self._read_outcome()
         for entry in self._entries:
             key = f"{test_key}::{entry.metric}" if entry.metric else test_key
             repeats = self._test.keys.count(key)
             self._test.keys.append(key)
             entry.key, entry.nodeid = f"{key}#{repeats + 1}" if repeats else key, self._report.nodeid
+            scrubber.entry(entry)
         if baseline:
             self._compare(baseline)
+        self._keep_earlier_faults()
         return self._entries
 
     def _refuse_false_expectation(self) -> None:
-        """An xfail marker covers a missed threshold or a failed assertion, and what its `raises` names."""
-        error = self._error
-        if not hasattr(self._report, "wasxfail") or error is None or _is_failed_assertion(error):
-            return
-        if not any(marker.kwargs.get("raises") for marker in self._test.item.iter_markers("xfail")):
+        """An xfail marker covers a missed threshold or a failed assertion, and what its `raises` names.
+
+        A verdict that could not be judged is false, and yet no miss, so `assert not` does not cover it either.
+        """
+        test, error = self._test, self._error
+        if (
+            test.mistook_inconclusive
+            and not self._report.failed
+            and not _is_expected(Inconclusive(""), test.item)
+        ):
             self._fail()
+            self._on_verdicts = True
+            self._report.longrepr = terminal.printable(
+                "The test took an inconclusive verdict for a missed threshold. To expect that, compare its `outcome`."
+            )
+        elif hasattr(self._report, "wasxfail") and error is not None:
+            is_asked_for = isinstance(error, pytest.xfail.Exception) or _is_expected(error, test.item)
+            if not self._is_assertion and not is_asked_for:
+                self._fail()
+
+    def _keep_earlier_faults(self) -> None:
+        test, report = self._test, self._report
+        is_subtest = type(report) is not pytest.TestReport
+        back = test.retries.settle(self._entries, report.when, can_fail=not report.failed and not is_subtest)
+        if back:
+            self._entries = list({entry.key: entry for entry in (*self._entries, *back)}.values())
+            self._fail()
+            report.longrepr = "\n".join(map(terminal.explain, back))
+
+    def _add_to_failure(self, text: str) -> None:
+        if text and hasattr(self._report.longrepr, "addsection"):
+            self._report.longrepr.addsection("the claim", text)  # type: ignore[union-attr]
+        elif text:
+            self._report.longrepr = f"{self._report.longrepr}\n{text}"
 
     def _drop_traceback(self, error: BaseException) -> None:
         """Our errors explain themselves, so the user's line is all that the traceback has to add."""
@@ -80,7 +123,7 @@ class Ending:
         if report.failed and self._error is None and str(report.longrepr).startswith("[XPASS(strict)]"):
             self._unexpected_pass(str(report.longrepr).removeprefix("[XPASS(strict)]").strip())
         elif report.failed or expected:
-            if not any(entry.is_failure for entry in entries) or not isinstance(self._error, _JUDGED):
+            if not any(entry.is_failure for entry in entries) or not self._on_verdicts:
                 entries.append(self._entry_for_error())
         elif report.skipped:
             why = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
@@ -111,16 +154,25 @@ class Ending:
 
     def _compare(self, baseline: Baseline) -> None:
         report, claims = self._report, {id(entry): claim for claim, entry in self._judged}
-        self._entries = [
-            baseline.compare(e, partial(_damage, claims.get(id(e))), partial(_prompts, claims.get(id(e))))
-            for e in self._entries
-        ]
+        compared = []
+        for entry, candidates in zip(self._entries, baseline.matcher.match(self._entries), strict=True):
+            claim = claims.get(id(entry), self._test.claim_in_use)
+            compared.append(
+                baseline.compare(
+                    entry,
+                    candidates,
+                    measure_damage=partial(_damage, claim),
+                    quote_prompts=partial(_prompts, claim),
+                    quote_model=partial(_what_it_says, claim),
+                )
+            )
+        self._entries = compared
         if faults := [entry for entry in self._entries if entry.failed_baseline]:
             texts = [
                 terminal.printable(e.reason) if e.comparable is False else terminal.explain(e) for e in faults
             ]
             # A regression's explanation has the missed threshold in it already.
-            ours = self._error is None or isinstance(self._error, _JUDGED)  # None: a known failure passed
+            ours = self._error is None or self._on_verdicts  # None: a known failure passed
             told = ours and all(entry.failed_baseline for entry in self._entries if entry.is_failure)
             if report.failed and not told:
                 texts.append(str(report.longrepr))
@@ -140,15 +192,16 @@ class Ending:
         error = self._error
         if isinstance(error, pytest.xfail.Exception):
             return self._blank("skipped", self._report.wasxfail)
-        if isinstance(error, Inconclusive):
+        if isinstance(error, Inconclusive) and _is_verdict(error):
             return self._blank("inconclusive", str(error))
-        first, *rest = (str(error or self._report.longrepr).strip() or type(error).__name__).split("\n")
-        if error is None or _is_failed_assertion(error):
-            # A first line that ends in a colon says little without the next.
-            first += f" {' '.join(rest[0].split())}" if first.endswith(":") and rest else ""
-            return replace(self._blank("failed", first), explanation=rest[:20])
-        named = first if isinstance(error, ClaimError) else f"{type(error).__name__}: {first}"
-        return self._blank("error", named)
+        if error is None:
+            return self._blank("failed", "Another plugin failed this test. pytest's own output says why.")
+        first, *rest = for_the_record(error, self._test.item.path)
+        if not self._is_assertion:
+            return self._blank("error", first)
+        # A first line that ends in a colon says little without the next.
+        first += f" {' '.join(rest[0].split())}" if first.endswith(":") and rest else ""
+        return replace(self._blank("failed", first), explanation=rest[:20])
 
     def _blank(self, verdict: Outcome, reason: str | None) -> Entry:
         metric = self._check.metric if self._check and not self._entries else None
@@ -159,10 +212,16 @@ class Ending:
             # The test may never have run its claim, which then need not be one that can run.
             with suppress(Exception), claim._opened() as study:
                 entry.claim = claim._description(study)
+                # So a baseline guards the model even in a test that judges no metric. Edits may differ each time.
+                if not self._entries and not entry.claim.edited:
+                    own = study.sample.performance
+                    entry.quantities = {name: Estimate.of(quantity) for name, quantity in own.items()}
         return entry
 
 
-_JUDGED = (ClaimFailed, Inconclusive)
+def _is_verdict(error: BaseException | None) -> bool:
+    """What cannot apply is the user's mistake, and no finding about the claim."""
+    return isinstance(error, ClaimFailed | Inconclusive) and not isinstance(error, NotApplicable)
 
 
 def properties(entries: Iterable[Entry]) -> list[tuple[str, object]]:
@@ -176,6 +235,8 @@ def properties(entries: Iterable[Entry]) -> list[tuple[str, object]]:
             ]
         prefix = f"{entry.metric}." if entry.metric else ""
         found.append((f"{prefix}verdict", entry.verdict))
+        if entry.regressed:
+            found.append((f"{prefix}regressed", ",".join(entry.regressed)))
         if entry.flags:
             found.append((f"{prefix}flags", ",".join(entry.flags)))
         if entry.claim:
@@ -183,9 +244,9 @@ def properties(entries: Iterable[Entry]) -> list[tuple[str, object]]:
     return list(dict.fromkeys(found))
 
 
-def _merged(judged: Iterable[tuple[Claim, Entry]]) -> list[tuple[Claim, Entry]]:
+def _merged(judged: Iterable[tuple[Claim | None, Entry]]) -> list[tuple[Claim | None, Entry]]:
     """One entry for all the thresholds on one measurement."""
-    merged: dict[str, tuple[Claim, Entry]] = {}
+    merged: dict[str, tuple[Claim | None, Entry]] = {}
     for claim, entry in judged:
         measurement = json.dumps(json_safe([entry.metric, entry.claim, entry.options, entry.quantities]))
         first = merged.setdefault(measurement, (claim, entry))[1]
@@ -196,17 +257,24 @@ def _merged(judged: Iterable[tuple[Claim, Entry]]) -> list[tuple[Claim, Entry]]:
     return list(merged.values())
 
 
-def _is_failed_assertion(error: BaseException) -> bool:
-    if isinstance(error, BaseExceptionGroup):  # Hypothesis found several failures
-        return all(map(_is_failed_assertion, error.exceptions))
-    return isinstance(error, AssertionError | pytest.fail.Exception)
+def _is_expected(error: BaseException, item: pytest.Item) -> bool:
+    """Whether an xfail marker names this error."""
+    named = filter(None, (marker.kwargs.get("raises") for marker in item.iter_markers("xfail")))
+    return any(kind.matches(error) if hasattr(kind, "matches") else isinstance(error, kind) for kind in named)
 
 
 def _prompts(claim: Claim | None) -> list[str]:
     with suppress(Exception):  # as in _damage
         if claim:
-            return [quoted(prompt) for prompt in claim.prompts[listed(len(claim.prompts))]]
+            prompts = claim._study.sample.prompts
+            return [quoted(prompt) for prompt in prompts[listed(len(prompts))]]
     return []
+
+
+def _what_it_says(claim: Any) -> str:
+    with suppress(Exception), claim._opened() as study:  # as in _damage
+        return study.sample.what_it_says()
+    return ""
 
 
 def _damage(claim: Any) -> Damage:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from . import sources
-from .running import RUNNING_TEST, RunningTest
+from .running import RunningTest, running_test
 
 if TYPE_CHECKING:
     from .._claim.claim import Claim
@@ -78,7 +78,7 @@ def _in_conftest(definition: Any) -> bool:
 
 
 def _test(request: pytest.FixtureRequest) -> RunningTest:
-    test = RUNNING_TEST.get()
+    test = running_test()
     if test is None or not (test.is_claim_test or test.item.get_closest_marker("claim")):
         raise pytest.FixtureLookupError(
             request.fixturename,

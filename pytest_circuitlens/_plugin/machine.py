@@ -18,6 +18,7 @@ import pytest
 from .._errors import ClaimError
 from .._machine import default_cache
 from .._models.workspace import Workspace
+from .._spec.flags import Strictness
 from .options import SETTINGS
 
 
@@ -50,6 +51,7 @@ class Machine:
             workspace = Workspace(device=settings.device, dtype=settings.dtype, cache=self._cache())
         except ClaimError as error:
             raise pytest.UsageError(f"CIRCUITLENS_MEMORY: {error}") from None
+        workspace.strictness = Strictness(settings.strict, settings.fail_on)
         workspace.memory = settings.memory or workspace.memory
         workspace.progress_file = self._cleanup.enter_context(_terminal()) if told is None else None
         if told and "index" in told:

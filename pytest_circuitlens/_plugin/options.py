@@ -7,46 +7,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import pytest
 
 from .._errors import ClaimError
 from .._machine import parse_size
-from .._spec.method import ABLATIONS, DTYPES, ENGINES, Method, check_choice, whole_number
-from .._spec.threshold import FLAGS, TOLERANCE
+from .._spec.flags import FLAGS
+from .._spec.method import DTYPES, Method, check_choice, whole_number
+from .._spec.run_options import OPTIONS, SHORT, Option, flag_of
+from .._spec.threshold import TOLERANCE
 
-
-class _Option(NamedTuple):
-    name: str  # the flag is --circuit-NAME, and the key is circuit_NAME
-    kind: Literal["string", "int", "float", "bool", "args"]
-    metavar: str
-    help: str
-
-
-_OPTIONS = (
-    _Option("model", "args", "NAME", "The model to run; repeat it for several. Short: --model"),
-    _Option("device", "string", "DEVICE", "Default: cuda if present, else cpu. Short: --device"),
-    _Option("dtype", "string", "DTYPE", f"One of {', '.join(DTYPES)}. Default: float32"),
-    _Option("prompts", "int", "N", "Generate N prompts, or sample N from a file. Short: --n-prompts"),
-    _Option("tasks", "args", "A,B", "Only the claims on these tasks. Short: --tasks"),
-    _Option("seed", "int", "N", "Override every claim's seed"),
-    _Option("controls", "int", "N", "Override every claim's number of random circuits"),
-    _Option("ablation", "string", "NAME", f"Override every claim's ablation: {', '.join(ABLATIONS)}"),
-    _Option("engine", "string", "NAME", f"Override every claim's engine: {', '.join(ENGINES)}"),
-    _Option("memory", "string", "SIZE", "The budget for activations, such as 1GB"),
-    _Option("adaptive", "bool", "", "Judge each threshold on as few prompts as settle it"),
-    _Option("strict", "bool", "", "A borderline or uninformative pass fails"),
-    _Option("fail_on", "args", "A,B", f"A pass with one of these flags fails: {', '.join(FLAGS)}"),
-    _Option("json", "string", "FILE", "Write the results as JSON"),
-    _Option("html", "string", "FILE", "Write the results as one self-contained page"),
-    _Option("baseline", "string", "FILE", "Compare with an earlier --circuit-json; a regression fails"),
-    _Option("tolerance", "float", "SHARE", "How far a value may fall from the baseline's. Default: 0.05"),
-    _Option("cache", "string", "DIR", "Where finished runs are kept. Default: the user's cache folder"),
-    _Option("no_cache", "bool", "", "Keep no runs on disk"),
-    _Option("data_only", "bool", "", "Collect only *.claim.toml files, and import nothing beside them"),
-)
-_SHORT = {"--model": "model", "--device": "device", "--n-prompts": "prompts", "--tasks": "tasks"}
 _OF_METHOD = ("ablation", "controls", "seed", "engine")
 _DEVICE = re.compile(r"(cpu|cuda|xpu)(:[0-9]+)?")
 
@@ -76,7 +47,7 @@ SETTINGS = pytest.StashKey[Settings]()
 
 
 def declare(parser: pytest.Parser) -> None:
-    for option in _OPTIONS:
+    for option in OPTIONS:
         _add_flag(parser, flag_of(option.name), option)
         default: list[str] | None = [] if option.kind == "args" else None
         parser.addini(f"circuit_{option.name}", option.help, type=option.kind, default=default)
@@ -84,18 +55,18 @@ def declare(parser: pytest.Parser) -> None:
 
 def unclaimed_short_flags(parser: pytest.Parser, args: Sequence[str]) -> list[str]:
     """The short flags that the user typed and that no plugin or conftest has declared so far."""
-    if not any(arg.partition("=")[0] in _SHORT for arg in args):
+    if not any(arg.partition("=")[0] in SHORT for arg in args):
         return []
     unknown = {arg.partition("=")[0] for arg in parser.parse_known_and_unknown_args(args)[1]}
-    return [flag for flag in _SHORT if flag in unknown]
+    return [flag for flag in SHORT if flag in unknown]
 
 
 def declare_short_flag(parser: pytest.Parser, flag: str) -> None:
-    _add_flag(parser, flag, next(option for option in _OPTIONS if option.name == _SHORT[flag]))
+    _add_flag(parser, flag, next(option for option in OPTIONS if option.name == SHORT[flag]))
 
 
 def read_settings(config: pytest.Config) -> Settings:
-    given = {option.name: _value(config, option) for option in _OPTIONS}
+    given = {option.name: _value(config, option) for option in OPTIONS}
     for name, value in given.items():
         try:
             _check(name, value)
@@ -133,15 +104,11 @@ def read_settings(config: pytest.Config) -> Settings:
     )
 
 
-def flag_of(name: str) -> str:
-    return f"--circuit-{name.replace('_', '-')}"
-
-
 def _names(lists: Sequence[str] | None) -> tuple[str, ...]:
     return tuple(filter(None, (name.strip() for names in lists or () for name in names.split(","))))
 
 
-def _add_flag(parser: pytest.Parser, flag: str, option: _Option) -> None:
+def _add_flag(parser: pytest.Parser, flag: str, option: Option) -> None:
     attributes: dict[str, Any] = {"action": "store_true"}
     if option.kind != "bool":
         attributes = {
@@ -153,23 +120,23 @@ def _add_flag(parser: pytest.Parser, flag: str, option: _Option) -> None:
     group.addoption(flag, dest=f"circuit_{option.name}", default=None, help=option.help, **attributes)
 
 
-def _typed(config: pytest.Config, name: str) -> bool:
+def is_typed(config: pytest.Config, name: str) -> bool:
     return config.getoption(f"circuit_{name}") is not None
 
 
 def _origin(config: pytest.Config, name: str) -> str:
-    return flag_of(name) if _typed(config, name) else f"circuit_{name} in pytest's configuration"
+    return flag_of(name) if is_typed(config, name) else f"circuit_{name} in pytest's configuration"
 
 
 def _folder(config: pytest.Config, name: str) -> Path:
     """What a relative path starts from."""
-    settings_file = None if _typed(config, name) else config.inipath
+    settings_file = None if is_typed(config, name) else config.inipath
     return settings_file.parent if settings_file else config.invocation_params.dir
 
 
-def _value(config: pytest.Config, option: _Option) -> Any:
+def _value(config: pytest.Config, option: Option) -> Any:
     key = f"circuit_{option.name}"
-    if _typed(config, option.name):
+    if is_typed(config, option.name):
         return config.getoption(key)
     try:
         value = config.getini(key)

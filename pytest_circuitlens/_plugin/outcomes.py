@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from .._claim.watching import unwatched, watched_by
 from .._errors import ModelUnavailable
+from .._models.workspace import current_workspace
 from . import sources
 from .naming import file_names, name_in_file
-from .running import RUNNING_TEST, RunningTest, is_claim
+from .running import RunningTest, is_claim, running_test
 
 if TYPE_CHECKING:
     from .._report.baseline import Baseline
@@ -25,6 +27,7 @@ class Outcomes:
         self._baseline = baseline
         self._paths: set[Path] = set()
         self._session: pytest.Session | None = None
+        self._models_run: set[str] = set()  # of the --model values
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._paths.add(item.path)
@@ -32,13 +35,15 @@ class Outcomes:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        with RunningTest(item).active():
+        with watched_by(RunningTest(item)):
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        if test := running_test():
+            test.begin()
         yield
-        if (test := RUNNING_TEST.get()) is None or item.config.getoption("setuponly", False):
+        if test is None or item.config.getoption("setuponly", False):
             return
         given = getattr(item, "funcargs", {})
         if is_claim(given.get("claim")):
@@ -51,30 +56,52 @@ class Outcomes:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        test = RUNNING_TEST.get()
-        if test is None or not (test.claim_in_use or test.is_claim_test):
+        if (test := running_test()) is None:
             return report
-        if report.passed and call.when != "call" and not (test.judged and call.when == "teardown"):
-            return report
+        if call.when == "teardown" and (ran := self._newly_run(test)):
+            report.circuitlens_models = ran  # type: ignore[attr-defined]
+        is_pending = test.judged or test.retries.earlier
+        has_claim = test.claim_in_use or is_pending or test.is_claim_test
+        is_uneventful = report.passed and call.when != "call" and not (is_pending and call.when == "teardown")
+        if has_claim and not is_uneventful:
+            with unwatched():
+                self._settle(test, report, call.excinfo.value if call.excinfo else None)
+        return report
+
+    def _settle(self, test: RunningTest, report: pytest.TestReport, error: BaseException | None) -> None:
+        from .._report.publishing import Scrubber
         from .._report.record import to_json
         from .entries import Ending, properties
 
-        error = call.excinfo.value if call.excinfo else None
-        key = f"{self._file_names.get(item.path, item.path.name)}::{name_in_file(item)}"
-        entries = Ending(test, report, error).settle(key, self._baseline)
+        item, scrubber = test.item, Scrubber(test.item.config.rootpath)
+        key = scrubber.key(f"{self._file_names.get(item.path, item.path.name)}::{name_in_file(item)}")
+        entries = Ending(test, report, error).settle(key, self._baseline, scrubber)
         test.judged.clear()
         for pair in properties(entries):
-            item.user_properties.append(pair)
-            report.user_properties.append(pair)
-        unavailable = str(error) if isinstance(error, ModelUnavailable) and report.failed else None
+            for listed in (test.properties, item.user_properties, report.user_properties):
+                listed.append(pair)
+        is_unavailable = isinstance(error, ModelUnavailable) and report.failed
         report.circuitlens = {  # type: ignore[attr-defined]
             "entries": to_json(entries, indent=None),
+            "test": test.id,
+            "attempt": test.retries.attempt,
             "place": self._places.get(item, 0),
-            "unavailable": unavailable,
+            "unavailable": scrubber.text(str(error)) if is_unavailable else None,
             "reported": bool(entries) and all(entry.verdict == "reported" for entry in entries),
             "flags": sorted({flag for entry in entries for flag in entry.flags}),
         }
-        return report
+
+    def _newly_run(self, test: RunningTest) -> list[str]:
+        """The --model values on which this test is the first to have run a claim."""
+        waiting = [name for name in test.settings.models if name not in self._models_run]
+        ran = [
+            name
+            for name in waiting
+            for model in test.models_run
+            if current_workspace().models.is_from(model, name)
+        ]
+        self._models_run.update(ran)
+        return ran
 
     @cached_property
     def _file_names(self) -> dict[Path, str]:

@@ -13,7 +13,7 @@ from .._errors import ClaimError, ClaimFailed
 from .._report.terminal import printable
 from .._spec.protocol import Check, plan
 from .._spec.threshold import Threshold
-from .running import RUNNING_TEST
+from .running import running_test
 from .sources import CHECK
 from .uncollected import register
 
@@ -34,7 +34,7 @@ def protocol(
     result fails it.
     """
     checks = plan([name], thresholds, known_failures=known_failures, skip=skip)
-    caller, running = sys._getframe(1), RUNNING_TEST.get()
+    caller, running = sys._getframe(1), running_test()
     test_name = running and running.is_claim_test and getattr(running.item, "originalname", None)
     if caller.f_code.co_name == test_name:
         raise ClaimError(

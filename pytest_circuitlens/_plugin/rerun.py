@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pytest
 
+from .. import _metrics  # noqa: F401 - declares the built-in metrics
+from .._report.publishing import Scrubber
+from .._report.record import Entry
+from .._spec.catalogue import METRICS
+from .._spec.run_options import flag_of
 from .._spec.threshold import TOLERANCE
-from .options import SETTINGS, flag_of
+from .collection import SUFFIX
+from .options import SETTINGS
 
 # pytest's own options that choose the tests, their outcomes, or the code that is loaded.
 _SWITCHES = {
@@ -19,23 +26,32 @@ _SWITCHES = {
     "pyargs": "--pyargs",
 }
 _PATH_LISTS = {"ignore": "--ignore", "ignore_glob": "--ignore-glob", "deselect": "--deselect"}
-# Keys that change no result, and whose values belong to one machine.
-_LOCAL_KEYS = ("cache_dir", *(f"circuit_{name}" for name in ("cache", "device", "html", "json", "memory")))
+# The keys of pytest's configuration that choose tests or change results. Another plugin's may hold a secret.
+_KEYS = re.compile(
+    r"circuit_.*|python_.*|addopts|filterwarnings|norecursedirs|pythonpath|testpaths|.*strict.*"
+)
+_LOCAL_KEYS = tuple(f"circuit_{name}" for name in ("cache", "device", "html", "json", "memory"))
 
 
-def rerun_command(config: pytest.Config) -> str:
-    data_only = config.stash[SETTINGS].data_only
-    loading = _data_only(config) if data_only else _loading(config)
-    return shlex.join(["pytest", *loading, *_selection(config), *_method(config)])
+def rerun_command(config: pytest.Config, entries: Sequence[Entry], scrubber: Scrubber) -> str:
+    """`circuitlens run`, which runs no code, wherever that gives the same results."""
+    needs_no_code = bool(entries) and all(map(_is_data, entries)) and not config.option.pyargs
+    if config.stash[SETTINGS].data_only or needs_no_code:
+        paths = [] if _names_paths(config) else ["."]
+        words = ["circuitlens", "run", *paths, *_selection(config), *_method(config)]
+    else:
+        words = ["pytest", *_loading(config), *_selection(config), *_method(config)]
+    return shlex.join(word if word == os.devnull else scrubber.text(word) for word in words)
 
 
-def _data_only(config: pytest.Config) -> Iterator[str]:
-    """No settings file, and no plugin that one may have named. Its keys for the method become flags."""
-    root = _nearby(config, config.rootpath) or "."
-    yield from ("-c", os.devnull, f"--rootdir={root}", "--circuit-data-only")
-    for plugin in _plugins(config):
-        if plugin.startswith("no:"):
-            yield from ("-p", plugin)
+def _is_data(entry: Entry) -> bool:
+    """Whether it is a claim file's, with no metric that a conftest.py defines."""
+    metric = METRICS.get(entry.metric or "full_score")
+    return entry.file.endswith(SUFFIX) and metric is not None and metric.built_in
+
+
+def _names_paths(config: pytest.Config) -> bool:
+    return config.args_source != pytest.Config.ArgsSource.INVOCATION_DIR
 
 
 def _loading(config: pytest.Config) -> Iterator[str]:
@@ -57,7 +73,7 @@ def _loading(config: pytest.Config) -> Iterator[str]:
     for plugin in _plugins(config):
         yield from ("-p", plugin)
     for key, value in dict(pair.partition("=")[::2] for pair in option.override_ini or ()).items():
-        if key not in _LOCAL_KEYS:
+        if _KEYS.fullmatch(key) and key not in _LOCAL_KEYS:
             yield from ("-o", f"{key}={_portable(config, value)}")
 
 
@@ -67,7 +83,7 @@ def _plugins(config: pytest.Config) -> list[str]:
 
 def _selection(config: pytest.Config) -> Iterator[str]:
     option = config.option
-    if config.args_source != pytest.Config.ArgsSource.INVOCATION_DIR:
+    if _names_paths(config):
         yield from (_not_a_flag(_portable(config, argument)) for argument in config.args)
     for flag, expression in (("-k", option.keyword), ("-m", option.markexpr)):
         if expression:

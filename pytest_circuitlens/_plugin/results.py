@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Sequence
 from itertools import combinations
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
-from .._errors import ClaimError
+from .._errors import ClaimError, counted, first_few, short_name
+from . import sources
 from .machine import to_worker
-from .options import SETTINGS, Settings
+from .options import SETTINGS, Settings, is_typed
 from .selection import LEFT_OUT
 
 if TYPE_CHECKING:
     from .._report.baseline import Baseline
     from .._report.record import Entry, Record
+    from .outputs import Outputs
 
 
 def check_files(settings: Settings) -> Baseline | None:
@@ -53,6 +55,12 @@ def sent_baseline(told: dict[str, Any]) -> Baseline | None:
     return Baseline(from_json(told["baseline"], Record), told["tolerance"])
 
 
+class _Attempt(NamedTuple):
+    number: int
+    place: int  # of its test, in the order of collection
+    entries: list[Entry]
+
+
 class Results:
     """Lives in the controller, so a run with xdist is reported as a serial one is."""
 
@@ -60,7 +68,14 @@ class Results:
         self._config = config
         self._settings = config.stash[SETTINGS]
         self._baseline = baseline
-        self._entries: list[tuple[int, Entry]] = []
+        self._tests: dict[str, _Attempt] = {}  # each test's latest
+        self._last_claim: Any = None
+        self._models_run: set[str] = set()
+        self._outputs: Outputs | None = None
+        if self._settings.json or self._settings.html:
+            from .outputs import Outputs
+
+            self._outputs = Outputs(config, baseline)
         self._unavailable: set[str] = set()
         self._cut_short = False
         self._collected: Sequence[str] = ()  # by xdist's workers
@@ -89,23 +104,28 @@ class Results:
     @pytest.hookimpl(optionalhook=True, wrapper=True)
     def pytest_handlecrashitem(self, report: pytest.TestReport) -> Generator[None, object, object]:
         answer = yield  # another plugin may have the test run again
-        self._cut_short = True
         if report.failed:
+            self._cut_short = True
             self._crashed.append(report.nodeid)
         return answer
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._models_run.update(getattr(report, "circuitlens_models", ()))
         sent = getattr(report, "circuitlens", None)
         if not sent or str(report.outcome) == "rerun":
             return
         from .._report.record import Entry, from_json
 
+        attempt = self._tests.get(sent["test"])
+        if attempt is None or attempt.number != sent["attempt"]:
+            attempt = self._tests[sent["test"]] = _Attempt(sent["attempt"], sent["place"], [])
         # pytest keeps every report, and an edge circuit's entries are large.
         for entry in from_json(sent.pop("entries", "[]"), list[Entry]):
-            if self._entries and entry.claim == self._entries[-1][1].claim:
-                entry.claim = self._entries[-1][1].claim
-            self._entries.append((sent["place"], entry))
+            entry.claim = self._last_claim = (
+                self._last_claim if entry.claim == self._last_claim else entry.claim
+            )
+            attempt.entries.append(entry)
         if sent["unavailable"] in self._unavailable:
             path, line, _ = report.location
             report.outcome = "skipped"
@@ -125,48 +145,24 @@ class Results:
             return "passed", ".", (f"PASSED ({', '.join(sent['flags'])})", {"yellow": True})
         return None
 
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        settings, option = self._settings, self._config.option
-        wanted = self._entries or settings.json or settings.html or settings.baseline
-        if not wanted or any(getattr(option, name, False) for name in _NO_TESTS_RUN):
-            return
-        from .._report import across
-        from .._report.record import make_record
-        from .._report.terminal import printable, summary
-        from .crashes import crash_entry
-        from .rerun import rerun_command
-
-        crashes = [crash_entry(self._config, nodeid, self._collected) for nodeid in self._crashed]
-        entries = [entry for _, entry in sorted(self._entries + crashes, key=lambda placed: placed[0])]
-        stopped = self._cut_short or session.shouldstop or session.shouldfail
-        finished = not stopped and session.exitstatus in _ORDINARY_ENDS
-        problems = list(self._problems(entries)) if finished else []
-        if problems and session.exitstatus == pytest.ExitCode.OK:
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
+        """The run is judged before other plugins finish, and saved after, since they may change its status."""
+        record = self._record(session) if self._is_wanted(session) else None
+        if record and not record.succeeded and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        record = make_record(
-            entries,
-            command=rerun_command(self._config),
-            finished=finished,
-            exit_status=int(session.exitstatus),
-            problems=problems,
-        )
-        if self._baseline:
-            record.baseline = self._baseline.overview(entries, self._config.stash.get(LEFT_OUT, []))
-        saved: list[str] = []
+        if record and record.problems:
+            _tell_junit(self._config, record.problems)
         try:
-            saved.extend(self._save(record))
-        except ClaimError as error:
-            record.problems.append(str(error))
-            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
-        for entry in entries:
-            if entry.verdict == "error" and any(
-                why.startswith(entry.reason or "") for why in self._unavailable
-            ):
-                entry.reason = (
-                    "the model is unavailable"  # the file has the cause, and the error has shown it
-                )
-        sections = [summary(record), *across.summaries(record), "\n".join(map(printable, saved))]
-        self._summary = "\n\n".join(filter(None, sections))
+            return (yield)
+        finally:
+            if record:
+                record.exit_status = int(session.exitstatus)
+                self._show(record, self._outputs.save(record, session) if self._outputs else [])
+
+    def pytest_unconfigure(self) -> None:
+        if self._outputs:
+            self._outputs.correct_status()
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._summary:
@@ -174,37 +170,101 @@ class Results:
             for line in self._summary.split("\n"):
                 terminalreporter.write_line(line)
 
-    def _problems(self, entries: list[Entry]) -> Iterator[str]:
+    def _is_wanted(self, session: pytest.Session) -> bool:
+        """A run with no claim, and none of our flags, is left alone."""
+        if any(getattr(self._config.option, name, False) for name in _NO_TESTS_RUN):
+            return False
+        is_stopped = self._cut_short and session.exitstatus == pytest.ExitCode.OK
+        has_claims = self._tests or (is_stopped and any(map(sources.is_claim_test, session.items)))
+        return bool(has_claims or self._outputs or self._baseline or is_typed(self._config, "model"))
+
+    def _record(self, session: pytest.Session) -> Record:
+        from .._report.publishing import Scrubber
+        from .._report.record import make_record
+        from .crashes import crash_entry
+        from .rerun import rerun_command
+
+        placed = [(attempt.place, entry) for attempt in self._tests.values() for entry in attempt.entries]
+        placed += [crash_entry(self._config, nodeid, self._collected) for nodeid in self._crashed]
+        entries = [entry for _, entry in sorted(placed, key=lambda pair: pair[0])]
+        stopped = self._cut_short or session.shouldstop or session.shouldfail
+        scrubber = Scrubber(self._config.rootpath)
+        record = make_record(
+            entries,
+            command=rerun_command(self._config, entries, scrubber),
+            finished=not stopped and session.exitstatus in _ORDINARY_ENDS,
+            exit_status=int(session.exitstatus),
+        )
+        if self._baseline:
+            record.baseline = self._baseline.overview(entries, self._config.stash.get(LEFT_OUT, []))
+        record.problems = [scrubber.text(problem) for problem in self._problems(record)]
+        if record.problems and session.exitstatus in _QUIET_ENDS:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        return record
+
+    def _problems(self, record: Record) -> Iterator[str]:
         """Ways to fail that belong to no one test."""
-        verdicts = {entry.verdict for entry in entries}
-        if verdicts == {"skipped"}:
+        entries, is_green = record.results, record.exit_status == 0
+        if is_green and any(entry.is_failure for entry in entries):
+            yield "A claim failed, though another plugin reported its test as passed, so the run fails."
+        if not record.finished:
+            if is_green:
+                yield "The run was stopped before every claim was judged, so it fails."
+            return
+        if entries and all(entry.verdict == "skipped" for entry in entries):
             yield "Every claim was skipped, so nothing was judged and the run fails."
-        elif self._baseline and "error" not in verdicts and not any(e.compared_with for e in entries):
+            return
+        if any(entry.verdict == "error" and entry.is_failure for entry in entries):
+            return  # the error is the cause of whatever is missing
+        idle = [short_name(name) for name in self._settings.models if name not in self._models_run]
+        if idle and (entries or is_typed(self._config, "model")):
+            yield (
+                f"No claim ran on {first_few(idle)}, which --model names, so the run fails. --model moves the claim "
+                "of a marker, a fixture or a claim file, if it is stated for that architecture and shape. It does "
+                "not move a Claim that a test builds itself."
+            )
+        if self._baseline and not any(entry.compared_with for entry in entries):
             yield (
                 "The baseline matches no test of this run, so nothing was compared and the run fails. "
                 "Give the results of these claims, or make a new baseline with --circuit-json."
             )
+        elif record.baseline and (gone := record.baseline.vanished):
+            yield (
+                f"The baseline has {counted(len(gone), 'result')} that no test gives any more, so the run fails: "
+                f"{first_few(gone, 3)}. If that is meant, renew the baseline: run all the claims on a model that "
+                f"you trust, with --circuit-json={self._settings.baseline} and without --circuit-baseline."
+            )
 
-    def _save(self, record: Record) -> Iterator[str]:
-        from .._files import PAGE, write_output
-        from .._report.outputs import same_file, save_results
+    def _show(self, record: Record, saved: list[str]) -> None:
+        from msgspec.structs import replace
 
-        settings = self._settings
-        if settings.adaptive and (settings.json or settings.baseline):
-            yield "--circuit-adaptive had no effect: a run that writes or reads a baseline uses every prompt"
-        if settings.json:
-            replaces_baseline = same_file(settings.json, settings.baseline)
-            covers_baseline = self._baseline and not self._baseline.unmatched(record.results)
-            fit = record.is_whole and (not replaces_baseline or (record.succeeded and covers_baseline))
-            yield save_results(record, settings.json, keep_earlier=not fit)
-        if settings.html and settings.html.exists() and not record.is_whole:
-            yield f"Kept the earlier {settings.html.name}, since this run stopped early or judged nothing"
-        elif settings.html:
-            from .._report.page import render_page
+        from .._report import across
+        from .._report.terminal import printable, summary
 
-            write_output(settings.html, render_page(record), PAGE)
-            yield f"The report is in {settings.html}"
+        def briefly(entry: Entry) -> Entry:
+            """The file has the cause, and the error has shown it."""
+            told = entry.verdict == "error" and any(
+                why.startswith(entry.reason or "") for why in self._unavailable
+            )
+            return replace(entry, reason="the model is unavailable") if told else entry
+
+        if self._settings.adaptive and (self._settings.json or self._settings.baseline):
+            saved.insert(
+                0, "--circuit-adaptive had no effect: a run that writes or reads a baseline uses every prompt"
+            )
+        shown = replace(record, results=list(map(briefly, record.results)))
+        sections = [summary(shown), *across.summaries(shown), "\n".join(map(printable, saved))]
+        self._summary = "\n\n".join(filter(None, sections))
+
+
+def _tell_junit(config: pytest.Config, problems: list[str]) -> None:
+    """Some CI servers read only that file, so a failure that belongs to no test is an error there."""
+    for plugin in config.pluginmanager.get_plugins():
+        if type(plugin).__module__ == "_pytest.junitxml":
+            report = pytest.CollectReport("circuit claims", "failed", "\n".join(problems), [])
+            plugin.pytest_collectreport(report)
 
 
 _NO_TESTS_RUN = ("collectonly", "setuponly", "showfixtures", "show_fixtures_per_test", "cacheshow")
-_ORDINARY_ENDS = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+_QUIET_ENDS = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+_ORDINARY_ENDS = (*_QUIET_ENDS, pytest.ExitCode.TESTS_FAILED)

@@ -5,24 +5,27 @@ from __future__ import annotations
 import inspect
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+import uuid
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import pytest
 
+from .._claim.watching import watcher
 from .._errors import ClaimError, short_name, suggestion
 from .._models.workspace import current_workspace
 from . import sources
+from .errors import Place, callers_place
+from .loans import LOANS
 from .options import SETTINGS
+from .retries import Retries
 
 if TYPE_CHECKING:
     from .._claim.claim import Claim
-    from .._report.record import Entry
+    from .._claim.verdicts import Verdict
+    from .._models.model import Model
 
-RUNNING_TEST: ContextVar[RunningTest | None] = ContextVar("running_test", default=None)
 _LAST_CLAIM = pytest.StashKey[dict[str, Any]]()
 _CLAIM_MODULE = "pytest_circuitlens._claim.claim"  # a project that has no claims never imports it
 
@@ -32,33 +35,92 @@ def is_claim(value: object) -> TypeGuard[Claim]:
     return module is not None and isinstance(value, module.Claim)
 
 
+def running_test() -> RunningTest | None:
+    return test if isinstance(test := watcher(), RunningTest) else None
+
+
 class RunningTest:
     """Made for every test of every project, so it does nothing until it is asked."""
 
     def __init__(self, item: pytest.Item) -> None:
         self.item = item
         self.settings = item.config.stash[SETTINGS]
+        self.retries = Retries()
+        self.properties: list[tuple[str, object]] = []  # that were added to the item
+        self.begin()
+
+    def begin(self) -> None:
+        """Start an attempt, which knows nothing of an earlier one but its faults."""
+        self.retries.begin()
         self.claim_in_use: Claim | None = None
-        self.judged: list[tuple[Claim, Entry]] = []  # not yet reported
+        self.judged: list[tuple[Claim | None, Verdict]] = []  # not yet reported
         self.keys: list[str] = []  # already reported
         self.searched = False  # for a counterexample, which is a verdict with no threshold
+        self.denied: set[Place | None] = set()  # the lines at which verdicts turned out false
+        self.shared: set[int] = set()  # the ids of verdicts that a fixture of wider scope judged
+        self._taken_for_false: set[int] = set()
+        self._examined: set[int] = set()
+        self._known: dict[int, Verdict] = {}
+        self._ran: set[Model] = set()
+        self._borrowed: set[Model] = set()
         self._claim: Claim | None = None
         self._own_claim: Claim | None = None
-        self._lender: Any = None
+        for pair in filter(self.item.user_properties.__contains__, self.properties):
+            self.item.user_properties.remove(pair)
+        self.properties = []
+
+    @cached_property
+    def id(self) -> str:
+        """Tells this run of the test from another under the same name, as on several workers."""
+        return uuid.uuid4().hex
 
     @cached_property
     def is_claim_test(self) -> bool:
         return sources.is_claim_test(self.item)
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.callback(RUNNING_TEST.reset, RUNNING_TEST.set(self))
-            if self.is_claim_test or _CLAIM_MODULE in sys.modules:
-                from .._claim.running import RUNNING_CLAIM
+    @property
+    def models_run(self) -> set[Model]:
+        """Holding a model counts as running it only if the test judged no claim on another."""
+        return self._ran or self._borrowed
 
-                stack.callback(RUNNING_CLAIM.reset, RUNNING_CLAIM.set(self.claim))
-            yield
+    def ran(self, claim: Claim) -> None:
+        self._ran.add(claim._model)
+
+    def lending(self, claim: Claim) -> None:
+        self._lending(claim._given_model, claim._model, claim)
+
+    def record(self, claim: Claim | None, verdicts: Sequence[Verdict]) -> None:
+        self.claim_in_use = claim or self.claim_in_use
+        self.judged += [(claim, verdict) for verdict in verdicts]
+        if self.item.config.stash[LOANS].in_wide_fixture:
+            self.shared.update(map(id, verdicts))
+        self._known |= {id(verdict): verdict for verdict in verdicts}
+
+    def asked(self, verdicts: Sequence[Verdict], answer: bool) -> None:
+        self._adopt(verdicts)
+        if not answer:
+            self.denied.add(callers_place(sys._getframe()))
+            self._taken_for_false.update(map(id, verdicts))
+
+    def examined(self, verdict: Verdict) -> None:
+        self._adopt([verdict])
+        self._examined.add(id(verdict))
+
+    @property
+    def mistook_inconclusive(self) -> bool:
+        """Whether it knows of an inconclusive verdict only that it is false, as a miss is."""
+        unexamined = self._taken_for_false - self._examined
+        return any(id(v) in unexamined and v._outcome == "inconclusive" for _, v in self.judged)
+
+    def _adopt(self, verdicts: Sequence[Verdict]) -> None:
+        """Verdicts from an import, or from a fixture that an earlier test set up, become this test's too."""
+        self.record(None, [verdict for verdict in verdicts if id(verdict) not in self._known])
+
+    def _lending(self, given: Any, model: Model, claim: Claim | None = None) -> None:
+        self._borrowed.add(model)
+        is_markers = given is sources.marker_arguments(self.item).get("model")
+        in_memory = given if is_markers and not isinstance(given, str | os.PathLike) else None
+        self.item.config.stash[LOANS].lending(claim, in_memory)
 
     def _has_own_claim(self) -> bool:
         """Whether the test gets a whole Claim from a `claim` fixture of the user's own."""
@@ -111,8 +173,9 @@ class RunningTest:
             _ = self.claim_from_parts().prompts  # bad input is refused before the weights load
             return self.claim_from_parts().model
         # A fixture may make the task or circuit from the model, so the claim cannot be built yet.
-        self._lender = current_workspace().models.get(self._model_to_run(self.part("model")))
-        return self._lender.lend()
+        model = current_workspace().models.get(given := self._model_to_run(self.part("model")))
+        self._lending(given, model)
+        return model.lend()
 
     @cached_property
     def _arguments(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,7 +39,17 @@ class Selection:
         return report
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        left_out = session.config.stash[LEFT_OUT] = list(self._left_out(session))
+        from .._report.publishing import Scrubber
+
+        files, scrubber = file_names(self._contents), Scrubber(session.config.rootpath)
+
+        def name(node: Node) -> str:
+            return scrubber.key(name_in_file(node))
+
+        left_out = session.config.stash[LEFT_OUT] = list(self._left_out(session, files, name))
+        selected = {f"{files.get(item.path, item.path.name)}::{name(item)}" for item in session.items}
+        results, skipped = self._baseline.record.results, set(left_out)
+        self._baseline.matcher.remaining = selected | {old.test_key for old in results if old.key in skipped}
         getattr(session.config, "workeroutput", {})["circuitlens_left_out"] = left_out
 
     @pytest.hookimpl(optionalhook=True)
@@ -48,15 +58,20 @@ class Selection:
         if left_out := getattr(node, "workeroutput", {}).get("circuitlens_left_out"):
             node.config.stash[LEFT_OUT] = left_out
 
-    def _left_out(self, session: pytest.Session) -> Iterator[str]:
+    def _left_out(
+        self, session: pytest.Session, files: dict[Path, str], name_of: Callable[[Node], str]
+    ) -> Iterator[str]:
         from .._report.record import is_under
 
         # By name, since pytest may collect a file twice and make new nodes each time.
         reached = {node.nodeid for node in (*self._opened, *session.items)}
         idle = {
-            name: [name_in_file(node) for node in self._contents[path] if node.nodeid not in reached]
-            for path, name in file_names(self._contents).items()
+            name: [name_of(node) for node in self._contents[path] if node.nodeid not in reached]
+            for path, name in files.items()
         }
+        # A file that the baseline does not know may be one of its own, copied or renamed.
+        known = {entry.file for entry in self._baseline.record.results}
+        elsewhere = [test for name, tests in idle.items() if name not in known for test in tests]
         folders = {session.config.rootpath, *(folder for path in self._contents for folder in path.parents)}
         for entry in self._baseline.record.results:
             file, _, test = entry.key.partition("::")
@@ -65,8 +80,7 @@ class Selection:
             if file in idle:
                 left_out = is_under(test, idle[file])
             else:
-                left_out = any(path not in self._contents and os.path.isfile(path) for path in places) or any(
-                    file.endswith(f"/{name}") and is_under(test, tests) for name, tests in idle.items()
-                )
+                exists = any(path not in self._contents and os.path.isfile(path) for path in places)
+                left_out = exists or is_under(test, elsewhere)
             if left_out:
                 yield entry.key

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from . import terminal
 from .record import Record
-from .tables import Cell, Table, tables
+from .rows import Cell
+from .tables import Table, tables
 
 OTHER_PROMPTS = "The models' prompts or tokens differ."
 

@@ -8,15 +8,19 @@ from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
 from .._spec.catalogue import HIGH, LOW, shown_name
+from .._spec.results import OF_THE_MODEL
 from .._spec.threshold import TOLERANCE, is_p_value
 from . import pairing
-from .record import Description, Entry, Estimate, Overview, Record, by_claim, grouped, not_run
+from .matching import Matcher, model_of
+from .record import Description, Entry, Estimate, Overview, Record, by_claim
 from .terminal import estimate, number
 
 # Batching, threads and devices move a value by about this much, absolutely and in proportion.
 NOISE = 1e-3
 NOTABLE_DAMAGE = 0.01  # a smaller change in a component's damage is not worth naming
+LARGE_LOSS = 0.25  # of the accuracy or the answer's probability, which any fine-tune moves a little
 
+_LOST = {"full_accuracy": pairing.accuracy_lost, "answer_probability": pairing.probability_lost}
 _HINT = "Undo the change or, if it is meant, make a new baseline with --circuit-json."
 
 _POOLED = ("cohens_d", "hedges_g")
@@ -32,29 +36,36 @@ class Baseline:
     def __init__(self, record: Record, tolerance: float = TOLERANCE) -> None:
         self.record, self.tolerance = record, tolerance
         self._entries = [entry for entry in record.results if entry.was_judged]
-        self._by_test = grouped((entry.test, place) for place, entry in enumerate(self._entries))
+        self.matcher = Matcher(self._entries)
         # Each claim's tested quantities share the chance of a false alarm.
         self._comparisons = sum(
-            len({"full_score", *(threshold.quantity for entry in own for threshold in entry.thresholds)})
+            len(
+                {"full_score", *(threshold.quantity for entry in own for threshold in entry.thresholds)}
+                | {name for entry in own for name in entry.quantities if name in OF_THE_MODEL}
+            )
             for _, own in by_claim(self._entries)
         )
 
     def compare(
         self,
         entry: Entry,
+        candidates: Sequence[Entry] | None = None,
+        *,
         measure_damage: Callable[[], Damage] = dict,
         quote_prompts: Callable[[], Sequence[str]] = list,
+        quote_model: Callable[[], str] = str,
     ) -> Entry:
         """The entry as it stands against the baseline, with another verdict if it got worse.
 
-        `measure_damage` gives each component's damage now, and `quote_prompts` the prompts that results keep
-        values of. They are called only to explain a regression.
+        `candidates` are what the matcher found for it among its test's other entries. The functions are called only
+        to explain a regression: for each component's damage now, the prompts that results keep values of, and
+        what the model says now.
         """
-        candidates = self._candidates(entry) if entry.was_judged else []
-        if not candidates:
+        if not (candidates := self.matcher.match([entry])[0] if candidates is None else candidates):
             return entry
         old, entry = candidates[0], replace(entry, compared_with=candidates[0].key)
-        if not entry.metric or not entry.claim or not old.claim:
+        is_measured = bool(entry.metric or (entry.quantities and old.quantities))
+        if not is_measured or old.metric != entry.metric or not entry.claim or not old.claim:
             return entry
         if differences := list(_differences(candidates, entry, old.claim, entry.claim)):
             reason = (
@@ -82,6 +93,10 @@ class Baseline:
             # A p-value is no effect size, and wanders far on either side of its threshold with nothing changed.
             elif is_p_value(name) and any(t.accepts(before.value) and not t.accepts(now.value) for t in own):
                 worse[name] = f"{shown} crossed its threshold, {span}"
+            elif name in _LOST and _LOST[name](
+                before, now, max(LARGE_LOSS, self.tolerance), self._comparisons
+            ):
+                worse[name] = f"{shown} fell {span}"
             elif side := self._side_moved(before, now):
                 move = f"{shown} {'rose' if side == HIGH else 'fell'} {span}"
                 # A threshold says which side is bad, so that a negative claim is guarded too.
@@ -98,14 +113,15 @@ class Baseline:
         # The entry's own reason goes. Its hint, such as to check the answers, doubts what the baseline proved.
         cause = _cause(worse, old, entry, same_circuit=old.claim.same_circuit(entry.claim))
         where = self._where(old.claim, entry, measure_damage)
-        reason = " ".join([cause, *_by_prompt(worse, old, entry, quote_prompts), *where, _HINT])
+        says = quote_model() if worse.keys() & _LOST.keys() else ""
+        by_prompt = _by_prompt(worse, old, entry, quote_prompts)
+        reason = " ".join(filter(None, [cause, says, *by_prompt, *where, _HINT]))
         return replace(entry, verdict="regressed", reason=reason, changed=changed, regressed=[*worse])
 
     def overview(self, entries: Sequence[Entry], left_out: Collection[str] = ()) -> Overview:
         """The keys that are new, and the baseline's that are gone. Those `left_out` were only not selected."""
         new = (entry.key for entry in entries if entry.was_judged and not entry.compared_with)
-        vanished = not_run({old.key for old in self._entries}.difference(left_out), entries)
-        return Overview(list(dict.fromkeys(new)), vanished)
+        return Overview(list(dict.fromkeys(new)), self.matcher.gone(entries, left_out))
 
     def unmatched(self, entries: Sequence[Entry]) -> list[str]:
         """The baseline's keys that nothing was compared with."""
@@ -123,16 +139,6 @@ class Baseline:
             return 0
         chance = pairing.margin(before.jackknife, now.jackknife, self._comparisons)
         return LOW if change + chance < -allowed else HIGH if change - chance > allowed else 0
-
-    def _candidates(self, entry: Entry) -> list[Entry]:
-        """The same test's entries. There are several only if none of their models is the obvious one."""
-        same_test = [self._entries[place] for place in self._by_test.get(entry.test, [])]
-        # A claim file's name has more or fewer folders once it is copied out of its project.
-        same_key = [old for old in same_test if old.key == entry.key]
-        found = same_key or [old for old in same_test if _is_copy(old, entry)]
-        on_this_model = [old for old in found if _model(old) == _model(entry)]
-        as_stated = [old for old in found if not (old.claim and old.claim.stated_model)]
-        return on_this_model or (as_stated if len(as_stated) == 1 else found)
 
     def _where(self, then: Description, entry: Entry, measure_damage: Callable[[], Damage]) -> Iterator[str]:
         """Which components matter more than they did, and which less."""
@@ -169,22 +175,12 @@ def _other_parts(then: Description, now: Description) -> Iterator[str]:
             yield f"the {source.kind} {name} has other numbers or another site than the baseline's"
 
 
-def _model(entry: Entry) -> str | None:
-    return entry.claim.model if entry.claim else None
-
-
-def _is_copy(one: Entry, other: Entry) -> bool:
-    short, long = sorted((one.file, other.file), key=len)
-    first, second = (e.claim and (e.claim.prompts_hash, e.claim.circuit, e.claim.parts) for e in (one, other))
-    return long.endswith(f"/{short}") and first == second
-
-
 def _differences(
     candidates: Sequence[Entry], entry: Entry, then: Description, now: Description
 ) -> Iterator[str]:
     """Why the baseline's values do not measure the same thing."""
     if any(old.quantities != candidates[0].quantities for old in candidates):
-        models = ", ".join(str(_model(old)) for old in candidates)
+        models = ", ".join(str(model_of(old)) for old in candidates)
         yield f"it holds several results for this test ({models}), and none is clearly this one's"
     if then.prompts_hash != now.prompts_hash:
         yield f"it was made with other prompts ({then.prompts} then, {now.prompts} now)"
@@ -221,7 +217,8 @@ def _by_prompt(
     worse: Mapping[str, str], old: Entry, entry: Entry, quote_prompts: Callable[[], Sequence[str]]
 ) -> Iterator[str]:
     """On which prompts the quantities got worse. For those that have no value a prompt, the model's score stands in."""
-    names = [name for name in worse if old.estimate(name).by_prompt] or ["full_score"]
+    stand_in = ["full_score"] if worse.keys() - _LOST.keys() else []
+    names = [name for name in worse if old.estimate(name).by_prompt] or stand_in
     for name in names:
         before, now = old.estimate(name), entry.estimate(name)
         if before.by_prompt and now.by_prompt and len(before.by_prompt) == len(now.by_prompt):
@@ -232,8 +229,8 @@ def _by_prompt(
 
 def _cause(worse: Mapping[str, str], old: Entry, entry: Entry, *, same_circuit: bool) -> str:
     moves = "; ".join(worse.values())
-    if "full_score" in worse:
-        lost = (entry.estimate("full_score").value or 0) < (old.estimate("full_score").value or 0)
+    if own := [name for name in worse if name in OF_THE_MODEL]:
+        lost = any((entry.estimate(name).value or 0) < (old.estimate(name).value or 0) for name in own)
         return f"The model {'lost' if lost else 'got better at'} the task: {moves}."
     if not same_circuit:
         return f"The claim names another circuit than in the baseline: {moves}."

@@ -10,18 +10,26 @@ from typing import NamedTuple
 
 from .._errors import counted
 from .._spec.catalogue import shown_name
-from .._spec.threshold import COMPARISONS, LEAST_SUPERIORITY
-from .record import Description, Entry, Estimate
+from .._spec.flags import BARS
+from .._spec.threshold import COMPARISONS
+from .record import Description, Doubt, Entry, JudgedThreshold
 
 SHOWN, NOT_SHOWN, UNTESTED = "shown", "not shown", "untested"
+_ON_THE_CIRCUIT = ("uninformative", "padded", "in_sample")
 
 
 class Test(NamedTuple):
     metric: str
     quantity: str
     words: str
-    comparison: str
-    bar: float
+
+    @property
+    def comparison(self) -> str:
+        return BARS[self.quantity].comparison
+
+    @property
+    def bar(self) -> float:
+        return BARS[self.quantity].bound
 
 
 class Aspect(NamedTuple):
@@ -32,27 +40,27 @@ class Aspect(NamedTuple):
 
 ASPECTS = (
     Aspect("needed", "needed", (
-        Test("knockout", "recovery", "share of the score left without it", "<", 0.5),
-        Test("effect_size", "cohens_d", "Cohen's d", ">", 0.8),
+        Test("knockout", "recovery", "share of the score left without it"),
+        Test("effect_size", "cohens_d", "Cohen's d"),
     )),
     Aspect("enough", "sufficient", (
-        Test("output_variants", "output_variants", "faithfulness", ">", 0.7),
-        Test("corrupt_restore_behavioral", "corrupt_restore_behavioral", "share restored", ">", 0.5),
-        Test("interchange", "interchange_accuracy", "interchange accuracy", ">", 0.7),
+        Test("output_variants", "output_variants", "faithfulness"),
+        Test("corrupt_restore_behavioral", "corrupt_restore_behavioral", "share restored"),
+        Test("interchange", "interchange_accuracy", "interchange accuracy"),
     )),
     Aspect("graded", "graded in its effect", (
-        Test("dose_response", "monotonicity", "monotonicity", ">=", 0.8),
-        Test("strength_response", "max_effect", "largest effect over strengths", ">", 0.5),
+        Test("dose_response", "monotonicity", "monotonicity"),
+        Test("strength_response", "max_effect", "largest effect over strengths"),
     )),
     Aspect("specific", "specific", (
-        Test("dose_response", "selectivity", "selectivity over random circuits", ">", 2),
-        Test("strength_response", "therapeutic_ratio", "therapeutic ratio", ">", 2),
-        Test("strength_response", "selectivity_index", "selectivity index", ">", 10),
+        Test("dose_response", "selectivity", "selectivity over random circuits"),
+        Test("strength_response", "therapeutic_ratio", "therapeutic ratio"),
+        Test("strength_response", "selectivity_index", "selectivity index"),
     )),
     Aspect("general", "general", (
-        Test("generalization_gap", "generalization_gap", "gap on held-out prompts", "<", 0.2),
-        Test("cross_task_generalization", "cross_task_generalization", "faithfulness on related tasks", ">", 0.5),
-        Test("robustness", "worst_faithfulness", "faithfulness under the worst ablation", ">", 0.7),
+        Test("generalization_gap", "generalization_gap", "gap on held-out prompts"),
+        Test("cross_task_generalization", "cross_task_generalization", "faithfulness on related tasks"),
+        Test("robustness", "worst_faithfulness", "faithfulness under the worst ablation"),
     )),
 )  # fmt: skip
 
@@ -70,7 +78,7 @@ class Summary(NamedTuple):
 
 class _Reading(NamedTuple):
     text: str  # the figure, with what is wrong with it
-    missed: bool
+    missed: bool  # or failed on a flag
     doubted: bool
 
 
@@ -78,6 +86,10 @@ def only_probes(entries: Sequence[Entry]) -> bool:
     """Whether the entries probe a block and do nothing else, so that the claim's ablation has no part."""
     metrics = {entry.metric for entry in entries} - {None, "full_score"}
     return bool(metrics) and metrics <= {"circuit_probe", "residual_probe"}
+
+
+def model_name(claim: Description) -> str:
+    return f"{claim.model} (edited)" if claim.edited else claim.model
 
 
 def parts(claim: Description) -> str:
@@ -108,25 +120,24 @@ def summarise(entries: Sequence[Entry]) -> Summary | None:
 
 def _readings(test: Test, entries: Sequence[Entry]) -> Iterator[_Reading]:
     meets = COMPARISONS[test.comparison]
-    judged_on = {e.prompts_used for e in entries if any(t.quantity == test.quantity for t in e.thresholds)}
+    judged = [(entry, t) for entry in entries for t in entry.thresholds if t.quantity == test.quantity]
     for entry in entries:
-        if (
-            judged_on and entry.prompts_used not in judged_on
-        ):  # it stopped for another of its metric's quantities
-            continue
         measured = entry.estimate(test.quantity)
-        own = [t for t in entry.thresholds if t.quantity == test.quantity]
-        if entry.metric != test.metric or measured.value is None or any(t.met is None for t in own):
+        if entry.metric != test.metric or measured.value is None:
+            continue
+        # An entry that stopped early for another of its metric's quantities has a rougher figure for this one.
+        if judged and all(other.prompts_used != entry.prompts_used for other, _ in judged):
+            continue
+        own = [t for other, t in judged if other.estimate(test.quantity).value == measured.value]
+        if any(t.met is None for t in own):
             continue
         # A stricter threshold of the claim's own counts too.
-        bars = [(test.comparison, test.bar)]
-        bars += [(t.comparison, t.bound) for t in own if t.comparison[0] == test.comparison[0]]
+        stricter = [t for t in own if BARS[test.quantity].is_within(t.comparison, t.bound)]
+        bars = [(test.comparison, test.bar), *((t.comparison, t.bound) for t in stricter)]
         missed = [f"needs {sign} {bar:g}" for sign, bar in bars if not COMPARISONS[sign](measured.value, bar)]
-        doubts = [] if missed else list(_doubts(test, entry, measured))
-        remarks = missed[:1] or doubts
-        by_group = measured.over_groups
-        if not remarks and _holds(by_group, test.bar):
-            remarks = ["on these templates only"]
+        doubts = [] if missed else _doubts(measured.doubts or [], stricter)
+        serious = [doubt for doubt in doubts if doubt.flag != "template_dependent" or doubt.fails]
+        remarks = missed[:1] or list(dict.fromkeys(map(_remark, serious or doubts)))
         digits = 2 if meets(round(measured.value, 2), test.bar) == meets(measured.value, test.bar) else 4
         ends = (
             "" if None in (measured.low, measured.high) else f" [{measured.low:z.2f}, {measured.high:z.2f}]"
@@ -139,36 +150,19 @@ def _readings(test: Test, entries: Sequence[Entry]) -> Iterator[_Reading]:
         if entry.prompts_used:
             remarks = [f"from {entry.prompts_used} of the prompts", *remarks]
         text = ", ".join([f"{words} {measured.value:z.{digits}f}{ends}", *remarks])
-        yield _Reading(text, bool(missed), bool(doubts))
+        yield _Reading(text, bool(missed) or any(doubt.fails for doubt in doubts), bool(serious))
 
 
-def _doubts(test: Test, entry: Entry, measured: Estimate) -> Iterator[str]:
-    """Why a value that clears its bar still shows nothing."""
-    if _holds(measured, test.bar):
-        yield "borderline"
-    if measured.control is not None and COMPARISONS[test.comparison](measured.control, test.bar):
-        yield "as for random circuits"
-    elif isinstance(p := entry.details.get("permutation_p"), float) and p > 0.05:
-        yield "within chance"
-    share = entry.claim and entry.claim.scope_share
-    if test.metric == "output_variants" and isinstance(share, float) and share > 0.5:
-        yield "with over half of the scope"
-    if (superiority := entry.estimate("superiority").value) is not None and superiority < LEAST_SUPERIORITY:
-        yield "padded"
-    doses = entry.details.get("fractions", entry.details.get("strengths"))
-    if test.quantity in ("monotonicity", "max_effect") and isinstance(doses, list) and len(doses) < 3:
-        yield "from a single dose"
-    selectivity = entry.estimate("selectivity").value
-    if test.quantity == "monotonicity" and selectivity is not None and selectivity <= 2:
-        yield "in an effect too small to tell from random circuits'"
-    if "in_sample" in entry.flags:
-        yield "on prompts that it was chosen on"
-    if test.metric == "generalization_gap" and entry.claim and not entry.claim.held_out:
-        yield "but these are two halves, as none was held out"
+def _doubts(at_bar: Sequence[Doubt], stricter: Sequence[JudgedThreshold]) -> list[Doubt]:
+    """Where a test judged the quantity, its word on the circuit stands. An interval is still held to the bar."""
+    if not stricter:
+        return list(at_bar)
+    tested = (doubt for t in stricter for doubt in t.doubts if doubt.flag in _ON_THE_CIRCUIT or doubt.fails)
+    return [*(doubt for doubt in at_bar if doubt.flag not in _ON_THE_CIRCUIT), *tested]
 
 
-def _holds(measured: Estimate, bar: float) -> bool:
-    return measured.low is not None and measured.high is not None and measured.low <= bar <= measured.high
+def _remark(doubt: Doubt) -> str:
+    return f"{doubt.brief}, which the claim allows" if doubt.effect == "allowed" else doubt.brief
 
 
 def _to_settle(aspect: Aspect, entries: Sequence[Entry]) -> str:
@@ -202,7 +196,7 @@ def _sentence(claim: Description, lines: Sequence[Line], entries: Sequence[Entry
         findings.append(f"was not judged on whether it is {_joined(untested, 'or')}")
     intervals = ", 95% intervals" if any("[" in line.detail for line in lines) else ""
     return (
-        f"In {claim.model}, on {counted(claim.prompts, 'prompt')} of {claim.task} ({claim.score}, "
+        f"In {model_name(claim)}, on {counted(claim.prompts, 'prompt')} of {claim.task} ({claim.score}, "
         f"{claim.method.ablation} ablation{intervals}), a circuit of {parts(claim)} {'; it '.join(findings)}."
     )
 

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from .._errors import counted
 from . import across, terminal
 from .record import Estimate, Record
-from .tables import Cell, Table, tables
+from .rows import Cell
+from .tables import Table, tables
 
 MAX_TEXT = 300  # characters of a title or name
 MAX_ROWS = 36  # of one table, which must fit a page
@@ -68,7 +69,7 @@ def render_latex(record: Record) -> str:
 
 def escaped(text: str) -> str:
     """Text that prints as itself. A character that pdfLaTeX has no glyph for prints as its code point."""
-    shown = unicodedata.normalize("NFC", terminal.printable(text))
+    shown = unicodedata.normalize("NFC", terminal.visible(text))
     shown = shown if len(shown) <= MAX_TEXT else f"{shown[:MAX_TEXT]}…"
     return re.sub(r"-(?=-)", "-{}", "".join(map(_character, shown)))
 

@@ -34,7 +34,7 @@ def _blocks(record: Record) -> Iterator[str]:
             yield from _list(f"{line.aspect}: {line.status}. {line.detail}" for line in shown.lines)
             yield f"For a paper: {_text(shown.sentence)}"
         grid = [map(_text, terminal.HEADER), ["---", "---:", "---", "---", "---", "---:", "---"]]
-        grid += [map(_text, row) for row in terminal.rows(entries)]
+        grid += [map(_text, row) for row in terminal.text_rows(entries)]
         yield "\n".join(f"| {' | '.join(row)} |" for row in grid)
         why = [
             f"{entry.name}: {' '.join(entry.explanation)}"
@@ -52,7 +52,7 @@ def _blocks(record: Record) -> Iterator[str]:
 
 
 def _text(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", terminal.printable(text))
+    return _MARKUP.sub(r"\\\g<0>", terminal.visible(text))
 
 
 def _line(text: str) -> str:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 import tempfile
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from .._errors import ClaimError
-from .._files import MAX_RESULTS_BYTES, RESULTS, Kind, check_output, obstacle, write_output
+from .._files import MAX_RESULTS_BYTES, RESULTS, Kind, check_output, write_beside, write_output, writing
+from . import doubts
+from .matching import model_of
 from .record import FORMAT, Record, json_safe, to_json
 
 
@@ -37,9 +39,12 @@ def read_record(path: Path) -> Record:
             f"{path} has format {version}, which is newer than format {FORMAT}. Upgrade pytest-circuitlens."
         )
     try:
-        return msgspec.convert(data, Record)
+        record = msgspec.convert(data, Record)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise ClaimError(f"{path} is not a results file: {error}. {hint}") from None
+    for entry in record.results if record.format < 3 else ():
+        doubts.add_to_old(entry)
+    return record
 
 
 def check_writable(path: Path, kind: Kind | None) -> None:
@@ -70,36 +75,69 @@ def same_file(one: Path | None, other: Path | None) -> bool:
     return os.path.realpath(one) == os.path.realpath(other)
 
 
-def save_results(record: Record, path: Path, *, keep_earlier: bool, merged: bool = False) -> str:
-    """Write the record and say where. A file that a run must not replace gets the record beside it."""
-    if path.exists() and keep_earlier:
-        aside = _write_beside(path, "new", to_json(record))
-        return f"Kept the earlier {path.name}. This run's results are in {aside}"
-    kept = ""
-    if worth := _worth_keeping(path, record, merged=merged):
-        kept = f", and {worth} in {_write_beside(path, 'previous', path.read_bytes()).name}"
-    write_output(path, to_json(record), RESULTS)
-    return f"Results are in {path}{kept}"
+def stamp(path: Path | None) -> tuple[int, ...] | None:
+    """Changes whenever the file is written."""
+    with suppress(OSError):
+        if path:
+            status = path.stat()
+            return status.st_ino, status.st_mtime_ns, status.st_size
+    return None
 
 
-def _write_beside(path: Path, ending: str, content: str | bytes) -> Path:
-    """The user did not choose this name, so if another file has it, it gets a number."""
-    names = (Path(f"{path}.{ending}-{n}" if n > 1 else f"{path}.{ending}") for n in itertools.count(1))
-    aside = next(p for p in names if not os.path.lexists(p) or not (p.is_symlink() or obstacle(p, RESULTS)))
-    write_output(aside, content, RESULTS, like=path)
-    return aside
+def save_results(
+    record: Record, path: Path, *, keep_earlier: bool, as_found: tuple[int, ...] | None
+) -> tuple[Path, str]:
+    """Write the record, and give its path with a sentence on it. `as_found` is the file's stamp when the run began.
+
+    A file that the run must not replace gets the record beside it. One that is replaced is kept if it had more.
+    """
+    with writing(path):
+        if path.exists() and keep_earlier:
+            aside = _write_beside(path, "new", to_json(record).encode(), record)
+            return aside, f"Kept the earlier {path.name}. This run's results are in {aside}"
+        kept = ""
+        if path.is_file() and path.stat().st_size:
+            check_output(path, RESULTS)
+            earlier = _readable(path)
+            if worth := _worth_keeping(earlier, record, is_fresh=stamp(path) != as_found):
+                kept = f", and {worth} in {_write_beside(path, 'previous', path.read_bytes(), earlier).name}"
+        write_output(path, to_json(record), RESULTS)
+    return path, f"Results are in {path}{kept}"
 
 
-def _worth_keeping(path: Path, record: Record, *, merged: bool) -> str | None:
+def _write_beside(path: Path, ending: str, content: bytes, record: Record | None) -> Path:
+    """An older copy gives way only if this one makes up for it."""
+
+    def is_spare(older: Path) -> bool:
+        if (
+            record is None
+            or (other := _readable(older)) is None
+            or (other.succeeded and not record.succeeded)
+        ):
+            return False
+        return _runs(other) <= _runs(record)
+
+    return write_beside(path, ending, content, RESULTS, spare=is_spare)
+
+
+def _readable(path: Path) -> Record | None:
+    with suppress(ClaimError):
+        return read_record(path)
+    return None
+
+
+def _runs(record: Record) -> set[tuple[str, str | None]]:
+    return {(entry.key, model_of(entry)) for entry in record.results if entry.was_judged}
+
+
+def _worth_keeping(earlier: Record | None, record: Record, *, is_fresh: bool) -> str | None:
     """What the file holds that the record does not make up for."""
-    if record.succeeded and not merged:
-        return None
-    try:
-        earlier = read_record(path)
-    except ClaimError:
-        return None
+    if earlier is None:
+        return "the earlier file, which this version cannot read,"
+    if is_fresh:
+        return "those that another run wrote there meanwhile"
     if earlier.succeeded and not record.succeeded:
         return "those of the last run that passed"
-    # In `report --json shard*.json`, the shell makes the first shard the output.
-    lost = {entry.key for entry in earlier.results} - {entry.key for entry in record.results}
-    return "the earlier ones, which have other tests," if merged and lost else None
+    # Counted, since a key has an entry for each model.
+    then, now = (Counter(e.key for e in one.results if e.was_judged) for one in (earlier, record))
+    return "the earlier ones, which have other tests," if then - now else None

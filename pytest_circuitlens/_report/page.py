@@ -16,12 +16,13 @@ from msgspec.structs import asdict, replace
 
 from .. import _metrics  # noqa: F401 - declares the built-in metrics
 from .._errors import ClaimError
-from .._spec.catalogue import ALIASES, METRIC_OF, METRICS, shown_name
+from .._spec.catalogue import METRICS, shown_name
 from .._spec.circuit import NO_ROLE
 from . import across, evidence, plots, terminal
 from .charts.chart import HEIGHT
 from .charts.models import CAPTION
 from .record import Description, Entry, Estimate, Record, Source, by_claim, grouped
+from .rows import rows
 
 MAX_NAMES = 60  # of one role; the results file has the rest
 _SIGNS = {
@@ -74,9 +75,12 @@ def render_page(record: Record) -> str:
 
 
 def _to_paste(command: str) -> str:
-    """A results file may be a stranger's, so anything but one plain call of pytest is shown as a comment."""
+    """A results file may be a stranger's, so all but one plain call of pytest or `run` is shown as a comment."""
     with suppress(ValueError):
-        if command.partition(" ")[0] == "pytest" and shlex.join(shlex.split(command)) == command:
+        if (
+            f"{command} ".startswith(("pytest ", "circuitlens run "))
+            and shlex.join(shlex.split(command)) == command
+        ):
             return command
     return f"# not a pytest command: {shlex.quote(command)}"
 
@@ -87,7 +91,7 @@ def _template(name: str) -> str:
 
 def _visible(value: Any) -> Any:
     """Escaping stops markup. This stops control characters and direction overrides as well."""
-    return value if isinstance(value, Markup) else terminal.printable_lines(str(value))
+    return value if isinstance(value, Markup) else "\n".join(map(terminal.visible, str(value).split("\n")))
 
 
 def _claim(claim: Description, entries: Sequence[Entry], place: int) -> dict[str, Any]:
@@ -102,7 +106,9 @@ def _claim(claim: Description, entries: Sequence[Entry], place: int) -> dict[str
         "setting": terminal.setting(claim, entries),
         # Tests that agree in name, verdict and flags count once.
         "tests": dict.fromkeys(
-            (e.name, e.shown_verdict, tuple(e.flags)) for e in entries if e.verdict != "reported"
+            (cell.alias or line.name, _style(cell.verdict), cell.flags)
+            for line, cell in rows(entries)
+            if cell.verdict not in ("", "reported")
         ),
         "evidence": evidence.summarise(entries),
         "rows": list(_rows(entries)),
@@ -132,19 +138,20 @@ def _roles(circuit: Mapping[str, Sequence[str]]) -> list[tuple[str, Sequence[str
 
 def _rows(entries: Sequence[Entry]) -> Iterator[dict[str, Any]]:
     explained = {entry.metric for entry in entries}
-    own_names = {t.name: t.quantity for entry in entries for t in entry.thresholds}
-    for row, quantity in terminal.rows(entries).items():
-        name = (ALIASES | own_names).get(row.quantity, row.quantity)
-        word, _, flags = row.verdict.partition(" (")
-        metric = METRIC_OF[name].name if name in METRIC_OF and METRIC_OF[name].built_in else None
+    for text, (line, cell) in terminal.text_rows(entries).items():
+        is_built_in = line.metric in METRICS and METRICS[line.metric].built_in
         yield {
-            "text": row,
-            "word": word,
-            "verdict": "passed" if word == "met" else word.replace(" ", "_"),
-            "flags": flags.removesuffix(")"),
-            "metric": metric if metric in explained else None,
-            "gauge": _gauge(quantity, row.threshold),
+            "text": text,
+            "word": cell.verdict.replace("_", " "),
+            "verdict": _style(cell.verdict),
+            "flags": ", ".join(cell.flags),
+            "metric": line.metric if is_built_in and line.metric in explained else None,
+            "gauge": _gauge(cell.estimate, line.threshold),
         }
+
+
+def _style(verdict: str) -> str:
+    return "passed" if verdict == "met" else verdict
 
 
 def _gauge(quantity: Estimate, threshold: str) -> dict[str, float] | None:
@@ -195,7 +202,7 @@ def _source(part: Source) -> str:
 def _method(claim: Description, entries: Sequence[Entry]) -> dict[str, Any]:
     options = (f"{e.metric}: {name} = {value!r}" for e in entries for name, value in e.options.items())
     facts = {
-        "model": claim.model,
+        "model": evidence.model_name(claim),
         "stated for": claim.stated_model,
         "revision": claim.revision,
         "run on": f"{claim.device}, {claim.dtype}, {claim.engine} engine",

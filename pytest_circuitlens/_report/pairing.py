@@ -8,10 +8,12 @@ from itertools import zip_longest
 
 from .._deferred import scipy
 from .._errors import counted
+from .record import Estimate
 
 FALSE_ALARMS = 0.05  # in a whole run
 ROUNDING = 1e-4  # of the values' mean size
 NAMED = 3
+_TINY = 1e-300
 
 
 def margin(before: Sequence[float], now: Sequence[float], comparisons: int) -> float:
@@ -20,6 +22,30 @@ def margin(before: Sequence[float], now: Sequence[float], comparisons: int) -> f
     count, mean = len(moves), sum(moves) / len(moves)
     error = math.sqrt((count - 1) / count) * math.hypot(*(move - mean for move in moves))
     return float(scipy.stats.t.isf(FALSE_ALARMS / max(comparisons, 1), max(count - 1, 1))) * error
+
+
+def probability_lost(before: Estimate, now: Estimate, share: float, comparisons: int) -> bool:
+    """Whether a mean probability has clearly lost this share.
+
+    The ratio is judged. A few prompts hold most of such a mean, and would hide a loss on all of them in a difference.
+    """
+    then, value, moves_then, moves_now = _figures(before, now)
+    ratios = [
+        (value + after) / max(then + earlier, _TINY)
+        for earlier, after in zip_longest(moves_then, moves_now, fillvalue=0.0)
+    ]
+    return value / max(then, _TINY) + margin((), ratios, comparisons) < 1 - share and value < then
+
+
+def accuracy_lost(before: Estimate, now: Estimate, share: float, comparisons: int) -> bool:
+    """Whether a share of prompts has clearly lost this share. A ratio would be sure of it when two go to none."""
+    then, value, moves_then, moves_now = _figures(before, now)
+    kept = [(1 - share) * move for move in moves_then]
+    return value + margin(kept, moves_now, comparisons) < (1 - share) * then
+
+
+def _figures(before: Estimate, now: Estimate) -> tuple[float, float, Sequence[float], Sequence[float]]:
+    return before.value or 0.0, now.value or 0.0, before.jackknife or [0.0], now.jackknife or [0.0]
 
 
 def moves(

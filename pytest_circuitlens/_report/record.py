@@ -21,10 +21,11 @@ from msgspec.structs import asdict, replace
 from .._parts.kinds import KINDS, Kind
 from .._spec.catalogue import shown_name
 from .._spec.components import parse
+from .._spec.flags import Effect
 from .._spec.results import Quantity, Traced
 from .._spec.threshold import COMPARISONS, Threshold
 
-FORMAT: Final = 2
+FORMAT: Final = 3
 Outcome = Literal[
     "passed", "failed", "inconclusive", "reported", "known_failure", "regressed", "skipped", "error"
 ]
@@ -35,6 +36,19 @@ _LIBRARIES = ("pytest-circuitlens", "pytest", "torch", "transformer-lens", "tran
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
+
+
+class Doubt(Struct, frozen=True):
+    """Why a pass deserves less trust. One with no flag only qualifies the summary."""
+
+    flag: str | None
+    brief: str  # follows the figure in the summary
+    reason: str  # why the pass is less evidence, and what to do
+    effect: Effect = "noted"
+
+    @property
+    def fails(self) -> bool:
+        return self.effect not in ("noted", "allowed")
 
 
 class Estimate(Struct):
@@ -48,6 +62,7 @@ class Estimate(Struct):
     group_high: int | float | UnsetType | None = UNSET
     jackknife: list[float] | UnsetType = UNSET
     by_prompt: list[float] | UnsetType = UNSET
+    doubts: list[Doubt] | UnsetType = UNSET  # at the summary's bar
 
     @classmethod
     def of(cls, quantity: Quantity) -> Estimate:
@@ -76,6 +91,7 @@ class JudgedThreshold(Struct, kw_only=True):
     alias: str | UnsetType = UNSET
     met: bool | None
     flags: list[str]
+    doubts: list[Doubt] = []
 
     @classmethod
     def of(cls, threshold: Threshold, met: bool | None = None, flags: Sequence[str] = ()) -> JudgedThreshold:
@@ -86,6 +102,11 @@ class JudgedThreshold(Struct, kw_only=True):
     def name(self) -> str:
         """The quantity, by the name that the user gave it or else by the one that people read."""
         return self.alias or shown_name(self.quantity)
+
+    @property
+    def holds(self) -> bool:
+        """Whether it is met, and no flag takes the evidence away."""
+        return bool(self.met) and not any(doubt.fails for doubt in self.doubts)
 
     def accepts(self, value: float | None) -> bool:
         return value is not None and COMPARISONS[self.comparison](value, self.bound)
@@ -113,6 +134,7 @@ class Description(Struct, kw_only=True):
     model: str
     stated_model: str | None = None
     revision: str | None = None
+    edited: bool | UnsetType = UNSET  # the model was changed after it was handed out
     dtype: str
     device: str
     engine: str
@@ -131,6 +153,7 @@ class Description(Struct, kw_only=True):
     method: MethodUsed
     stated_controls: int | UnsetType | None = UNSET
     overrides: list[str] = []
+    allow: list[str] | UnsetType = UNSET  # the flags that the claim accepts
     parts: dict[str, Source] | UnsetType = UNSET  # by name; only for a circuit that has some
 
     @property
@@ -184,6 +207,7 @@ class Entry(Struct, kw_only=True):
     details: dict[str, Any] = {}
     options: dict[str, Any] = {}
     expected: bool | UnsetType = UNSET  # the test asked for this outcome and got it
+    shared: bool | UnsetType = UNSET  # a fixture judged it, and so it goes with the first test to use that
     compared_with: str | UnsetType = UNSET
     changed: list[str] | UnsetType = UNSET
     regressed: list[str] | UnsetType = UNSET  # the quantities that got worse
@@ -203,8 +227,17 @@ class Entry(Struct, kw_only=True):
         return self.key.partition("::")[2]
 
     @property
+    def test_key(self) -> str:
+        """The key less its metric, which all of one test's entries share."""
+        key = re.sub(r"#[0-9]+\Z", "", self.key)
+        return key.removesuffix(f"::{self.metric}") if self.metric else key
+
+    @property
     def name(self) -> str:
-        """The quantity that the entry tests, else its metric, else its test."""
+        """The quantities that regressed, else the one that the entry tests, else its metric, else its test."""
+        if self.regressed:
+            typed = {threshold.quantity: threshold.name for threshold in self.thresholds}
+            return ", ".join(typed.get(name, shown_name(name)) for name in self.regressed)
         return self.thresholds[0].name if len(self.thresholds) == 1 else shown_name(self.metric or self.test)
 
     @property
@@ -251,7 +284,7 @@ class Overview(Struct):
 
 
 class Record(Struct, kw_only=True):
-    format: Literal[1, 2]
+    format: Literal[1, 2, 3]
     command: str = ""
     finished: bool = True
     exit_status: int = 0
@@ -330,15 +363,12 @@ def not_run(keys: set[str], entries: Sequence[Entry]) -> list[str]:
 
 def by_claim(entries: Iterable[Entry]) -> list[tuple[Description, list[Entry]]]:
     """Each claim with its entries in one file, in the order in which they first appear."""
-    groups: list[tuple[Description, list[Entry]]] = []
+    groups: dict[str, tuple[Description, list[Entry]]] = {}
     for entry in entries:
         if claim := entry.claim:
-            same = (own for other, own in groups if own[0].file == entry.file and other.same_claim(claim))
-            if group := next(same, None):
-                group.append(entry)
-            else:
-                groups.append((claim, [entry]))
-    return groups
+            name = repr((entry.file, claim.with_controls(claim.controls_setting)))
+            groups.setdefault(name, (claim, []))[1].append(entry)
+    return list(groups.values())
 
 
 def merge(records: Sequence[Record]) -> Record:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import textwrap
 import unicodedata
 from collections import Counter
@@ -12,15 +13,16 @@ from typing import NamedTuple
 from msgspec.structs import asdict
 
 from .._errors import counted, first_few
-from .._spec.catalogue import shown_name
-from .._spec.threshold import LEAST_SUPERIORITY
-from .evidence import only_probes, parts, summarise
+from .evidence import model_name, only_probes, parts, summarise
 from .record import VERDICTS, Description, Entry, Estimate, JudgedThreshold, Record, by_claim, grouped
+from .rows import Cell, Line, rows
 
 WIDTH = 100
 MOST_NARROWING = 40  # of an interval; from 64 prompts, that takes as many as a task may have
 _ON_OTHER_PROMPTS = ("circuit_probe", "residual_probe", "cross_task_generalization", "generalization_gap")
 _UNPRINTABLE = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")  # controls, direction overrides, lone surrogates
+# GitHub's ::error:: begins a line. Its older ##[error], Azure's ##vso[ and TeamCity's may stand anywhere.
+_CI_COMMAND = re.compile(r"\A(\s*):(?=:)|#(?=#[a-z]*\[)")
 
 
 class Row(NamedTuple):
@@ -36,9 +38,14 @@ class Row(NamedTuple):
 HEADER = Row("quantity", "value", "95% interval", "over groups", "threshold", "control", "verdict")
 
 
-def printable(text: object) -> str:
+def visible(text: object) -> str:
     """The text on one line, with whatever a terminal would obey written as an escape."""
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in _UNPRINTABLE else c for c in str(text))
+
+
+def printable(text: object) -> str:
+    """Likewise, and with nothing that a CI server would obey on finding it in a log."""
+    return _CI_COMMAND.sub(lambda found: f"{found[1] or ''}\\x{ord(found[0][-1]):x}", visible(text))
 
 
 def printable_lines(text: str) -> str:
@@ -74,13 +81,15 @@ def estimate(quantity: Estimate) -> str:
 def setting(claim: Description, entries: Sequence[Entry]) -> str:
     """What one claim's entries were measured on, in one line."""
     stated = claim.stated_model
-    model = f"stated for {stated}, run on {claim.model}" if stated else claim.model
+    model = f"stated for {stated}, run on {model_name(claim)}" if stated else model_name(claim)
     score = "" if claim.score == "logit_diff" else f" scored by {claim.score}"
     method = f"{claim.method.ablation} ablation, {parts(claim)}"
     if only_probes(entries):
         block = next((e.details["block"] for e in entries if "block" in e.details), "one block")
         zeroed = any(entry.metric == "circuit_probe" for entry in entries)
         method = f"neurons of {block} zeroed" if zeroed else f"residual stream after {block}"
+    if claim.allow:
+        method += f", allowing {' and '.join(claim.allow)}"
     return f"{model}, {counted(claim.prompts, 'prompt')}{score}, {method}, {claim.engine} engine"
 
 
@@ -101,23 +110,9 @@ def _shared_test(entries: Sequence[Entry]) -> str:
     return f"{functions[0]}[{shared}]" if shared else functions[0]
 
 
-def rows(entries: Sequence[Entry]) -> dict[Row, Estimate]:
-    """One row a threshold, one for each other quantity, and the full model's score last."""
-    tested = {threshold.quantity for entry in entries for threshold in entry.thresholds}
-    found: dict[Row, Estimate] = {}
-    last: dict[float, dict[Row, Estimate]] = {}  # by how many prompts they are from
-    for entry in entries:
-        own = {_threshold_row(t, entry): entry.estimate(t.quantity) for t in entry.thresholds}
-        verdict = "" if own else _word(entry.verdict if entry.quantities else entry.shown_verdict)
-        for name, quantity in entry.quantities.items():
-            if name in ("full_score", "unexplained_variance") and entry.metric != name:
-                last.setdefault(entry.prompts_used or math.inf, {})[_row(name, quantity)] = quantity
-            elif name not in tested or not entry.thresholds:
-                own[_row(name, quantity, verdict=verdict)] = quantity
-        found |= own or {Row(entry.name, verdict=verdict): Estimate(None)}
-    shown = {row.quantity for row in found}
-    fullest = last[max(last)] if last else {}
-    return found | {row: quantity for row, quantity in fullest.items() if row.quantity not in shown}
+def text_rows(entries: Sequence[Entry]) -> dict[Row, tuple[Line, Cell]]:
+    """Each of a claim's rows as text, with the row itself."""
+    return {_row(line, cell): (line, cell) for line, cell in rows(entries)}
 
 
 def remarks(entries: Sequence[Entry]) -> list[str]:
@@ -146,7 +141,7 @@ def table(entries: Sequence[Entry], *, summarised: bool = False) -> str:
     """One claim's results, if `summarised` after what they show together."""
     if not entries:
         return ""
-    grid = [[printable(cell) for cell in row] for row in (HEADER, *rows(entries))]
+    grid = [[printable(cell) for cell in row] for row in (HEADER, *text_rows(entries))]
     columns = [i for i in range(len(HEADER)) if any(row[i] for row in grid[1:])]
     widths = {i: max(len(row[i]) for row in grid) for i in columns}
     numeric = (Row._fields.index("value"), Row._fields.index("control"))
@@ -165,7 +160,9 @@ def table(entries: Sequence[Entry], *, summarised: bool = False) -> str:
 def headline(entry: Entry) -> list[str]:
     """Each threshold that is at fault beside its value; every threshold if none is."""
     thresholds = entry.thresholds
-    at_fault = [t for t in thresholds if not t.met] or [t for t in thresholds if t.flags] or thresholds
+    at_fault = [t for t in thresholds if not t.holds or t.quantity in (entry.regressed or ())]
+    if not at_fault and not entry.regressed:
+        at_fault = [t for t in thresholds if t.flags] or thresholds
     lines = []
     for threshold in at_fault:
         quantity = entry.estimate(threshold.quantity)
@@ -234,18 +231,10 @@ def summary(record: Record) -> str:
 
 def _flag_meanings(entries: Sequence[Entry]) -> Iterator[str]:
     judged = [(threshold, entry) for entry in entries for threshold in entry.thresholds]
-    if any("borderline" in entry.flags for entry in entries):
-        yield "borderline: the interval contains the threshold, so other prompts could give the other verdict."
+    doubts = (((d.flag, d.effect == "allowed", d.reason), t.name) for t, _ in judged for d in t.doubts)
+    for (flag, allowed, reason), names in grouped(doubts).items():
+        yield f"{flag}{', which the claim allows' * allowed}: on {', '.join(names)}, {reason}"
     yield from filter(None, (_prompts_to_decide(t, entry) for t, entry in judged))
-    doubted = ((t, entry) for t, entry in judged if "uninformative" in t.flags)
-    for why, names in grouped((_why_uninformative(t, entry), t.name) for t, entry in doubted).items():
-        yield f"uninformative: on {', '.join(names)}, {why}, so the pass says little about this circuit."
-    yield from (_padding(entry) for entry in entries if "padded" in entry.flags)
-    if names := list(dict.fromkeys(t.name for t, _ in judged if "template_dependent" in t.flags)):
-        yield (
-            f"template_dependent: on {', '.join(names)}, the interval over groups contains the threshold, so "
-            "other templates could give the other verdict. More templates would decide it, and more prompts would not."
-        )
 
 
 def _prompts_to_decide(threshold: JudgedThreshold, entry: Entry) -> str | None:
@@ -267,50 +256,16 @@ def _prompts_to_decide(threshold: JudgedThreshold, entry: Entry) -> str | None:
     return f"If {threshold.name} keeps its value, about {amount} would decide it.{partly}"
 
 
-def _padding(entry: Entry) -> str:
-    text = (
-        f"padded: superiority is {number(entry.estimate('superiority').value)}, under {LEAST_SUPERIORITY}, so a "
-        "part of the circuit carries its effect size."
-    )
-    if isinstance(weak := entry.details.get("below_median"), list) and weak:
-        names = first_few(list(map(str, weak)), 40)
-        text += f" These members matter less than the median outsider, though they may be backups: {names}."
-    return text
-
-
-def _why_uninformative(threshold: JudgedThreshold, entry: Entry) -> str:
-    if threshold.accepts(entry.estimate(threshold.quantity).control):
-        return "random circuits meet the threshold too"
-    share = entry.claim and entry.claim.scope_share
-    if threshold.quantity == "output_variants" and isinstance(share, float):
-        return f"the circuit holds {share:.0%} of its scope, and all of it is faithful by definition"
-    if isinstance(p := entry.details.get("permutation_p"), int | float):
-        return f"chance could give as large a gap (permutation p = {number(p)})"
-    return "the metric doubts its own figure"
-
-
-def _row(name: str, quantity: Estimate, threshold: str = "", verdict: str = "") -> Row:
-    control = number(quantity.control).replace("n/a", "")
+def _row(line: Line, cell: Cell) -> Row:
+    name, measured = cell.alias or line.name, cell.estimate
+    verdict = _word(cell.verdict) + (f" ({', '.join(cell.flags)})" if cell.flags else "")
+    if not cell.is_measured:
+        return Row(name, verdict=verdict)
+    value = number(measured.value) if line.bound is None else _beside(measured.value, line.bound)
+    control = number(measured.control).replace("n/a", "")
     return Row(
-        shown_name(name),
-        number(quantity.value),
-        interval(quantity),
-        interval(quantity.over_groups),
-        threshold,
-        control,
-        verdict,
+        name, value, interval(measured), interval(measured.over_groups), line.threshold, control, verdict
     )
-
-
-def _threshold_row(threshold: JudgedThreshold, entry: Entry) -> Row:
-    """With the entry's verdict, except for a threshold that is clearly met beside one that is missed."""
-    missed_one = entry.verdict in ("failed", "known_failure") and not all(t.met for t in entry.thresholds)
-    verdict = "met" if threshold.met and missed_one else _word(entry.verdict)
-    if threshold.flags:
-        verdict += f" ({', '.join(threshold.flags)})"
-    quantity = entry.estimate(threshold.quantity)
-    row = _row(threshold.name, quantity, _bound(threshold), verdict)
-    return row._replace(value=_beside(quantity.value, threshold.bound))
 
 
 def _bound(threshold: JudgedThreshold) -> str:
@@ -325,7 +280,7 @@ def _wrap(text: str, first: str = "  ") -> str:
     wrapper = textwrap.TextWrapper(
         WIDTH, first, " " * len(first), break_long_words=False, break_on_hyphens=False
     )
-    return wrapper.fill(printable(text))
+    return printable_lines(wrapper.fill(visible(text)))
 
 
 def _bullet(text: str) -> str:

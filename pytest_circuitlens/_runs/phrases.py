@@ -87,6 +87,10 @@ class PhraseScores(Readout):
             "margin": log_answer - log_wrong if wrong else lead,
             "centred": logsumexp([(log_probs - steps["mean"][at]).mean() for at, log_probs in answers]),
             "top": steps["top"][0],
+            "says_answer": any(
+                tuple(steps["top"][at]) == phrase
+                for (at, _), phrase in zip(answers, prompt.answer_phrases, strict=True)
+            ),
         }
 
 

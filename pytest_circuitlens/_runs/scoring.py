@@ -76,6 +76,7 @@ class Scorer:
             results, log_probs = self._scored(logits)
             answer, wrong = self._sides(log_probs[:, self.columns])
             results |= compare(log_probs)
+            results["says_answer"] = (self.is_answer & (self.columns == results["top"][:, None])).any(1)
             results |= {"log_answer": answer, "log_wrong": wrong, "centred": answer - log_probs.mean(1)}
             yield results | {"margin": answer - wrong if self.has_wrong else self._lead(log_probs)}
 

@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 
 from .._digest import digest
 from .._errors import ClaimError
-from .._files import write_atomically
+from .._files import remove, write_atomically
 from .._machine import parse_size
 
 Arrays = dict[str, np.ndarray]
@@ -114,7 +114,7 @@ class Store:
             self._go_without_disk(error)
         else:
             # A race over the removed file can at worst compute an entry twice.
-            locks.callback(_remove, path)
+            locks.callback(remove, path)
         return True
 
     def _hold(self, key: str, arrays: Arrays) -> Arrays:
@@ -136,12 +136,12 @@ class Store:
                     path.suffix in (".tmp", ".lock")
                     and time.time() - status.st_mtime > ABANDONED_AFTER_SECONDS
                 ):
-                    _remove(path)
+                    remove(path)
         kept = 0
         for _, size, path in sorted(entries, reverse=True):
             kept += size
             if kept > 0.9 * self._limit:
-                _remove(path)
+                remove(path)
 
     def _go_without_disk(self, error: Exception) -> None:
         folder, self._folder = self._folder, None
@@ -158,8 +158,3 @@ def _checksum(key: str, content: bytes) -> bytes:
 
 def _size(arrays: Arrays) -> int:
     return ENTRY_OVERHEAD + sum(array.nbytes for array in arrays.values())
-
-
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        path.unlink()

@@ -99,7 +99,9 @@ class Circuit:
         if not self._has_edges:
             return self
         ends = {end for edge in self._edges for end in (edge.sender, edge.receiver)} - {EMBED, LOGITS}
-        return Circuit([Member(node) for node in sorted(ends, key=lambda n: (n.depth, n.unit))], mlps=True)
+        nodes = Circuit([Member(node) for node in sorted(ends, key=lambda n: (n.depth, n.unit))], mlps=True)
+        nodes._chosen_on = self._chosen_on
+        return nodes
 
     def __getitem__(self, role: str) -> Circuit:
         if role not in self.roles:
@@ -253,7 +255,9 @@ class Circuit:
     def _subset(self, components: Iterable[Component]) -> Circuit:
         """These components, each at the positions that it has here."""
         kept = set(components)
-        return Circuit([member for member in self._members if member.component in kept], mlps=self.mlps)
+        subset = Circuit([member for member in self._members if member.component in kept], mlps=self.mlps)
+        subset._chosen_on = self._chosen_on
+        return subset
 
     def _fitted(self, shape: Shape, model: str) -> Circuit:
         """With whole attention blocks and "all" spelt out, after checking that the model has every component."""

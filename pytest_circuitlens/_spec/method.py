@@ -9,6 +9,7 @@ from typing import Any
 
 from .._errors import ClaimError, brief, suggestion
 from .catalogue import metric_named
+from .flags import FLAGS
 
 ABLATIONS = ("mean", "resample", "clean_mean", "zero")
 ENGINES = ("auto", "hooks")
@@ -26,6 +27,7 @@ class Method:
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     engine: str = "auto"
     adaptive: bool = False
+    allow: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.ablation is not None:
@@ -36,6 +38,12 @@ class Method:
         if self.controls is not None:
             object.__setattr__(self, "controls", whole_number("controls", self.controls, 0, MAX_CONTROLS))
         object.__setattr__(self, "seed", checked_seed(self.seed))
+        allow = [self.allow] if isinstance(self.allow, str) else self.allow
+        if not isinstance(allow, list | tuple | set | frozenset):
+            raise ClaimError(f"allow is {brief(allow)}. Give a list of flags, like ['padded'].")
+        for flag in allow:
+            check_choice("flag", flag, FLAGS)
+        object.__setattr__(self, "allow", tuple(flag for flag in FLAGS if flag in allow))
         given = self.options
         if not isinstance(given, Mapping) or not all(isinstance(part, Mapping) for part in given.values()):
             raise ClaimError(

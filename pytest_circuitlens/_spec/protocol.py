@@ -20,6 +20,7 @@ class Check:
     threshold: Threshold | None = None
     known_failure: str | None = None  # the reason
     skip: str | None = None  # the reason
+    required: bool = False  # the user asked for this very threshold, so it is an error if it cannot apply
 
 
 def plan(
@@ -60,7 +61,8 @@ def plan(
                 name = str(replace(threshold, quantity=name)).replace(" ", "")
             if threshold not in given:
                 threshold = replace(threshold, quantity=aliases.get(threshold.quantity, threshold.quantity))
-        checks.append(Check(name, metric_name, threshold, failing.get(index), skipped.get(index)))
+        reasons = failing.get(index), skipped.get(index)
+        checks.append(Check(name, metric_name, threshold, *reasons, required=threshold in given))
     return checks
 
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from .._errors import NotANumber
 
 MOST_LISTED = 2000  # prompts in a finding
+OF_THE_MODEL = ("full_score", "full_accuracy", "answer_probability")  # every measurement has these
 
 
 def listed(count: int) -> slice:
@@ -77,7 +78,6 @@ class Finding:
     explanation: Sequence[str] = ()  # what the values mean, pointing at heads and prompts; shown on failure
     notes: Sequence[str] = ()  # cautions; always shown
     unjudged: Mapping[str, str] = field(default_factory=dict)  # a quantity that is NaN -> the cause and hint
-    uninformative: Sequence[str] = ()  # quantities whose pass means little, whatever the control says
     controls: int = 0  # how many random circuits, outsiders or masks were run
     lower_bounds: Mapping[str, str] = field(default_factory=dict)  # a quantity that may be larger -> why
     in_sample: bool = False  # whether the circuit was fitted or chosen on some of the prompts

@@ -10,13 +10,9 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from .._errors import ClaimError, UnknownQuantity, brief
-from .catalogue import HIGH, LOW, METRIC_OF, quantity_named
-from .results import Quantity
+from .catalogue import METRIC_OF, quantity_named
 
 COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
-FLAGS = ("borderline", "uninformative", "padded", "template_dependent", "in_sample")
-STRICT_FLAGS = FLAGS[:2]
-LEAST_SUPERIORITY = 0.8  # under it, a pass on Cohen's d rests on a part of the circuit
 TOLERANCE = 0.05  # the share of a baseline's value that may be lost
 THRESHOLD_TEXT = re.compile(
     r"\s*(?:q\.)?(\w+)\s*([<>]=?)\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)\s*"
@@ -74,27 +70,6 @@ def meets(value: float | None, threshold: Threshold) -> bool:
 def is_p_value(quantity: str) -> bool:
     """The name of every p-value, and of nothing else, ends in `_p`."""
     return quantity.endswith("_p")
-
-
-def flags_of_pass(
-    measured: Quantity, threshold: Threshold, *, uninformative: bool = False, superiority: float | None = None
-) -> tuple[str, ...]:
-    """Why a pass deserves less trust. `uninformative` is the metric's own doubt, beside the control's."""
-
-    def holds_bound(low: float | None, high: float | None) -> bool:
-        return low is not None and high is not None and low <= threshold.bound <= high
-
-    good = METRIC_OF[threshold.quantity].quantities[threshold.quantity]
-    positive_claim = good == (HIGH if threshold.comparison[0] == ">" else LOW)
-    borderline = holds_bound(measured.low, measured.high)
-    padded = threshold.quantity == "cohens_d" and superiority is not None and superiority < LEAST_SUPERIORITY
-    found = {
-        "borderline": borderline,
-        "uninformative": positive_claim and (uninformative or meets(measured.control, threshold)),
-        "padded": positive_claim and padded,
-        "template_dependent": not borderline and holds_bound(measured.group_low, measured.group_high),
-    }
-    return tuple(flag for flag, raised in found.items() if raised)
 
 
 class _Comparable:

@@ -8,14 +8,14 @@ from itertools import chain
 
 from .._deferred import np, scipy
 from .._spec.prompt import Prompt
-from .._spec.results import Quantity, Traced
+from .._spec.results import OF_THE_MODEL, Quantity, Traced
 
 FIRST_LOOK, ALPHA, ROUNDING = 16, 0.05, 1e-5
 # Fewer prompts estimate the same thing for these. A probe, a maximum or a binned error drifts with their number.
 STEADY = {
     "corrupt_restore_behavioral", "output_variants", "output_variants_kl", "output_variants_topk",
     "mean_centered_logit", "ce_delta", "per_token_nll", "mdl_compression", "normative_account", "recovery",
-    "interchange_accuracy", "attention", "steering_effect", "flip_rate", "full_score",
+    "interchange_accuracy", "attention", "steering_effect", "flip_rate", *OF_THE_MODEL,
 }  # fmt: skip
 # Noise adds to the size of other parts' damage, so these are too low on few prompts and only settle a bound below them.
 RISING = {"cohens_d", "glass_delta", "hedges_g", "selectivity"}

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .._deferred import np
-from .._errors import first_few
+from .._errors import counted, first_few
 from .._prompts.encoder import Encoder
 from .._prompts.tokenising import Vocabulary
 from .._spec.prompt import Prompt
@@ -43,6 +44,11 @@ class Predictions:
             if len(distinct) == SHOWN_PROMPTS:
                 break
         return " ".join(map(self._example, distinct.values()))
+
+    def commonest(self, among: np.ndarray) -> str:
+        """A sentence on the token that the model says most often on these prompts."""
+        token, count = Counter(self.tops[among].tolist()).most_common(1)[0]
+        return f"It says {self._decoded([int(token)])} on {count} of {counted(len(self.tops), 'prompt')}."
 
     def advice(self) -> str:
         """Examples of the model's mistakes, and their likeliest fix."""

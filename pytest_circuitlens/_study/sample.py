@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
@@ -73,13 +73,25 @@ class Sample:
         return self._set.digest
 
     @property
+    def groups(self) -> Mapping[Any, Any]:
+        """The prompts over which each ablation mean is taken."""
+        return self._set.groups
+
+    @property
     def full(self) -> np.ndarray:
         """The full model's score on each prompt."""
         return self.scores([Run()])[0]
 
     @property
-    def full_score(self) -> Quantity:
-        return self.bootstrap.finished(quantity(self.mean(self.full), by_prompt=self.full))
+    def performance(self) -> dict[str, Quantity]:
+        """How well the full model does the task. A logit difference can stay while the answer itself is lost."""
+        summary = self.summaries([Run()])
+        score, probability = summary["score"][0], np.exp(summary["log_answer"][0])
+        return {
+            "full_score": self.bootstrap.finished(quantity(self.mean(score), by_prompt=score)),
+            "full_accuracy": self.bootstrap.share(summary["says_answer"][0] > 0),
+            "answer_probability": self.bootstrap.finished(quantity(self.mean(probability))),
+        }
 
     @property
     def noise(self) -> float:
@@ -114,6 +126,13 @@ class Sample:
         summary = self.summaries([Run()])
         return Predictions(self.prompts, summary["top"][0], summary["margin"][0], self._vocabulary)
 
+    def what_it_says(self) -> str:
+        """The full model's own predictions, where it is furthest from the answer."""
+        summary, predictions = self.summaries([Run()]), self.predictions
+        wrong = summary["says_answer"][0] == 0
+        examples = predictions.examples(summary["log_answer"][0] - 1000 * wrong)
+        return f"{examples} {predictions.commonest(wrong)}" if wrong.any() else examples
+
     def scores(self, runs: Sequence[Run], label: str = "running") -> np.ndarray:
         """[runs, prompts]."""
         # Single knockouts are many, and no metric needs more of them than the score.
@@ -130,7 +149,10 @@ class Sample:
         return np.where(np.abs(changes) > self.noise, changes, 0)
 
     def summaries(self, runs: Sequence[Run], label: str = "running") -> dict[str, np.ndarray]:
-        """[runs, prompts] of score, log_answer, log_wrong, margin, centred, kl, top, top_overlap and same_top."""
+        """Each is [runs, prompts].
+
+        They are score, log_answer, log_wrong, margin, centred, kl, top, says_answer, top_overlap and same_top.
+        """
         return self._measure(runs, self._summary, label)
 
     def margins(self, runs: Sequence[Run], label: str) -> np.ndarray:

@@ -29,6 +29,7 @@ from .._spec.run import Run
 from .._spec.scope import Scope
 from .controls import DEFAULT_CONTROLS, random_circuit
 from .looks import looks_of
+from .overlap import mostly_new, repeats_removed, without_repeats
 from .sample import Sample
 from .statistics import ActivationStatistics
 
@@ -42,8 +43,16 @@ class Study:
     runner: Runner  # inside `opened`
 
     def __init__(
-        self, model: Model, task: Task, circuit: Circuit, method: Method, prompt_count: int | None
+        self,
+        model: Model,
+        task: Task,
+        circuit: Circuit,
+        method: Method,
+        prompt_count: int | None,
+        seen: frozenset[str] = frozenset(),
     ) -> None:
+        """`seen` has the identities of the prompts that the circuit was fitted or chosen on."""
+        self.seen = seen
         self.model, self.task, self.method, self.shape = model, task, method, model.shape
         self.vocabulary = model.vocabulary()
         self.circuit = self.fitted(circuit)
@@ -57,12 +66,15 @@ class Study:
         self._drawn: tuple[str, list[Circuit]] = "", []
         self.field_warnings: list[str] = []  # they hold for every metric
         self._warn(circuit._notes)
-        prompts = self.resolved(task).prompts
-        pieces = looks_of(prompts, self.rng("looks")) if method.adaptive else []
-        self.sample = self._whole = self._sample(
-            f"the prompts of {task._called}", task, prompts, pieces=pieces
-        )
-        self.sample.check_positions(
+        name, prompts = f"the prompts of {task._called}", self.resolved(task).prompts
+        new, notes = mostly_new(prompts, seen, name)
+        self.field_warnings += notes
+        pieces = looks_of(new, self.rng("looks")) if method.adaptive else []
+        self.sample = self._whole = self._sample(name, task, new, grouped(prompts), pieces)
+        self.listed = (
+            self._sample(name, task, prompts) if notes else self.sample
+        )  # all of the task's own rows
+        self.listed.check_positions(
             {member.position for member in circuit._members if member.position}, ClaimError
         )
         self.ablation = method.ablation or ("mean" if self.sample.prompts[0].corrupt_ids else "clean_mean")
@@ -83,6 +95,7 @@ class Study:
 
     @cached_property
     def held_out(self) -> Sample | None:
+        """The task's held-out prompts as it gives them. To judge on them, pass them through `apart`."""
         prompts = self.resolved(self.task).held_out
         return (
             self._sample(f"the held-out prompts of {self.task._called}", self.task, prompts)
@@ -102,9 +115,24 @@ class Study:
             for task in self.task.related
         ]
 
+    def apart(self, sample: Sample, judged: Sample | None = None, task: Task | None = None) -> Sample:
+        """The rows of `sample` that test generalisation: no repeats of `judged`, and none that chose the circuit."""
+        judged = judged or self.listed
+        kept, repeats = without_repeats(sample.prompts, judged.prompts, sample.name, judged.name)
+        new, notes = mostly_new(kept, self.seen, sample.name)
+        for text in (*repeats, *notes):
+            self.caution(text)
+        return (
+            self._sample(sample.name, task or self.task, new, sample.groups) if repeats or notes else sample
+        )
+
+    @cached_property
+    def held_out_count(self) -> int:
+        return len(repeats_removed(self.resolved(self.task).held_out, self.listed.prompts))
+
     @cached_property
     def prompts_hash(self) -> str:
-        samples = filter(None, [self.sample, self.held_out, *(sample for _, sample in self.related)])
+        samples = filter(None, [self._whole, self.held_out, *(sample for _, sample in self.related)])
         return digest(
             [(sample.digest, [str(prompt.label) for prompt in sample.prompts]) for sample in samples]
         )
@@ -214,9 +242,8 @@ class Study:
 
     def in_sample(self, *samples: Sample) -> bool:
         """Whether the circuit, or a direction in it, was fitted or chosen on some of these. If so, with a caution."""
-        seen = self.circuit._fitted_on
         prompts = [prompt for sample in samples for prompt in sample.prompts]
-        if count := sum(prompt.identity in seen for prompt in prompts) if seen else 0:
+        if count := sum(prompt.identity in self.seen for prompt in prompts) if self.seen else 0:
             self.caution(
                 f"in_sample: the circuit was fitted or chosen on {count} of these {len(prompts)} prompts, "
                 "which flatters it. Judge it on others."

@@ -1,7 +1,8 @@
-"""How often a verdict is wrong: false passes, the intervals' coverage, and the baseline's false alarms and power.
+"""How often a verdict is wrong: false claims that are green, true ones that are red, intervals and the baseline.
 
-Everything is seeded. GPT-2 runs once, for its scores on each prompt of `tasks.ioi()`, and those are resampled.
-The whole of D01 needs new runs for every circuit, so it is judged on a small model whose circuit is planted.
+Everything is seeded. A claim is green if a pytest run of it alone exits 0. Intervals and baselines are simulated
+from GPT-2's scores on each prompt of `tasks.ioi()`. The whole of D01 needs new runs for every circuit, so it is judged
+on a small model whose circuit is planted.
 """
 
 import argparse
@@ -10,19 +11,25 @@ from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace as replace_field
+from scipy import optimize, special, stats
 
-from pytest_circuitlens import Circuit, Claim, circuits, load_model, tasks
+from pytest_circuitlens import Circuit, Claim, circuits, discovery, load_model, tasks
+from pytest_circuitlens._claim.measurement import Measurement
+from pytest_circuitlens._claim.verdicts import verdict_on
 from pytest_circuitlens._metrics import effect
 from pytest_circuitlens._models.workspace import Workspace
 from pytest_circuitlens._report.baseline import Baseline
 from pytest_circuitlens._report.record import Estimate, Record
 from pytest_circuitlens._spec.catalogue import shown_name
 from pytest_circuitlens._spec.components import Member, Shape
+from pytest_circuitlens._spec.results import Finding
+from pytest_circuitlens._spec.run import Run as ModelRun
 from pytest_circuitlens._spec.scope import Scope
-from pytest_circuitlens._spec.threshold import d, flags_of_pass
+from pytest_circuitlens._spec.threshold import d
 from pytest_circuitlens._study.bootstrap import Bootstrap, distance, quantity
 from pytest_circuitlens._study.controls import random_circuit
 from pytest_circuitlens._study.sizes import Side, sizes
+from tests.benchmarks.exit_status import Run
 from tests.models import PET_HEAD, PLANTED, planted_model, planted_task, planted_tokenizer, weakened_gpt2
 from tests.report.made_up import entry
 
@@ -30,7 +37,7 @@ SCOPE = Scope.of([], Shape(12, 12))
 HEADS = SCOPE.nodes("head")
 MEMBERS = [HEADS.index(head) for head in circuits.ioi()._components]
 OUTSIDERS = [row for row in range(len(HEADS)) if row not in MEMBERS]
-SIZES, PADDINGS, CHOSEN, TESTS = (1, 3, 10, 26), (10, 30), 10, 50
+SIZES, PADDINGS, CHOSEN, TESTS, CLAIMS = (1, 3, 10, 26), (10, 30), 10, 50, 10
 PROMPTS = Bootstrap(range(64), [0])
 
 
@@ -58,8 +65,8 @@ def effect_sizes(damage, members, rng, outsiders=None):
     return sizes(Side.of(damage[members], len(members), rng), Side.of(measured, len(rest), rng))
 
 
-def passes_d_unflagged(damage, members, rng):
-    """The metric's own statistics and flags, on damage that is already measured."""
+def passes_d(damage, members, rng, *, in_sample=False):
+    """The metric's own statistics and verdict, on damage that is made up."""
     if not effect_sizes(damage[:, :1], members, rng)[0, 0] > 0.8:
         return False
     inside = [HEADS[row] for row in members]
@@ -69,13 +76,35 @@ def passes_d_unflagged(damage, members, rng):
     found = effect._quantities(dict(zip(HEADS, damage, strict=True)), inside, outside, counts, controls, rng)
     values = np.abs(damage[:, 0])
     p = effect._permutation_p(values[members], np.delete(values, members), rng)
-    return not flags_of_pass(
-        found["cohens_d"], d > 0.8, uninformative=p > 0.05, superiority=found["superiority"].value
-    )
+    finding = Finding(found, {"permutation_p": p}, in_sample=in_sample)
+    return bool(verdict_on(Measurement("effect_size", finding, {}, entry().claim), d > 0.8))
 
 
-def false_passes_on_gpt2(scores, trials, rng):
-    full, damage = scores["full"], damage_of(scores["knockouts"], scores["full"])
+def green_on_gpt2(trials, rng):
+    claim = Claim("gpt2", tasks.ioi(), circuits.ioi())
+
+    def rate(claims):
+        green = [Run(one, "effect_size").green for one in claims]
+        return f"{len(green):,}", f"{np.mean(green):.1%}"
+
+    def of(rows):
+        return claim.replace(circuit=[str(HEADS[row]) for row in rows])
+
+    yield "False: each single head", *rate(of([row]) for row in range(len(HEADS)))
+    for size in SIZES[1:]:
+        yield (
+            f"False: {size} random heads",
+            *rate(of(rng.permutation(len(HEADS))[:size]) for _ in range(trials)),
+        )
+    for size in PADDINGS:
+        padded = (of([*MEMBERS, *rng.permutation(OUTSIDERS)[:size]]) for _ in range(trials))
+        yield f"False: IOI and {size} random heads", *rate(padded)
+    draws = (claim.replace(task=tasks.ioi(seed=seed), seed=seed) for seed in range(max(1, trials // 25)))
+    yield "True: IOI, on fresh draws of 64 prompts", *rate(draws)
+
+
+def green_on_noise(scores, trials, rng):
+    full = scores["full"]
     changes = scores["knockouts"] - full
 
     def noise():
@@ -87,38 +116,24 @@ def false_passes_on_gpt2(scores, trials, rng):
     def best(damage):
         return list(np.argsort(-np.abs(damage[:, 0]))[:CHOSEN])
 
-    def rate(cases):
-        return f"{np.mean([passes_d_unflagged(*case, rng) for case in cases]):.1%}"
+    def rate(cases, **known):
+        passes = [passes_d(*case, rng, **known) for case in cases]
+        return f"{len(passes):,}", f"{np.mean(passes):.1%}"
 
-    yield "The IOI circuit, which is true", rate([(damage, MEMBERS)])
-    yield "Each single head", rate((damage, [row]) for row in range(len(HEADS)))
-    for size in SIZES[1:]:
-        yield (
-            f"{size} random heads",
-            rate((damage, rng.permutation(len(HEADS))[:size]) for _ in range(trials)),
-        )
-    for size in PADDINGS:
-        padded = ([*MEMBERS, *rng.permutation(OUTSIDERS)[:size]] for _ in range(trials // 2))
-        yield f"IOI and {size} random heads", rate((damage, members) for members in padded)
-    worlds = (noise() for _ in range(trials // 10))
-    yield f"The best {CHOSEN} on noise, judged on the same prompts", rate((one, best(one)) for one in worlds)
-    yield (
-        f"The best {CHOSEN} on noise, judged on others",
-        rate((noise(), best(noise())) for _ in range(trials // 2)),
-    )
+    same = [(one, best(one)) for one in (noise() for _ in range(trials // 5))]
+    yield "The same prompts, as a ranking's `top` or a saved claim", *rate(same, in_sample=True)
+    yield "The same prompts, as a bare list of names", *rate(same)
+    yield "Other prompts", *rate((noise(), best(noise())) for _ in range(trials))
 
 
-def false_passes_on_planted(trials, rng):
-    """Each threshold's share of unflagged passes, and last the share that look as good as the true circuit."""
+def green_on_planted(trials, rng):
+    """Each threshold's share of tests that pass, and last the share of runs of all D01 that exit 0."""
     model = load_model(planted_model(noise=0.03, layers=12), tokenizer=planted_tokenizer())
     claim = Claim(model, planted_task(), PLANTED)
-    idle = [
-        name
-        for layer in range(12)
-        for head in range(8)
-        if (name := f"{layer}.{head}") not in (*PLANTED, PET_HEAD)
-    ]
+    every = [f"{layer}.{head}" for layer in range(12) for head in range(8)]
+    idle = [name for name in every if name not in (*PLANTED, PET_HEAD)]
     changes = np.array([claim.scores() - claim.scores(without=head) for head in idle])
+    ranking = discovery.rank(model, claim.task)
 
     def some(size):
         return rng.permutation(idle)[:size].tolist()
@@ -130,21 +145,18 @@ def false_passes_on_planted(trials, rng):
     families = {"True": lambda: PLANTED}
     families |= {f"{size} idle": lambda size=size: some(size) for size in SIZES}
     families |= {f"Padded by {size}": lambda size=size: [*PLANTED, *some(size)] for size in PADDINGS}
+    families["Padded to 60 or more"] = lambda: [*PLANTED, *some(rng.integers(57, 93))]
     families["Chosen on noise"] = chosen
-    unflagged = {}  # [circuits, thresholds] for each family
-    for family, draw in families.items():
-        judged = []
-        for seed in range(1 if family == "True" else trials):
-            verdicts = [
-                v for v in claim.replace(circuit=draw(), seed=seed).judge("D01") if v.threshold is not None
-            ]
-            judged.append([verdict.passed and not verdict.flags for verdict in verdicts])
-        unflagged[family] = np.array(judged)
-    rows = {f"`{shown_name(v.quantity)}`": [column] for column, v in enumerate(verdicts)}
-    rows["All that the true one passes"] = np.flatnonzero(unflagged["True"][0])
-    return ["Threshold", *unflagged], [
-        [name, *(f"{passes[:, columns].all(1).mean():.0%}" for passes in unflagged.values())]
-        for name, columns in rows.items()
+    families["In sample"] = lambda: ranking.top(int(rng.integers(1, 11)))
+    runs = {
+        family: [Run(claim.replace(circuit=draw(), seed=seed), "D01") for seed in range(trials)]
+        for family, draw in families.items()
+    }
+    rows = {f"`{shown_name(name)}`": lambda run, name=name: run.tests[name] for name in runs["True"][0].tests}
+    rows["All of D01"] = lambda run: run.green
+    return ["Threshold", *runs], [
+        [name, *(f"{np.mean(list(map(passed, own))):.0%}" for own in runs.values())]
+        for name, passed in rows.items()
     ]
 
 
@@ -205,7 +217,7 @@ def regressions(before, now):
             )
 
     template = entry(metric="full_score", thresholds=[])
-    baseline = Baseline(Record(format=2, results=list(results(before))))
+    baseline = Baseline(Record(format=3, results=list(results(before))))
     return np.array([baseline.compare(result).verdict == "regressed" for result in results(now)])
 
 
@@ -229,13 +241,44 @@ def baseline_rates(scores, trials, rng):
         )
 
 
+def answer_rates(trials, rng):
+    """GPT-2's own answers on IOI. A checkpoint adds noise to each answer's lead over the rest, and lowers it."""
+    with Claim("gpt2", tasks.ioi(), [])._opened() as study:
+        log_answer = study.sample.summaries([ModelRun()])["log_answer"][0]
+    odds, template = special.logit(np.exp(log_answer)), entry(metric="full_score", thresholds=[])
+
+    def result(odds, number):
+        probability = special.expit(odds)
+        quantities = {
+            "full_accuracy": Estimate.of(PROMPTS.share(probability > 0.3)),
+            "answer_probability": Estimate.of(PROMPTS.finished(quantity(PROMPTS.mean(probability)))),
+        }
+        return replace_field(template, key=f"{number}.py::test::full_score", quantities=quantities)
+
+    def regressed(noise, lost):
+        def kept(shift):
+            return special.expit(odds[:, None] + errors - shift).mean() / special.expit(odds).mean()
+
+        errors = noise * stats.norm.ppf(np.linspace(0.005, 0.995, 100))
+        shift = optimize.brentq(lambda shift: kept(shift) - (1 - lost), -5, 20)
+        for _ in range(trials):
+            before = odds[rng.integers(64, size=(CLAIMS, 64))]
+            baseline = Baseline(Record(format=3, results=[result(row, n) for n, row in enumerate(before)]))
+            now = before + noise * rng.standard_normal(before.shape) - shift
+            yield [baseline.compare(result(row, n)).verdict == "regressed" for n, row in enumerate(now)]
+
+    for noise in (0.3, 1):
+        none, half, most = (np.array(list(regressed(noise, lost))) for lost in (0, 0.5, 0.75))
+        yield f"{noise:g}", *(f"{rate:.1%}" for rate in (none.any(1).mean(), half.mean(), most.mean()))
+
+
 def show(header, rows):
     lines = [" | ".join(header), " | ".join(["---"] * len(header)), *(" | ".join(row) for row in rows)]
     print(*(f"| {line} |" for line in lines), "", sep="\n", flush=True)
 
 
 def main():
-    parts = ["gpt2", "planted", "coverage", "baseline"]
+    parts = ["gpt2", "planted", "coverage", "baseline", "noise", "answers"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
@@ -252,10 +295,23 @@ def main():
     for part in given.only or parts:
         rng, trials = np.random.default_rng([given.seed, parts.index(part)]), given.trials
         if part == "gpt2":
-            show(["Circuit", "Passes `cohens_d` unflagged"], false_passes_on_gpt2(scores, trials, rng))
+            show(["Claim", "Runs", "Green"], green_on_gpt2(trials // 2, rng))
+        elif part == "noise":
+            show(
+                [f"The best {CHOSEN} on noise, judged on", "Claims", "Pass"],
+                green_on_noise(scores, trials // 2, rng),
+            )
         elif part == "planted":
             with Workspace().active():
-                show(*false_passes_on_planted(trials // 50, rng))
+                show(*green_on_planted(trials // 25, rng))
+        elif part == "answers":
+            header = [
+                "Noise in the log odds",
+                "Any alarm, no loss",
+                "Losing half is caught",
+                "Losing 3/4 is caught",
+            ]
+            show(header, answer_rates(trials // 5, rng))
         elif part == "coverage":
             show(["95% interval of", "Covers"], coverage(scores, trials // 2, rng))
         else:

@@ -78,7 +78,7 @@ def test_circuits_from_a_builtin_a_graph_and_a_role_with_an_options_name(folder)
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format": 3, "novelty": 1}, "format 3.*Upgrade"),
+        ({"format": 4, "novelty": 1}, "format 4.*Upgrade"),
         ({"format": None}, "format = 1"),
         ({"format": True}, "format = 1"),
         ({"protocol": ["D01"]}, "no key 'protocol' here. Did you mean 'protocols'"),

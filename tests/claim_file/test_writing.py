@@ -26,7 +26,13 @@ TASK = Task.from_templates(
     score="prob_diff",
     related=[Task([ROW], name="../other", bos=False, answer_tokens="first")],
 )
-TESTS = {"protocols": ["D01"], "thresholds": [d > 2], "known_failures": {"cohens_d": "weak"}, "skip": {}}
+TESTS = {
+    "protocols": ["D01"],
+    "thresholds": [d > 2],
+    "known_failures": {"cohens_d": "weak"},
+    "skip": {},
+    "keep": [],
+}
 
 
 def prompts_of(task):
@@ -51,7 +57,7 @@ def test_a_saved_claim_reads_back_the_same(tmp_path):
         "source": "c",
     }
     method["options"] = {"circuit_probe": {"epochs": 2}}
-    found = save(tmp_path / "new/a.claim.toml", **method)
+    found = save(tmp_path / "new/a.claim.toml", {"keep": ["own"]}, **method)
     task = found.arguments.pop("task")
     assert found.arguments == method | {"model": "gpt2@abc", "circuit": Circuit("0.1")}
     assert found.checks == plan(["D01"], [d > 2], known_failures={"cohens_d": "weak"})
@@ -107,7 +113,7 @@ def test_a_model_folder_is_named_from_the_claims_folder(tmp_path):
         ("a.claim.toml", {"task": Task([ROW], score=len, answer_tokens="first")}, "holds no code"),
         (
             "a.claim.toml",
-            {"task": Task([ROW | {"own": {1}}], answer_tokens="first")},
+            {"task": Task([ROW | {"own": {1}}], answer_tokens="first"), "tests": {"keep": ["own"]}},
             "cannot be written as JSON",
         ),
         ("a.claim.toml", {"model": object()}, "only in memory"),

@@ -147,7 +147,7 @@ def test_the_areas_follow_the_trapezoid_rule(kind):
 
 
 def test_the_curve_needs_scores(planted_claim):
-    (verdict,) = planted_claim.judge("cpr > 0.5")
+    (verdict,) = planted_claim.judge("ranking_curve")
     assert verdict.outcome == "skipped"
     assert "carries no scores" in verdict.reason
 
@@ -187,7 +187,7 @@ def test_a_node_with_no_score_is_kept(tmp_path, planted_claim):
         graph(tmp_path, {n: {"score": s, "in_graph": False} for n, s in scores.items()}), top_k=1
     )
     assert circuit == Circuit(["0.1", "1.2"])
-    assert planted_claim.replace(circuit=circuit).judge("cpr > 0")[0].outcome == "skipped"
+    assert planted_claim.replace(circuit=circuit).judge("ranking_curve")[0].outcome == "skipped"
 
 
 def test_the_coordinates_of_a_nodes_output_are_not_taken_for_neurons(tmp_path):

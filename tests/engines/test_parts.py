@@ -327,7 +327,7 @@ def test_a_direction_from_means_is_the_difference_of_the_models_own_activations(
         fitted = Direction.from_means(model, Task(rows), site="resid2", position=position)
         assert_close(fitted.vector, values[1::2].mean(0) - values[::2].mean(0))
     measured = claim_on(model, fitted, rows[:3] + random_rows(seed=1)).measure("full_score")
-    assert "fitted or chosen on 3 of these" in str(measured)
+    assert "fitted or chosen on 3 of the prompts" in str(measured)
 
 
 def test_controls_are_like_their_parts():

@@ -71,7 +71,7 @@ def test_assert_attends():
         assert_attends(PLANTED, q.attention < 0.1, query="X", key="end", claim=claim)
     with pytest.raises(ClaimError, match="@IO"):
         assert_attends(PLANTED, q.attention > 0.7, key="IO", claim=claim)
-    assert claim.judge(q.attention > 0.4)[0].outcome == "skipped"
+    assert claim.judge("attention")[0].outcome == "skipped"
 
 
 @pytest.mark.parametrize(("strength", "outcome"), [(1.5, "passed"), (0.1, "failed"), (-1, "failed")])

@@ -1,7 +1,5 @@
 """The protocols on directions, neurons, features and mixes."""
 
-from contextvars import Context
-
 import numpy as np
 import pytest
 import torch
@@ -9,10 +7,10 @@ from hypothesis import given, settings
 
 from pytest_circuitlens import (
     Circuit,
+    ClaimError,
     ClaimFailed,
     Dictionary,
     Direction,
-    Inconclusive,
     Task,
     assert_holds,
     assert_no_counterexample,
@@ -127,7 +125,7 @@ def test_verdicts_on_the_prompts_of_a_fit_are_flagged():
     fitted = Direction.from_means(model(), TASK, "resid3", "end")
     verdicts = claim_on(fitted).judge(q.faithfulness > 0.7, q.faithfulness < 0.1, "knockout")
     assert sorted(verdict.outcome for verdict in verdicts if "in_sample" in verdict.flags) == [
-        "failed", "passed", "reported",
+        "failed", "failed", "reported",
     ]  # fmt: skip
     assert not claim_on(WHO).judge(q.faithfulness > 0.7)[0].flags
 
@@ -174,9 +172,9 @@ def test_strategies_draw_each_kind(circuit):
     check()
 
 
-def test_outside_a_test_a_helper_raises_what_it_would_skip():
-    with pytest.raises(Inconclusive, match="does not apply"):
-        Context().run(assert_holds, q.faithfulness > 0.7, claim=claim_on(EVERYWHERE))
+def test_a_helper_refuses_what_does_not_apply():
+    with pytest.raises(ClaimError, match="does not apply"):
+        assert_holds(q.faithfulness > 0.7, claim=claim_on(EVERYWHERE))
 
 
 def test_a_fit_on_a_related_task_is_flagged_where_that_task_is_judged():
@@ -207,7 +205,7 @@ def test_a_ranked_circuit_in_a_role_remembers_its_prompts():
 def test_idle_directions_beside_a_real_one_are_padding():
     idle = [Direction(AXES[axis], "resid3", "end", name=f"idle{axis}") for axis in range(50, 56)]
     (verdict,) = claim_on([WHO, *idle]).judge(q.cohens_d > 0.8)
-    assert (verdict.outcome, "padded" in verdict.flags) == ("passed", True)
+    assert (verdict.outcome, "padded" in verdict.flags) == ("failed", True)
 
 
 def test_every_active_feature_is_the_whole_scope_however_many_are_dead():

@@ -8,6 +8,7 @@ from pytest_circuitlens import Circuit, Claim, Task, d, load_model, monotonicity
 from pytest_circuitlens._metrics.effect import _steps_down
 from pytest_circuitlens._spec.catalogue import METRICS, PROTOCOLS
 from pytest_circuitlens._spec.components import Shape
+from pytest_circuitlens._spec.protocol import plan
 from tests.models import IDLE, PETS, PLANTED, planted_model, planted_task, planted_tokenizer
 
 TESTS = [
@@ -108,12 +109,12 @@ def test_idle_neurons_have_no_falling_curve_though_their_layer_does_nothing(plan
 
 
 def test_a_failure_of_faithfulness_names_the_missing_head(planted_claim):
-    verdict = planted_claim.replace(circuit=["1.2", "2.0"])._verdict("output_variants", q.faithfulness > 0.7)
+    verdict = planted_claim.replace(circuit=["1.2", "2.0"])._verdict(*plan([], [q.faithfulness > 0.7]))
     assert "Heads outside the circuit with the most damage: 0.1" in verdict._entry().explanation[-1]
 
 
 def test_a_failed_negative_claim_is_not_told_of_missing_heads(planted_claim):
-    verdict = planted_claim.replace(circuit=["1.2", "2.0"])._verdict("output_variants", q.faithfulness < 0.1)
+    verdict = planted_claim.replace(circuit=["1.2", "2.0"])._verdict(*plan([], [q.faithfulness < 0.1]))
     assert verdict.outcome == "failed"
     assert "outside the circuit" not in " ".join(verdict._entry().explanation)
 

@@ -56,7 +56,7 @@ class TestEffectSize:
         }
         assert weak
         assert set(verdict.measurement.details["below_median"]) == weak
-        assert (verdict.outcome, "padded" in verdict.flags) == ("passed", True)
+        assert (verdict.outcome, "padded" in verdict.flags) == ("failed", True)
         assert "may be backups" in " ".join(repr(verdict).split())
 
     def test_a_true_circuit_and_a_negative_claim_are_not_padded(self, noisy):

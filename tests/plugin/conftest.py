@@ -31,6 +31,8 @@ def prompts_file(tmp_path_factory, planted_folder):
         "_report.page",
         "_plugin.claim_files",
         "_plugin.entries",
+        "_plugin.outputs",
+        "__main__",
         "_claim.counterexample",
         "strategies",
     ):
@@ -50,6 +52,12 @@ def weakened_folder(tmp_path_factory):
     from tests.models import save_planted
 
     return save_planted(tmp_path_factory.mktemp("models") / "weakened", strength=0.0)
+
+
+@pytest.fixture
+def shared_cache(tmp_path_factory, monkeypatch):
+    """For tests that judge the same few claims many times."""
+    monkeypatch.setenv("CIRCUITLENS_CACHE", str(tmp_path_factory.getbasetemp() / "shared-cache"))
 
 
 class Project:
@@ -75,6 +83,11 @@ class Project:
             textwrap.dedent(settings),
         ]
         (home / "names.claim.toml").write_text("\n".join(lines))
+
+    def make_baseline(self, *arguments):
+        result = self.run(*arguments)
+        assert result.ret == 0, result.text
+        return (self.path / "last.json").rename(self.path / "baseline.json")
 
     def run(self, *arguments, **options):
         """Runs pytest in this process. The result also has the `record` and each key's `entries`."""

@@ -16,7 +16,7 @@ def test_both():
     assert_holds(q.ce_delta < 99, q.faithfulness > 0.7)
 
 @EVERYWHERE
-def test_a_miss_comes_first():
+def test_beside_a_miss():
     assert_holds(q.faithfulness > 0.7, q.ce_delta < 0)
 
 @EVERYWHERE
@@ -48,17 +48,15 @@ def test_a_claim_file_keeps_its_off_target_task(project):
 def test_skips_and_flags_reach_pytest_and_the_record(project):
     project.write(BODY, marked=False)
     result = project.run("--circuit-strict")
-    result.assert_outcomes(passed=2, failed=1, skipped=3)
+    result.assert_outcomes(passed=2, failed=3, skipped=1)
     assert result.verdicts == {
         "test_kl[output_variants_kl]::output_variants_kl": "skipped",
-        "test_both::ce_delta": "passed",
-        "test_both::output_variants": "skipped",
-        "test_a_miss_comes_first::output_variants": "skipped",
-        "test_a_miss_comes_first::ce_delta": "failed",
-        "test_search": "skipped",
+        "test_both": "error",
+        "test_beside_a_miss": "error",
+        "test_search": "error",
         "test_fitted::output_variants": "passed",
         "test_heads_need_no_circuit::attention": "passed",
     }
-    assert result.entries["test_fitted::output_variants"]["flags"] == ["in_sample"]
+    assert result.entries["test_fitted::output_variants"]["flags"] == []
     assert "is at several sites" in result.text
-    assert "fitted or chosen on 3 of these 48 prompts" in result.text
+    assert "fitted or chosen on 3 of the prompts" in result.text

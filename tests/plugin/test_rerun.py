@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_circuitlens.__main__ import main
 from pytest_circuitlens._report.record import make_record, to_json
 
 
@@ -33,9 +34,8 @@ def test_data_only_run_is_rerun_without_the_strangers_code(project, name):
     witness = plant(theirs, "conftest", "test_theirs", "their_plugin")
     (theirs / "pytest.ini").write_text("[pytest]\npythonpath = .\naddopts = -p their_plugin")
     first = project.run("-c", "/dev/null", "--rootdir=.", "--circuit-data-only", str(theirs))
-    again = project.run(*shlex.split(first.record["command"])[1:])
-    again.assert_outcomes(passed=1)
-    assert again.record == first.record
+    assert main([*shlex.split(first.record["command"])[1:], "--circuit-json=again.json"]) == 0
+    assert json.loads(Path("again.json").read_text()) == first.record
     assert not witness.exists()
 
 
@@ -44,8 +44,7 @@ def test_data_only_from_the_users_own_settings_elsewhere_never_names_the_strange
     witness = plant(pytester.path, "conftest", "their_plugin")
     (pytester.path / "pytest.ini").write_text("[pytest]\npythonpath = .\naddopts = -p their_plugin")
     command = command_of(pytester, "-c", str(tmp_path / "pytest.ini"))
-    assert command == ["-c", "/dev/null", "--rootdir=.", "--circuit-data-only", "--circuit-seed=3"]
-    assert command_of(pytester, *command) == command
+    assert command == ["run", ".", "--circuit-seed=3"]
     assert command_of(
         pytester, "-c", str(tmp_path / "pytest.ini"), "-o", "circuit_data_only=false", "--noconftest"
     )[:2] == ["-c", "/path/to/pytest.ini"]

@@ -18,20 +18,15 @@ test_effect = protocol("effect_size")
 test_alone = protocol("output_variants", q.faithfulness > 0.1)
 test_known = protocol("knockout", q.recovery < -5, known_failures={"recovery": "asks too much"})
 """
+OTHER = 'test_renamed = protocol("output_variants_kl")'
 AGAINST = "--circuit-baseline=baseline.json"
-
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path_factory, monkeypatch):
-    """These tests judge the same few claims many times, so they share a cache."""
-    monkeypatch.setenv("CIRCUITLENS_CACHE", str(tmp_path_factory.getbasetemp() / "results-cache"))
+pytestmark = pytest.mark.usefixtures("shared_cache")
 
 
 @pytest.fixture
 def baseline(project):
     project.write(CLAIMS)
-    assert project.run().ret == 0
-    return (project.path / "last.json").rename(project.path / "baseline.json")
+    return project.make_baseline()
 
 
 def test_unchanged_copy_passes_from_another_folder(project, baseline, monkeypatch):
@@ -55,11 +50,13 @@ def test_weaker_model_fails_every_test_though_it_meets_the_thresholds(project, b
 
 def test_a_table_marks_the_quantity_that_regressed(project, baseline, weakened_folder):
     result = project.run(f"--model={weakened_folder}", AGAINST, "-k", "test_alone")
-    assert result.record["results"][0]["regressed"] == ["full_score"]
+    assert result.record["results"][0]["regressed"] == ["full_score", "answer_probability"]
     rows = csv.DictReader(render_csv(from_json(json.dumps(result.record), Record)).splitlines())
     assert {row["quantity"]: row["verdict"] for row in rows} == {
         "output_variants": "met",
         "full_score": "regressed",
+        "full_accuracy": "",
+        "answer_probability": "regressed",
     }
 
 
@@ -135,9 +132,9 @@ def test_other_method_is_not_comparable(project, baseline, flag):
 
 
 def test_new_and_vanished_tests_are_listed_and_no_match_fails(project, baseline):
-    project.write(CLAIMS.replace("test_alone", "test_renamed"))
+    project.write(CLAIMS.replace('test_alone = protocol("output_variants", q.faithfulness > 0.1)', OTHER))
     result = project.run(AGAINST)
-    assert result.ret == 0
+    assert (result.ret, "failed" in result.parseoutcomes()) == (1, False)
     result.stdout.fnmatch_lines(
         ["  new: test_claim.py::test_renamed*", "  vanished: test_claim.py::test_alone*"]
     )
@@ -181,7 +178,9 @@ def test_only_tests_that_are_gone_have_vanished(project, in_project):
 def test_alias_is_shown_but_changes_no_key(project, baseline, weakened_folder):
     assert json.loads(baseline.read_text())["results"][1]["thresholds"][0]["quantity"] == "output_variants"
     result = project.run(AGAINST, f"--model={weakened_folder}", "-k", "alone")
-    result.stdout.fnmatch_lines(["faithfulness regressed: *", "  faithfulness * > 0.1 * regressed"])
+    result.stdout.fnmatch_lines(
+        ["full_score, answer_probability regressed: *", "  faithfulness * > 0.1 * met"]
+    )
     project.write(CLAIMS.replace("q.faithfulness", "q.output_variants"))
     result = project.run(AGAINST)
     assert (result.ret, result.record["baseline"]) == (0, {"new": [], "vanished": []})

@@ -15,7 +15,6 @@ from pytest_circuitlens import (
     d,
     q,
 )
-from pytest_circuitlens._plugin.running import RUNNING_TEST
 
 SWAPPED = 'Task.load(TASK_FILE, columns={"answer": "wrong", "wrong": "answer"})'
 
@@ -154,11 +153,11 @@ def test_strict_fails_a_flagged_pass(project):
     strict.assert_outcomes(passed=1, failed=2)
 
 
-def test_fail_on_fails_the_flags_that_it_names_and_strict_leaves_padding(project):
+def test_fail_on_fails_the_flags_that_it_names_and_strict_leaves_a_padded_guard(project):
     project.write("""
         @pytest.mark.claim(circuit=[*PLANTED, "0.3", "1.6", "2.4", "2.5"])
         def test_padded():
-            assert_effect_size()
+            assert_effect_size(d > 0.5)
     """)
     for flag in ("--circuit-strict", "--circuit-fail-on=borderline,in_sample"):
         result = project.run(flag)
@@ -202,14 +201,6 @@ def test_junit_has_the_values_and_hostile_text_stays_text(project):
     assert values["output_variants.verdict"] == "failed"
 
 
-@pytest.fixture
-def no_running_test():
-    token = RUNNING_TEST.set(None)
-    yield
-    RUNNING_TEST.reset(token)
-
-
-@pytest.mark.usefixtures("no_running_test")
 def test_helpers_work_outside_a_test_on_a_claim_that_is_handed_to_them(planted_claim):
     assert assert_effect_size(claim=planted_claim)["cohens_d"].value > 0.8
     assert assert_dose_response(claim=planted_claim).metric == "dose_response"
@@ -255,7 +246,7 @@ def test_a_test_that_judges_nothing_is_not_shown_as_a_passed_claim(project):
             d > 0.8
 
         def test_unasserted(claim):
-            claim.judge(q.recovery > 5)
+            claim.measure("knockout")
 
         def test_search():
             assert_no_counterexample()

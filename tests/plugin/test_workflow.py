@@ -26,7 +26,7 @@ def test_workflow_judges_its_shards_and_reports_on_them(project, capsys):
     capsys.readouterr()
     files = " ".join(map(str, Path().glob("results/*.json")))
     for command in commands:
-        if arguments := re.match(r"python -m pytest_circuitlens ([^>]*)", command):
+        if arguments := re.match(r"circuitlens ([^>]*)", command):
             assert main(arguments[1].replace("results/*.json", files).split()) == 0
     text = capsys.readouterr().out
     assert "2 passed" in text

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from pytest_circuitlens._report import doubts
 from pytest_circuitlens._report.record import Entry, json_safe
 
 CLAIM = {
@@ -60,4 +61,6 @@ def entry(value=0.9, *, full=3.0, spread=0.1, comparison=">", claim=(), **fields
         "quantities": {"output_variants": quantity(value, spread, 0.02), "full_score": quantity(full)},
         "claim": CLAIM | dict(claim),
     }
-    return blank_entry(**usual | fields)
+    made = blank_entry(**usual | fields)
+    doubts.add_to_old(made)  # which gives the flags their reasons
+    return made

@@ -130,7 +130,7 @@ def test_overview_lists_new_and_vanished_tests_but_not_skipped_ones():
     baseline = Baseline(make_record([entry(key=f"f::{name}::m") for name in ("kept", "gone", "skipped")]))
     now = [
         entry(key="f::kept::m"),
-        entry(key="f::added::m"),
+        entry(key="f::added::m", claim={"prompts_hash": "other"}),
         blank_entry(key="f::skipped", verdict="skipped"),
     ]
     now = [baseline.compare(result) for result in now]

@@ -53,7 +53,7 @@ def test_command_of_a_strangers_results_does_nothing_but_call_pytest_when_pasted
     script = f'pytest() {{ echo "$2"; }}\n{pasted}'
     assert subprocess.check_output(["sh", "-c", script], cwd=tmp_path, text=True) == "a or b\n"
     assert not list(tmp_path.iterdir())
-    assert "--circuit-data-only" in page
+    assert "circuitlens run FOLDER" in page
 
 
 def test_tests_that_say_the_same_share_a_chip():

@@ -14,7 +14,7 @@ from pytest_circuitlens._report.outputs import read_record
 from pytest_circuitlens._report.record import Overview, json_safe, make_record, merge, to_json
 from tests.report.made_up import changes, entry
 
-SAMPLES = [Path(__file__).parents[1] / "samples" / f"results-format-{version}.json" for version in (1, 2)]
+SAMPLES = [Path(__file__).parents[1] / "samples" / f"results-format-{version}.json" for version in (1, 2, 3)]
 
 
 def test_file_is_strict_json_whatever_the_metric_gave():
@@ -24,7 +24,7 @@ def test_file_is_strict_json_whatever_the_metric_gave():
     assert written["results"][0]["details"] == {"a": None, "b": [1.0, None], "c": [2, True]}
 
 
-@pytest.mark.parametrize("sample", SAMPLES, ids=[1, 2])
+@pytest.mark.parametrize("sample", SAMPLES, ids=[1, 2, 3])
 def test_each_format_is_read(sample):
     record = read_record(sample)
     assert record.succeeded
@@ -33,15 +33,35 @@ def test_each_format_is_read(sample):
     assert all("verdict" not in changes(baseline, result) for result in record.results)
 
 
-@pytest.mark.parametrize("sample", SAMPLES, ids=[1, 2])
-def test_writing_a_released_file_again_changes_nothing(sample):
-    assert json.loads(to_json(read_record(sample))) == json.loads(sample.read_text())
+@pytest.mark.parametrize("sample", SAMPLES, ids=[1, 2, 3])
+def test_writing_a_released_file_again_only_adds_the_reasons_for_its_flags(sample):
+    assert without_doubts(to_json(read_record(sample))) == without_doubts(sample.read_text())
+
+
+def without_doubts(text):
+    return json.loads(text, object_hook=lambda fields: {k: v for k, v in fields.items() if k != "doubts"})
 
 
 def test_the_formats_merge_and_lose_nothing():
-    both = json.loads(to_json(merge([read_record(sample) for sample in SAMPLES])))
-    assert both["format"] == 2
-    assert both["results"] == [e for sample in SAMPLES for e in json.loads(sample.read_text())["results"]]
+    merged = without_doubts(to_json(merge([read_record(sample) for sample in SAMPLES])))
+    assert merged["format"] == 3
+    assert merged["results"] == [
+        e for sample in SAMPLES for e in without_doubts(sample.read_text())["results"]
+    ]
+
+
+def test_the_newest_format_is_written_again_as_it_is():
+    assert json.loads(to_json(read_record(SAMPLES[-1]))) == json.loads(SAMPLES[-1].read_text())
+
+
+def test_a_flagged_pass_of_an_older_format_stays_a_pass_and_gets_its_reason(tmp_path):
+    old = json.loads(SAMPLES[1].read_text())
+    first = old["results"][0]
+    first["flags"] = first["thresholds"][0]["flags"] = ["padded"]
+    first["quantities"]["superiority"]["value"] = 0.6
+    (path := tmp_path / "old.json").write_text(json.dumps(old))
+    assert read_record(path).succeeded
+    assert "padded: on cohens_d, superiority is 0.600" in terminal.summary(read_record(path))
 
 
 def _with(**fields):
@@ -54,7 +74,7 @@ def _with(**fields):
         ("", "is not JSON"),
         ("[" * 100_000, "is not JSON"),
         ("[]", "Expected `object`, got `array`"),
-        ('{"format": 3}', "Upgrade pytest-circuitlens"),
+        ('{"format": 4}', "Upgrade pytest-circuitlens"),
         ('{"format": 1}', "missing required field `results`"),
         (_with(verdict="fine"), r"'fine' - at `\$.results\[0\].verdict`. Give a file that"),
         (_with(quantities={"d": {"value": "1"}}), r"got `str` - at `\$.results\[0\].quantities.*value`"),

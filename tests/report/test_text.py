@@ -41,7 +41,7 @@ def test_a_met_threshold_is_not_shown_as_missed():
         thresholds=[threshold("monotonicity", ">=", 0.8), threshold("selectivity", ">", 2, met=False)],
         quantities={"monotonicity": quantity(1.0, None), "selectivity": quantity(0.5)},
     )
-    assert [row.verdict for row in terminal.rows([both])] == ["met", "failed"]
+    assert [row.verdict for row in terminal.text_rows([both])] == ["met", "failed"]
 
 
 def test_failure_gives_the_figure_its_meaning_and_the_setting():
@@ -58,7 +58,7 @@ def test_value_that_just_misses_is_not_rounded_onto_its_threshold():
     missed = [threshold("output_variants", ">=", 0.7, met=False)]
     failed = entry(0.69996, verdict="failed", thresholds=missed)
     assert terminal.explain(failed).startswith("faithfulness = 0.69996 ")
-    assert next(iter(terminal.rows([failed]))).value == "0.69996"
+    assert next(iter(terminal.text_rows([failed]))).value == "0.69996"
 
 
 def test_users_text_cannot_steer_the_terminal():

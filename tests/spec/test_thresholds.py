@@ -7,7 +7,7 @@ from pytest_circuitlens._machine import parse_size
 from pytest_circuitlens._spec.method import Method
 from pytest_circuitlens._spec.protocol import plan
 from pytest_circuitlens._spec.results import Quantity
-from pytest_circuitlens._spec.threshold import as_threshold, flags_of_pass, meets
+from pytest_circuitlens._spec.threshold import as_threshold, meets
 
 
 def test_a_threshold_is_the_same_from_a_comparison_and_from_text():
@@ -38,19 +38,6 @@ def test_misuse_cannot_pass_by_accident(misuse):
 def test_only_a_number_on_the_right_side_meets_a_threshold():
     assert [meets(value, d > 1) for value in (2, 1, math.nan, None)] == [True, False, False, False]
     assert [meets(value, d <= 1) for value in (2, 1, math.nan, None)] == [False, True, False, False]
-
-
-@pytest.mark.parametrize(
-    ("measured", "threshold", "flags"),
-    [
-        (Quantity(2, 1.5, 3, 0), d > 1, ()),
-        (Quantity(2, 0.5, 3, 0), d > 1, ("borderline",)),
-        (Quantity(2, 1.5, 3, 1.2), d > 1, ("uninformative",)),
-        (Quantity(0, -0.5, 0.5, 0), d < 1, ()),
-    ],
-)
-def test_the_flags_of_a_pass(measured, threshold, flags):
-    assert flags_of_pass(measured, threshold) == flags
 
 
 def test_a_threshold_replaces_the_default_on_its_quantity_or_adds_a_test():

@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..record import Description, Entry
-from ..terminal import printable
+from ..terminal import visible
 
 # Colour only repeats what a marker, a dash or a label already says.
 INK, GREY, PALE, BLUE, ORANGE, GREEN = "#1d232b", "#6b7480", "#c5cbd3", "#1b5e9e", "#c2590a", "#2c7a4b"
@@ -94,7 +94,7 @@ def floats(values: Any) -> np.ndarray:
 
 def short(text: object, limit: int) -> str:
     """Printable text of at most `limit` characters, cut in the middle, since a prompt's end matters."""
-    shown = printable(text)
+    shown = visible(text)
     return shown if len(shown) <= limit else f"{shown[: limit // 2]}…{shown[-((limit - 1) // 2) :]}"
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from ..._spec.results import OF_THE_MODEL
 from ..record import Entry, Estimate
 from ..terminal import estimate, number
 from .chart import BLUE, FILL, GREY, INK, ORANGE, PALE, WIDTH, chart, floats, legend, short
@@ -184,7 +185,7 @@ def all_quantities(axes: Axes, entry: Entry) -> None:
 def _own_quantities(entry: Entry) -> dict[str, Estimate]:
     """Less the full model's score, which has another scale, unless it is all there is."""
     quantities = entry.quantities
-    return {name: q for name, q in quantities.items() if name != "full_score"} or quantities
+    return {name: q for name, q in quantities.items() if name not in OF_THE_MODEL} or quantities
 
 
 def bars(axes: Axes, values: Mapping[str, Any], fills: Any = FILL) -> None:

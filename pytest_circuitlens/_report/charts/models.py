@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ..tables import Cell, Line, Table
+from ..rows import Cell, Line
+from ..tables import Table
 from .chart import BLUE, GREEN, GREY, INK, ORANGE, WIDTH, Plot, floats, legend, look, short
 
 MAX_PANELS = 24

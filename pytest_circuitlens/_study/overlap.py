@@ -1,0 +1,47 @@
+"""Prompts that are no evidence: those that chose the circuit, and held-out ones that repeat the judged ones."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+
+from .._errors import Inconclusive, counted
+from .._spec.prompt import Prompt
+from .sample import FEWEST_PROMPTS
+
+Kept = tuple[tuple[Prompt, ...], list[str]]  # the prompts to judge, and a note if any were left out
+
+
+def is_mostly_new(prompts: Sequence[Prompt], seen: Container[str]) -> bool:
+    """Whether over half of the distinct prompts are not among those that chose the circuit."""
+    identities = {prompt.identity for prompt in prompts}
+    return 2 * sum(identity not in seen for identity in identities) > len(identities)
+
+
+def mostly_new(prompts: tuple[Prompt, ...], seen: frozenset[str], name: str) -> Kept:
+    """Two draws can overlap by chance, so a few prompts that chose the circuit go. Half or more stay, flagged."""
+    new = tuple(prompt for prompt in prompts if prompt.identity not in seen) if seen else prompts
+    if len(new) == len(prompts) or not is_mostly_new(prompts, seen):
+        return prompts, []
+    return new, [
+        f"The circuit was fitted or chosen on {len(prompts) - len(new):,} of {name}, so it is judged on the "
+        f"{counted(len(new), 'new prompt')} alone."
+    ]
+
+
+def repeats_removed(prompts: Sequence[Prompt], judged: Sequence[Prompt]) -> tuple[Prompt, ...]:
+    """Those whose clean tokens no judged prompt has. A start token makes no difference."""
+    known = {prompt.clean_ids[prompt.start_tokens :] for prompt in judged}
+    return tuple(prompt for prompt in prompts if prompt.clean_ids[prompt.start_tokens :] not in known)
+
+
+def without_repeats(prompts: tuple[Prompt, ...], judged: Sequence[Prompt], name: str, other: str) -> Kept:
+    kept = repeats_removed(prompts, judged)
+    if len(kept) == len(prompts):
+        return prompts, []
+    found = f"Of {name}, {len(prompts) - len(kept):,} of {len(prompts):,} repeat {other}"
+    if (left := len({prompt.clean_ids for prompt in kept})) < FEWEST_PROMPTS:
+        raise Inconclusive(
+            f"{found}. That leaves {counted(left, 'distinct prompt')}, too few to show that the circuit "
+            f"generalises. Give at least {FEWEST_PROMPTS} that are new."
+        )
+    return kept, [f"{found}, and were left out."]
