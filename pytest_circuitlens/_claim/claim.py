@@ -16,7 +16,7 @@ from msgspec import UNSET
 from .._deferred import np
 from .._errors import ClaimError, Inconclusive, NotApplicable, brief, counted
 from .._metrics import measure
-from .._models.workspace import current_workspace
+from .._models.workspace import TURNS, current_workspace
 from .._parts.direction import Direction
 from .._prompts.task import Task
 from .._report.record import Description, MethodUsed, Source
@@ -96,6 +96,7 @@ class Claim:
         self._overrides: tuple[str, ...] = ()
         self._prompt_count: int | None = None
         self._seen = self._circuit._fitted_on
+        self._is_new = True  # so it asks the hub anew, whatever an earlier claim was told
         self._bound: Study | None = None
         self._lent: TransformerBridge | None = None
         self._measured: dict[tuple[Any, ...], Measurement] = {}
@@ -103,9 +104,10 @@ class Claim:
     @property
     def model(self) -> TransformerBridge:
         """The model itself. Later runs honour the hooks that you add to it and the weights that you change."""
-        if test := watcher():
-            test.lending(self)
-        self._lent = self._model.lend()
+        with TURNS:
+            if test := watcher():
+                test.lending(self)
+            self._lent = self._model.lend()
         return self._lent
 
     @property
@@ -209,7 +211,11 @@ class Claim:
         changed._seen |= _MEASURING.get() or frozenset()  # a control is judged on its circuit's prompts
         changed._overrides = tuple(name for name in self._overrides if name not in changes)
         if "model" not in changes:
-            changed._stated_model, changed._lent = self._stated_model, self._lent
+            changed._stated_model, changed._lent, changed._is_new = (
+                self._stated_model,
+                self._lent,
+                self._is_new,
+            )
         return changed
 
     def save(
@@ -292,6 +298,7 @@ class Claim:
         if model == self._given_model:
             return self
         moved = self.replace(model=model)
+        moved._is_new = self._is_new = False
         moved._stated_model = None if moved._model is self._model else self._model.name
         return moved
 
@@ -352,7 +359,7 @@ class Claim:
         sample.check([run])
         if test := watcher():
             test.ran(self)
-        with study.opened(sample.prompts, on_edges=run.on_edges):
+        with TURNS, study.opened(sample.prompts, on_edges=run.on_edges):
             return (sample.scores([run]) if name == "score" else sample.summaries([run])[name])[0]
 
     def _arguments(self) -> dict[str, Any]:
@@ -361,24 +368,27 @@ class Claim:
 
     @property
     def _model(self) -> Model:
-        # Held, since the workspace forgets a loaded model, and the bridge made for it, when no claim has it.
-        self._held = self._workspace.models.get(self._given_model, self._lent)
-        return self._held
+        with TURNS:
+            if self._is_new:
+                self._workspace.models.look_again(self._given_model)
+                self._is_new = False
+            # Held, since the workspace forgets a loaded model, and the bridge made for it, when no claim has it.
+            self._held = self._workspace.models.get(self._given_model, self._lent)
+            return self._held
 
     @property
     def _study(self) -> Study:
         """The parts checked against each other, which needs the tokenizer and configuration but no weights."""
-        model = self._model
-        study = self._bound
-        if (
-            study is None
-            or (study.model, study.shape) != (model, model.shape)
-            or study.vocabulary is not model.vocabulary()
-        ):
-            study = Study(model, self._task, self._circuit, self._method, self._prompt_count, self._seen)
-            self._bound = study
-            self._measured = {}
-        return study
+        with TURNS:
+            model, study = self._model, self._bound
+            if (
+                study is None
+                or (study.model, study.shape) != (model, model.shape)
+                or study.vocabulary is not model.vocabulary()
+            ):
+                study = Study(model, self._task, self._circuit, self._method, self._prompt_count, self._seen)
+                self._bound, self._measured = study, {}
+            return study
 
     @property
     def _sample(self) -> Sample:
@@ -398,7 +408,7 @@ class Claim:
 
     @contextmanager
     def _opened(self) -> Iterator[Study]:
-        with (study := self._study).opened():
+        with TURNS, (study := self._study).opened():
             yield study
 
     def _description(self, study: Study) -> Description:

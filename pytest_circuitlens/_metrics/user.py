@@ -18,10 +18,19 @@ from .._study.study import Study
 def user_finding(study: Study, metric: Metric, claim_on: Callable[[Circuit], Any]) -> Finding:
     """`claim_on` gives the claim with a circuit in the place of its own."""
     count = len(study.sample.prompts)
-    own, controls = _values(metric, claim_on(study.circuit), count), []
+
+    def values(circuit: Circuit) -> dict[str, np.ndarray]:
+        claim, runner = claim_on(circuit), study.runner
+        try:
+            with study.model.users_turn(f"The metric {metric.name}"):
+                return _values(metric, claim, count)
+        finally:
+            study.runner = runner  # its own calls have replaced it
+
+    own, controls = values(study.circuit), []
     for control in study.circuits[1:]:
         try:
-            controls.append(_values(metric, claim_on(control), count))
+            controls.append(values(control))
         except Inconclusive:
             controls.append(dict.fromkeys(own, np.array(np.nan)))
         except Exception as error:
@@ -32,20 +41,20 @@ def user_finding(study: Study, metric: Metric, claim_on: Callable[[Circuit], Any
     study.controls_run = len(controls)  # the function may have measured other metrics
 
     quantities, unjudged = {}, {}
-    for name, values in own.items():
+    for name, found in own.items():
         others = [control[name].mean() for control in controls]
-        if not np.isfinite(values).all():
+        if not np.isfinite(found).all():
             quantities[name] = Quantity(np.nan)
             unjudged[name] = (
                 f"The metric {metric.name} gave NaN or infinity for {name}. Return finite values."
             )
-        elif values.ndim:
+        elif found.ndim:
             # Exact, so that rounding cannot fail `>= 1` when every prompt has 1.
-            draws = study.sample.mean(values).clip(values.min(), values.max())
-            draws[0] = values.mean()
-            quantities[name] = quantity(draws, others, by_prompt=values)
+            draws = study.sample.mean(found).clip(found.min(), found.max())
+            draws[0] = found.mean()
+            quantities[name] = quantity(draws, others, by_prompt=found)
         else:
-            quantities[name] = Quantity(float(values), control=median(others))
+            quantities[name] = Quantity(float(found), control=median(others))
     # The results file keeps the explanation, so a report needs none of the user's code.
     return Finding(quantities, explanation=[metric.shows] if metric.shows else [], unjudged=unjudged)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,15 +20,14 @@ _EMBEDDING = re.compile(
 )
 
 
-def check_adapter(folder: Path, name: str, *, pickles: bool) -> None:
-    settings = json.loads((folder / "adapter_config.json").read_bytes())
+def check_adapter(settings: dict[str, Any], name: str, *, has_weights: bool) -> None:
     if find_spec("peft") is None:
         fault = "needs the peft package. Install it, or this package's extra [peft]"
     elif settings.get("task_type") not in (None, "CAUSAL_LM"):
         fault = f"was made for the task {settings['task_type']}, and a claim needs CAUSAL_LM. Use another"
     elif settings.get("megatron_config"):
         fault = "names a module for peft to import, which would run code. If you trust it, give the PeftModel"
-    elif not pickles and not (folder / "adapter_model.safetensors").is_file():
+    elif not has_weights:
         fault = (
             "has no adapter_model.safetensors, and only that is loaded by name. Save it with save_pretrained"
         )
@@ -38,17 +36,16 @@ def check_adapter(folder: Path, name: str, *, pickles: bool) -> None:
     raise ModelUnavailable(f"The adapter {name} {fault}.")
 
 
-def saved_vocabulary(folder: Path) -> int | None:
+def saved_vocabulary(path: Path | None) -> int | None:
     """How many tokens the adapter saved embeddings for, if it saved any."""
-    if not (path := folder / "adapter_model.safetensors").is_file():
+    if path is None:
         return None
     with safe_open(path, "numpy") as file:
         embeddings = filter(_EMBEDDING.search, file.keys())
         return next((file.get_slice(key).get_shape()[0] for key in embeddings), None)
 
 
-def with_adapter(base: Any, folder: Path, config: Any, name: str, *, pickles: bool) -> Any:
-    check_adapter(folder, name, pickles=pickles)
+def with_adapter(base: Any, folder: Path, config: Any, name: str) -> Any:
     import peft
 
     with torch.random.fork_rng(devices=[]):

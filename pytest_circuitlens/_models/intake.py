@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._errors import ClaimError, ModelUnavailable, gist, short_name
-from .._modules.wrappers import checked_core, core_of, is_bridge
+from .._modules.wrappers import checked_core, is_bridge
 from .._spec.method import DTYPES, check_choice
 from .bridging import build_bridge, refusal
-from .sources import Source, explained, require_language_model
+from .refusals import explained, require_language_model
 
 if TYPE_CHECKING:
     from transformer_lens.model_bridge import TransformerBridge
@@ -34,12 +34,6 @@ def checked_name(model: Any) -> str:
     if not is_bridge(model) and core.get_output_embeddings() is None:
         raise ClaimError(f"A {kind} gives no logits. Load it with AutoModelForCausalLM.")
     return name
-
-
-def tokenizer_of(model: Any) -> Any:
-    """A Hugging Face model has no tokenizer but that of the files that it came from."""
-    origin = core_of(model).config.name_or_path
-    return Source.find(origin).tokenizer() if origin else None
 
 
 def dtype_name(dtype: Any) -> str:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from .._errors import ClaimError
-from .workspace import current_workspace
+from .._errors import ClaimError, ModelUnavailable
+from .workspace import TURNS, current_workspace
 
 if TYPE_CHECKING:
     from transformer_lens.model_bridge import TransformerBridge
@@ -17,12 +18,15 @@ def load_model(
 ) -> TransformerBridge:
     """A TransformerBridge in evaluation mode, from a hub name (`name@revision` too), a folder or a Hugging Face model.
 
-    A Hugging Face model is left as it was, and keeps its device and dtype unless others are given. The bridge has
-    its adapters and hooks as they are now, and shares its weights where it can, so change the bridge from here on.
+    A Hugging Face `model` is left as it was, and keeps its `device` and `dtype` unless others are given. The bridge
+    has its adapters and hooks as they are now, and shares its weights where it can. Change the bridge from here on: a
+    claim on it is refused once the model has a change that the bridge lacks. `tokenizer` replaces the model's own.
     """
     # Not above, since a file of claims imports this name while it is collected, and these import torch.
     from .._modules.wrappers import is_bridge
-    from .intake import bridge_of, checked_name, choose_device, dtype_name, tokenizer_of
+    from .intake import bridge_of, checked_name, choose_device, dtype_name
+    from .link import MADE_FROM, Side
+    from .own_tokenizer import tokenizer_of
     from .sources import Source
 
     workspace = current_workspace()
@@ -32,12 +36,17 @@ def load_model(
                 "This model is already a TransformerBridge. Set these options when you first load it."
             )
         return model
-    if isinstance(model, str | os.PathLike):
-        source = Source.find(model)
-        device = choose_device(device or workspace.device, workspace.worker)
-        workspace.announce(source.notice(device))
-        loaded = source.load(device, dtype_name(dtype or workspace.dtype or "float32"), pickles=True)
-        return bridge_of(loaded, source.tokenizer() if tokenizer is None else tokenizer, source.name)
-    name = checked_name(model)
-    tokenizer = tokenizer_of(model) if tokenizer is None else tokenizer
-    return bridge_of(model, tokenizer, name, device and choose_device(device), dtype and dtype_name(dtype))
+    with TURNS:
+        if isinstance(model, str | os.PathLike):
+            source = Source.find(model)
+            device = choose_device(device or workspace.device, workspace.worker)
+            workspace.announce(source.notice(device))
+            loaded = source.load(device, dtype_name(dtype or workspace.dtype or "float32"), pickles=True)
+            return bridge_of(loaded, source.tokenizer() if tokenizer is None else tokenizer, source.name)
+        name, own = checked_name(model), tokenizer
+        if own is None:
+            with suppress(ModelUnavailable):  # token ids need none, and text is then refused
+                own = tokenizer_of(model)
+        bridge = bridge_of(model, own, name, device and choose_device(device), dtype and dtype_name(dtype))
+        MADE_FROM[bridge] = Side.of_model(model, bridge, tokenizer)
+        return bridge

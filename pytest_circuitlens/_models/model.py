@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,13 +17,14 @@ from .._engines.engine import Engine
 from .._engines.hooks.engine import HooksEngine
 from .._engines.incremental.engine import IncrementalEngine
 from .._engines.incremental.network import Network, longest_exact_prompt
-from .._errors import ClaimError
+from .._errors import ClaimError, ModelUnavailable
 from .._machine import Machine, free_memory
 from .._modules.alterations import departure, named_modules, users_blocks, users_code
 from .._modules.anatomy import Anatomy
 from .._modules.exactness import exact_arithmetic
 from .._modules.families import family_of
 from .._modules.wrappers import config_of, device_of, dtype_of, is_bridge
+from .._prompts.task import Task
 from .._prompts.tokenising import Vocabulary, resolve_task
 from .._runs.runner import Runner
 from .._runs.store import Store, code_version
@@ -33,12 +33,13 @@ from .._spec.prompt import TaskPrompts
 from . import fingerprint
 from .bridging import require_faithful, start_tokens
 from .intake import choose_device, dtype_name
+from .own_tokenizer import tokenizer_stamp
 from .self_check import fault_of, require_causal
 from .snapshot import Snapshot
+from .workspace import TURNS
 
 CPU_MEMORY = 10**9
 KEPT_TASKS = 16  # tokenised, for the next claim on the same model
-PROBE_TEXT = "When Zoë paid $1,024.50, THE café\nclosed."  # shows most changes to a tokenizer
 ENGINES = {"incremental": IncrementalEngine, "hooks": HooksEngine}
 
 
@@ -48,6 +49,10 @@ class State(NamedTuple):
     key: str
     unknown: str | None = None
     known: str | None = None  # of the blocks before the unknown part, whose activations outlast a call
+
+    def is_like(self, other: State) -> bool:
+        """The key of a model with the user's code is new at each call, so it is not compared."""
+        return (self.unknown or self.key, self.known) == (other.unknown or other.key, other.known)
 
     @classmethod
     def of_code(cls, code: dict[int, str]) -> State | None:
@@ -86,7 +91,8 @@ class Model(ABC):
         self._state = State("")
         self._vocabulary: tuple[Vocabulary, object] | None = None
         self._built_on: list[int] = []  # the modules and tensors that the engines hold
-        self._lock = threading.RLock()  # engines, and the hooks that they add, serve one caller at a time
+        self._no_tokenizer: ModelUnavailable | None = None  # why its tokenizer could not be had
+        self._suspended = 0  # calls that wait for a function of the user's
         self._call = ""  # names the outermost `opened` block, while there is one
 
     def subject(self) -> Any:
@@ -106,6 +112,18 @@ class Model(ABC):
         """The tokenizer, and the bridge that it belongs to, if any."""
 
     @abstractmethod
+    def _load_tokenizer(self) -> Any: ...
+
+    @cached_property
+    def _own_tokenizer(self) -> Any:
+        """Token ids need none, so a failure is raised only for text."""
+        try:
+            return self._load_tokenizer()
+        except ModelUnavailable as error:
+            self._no_tokenizer = error
+            return None
+
+    @abstractmethod
     def _inspect(self) -> State: ...
 
     @property
@@ -123,7 +141,7 @@ class Model(ABC):
 
     @property
     def in_use(self) -> bool:
-        return bool(self._call)
+        return bool(self._call or self._suspended)
 
     @property
     def processed(self) -> bool:
@@ -143,13 +161,10 @@ class Model(ABC):
         context = getattr(config, "max_position_embeddings", None)
         now = Vocabulary(tokenizer, config.vocab_size, context, start, self.name)
         # Only a bridge's tokenizer is in the user's hands.
-        stamp = (
-            now,
-            bridge is not None and tokenizer is not None and (len(tokenizer), tokenizer.tokenize(PROBE_TEXT)),
-        )
+        stamp = now, bridge is not None and tokenizer_stamp(tokenizer)
         if self._vocabulary is None or stamp != self._vocabulary:
             self._vocabulary = stamp
-            self.resolve = lru_cache(KEPT_TASKS)(partial(resolve_task, vocabulary=now))
+            self.resolve = lru_cache(KEPT_TASKS)(partial(_resolve, now, self._no_tokenizer))
         return self._vocabulary[0]
 
     def address(self) -> str | Path:
@@ -177,7 +192,7 @@ class Model(ABC):
     @contextmanager
     def opened(self, engine: str, longest_prompt: int, *, on_edges: bool = False) -> Iterator[Runner]:
         """A runner for the model as it is now."""
-        with self._lock:
+        with TURNS:
             outer = self._call
             if not outer:
                 self._catch_up()
@@ -199,6 +214,21 @@ class Model(ABC):
                     )
             finally:
                 self._call = outer
+
+    @contextmanager
+    def users_turn(self, name: str) -> Iterator[None]:
+        """Inside `opened`, around the user's function `name`. It may change the model, so its calls look again."""
+        call, before, self._call = self._call, self._state, ""
+        self._suspended += 1
+        try:
+            yield
+            self._catch_up()
+        finally:
+            self._call, self._suspended = call, self._suspended - 1
+        if not self._state.is_like(before):
+            raise ClaimError(
+                f"{name} left the model changed, so its controls would run on another. Undo the change in it."
+            )
 
     def _catch_up(self) -> None:
         """Keep of the engines only what still holds for the model as it is now."""
@@ -251,6 +281,18 @@ class Model(ABC):
         for other in self._engines.keys() - {name}:
             self._engines[other].set_memory(self._engines[other].memory)  # the budget is for both together
         return self._engines[name]
+
+
+def _resolve(vocabulary: Vocabulary, cause: Exception | None, task: Task, n: int | None) -> TaskPrompts:
+    try:
+        return resolve_task(task, vocabulary, n=n)
+    except ClaimError as error:
+        if cause is None or "has no tokenizer" not in str(error):
+            raise
+        raise ModelUnavailable(
+            f"The prompts have text, and the model's tokenizer could not be loaded. {cause} To name it yourself, use "
+            "load_model(model, tokenizer=...)."
+        ) from None
 
 
 def _identity(model: Any) -> list[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import weakref
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ class Models:
     def __init__(self, machine: Machine) -> None:
         self._shared = machine, Store(machine.cache), self._release_others
         self._commits: dict[str, str | ModelUnavailable] = {}
+        self._asked: dict[str, set[str]] = {}  # for each model, its own name and an adapter's base's
         self._named: weakref.WeakValueDictionary[Source, NamedModel] = weakref.WeakValueDictionary()
         self._given: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
         self._kept: list[NamedModel] = []  # the latest, and those whose bridge the user holds
@@ -46,6 +48,16 @@ class Models:
             model = self._named[source] = NamedModel(source, name, *self._shared)
         self._kept = [m for m in self._kept if m is not model and (m.lent() or m.loaded)] + [model]
         return model
+
+    def look_again(self, given: Any) -> None:
+        """Forget what the hub said of this name, and why it failed to load. A branch may have moved."""
+        if not isinstance(given, str | os.PathLike):
+            return
+        asked = self._asked.pop(os.fspath(given), set())
+        self._commits = {name: answer for name, answer in self._commits.items() if name not in asked}
+        with suppress(ModelUnavailable):  # `get` raises it
+            if model := self._named.get(self._source(given)):
+                model.forget_failures()
 
     def on_loan(self) -> set[NamedModel]:
         return {model for model in self._kept if model.on_loan}
@@ -73,7 +85,13 @@ class Models:
 
     def _source(self, given: str | os.PathLike[str]) -> Source:
         """A folder or a link may change at any time, so it is looked at anew."""
-        return Source.find(given, self._commit)
+        asked = self._asked.setdefault(os.fspath(given), set())
+
+        def commit(name: str) -> str:
+            asked.add(name)
+            return self._commit(name)
+
+        return Source.find(given, commit)
 
     def _commit(self, name: str) -> str:
         """Asks the hub once for each name, also when the answer is no."""

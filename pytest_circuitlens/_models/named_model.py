@@ -18,8 +18,10 @@ from .._modules.families import family_of, shape_of
 from .._spec.components import Shape
 from . import fingerprint
 from .intake import bridge_of, choose_device
-from .model import PROBE_TEXT, Model, State
-from .sources import Source, explained
+from .model import Model, State
+from .own_tokenizer import tokenizer_stamp
+from .refusals import explained
+from .sources import Source
 
 
 class NamedModel(Model):
@@ -79,11 +81,20 @@ class NamedModel(Model):
 
     def lend(self) -> Any:
         if self.lent() is None:
-            self._bridge = bridge_of(self.subject(), self._tokenizer, self._source.name)
+            if self._own_tokenizer is None and self._no_tokenizer:
+                raise self._no_tokenizer.with_traceback(None)
+            self._bridge = bridge_of(self.subject(), self._own_tokenizer, self._source.name)
             self.lent, self._as_lent = weakref.ref(self._bridge), State.of(self._bridge, self.device)
             self._settings = _settings(self._bridge)
         self.on_loan = True
         return self.lent()
+
+    def forget_failures(self) -> None:
+        """The user may have logged in, or freed memory, since."""
+        self._failure = None
+        if self._no_tokenizer:
+            self._no_tokenizer = None
+            del self._own_tokenizer
 
     def take_back(self) -> None:
         """Retire it if the bridge is not as it was lent."""
@@ -109,10 +120,9 @@ class NamedModel(Model):
 
     def _tokenizers(self) -> tuple[Any, Any]:
         bridge = self.lent()
-        return (self._tokenizer if bridge is None else bridge.tokenizer), bridge
+        return (self._own_tokenizer if bridge is None else bridge.tokenizer), bridge
 
-    @cached_property
-    def _tokenizer(self) -> Any:
+    def _load_tokenizer(self) -> Any:
         return self._source.tokenizer()
 
     @cached_property
@@ -143,7 +153,6 @@ def _settings(bridge: Any) -> str:
         [module.training for module in bridge.modules()],
         [parameter.requires_grad for parameter in bridge.parameters()],
         [getattr(bridge.cfg, "default_prepend_bos", None), id(tokenizer)],
-        tokenizer
-        and [len(tokenizer), tokenizer(PROBE_TEXT), tokenizer.special_tokens_map, tokenizer.chat_template],
+        tokenizer_stamp(tokenizer),
         tokenizer and tokenizer.padding_side,
     )

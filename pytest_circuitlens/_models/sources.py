@@ -1,27 +1,37 @@
-"""Source: a model's or an adapter's files, in a folder or on the hub. Their own code is never run."""
+"""Source: a model or an adapter, in a folder or on the hub. transformers and peft load it, and run none of its code."""
 
 from __future__ import annotations
 
 import json
-import logging
 import os
-import re
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from .._errors import ClaimError, ModelUnavailable, gist, short_name
-from .._hub import HubName
+from .._errors import ModelUnavailable, short_name
+from .._hub import HubName, PinnedAdapter
 from .._machine import free_memory
+from .refusals import explained, require_language_model
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
-_OTHER_PURPOSES = re.compile(
-    r"For(MaskedLM|\w*Classification|QuestionAnswering\w*|MultipleChoice|PreTraining|NextSentencePrediction)$"
-)
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+ALL_WEIGHTS = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+_LARGE = [
+    "*.safetensors",
+    "*.bin",
+    "*.h5",
+    "*.msgpack",
+    "*.ot",
+    "*.onnx*",
+    "*.tflite",
+    "*.gguf",
+    "*.pt*",
+    "*/*",
+]
 
 
 def commit_of(name: str) -> str:
@@ -42,20 +52,32 @@ class Source:
     name: str  # without a revision
     revision: str | None  # the commit; None for a folder
     base: Source | None = None  # if this is an adapter, the model that it goes on
+    spelling: str = field(default="", compare=False)  # of a folder, as the user gave it
 
     @classmethod
     def find(cls, given: str | os.PathLike[str], commit: Callable[[str], str] = commit_of) -> Source:
-        source = cls._locate(given, commit)
-        if not source._is_adapter():
-            return source
+        source = cls._locate(given.adapter if isinstance(given, PinnedAdapter) else given, commit)
         with explained(source.name):
-            base = cls._locate(_base_of(source.files(), source.name), commit)
-        if base._is_adapter():
+            if (name := source._base_name()) is None:
+                return source
+        if isinstance(given, PinnedAdapter):
+            name = HubName(f"{name.partition('@')[0]}@{given.base_revision}")
+        try:
+            base = cls._locate(name, commit)
+        except ModelUnavailable as error:
             raise ModelUnavailable(
-                f"The adapter {source.name} goes on {base.name}, which is an adapter too. Merge that into its "
-                "model, or correct base_model_name_or_path."
-            )
-        return replace(source, base=base)
+                f"The adapter {source.name} goes on {name!r}, which as in peft is a path from the working folder or "
+                f"a name on the hub. {error}"
+            ) from None
+        with explained(base.name):
+            if base.name == source.name:  # transformers puts a repository's adapter on its own weights
+                return source
+            if base._base_name() is None:
+                return replace(source, base=base)
+        raise ModelUnavailable(
+            f"The adapter {source.name} goes on {base.name}, which is an adapter too. Merge that into its "
+            "model, or correct base_model_name_or_path."
+        )
 
     @classmethod
     def _locate(cls, given: str | os.PathLike[str], commit: Callable[[str], str]) -> Source:
@@ -63,7 +85,7 @@ class Source:
         folder = Path(text).expanduser()
         is_here = not isinstance(given, HubName) and os.path.isdir(folder)
         if is_here and any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG)):
-            return cls(str(folder.resolve()), None)
+            return cls(str(folder.resolve()), None, spelling=text)
         # A folder of claims may share its name with a model on the hub; a folder of weights does not.
         has_weights = is_here and any(
             any(folder.glob(p)) for p in ("*model*.safetensors", "*.bin", f"*/*{CONFIG}")
@@ -77,11 +99,6 @@ class Source:
             )
         return cls(text.partition("@")[0], commit(text))
 
-    def _is_adapter(self) -> bool:
-        """Where a folder has a model's weights too, transformers itself puts the adapter on them."""
-        folder = self.files()
-        return (folder / ADAPTER_CONFIG).is_file() and not any(folder.glob("model*.safetensors"))
-
     @property
     def folders(self) -> list[str]:
         """Those of its files that may change at any time."""
@@ -91,19 +108,40 @@ class Source:
     def commits(self) -> list[str]:
         return [f"{s.name}@{s.revision}" for s in (self, self.base) if s and s.revision]
 
+    def file(self, name: str) -> Path | None:
+        """One of its files, fetched if need be. None if there is no such file; an error if that cannot be known."""
+        if (found := self._cached(name)) is not None or self.revision is None:
+            return found or None
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, name, revision=self.revision))
+        except errors.EntryNotFoundError as error:
+            # A mirror's 404 lacks the hub's own header, so the client takes it for a lost connection.
+            answers = (getattr(one, "response", None) for one in (error, error.__cause__))
+            if any(answer is not None and answer.status_code == HTTPStatus.NOT_FOUND for answer in answers):
+                return None
+            raise
+
+    def first_file(self, *names: str) -> Path | None:
+        """Any of these, so that one that is here already spares asking the hub for the others."""
+        return next(filter(None, map(self._cached, names)), None) or next(
+            filter(None, map(self.file, names)), None
+        )
+
     def config(self) -> Any:
         if self.base:
             from .adapters import saved_vocabulary
 
             config = self.base.config()
             with explained(self.name):  # training may have added tokens, or dropped padding
-                size = saved_vocabulary(self.files("adapter_model.safetensors", enough=(ADAPTER_CONFIG,)))
+                size = saved_vocabulary(self.file("adapter_model.safetensors"))
             config.get_text_config().vocab_size = size or config.get_text_config().vocab_size
             return config
         with explained(self.name):
             from transformers import AutoConfig
 
-            config = AutoConfig.from_pretrained(self.files(), trust_remote_code=False)
+            config = AutoConfig.from_pretrained(self._folder(), trust_remote_code=False)
         require_language_model(
             config, (config.architectures or [config.model_type])[0], short_name(self.name)
         )
@@ -111,62 +149,107 @@ class Source:
 
     def notice(self, device: str) -> str:
         """What to tell someone who is about to wait for `load`."""
-        here = any(file.suffix in (".safetensors", ".bin") for file in (self.base or self).files().iterdir())
+        here = (self.base or self)._has_weights_here()
         return f"{'Loading' if here else 'Downloading and loading'} {short_name(self.name)!r} on {device}"
 
     def load(self, device: str, dtype: str, *, pickles: bool = False) -> Any:
         """The Hugging Face model. `pickles` allows PyTorch's own weight files where there are no safetensors."""
         with explained(self.name):
+            if settings := self._adapter_settings():
+                from .adapters import check_adapter
+
+                weights = self.first_file("adapter_model.safetensors", *["adapter_model.bin"] * pickles)
+                check_adapter(settings, self.name, has_weights=weights is not None)
             model = (self.base or self)._weights(device, dtype, pickles)
             if self.base:
                 from .adapters import with_adapter
 
-                folder = self.files("adapter_model.safetensors", *["adapter_model.bin"] * pickles)
-                model = with_adapter(model, folder, self.config(), self.name, pickles=pickles)
+                model = with_adapter(model, self._folder(), self.config(), self.name)
             # The tensors map the file, so that writing to it would change them.
             for tensor in (*model.parameters(), *model.buffers()):
                 tensor.data = tensor.data.to(device, copy=True)
             return model.eval()
 
-    def files(self, *patterns: str, enough: tuple[str, ...] = ()) -> Path:
-        """The model's folder, with these files fetched. Loading from it never meets a namesake.
-
-        Offline, what is cached will do if it has one of the files that are `enough`.
-        """
-        if self.revision is None:
-            return Path(self.name)
-        from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
-
-        cached = (
-            try_to_load_from_cache(self.name, n, revision=self.revision) for n in (CONFIG, ADAPTER_CONFIG)
-        )
-        folder = Path(next(path for path in cached if isinstance(path, str))).parent
-        try:
-            if patterns:
-                snapshot_download(
-                    self.name, revision=self.revision, allow_patterns=list(patterns), ignore_patterns="*/*"
-                )
-        except errors.LocalEntryNotFoundError:
-            if not any(any(folder.glob(pattern)) for pattern in enough or patterns):
-                raise
-        return folder
-
-    def tokenizer(self) -> Any:
+    def tokenizer(self, subfolder: str = "") -> Any:
+        """Its own, or an adapter's base's, or None."""
         with explained(self.name):
             from transformers import AutoTokenizer
 
-            patterns = (
-                "tokenizer*.json",
-                "*tokens*.json",
-                "vocab.*",
-                "merges.txt",
-                "*.model",
-                "chat_template.*",
-            )
-            folder = self.files(*patterns, enough=(*TOKENIZER_FILES[:3], ADAPTER_CONFIG))
-            if any((folder / name).exists() for name in TOKENIZER_FILES):
-                return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            if self.first_file(*(f"{subfolder}/{name}".lstrip("/") for name in TOKENIZER_FILES)):
+                name, options = self._for_transformers(*(f"{subfolder}/*",) * bool(subfolder))
+                if name != self.name and self.revision and not self.base:
+                    options["config"] = config = self.config()
+                    config.name_or_path = self.name  # which is where transformers looks for it
+                return AutoTokenizer.from_pretrained(name, subfolder=subfolder, **options)
         return self.base.tokenizer() if self.base else None
+
+    def _cached(self, name: str) -> Any:
+        """The file's path if it is here, False if it is known not to exist, and otherwise None."""
+        if self.revision is None:
+            return (path := Path(self.name, name)).is_file() and path
+        from huggingface_hub import try_to_load_from_cache
+
+        found = try_to_load_from_cache(self.name, name, revision=self.revision)
+        return Path(found) if isinstance(found, str) else None if found is None else False
+
+    def _folder(self) -> Path:
+        return Path(self.first_file(CONFIG, ADAPTER_CONFIG) or Path(self.name, CONFIG)).parent
+
+    def _has_weights_here(self) -> bool:
+        return any(map(self._cached, ALL_WEIGHTS))
+
+    def _adapter_settings(self) -> dict[str, Any] | None:
+        return (
+            self._read_adapter_settings()
+            if self.revision is None
+            else _adapter_settings_at(self.name, self.revision)
+        )
+
+    def _read_adapter_settings(self) -> dict[str, Any] | None:
+        from huggingface_hub.errors import LocalEntryNotFoundError
+
+        try:
+            path = self.file(ADAPTER_CONFIG)
+        except LocalEntryNotFoundError:
+            if not self._has_weights_here():
+                raise
+            return None  # the hub is out of reach, and whatever fetched these weights fetched no adapter
+        return json.loads(path.read_bytes()) if path else None
+
+    def _base_name(self) -> str | None:
+        """Of the model that its adapter goes on. As in transformers, a whole model in a folder is its own base."""
+        settings = self._adapter_settings()
+        if settings is None or (self.revision is None and self._has_weights_here()):
+            return None
+        if not (base := settings.get("base_model_name_or_path")):
+            raise ModelUnavailable(
+                f"The adapter {self.name} does not say which model it goes on. Set base_model_name_or_path in its "
+                f"{ADAPTER_CONFIG}, or give the claim the PeftModel."
+            )
+        if os.path.isdir(base):
+            return str(base)
+        # This is no hub name. It was written from where the training ran, which is often the folder above.
+        if base.startswith(".") and self.revision is None:
+            return str(Path(self.name).parent / base)
+        return f"{base}@{settings['revision']}" if settings.get("revision") else base
+
+    def _for_transformers(self, *large: str) -> tuple[str, dict[str, Any]]:
+        """The name as the user gave it, by which transformers chooses some things, and the options to load it with.
+
+        Where a folder has the name of a model on the hub, transformers would load that. It gets the model's own
+        files instead: all the small ones, and those that match `large`.
+        """
+        options: dict[str, Any] = {"trust_remote_code": False}
+        if self.revision is None:
+            return self.spelling if os.path.realpath(self.spelling) == self.name else self.name, options
+        if not os.path.exists(self.name):
+            return self.name, options | {"revision": self.revision}
+        from huggingface_hub import is_offline_mode, snapshot_download
+
+        if not is_offline_mode():
+            snapshot_download(self.name, revision=self.revision, ignore_patterns=_LARGE)
+            snapshot_download(self.name, revision=self.revision, allow_patterns=list(large))
+        return str(self._folder()), options
 
     def _weights(self, device: str, dtype: str, pickles: bool) -> Any:
         import torch
@@ -174,76 +257,57 @@ class Source:
 
         config = self.config()
         _check_memory(config, self.name, device, getattr(torch, dtype).itemsize)
-        folder = self.files("model*.safetensors*", enough=("*.safetensors", "*.bin"))
-        if pickles and not any(folder.glob("*.safetensors")):
-            self.files("pytorch_model*.bin*")
-        elif not pickles:
-            _check_plain_weights(folder, config, self.name)
-        if (folder / ADAPTER_CONFIG).is_file():
-            from .adapters import check_adapter
-
-            check_adapter(folder, self.name, pickles=pickles)
+        is_plain = self._has_plain_weights(config, pickles=pickles)
+        if not is_plain and not pickles:
+            raise ModelUnavailable(
+                f"The model {self.name} has no plain safetensors weights, and only those are loaded by name. If you "
+                "trust it, load it with transformers, and save it again with save_pretrained or give the claim "
+                "that model."
+            )
+        name, options = self._for_transformers("model*.safetensors" if is_plain else "pytorch_model*.bin")
         model, report = AutoModelForCausalLM.from_pretrained(
-            folder,
+            name,
             dtype=getattr(torch, dtype),
             attn_implementation="eager",
-            trust_remote_code=False,
-            use_safetensors=None if pickles else True,
+            use_safetensors=is_plain,  # left open, transformers would ask the hub to convert a checkpoint
             output_loading_info=True,
+            **options,
         )
-        if report["missing_keys"]:
-            # transformers would fill them with random numbers.
+        # transformers would fill the first kind with random numbers, and compute without the second.
+        if missing := report["missing_keys"]:
             raise ModelUnavailable(
-                f"The model {self.name} lacks weights such as {min(report['missing_keys'])}. Save it again, whole."
+                f"The model {self.name} lacks weights such as {min(missing)}. Save it again, whole."
+            )
+        if unused := report["unexpected_keys"]:
+            raise ModelUnavailable(
+                f"The model {self.name} has weights such as {min(unused)}, which {type(model).__name__} would leave "
+                "out. If they take no part, or if you trust its own code, load it with transformers and give the "
+                "claim that model."
             )
         return model
 
-
-def require_language_model(config: Any, architecture: str, name: str) -> None:
-    """Refuse by its class a model that predicts no next token."""
-    if getattr(config, "is_encoder_decoder", False):
-        what = f"an encoder-decoder ({architecture})"
-    elif _OTHER_PURPOSES.search(architecture):
-        what = f"a {architecture}"
-    else:
-        return
-    raise ModelUnavailable(
-        f"{name} is {what}, not a causal language model, and a claim scores the next token. "
-        "Use a model that was made for AutoModelForCausalLM."
-    )
-
-
-def _base_of(folder: Path, name: str) -> str | Path:
-    settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-    if not (base := settings.get("base_model_name_or_path")):
-        raise ModelUnavailable(
-            f"The adapter {name} does not say which model it goes on. Set base_model_name_or_path in its "
-            f"{ADAPTER_CONFIG}, or give the claim the PeftModel."
+    def _has_plain_weights(self, config: Any, *, pickles: bool) -> bool:
+        """Whether transformers will read its own safetensors, and unless `pickles` nothing more."""
+        redirected = any(
+            getattr(config, key, None) for key in ("transformers_weights", "quantization_config")
         )
-    # A relative path was written from where the training ran, which is often the folder above.
-    for place in (Path(base), folder.parent / base):
-        if (place / CONFIG).is_file():
-            return place
-    return f"{base}@{settings['revision']}" if settings.get("revision") else base
-
-
-def _check_plain_weights(folder: Path, config: Any, name: str) -> None:
-    """Refuse whatever would make transformers read more than the folder's own safetensors."""
-    index = folder / "model.safetensors.index.json"
-    files = (
-        set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
-    )
-    plain = all(
-        Path(file).name == file and file.endswith(".safetensors") and (folder / file).exists()
-        for file in files
-    )
-    redirected = any(getattr(config, key, None) for key in ("transformers_weights", "quantization_config"))
-    if not plain or redirected:
-        raise ModelUnavailable(
-            f"The model {name} has no plain safetensors weights, and only those are loaded by name. If you "
-            "trust it, load it with transformers, and save it again with save_pretrained or give the claim "
-            "that model."
+        if redirected and not pickles:
+            return False
+        only_pickles_here = (
+            self._has_weights_here() and self._cached(WEIGHTS) is None and not self._cached(INDEX)
         )
+        if (pickles and only_pickles_here) or self.first_file(INDEX, WEIGHTS) is None:
+            return False
+        if not (index := self._cached(INDEX)):
+            return True
+        files = set(json.loads(index.read_bytes())["weight_map"].values())
+        return all(Path(file).name == file and file.endswith(".safetensors") for file in files)
+
+
+@cache
+def _adapter_settings_at(repository: str, commit: str) -> dict[str, Any] | None:
+    """A commit never changes, so the hub is asked once."""
+    return Source(repository, commit)._read_adapter_settings()
 
 
 def _check_memory(config: Any, name: str, device: str, itemsize: int) -> None:
@@ -256,56 +320,3 @@ def _check_memory(config: Any, name: str, device: str, itemsize: int) -> None:
             f"The model {name} needs {needed / 1e9:.1f} GB of memory, and {device} has {free / 1e9:.1f} GB "
             "free. Free some, or use --circuit-dtype bfloat16, another --circuit-device or a smaller model."
         )
-
-
-@contextmanager
-def explained(name: str, refusal: Callable[[str], ClaimError] | None = None) -> Iterator[None]:
-    """Turn whatever the libraries raise while loading into one message, and hold back their logging."""
-    from transformers.utils import logging as transformers_logging
-
-    bars, level = transformers_logging.is_progress_bar_enabled(), logging.root.manager.disable
-    with warnings.catch_warnings(action="ignore"):
-        logging.disable(logging.WARNING)
-        transformers_logging.disable_progress_bar()
-        try:
-            yield
-        except ClaimError:
-            raise
-        except Exception as error:
-            if refusal:
-                raise refusal(gist(error)) from None
-            if "trust_remote_code" in str(error):  # transformers would advise running it
-                raise ModelUnavailable(
-                    f"Cannot load the model {name!r}: it needs code from its own files, which is never run here."
-                ) from None
-            raise ModelUnavailable(
-                f"Cannot load the model {name!r}: {gist(error)} {_advice(error)}"
-            ) from None
-        finally:
-            logging.disable(level)
-            if bars:
-                transformers_logging.enable_progress_bar()
-
-
-def _advice(error: Exception) -> str:
-    from huggingface_hub import errors
-
-    advice: list[tuple[Any, str]] = [
-        (errors.GatedRepoError, "Accept its terms on the hub, and run `hf auth login`."),
-        (errors.RevisionNotFoundError, "Check the revision after the '@'."),
-        (
-            errors.RemoteEntryNotFoundError,
-            "That repository holds no transformers model or adapter. Check its name.",
-        ),
-        (
-            (errors.RepositoryNotFoundError, errors.HFValidationError),
-            "It is neither a folder here nor on the hub. Check its name; a private model needs `hf auth login`.",
-        ),
-        (
-            (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, ConnectionError, TimeoutError),
-            "It is not a folder here, and not yet downloaded. Check its name, and that the network is up.",
-        ),
-        (MemoryError, "Free some memory, or use --circuit-dtype bfloat16."),
-    ]
-    otherwise = "Check that its files are whole, and that this version of transformers opens them."
-    return next((text for kinds, text in advice if isinstance(error, kinds)), otherwise)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,7 +51,10 @@ def declare(parser: pytest.Parser) -> None:
     for option in OPTIONS:
         _add_flag(parser, flag_of(option.name), option)
         default: list[str] | None = [] if option.kind == "args" else None
-        parser.addini(f"circuit_{option.name}", option.help, type=option.kind, default=default)
+        kind = (
+            "linelist" if option.kind == "args" else option.kind
+        )  # pytest's own splitting drops backslashes
+        parser.addini(f"circuit_{option.name}", option.help, type=kind, default=default)
 
 
 def unclaimed_short_flags(parser: pytest.Parser, args: Sequence[str]) -> list[str]:
@@ -140,9 +144,20 @@ def _value(config: pytest.Config, option: Option) -> Any:
         return config.getoption(key)
     try:
         value = config.getini(key)
+        if option.kind == "args":
+            value = [word for line in value for word in _words(line, _folder(config, option.name))]
     except (TypeError, ValueError, pytest.UsageError) as error:
         raise pytest.UsageError(f"{_origin(config, option.name)}: {error}") from None
     return None if value in ("", []) else value
+
+
+def _words(line: str, folder: Path) -> list[str]:
+    """Split at spaces outside quotes. A folder's name, as an item of a list in TOML may be, stays whole."""
+    if os.path.isdir(folder / os.path.expanduser(line)):
+        return [line]
+    words = shlex.shlex(line, posix=True)
+    words.whitespace_split, words.escape, words.commenters = True, "", ""
+    return list(words)
 
 
 def _check(name: str, value: Any) -> None:

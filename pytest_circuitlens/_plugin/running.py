@@ -238,6 +238,7 @@ class RunningTest:
             pytest.skip(f"its task, {claim.task.name!r}, is not among --circuit-tasks")
         if (model := self._model_to_run(claim._given_model)) is not claim._given_model:
             claim = claim._on(model)
+        claim._is_new = False  # a run keeps to one commit, and says once that a model cannot be loaded
         claim = self.stopping_as_asked(claim)
         if settings.overrides or settings.prompts:
             claim = claim.replace(**settings.overrides)

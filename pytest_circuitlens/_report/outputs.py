@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import tempfile
 from collections import Counter
@@ -13,9 +14,10 @@ import msgspec
 
 from .._errors import ClaimError
 from .._files import MAX_RESULTS_BYTES, RESULTS, Kind, check_output, write_beside, write_output, writing
+from .._text import check_json_size
 from . import doubts
 from .matching import model_of
-from .record import FORMAT, Record, json_safe, to_json
+from .record import FORMAT, Record, to_json
 
 
 def read_record(path: Path) -> Record:
@@ -30,7 +32,10 @@ def read_record(path: Path) -> Record:
     except OSError as error:
         raise ClaimError(f"Cannot read {path}: {error.strerror}. {hint}") from None
     try:
-        data = json_safe(json.loads(content))
+        check_json_size(text := content.decode(json.detect_encoding(content), "surrogatepass"), path)
+        data = json.loads(text, parse_float=_finite, parse_constant=_finite)
+    except ClaimError:
+        raise
     except (ValueError, RecursionError) as error:
         raise ClaimError(f"{path} is not JSON ({error}). {hint}") from None
     version = data.get("format") if isinstance(data, dict) else None
@@ -45,6 +50,10 @@ def read_record(path: Path) -> Record:
     for entry in record.results if record.format < 3 else ():
         doubts.add_to_old(entry)
     return record
+
+
+def _finite(text: str) -> float | None:
+    return number if math.isfinite(number := float(text)) else None
 
 
 def check_writable(path: Path, kind: Kind | None) -> None:

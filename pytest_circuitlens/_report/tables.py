@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -78,23 +79,23 @@ class Table:
             found[name] = line, [self.lines[line].get(model) for model in self.models]
         return found
 
-    def _takes(self, model: str, claim: Description, file: str) -> bool:
-        return model not in self.models and (file, *_stated(claim)) == (self.file, *_stated(self.claim))
-
 
 def tables(record: Record) -> list[Table]:
     """A claim that ran twice on one model with different results gets two tables, so that neither is lost."""
     claims = by_claim(record.results)
     revisions = grouped((claim.model, claim.revision) for claim, _ in claims)
     found: list[Table] = []
+    alike: dict[str, list[Table]] = defaultdict(list)
     for claim, entries in claims:
         model, file = model_name(claim), entries[0].file
         if claim.revision and len(revisions[model]) > 1:
             model += f"@{claim.revision[:8]}"
+        same = alike[repr((file, _stated(claim)))]
         for cells in sheets(entries):
-            table = next((table for table in found if table._takes(model, claim, file)), None)
+            table = next((table for table in same if model not in table.models), None)
             if table is None:
                 found.append(table := Table(file, entries))
+                same.append(table)
             table.models[model] = claim
             for line, cell in cells.items():
                 table.lines.setdefault(line, {})[model] = cell

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -25,6 +26,7 @@ from .._machine import parse_size
 Arrays = dict[str, np.ndarray]
 MEMORY_BYTES = 128 * 10**6
 ENTRY_OVERHEAD = 2048  # what a small entry really occupies
+ANNOUNCED_WAIT, LONGEST_WAIT = 5, 30  # seconds, for a run that another process holds
 ABANDONED_AFTER_SECONDS = 24 * 3600
 _LIBRARIES = ("torch", "transformers", "transformer-lens", "peft")
 
@@ -46,6 +48,7 @@ class Store:
         self._folder = folder / "runs-1" if folder else None
         self._limit = limit or parse_size(os.environ.get("CIRCUITLENS_CACHE_SIZE") or "1GB")
         self._written_since_trim = self._limit
+        self._waited_for: set[str] = set()  # in vain
         self._memory: LRUCache[str, Arrays] = LRUCache(MEMORY_BYTES, _size)
 
     def get(self, key: str) -> Arrays | None:
@@ -87,18 +90,33 @@ class Store:
 
     @contextmanager
     def reserved(self, keys: Iterable[str], limit: int, *, durable: bool) -> Iterator[list[str]]:
-        """Up to `limit` keys that no other process is computing. With none free, waits for one.
+        """Up to `limit` keys that no other process is computing. With none free, waits a while for one.
 
-        The locks are the operating system's, so a killed process gives up its own.
+        The locks are the operating system's, so a killed process gives up its own. A suspended one does not.
         """
-        wanted, held = list(keys), list[str]()
+        wanted, held, start, said = list(keys), list[str](), time.monotonic(), False
         with ExitStack() as locks:
             while not held:
                 for key in wanted:
-                    if len(held) < limit and (not durable or self._lock(key, locks)):
+                    if len(held) < limit and (
+                        not durable or self._lock(key, locks) or key in self._waited_for
+                    ):
                         held.append(key)
-                if not held:
-                    time.sleep(0.1)
+                if held:
+                    break
+                if (waited := time.monotonic() - start) > LONGEST_WAIT:
+                    self._waited_for.update(wanted)
+                    warnings.warn(
+                        f"Another process has held runs in {self._folder} for {LONGEST_WAIT} seconds, so they are "
+                        "computed here too. If that process is suspended, resume it or stop it.",
+                        stacklevel=2,
+                    )
+                elif waited > ANNOUNCED_WAIT and not said:
+                    said = True
+                    print(
+                        f"Waiting up to {LONGEST_WAIT} s for runs that another process holds", file=sys.stderr
+                    )
+                time.sleep(0.1)
             yield held
 
     def _lock(self, key: str, locks: ExitStack) -> bool:

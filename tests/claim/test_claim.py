@@ -159,7 +159,10 @@ def test_loading_is_announced_only_when_it_happens(planted_folder, tmp_path):
 
 
 def test_a_download_is_announced_as_one(tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: f"{tmp_path}/config.json")
+    def cached(_, name, **__):
+        return str(tmp_path / name) if (tmp_path / name).exists() else None
+
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", cached)
     assert Source("a/b", "abc").notice("cpu") == "Downloading and loading 'a/b' on cpu"
     (tmp_path / "model.safetensors").touch()
     assert Source("a/b", "abc").notice("cpu") == "Loading 'a/b' on cpu"

@@ -237,9 +237,10 @@ def test_no_network_gives_one_message(monkeypatch):
         raise ConnectionError("no route")
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
+    claim = claim_on("some/model@v2")
     for _ in range(2):
         with pytest.raises(ClaimError, match=r"Cannot load the model 'some/model@v2'.*network"):
-            claim_on("some/model@v2").scores()
+            claim.scores()
     assert len(calls) == 1
 
 

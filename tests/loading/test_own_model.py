@@ -262,22 +262,6 @@ def test_a_folder_of_checkpoints_is_not_looked_for_on_the_hub(planted_folder, tm
         claim_on("run").scores()
 
 
-def test_offline_the_cached_files_do_although_others_are_listed(planted_folder, monkeypatch):
-    from huggingface_hub.errors import LocalEntryNotFoundError
-
-    def incomplete(*_, **__):
-        raise LocalEntryNotFoundError("special_tokens_map.json is listed and was never downloaded")
-
-    config = str(planted_folder / "config.json")
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: config)
-    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: config)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", incomplete)
-    found, expected = (
-        Claim(given, planted_task(), PLANTED).scores() for given in ("some/model", planted_folder)
-    )
-    assert_close(found, expected)
-
-
 def test_mps_is_refused_for_its_real_reason(planted_folder):
     with pytest.raises(ClaimError, match="no float64"):
         load_model(planted_folder, device="mps")

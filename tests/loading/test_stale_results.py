@@ -5,13 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
-from pytest_circuitlens import Claim, ClaimError, Task, load_model
+from pytest_circuitlens import Claim, ClaimError, Task, load_model, metrics
 from pytest_circuitlens._models.sources import Source
 from pytest_circuitlens._models.workspace import Workspace
 from pytest_circuitlens._runs.store import code_version
-from tests.models import random_rows, tiny_model
-from tests.oracle import own_scores, with_lora
+from tests.models import planted_model, planted_tokenizer, random_rows, tiny_model
+from tests.oracle import own_scores, own_scores_without, with_lora
 
 ROWS = random_rows(6)
 
@@ -123,3 +124,103 @@ def test_a_claim_built_in_a_thread_has_the_flags_of_the_run(checkpoints):
     with Workspace(cache=None, dtype="float64").active(), ThreadPoolExecutor(1) as pool:
         measured = pool.submit(lambda: Claim(checkpoints[0], Task(ROWS), []).measure("full_score")).result()
     assert measured._claim.dtype == "float64"
+
+
+@pytest.mark.usefixtures("own_metrics")
+@pytest.mark.parametrize("change", ["adapter", "hook"])
+def test_a_metric_that_changes_the_model_for_a_while_gets_that_models_scores(workspace, change):
+    model = with_lora(tiny_model("llama"), "v_proj")
+
+    def changed():
+        mlp = model.get_base_model().model.layers[1].mlp
+        return (
+            model.disable_adapter() if change == "adapter" else mlp.register_forward_hook(lambda *a: 0 * a[2])
+        )
+
+    @metrics.metric(needs_behaviour=False)
+    def shift(claim):
+        before = claim.scores()
+        with changed():
+            during = claim.scores()
+            claim.scores(without="2.1")
+        return before - during + claim.scores() - before
+
+    with changed():
+        during = own_scores(model, ROWS)
+    measured = Claim(model, Task(ROWS), ["0.0"], controls=1, ablation="zero").measure("shift")
+    assert measured["shift"].value == pytest.approx((own_scores(model, ROWS) - during).mean(), abs=1e-4)
+    assert abs(measured["shift"].value) > 0.01
+    with Workspace(cache=workspace.cache).active():
+        later = Claim(model, Task(ROWS), ["0.0"], ablation="zero").scores(without="2.1")
+    np.testing.assert_allclose(later, own_scores_without(model, ROWS, 2, 1, "zero"), atol=1e-4)
+
+
+@pytest.mark.usefixtures("own_metrics")
+def test_a_metric_that_leaves_the_model_changed_is_refused():
+    model = tiny_model("gpt2")
+
+    @metrics.metric(needs_behaviour=False)
+    def careless(claim):
+        model.transformer.ln_f.weight.data *= 2
+        return claim.scores()
+
+    with pytest.raises(ClaimError, match="careless left the model changed"):
+        Claim(model, Task(ROWS), ["0.0"]).measure("careless")
+
+
+def matrix(model, part):
+    return next(p for name, p in model.named_parameters() if part in name and p.dim() == 2)
+
+
+CHANGES = {
+    "hook": lambda model: model.get_input_embeddings().register_forward_hook(lambda *given: 2 * given[2]),
+    "assigned": lambda model: model.load_state_dict(
+        tiny_model(model.config.model_type, 1).state_dict(), assign=True
+    ),
+    "copied": lambda model: model.load_state_dict(tiny_model(model.config.model_type, 1).state_dict()),
+    "data": lambda model: setattr(matrix(model, "mlp"), "data", matrix(model, "mlp").data * 3),
+    "attention, in place": lambda model: matrix(model, "att").data.mul_(3),
+    "MLP, in place": lambda model: matrix(model, "mlp").data.mul_(3),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "llama", "phi3"])
+def test_a_change_to_the_model_after_load_model_is_followed_or_refused(architecture, change):
+    claim = Claim(load_model(model := tiny_model(architecture)), Task(ROWS), [])
+    before = claim.scores()
+    CHANGES[change](model)
+    assert np.abs(own_scores(model, ROWS) - before).max() > 0.01
+    try:
+        assert_scores(claim, model)
+    except ClaimError as error:
+        assert "Call load_model on it again" in str(error)  # noqa: PT017
+        assert_scores(load_model(model), model)
+
+
+def test_a_changed_chat_template_gives_new_tokens():
+    tokenizer = planted_tokenizer()
+    tokenizer.chat_template = "ask {{ messages[0].content }} thank"
+    bridge = load_model(planted_model(), tokenizer=tokenizer)
+    task = Task([{"clean": "Ann", "answer": " Ann"}], chat=True, bos=False)
+    for word in ("ask", "tell"):
+        bridge.tokenizer.chat_template = tokenizer.chat_template.replace("ask", word)
+        assert list(Claim(bridge, task, []).prompts[0].clean_ids) == tokenizer.encode(f"{word} Ann thank")
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    with pytest.raises(ClaimError, match="model or tokenizer that this bridge was made from"):
+        Claim(bridge, task, []).scores()
+
+
+def test_claims_in_several_threads_take_turns():
+    adapted = with_lora(tiny_model("llama"), "v_proj")
+    models = [adapted, adapted.get_base_model(), tiny_model("gpt2")] * 6
+    expected = [own_scores_without(model, ROWS, n % 3, n % 4, "zero") for n, model in enumerate(models)]
+
+    def scores(n):
+        return Claim(models[n], Task(ROWS), [], ablation="zero").scores(without=(n % 3, n % 4))
+
+    with ThreadPoolExecutor(6) as pool:
+        np.testing.assert_allclose(list(pool.map(scores, range(len(models)))), expected, atol=1e-4)
+    graphs = []
+    torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1))
+    assert graphs

@@ -6,6 +6,7 @@ import pytest
 
 from pytest_circuitlens._models.sources import Source
 from pytest_circuitlens._plugin.naming import model_ids, without_model
+from pytest_circuitlens._plugin.options import SETTINGS
 from tests.models import tiny_model
 
 ALONE = 'test_alone = protocol("output_variants")\n'
@@ -165,3 +166,25 @@ def test_adaptive_stops_early_unless_the_run_writes_a_baseline(project):
     recorded = project.run("--circuit-adaptive", "-s").text
     assert "used all helper all" in recorded
     assert "--circuit-adaptive had no effect" in recorded
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "models"),
+    [
+        (
+            "pytest.ini",
+            "[pytest]\ncircuit_model = ckpt\\good 'my #2'\n  gpt2",
+            ("ckpt\\good", "my #2", "gpt2"),
+        ),
+        ("pyproject.toml", "[tool.pytest.ini_options]\ncircuit_model = 'C:\\new\\a b'", ("C:\\new\\a", "b")),
+        (
+            "pyproject.toml",
+            "[tool.pytest.ini_options]\ncircuit_model = ['my model', 'a\\b']",
+            ("my model", "a\\b"),
+        ),
+    ],
+)
+def test_a_path_in_the_configuration_keeps_its_backslashes(pytester, file, text, models):
+    (pytester.path / file).write_text(text)
+    pytester.mkdir("my model")
+    assert pytester.parseconfigure().stash[SETTINGS].models == models

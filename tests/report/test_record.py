@@ -141,3 +141,10 @@ def test_a_test_has_vanished_only_if_no_shard_ran_it():
         make_record(ran, baseline=Overview([], ["d"])),
     ]
     assert merge(shards).baseline.vanished == ["c", "d"]
+
+
+def test_a_huge_list_of_numbers_is_refused_before_it_is_parsed(tmp_path, monkeypatch):
+    (path := tmp_path / "numbers.json").write_text(f"[{'1,' * 21_000_000}1]")
+    monkeypatch.setattr(json, "loads", lambda *_, **__: pytest.fail("it was parsed"))
+    with pytest.raises(ClaimError, match="over 20,000,000 values"):
+        read_record(path)

@@ -132,3 +132,18 @@ def test_changing_returned_scores_does_not_reach_the_cache(fresh_claim):
     claim = fresh_claim()
     claim.scores()[:] = 0
     assert claim.scores().min() > 0
+
+
+def test_a_run_that_a_suspended_process_holds_is_computed_after_a_bounded_wait(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("pytest_circuitlens._runs.store.ANNOUNCED_WAIT", 0.1)
+    monkeypatch.setattr("pytest_circuitlens._runs.store.LONGEST_WAIT", 0.5)
+    waiting = Store(tmp_path)
+    with Store(tmp_path).reserved(["a", "b"], 2, durable=True):
+        with (
+            pytest.warns(UserWarning, match="suspended"),
+            waiting.reserved(["a", "b"], 1, durable=True) as held,
+        ):
+            assert held == ["a"]
+        assert capsys.readouterr().err.count("Waiting up to") == 1
+        assert waiting.remember("b", lambda: {"x": np.ones(1)}, durable=True)["x"] == 1
+        assert capsys.readouterr().err == ""

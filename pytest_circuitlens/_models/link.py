@@ -1,0 +1,46 @@
+"""A bridge shares most weights with the model that it was made from. A change to anything else reaches only one."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from .._digest import digest
+from .._modules.alterations import users_code
+from . import fingerprint
+from .own_tokenizer import tokenizer_stamp
+
+
+class Side:
+    """The model or the bridge, with all that it does not share as it was when the bridge was made."""
+
+    def __init__(self, model: Any, shared: set[int], tokenizer: Any = None) -> None:
+        self._model, self._shared, self._tokenizer = weakref.ref(model), shared, tokenizer
+        self._then = self._now(model)
+
+    @classmethod
+    def of_model(cls, model: Any, bridge: Any, tokenizer: Any = None) -> Side:
+        # A fused matrix is shared, but the bridge computes with its own split of it.
+        used = (p for name, p in bridge.original_model.named_parameters() if ".qkv." not in name)
+        return cls(model, _places(model.parameters()) & _places(used), tokenizer)
+
+    @classmethod
+    def of_bridge(cls, model: Any, bridge: Any) -> Side:
+        return cls(bridge, _places(model.parameters()))
+
+    @property
+    def has_changed(self) -> bool:
+        return (model := self._model()) is not None and self._now(model) != self._then
+
+    def _now(self, model: Any) -> str:
+        own = fingerprint.of_modules(model, self._shared)
+        return digest(own, list(users_code(model)), tokenizer_stamp(self._tokenizer))
+
+
+MADE_FROM: weakref.WeakKeyDictionary[Any, Side] = (
+    weakref.WeakKeyDictionary()
+)  # by the bridge that load_model gave
+
+
+def _places(tensors: Any) -> set[int]:
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors}

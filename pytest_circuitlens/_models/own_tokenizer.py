@@ -1,0 +1,101 @@
+"""The tokenizer of a model in memory, which knows its repository or folder, but not its commit or subfolder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from .._digest import digest
+from .._errors import ModelUnavailable
+from .._modules.wrappers import core_of
+from .sources import ALL_WEIGHTS, CONFIG, Source
+
+PROBE_TEXT = "When Zoë paid $1,024.50, THE café\nclosed."  # shows most changes to a tokenizer
+_COMPARED = 64  # tensors of a file, by their first rows
+
+
+class _Place(NamedTuple):
+    source: Source
+    subfolder: str
+    folder: Path
+
+
+def tokenizer_stamp(tokenizer: Any) -> object:
+    """Cheap, and changes when the user changes what the tokenizer gives."""
+    if tokenizer is None:
+        return None
+    template, specials = getattr(tokenizer, "chat_template", None), tokenizer.special_tokens_map
+    return len(tokenizer), tokenizer.encode(PROBE_TEXT), repr(template), repr(specials)
+
+
+def tokenizer_of(model: Any) -> Any:
+    """That of the files it came from. None if those have none or are gone, and an error if they cannot be told."""
+    core = core_of(model)
+    if not (name := core.config.name_or_path) or (os.path.isabs(name) and not os.path.isdir(name)):
+        return None
+    places = list(_places(name))
+    if len(places) > 1:
+        matches = [_equal_tensors(core, place.folder) for place in places]
+        places = [place for place, count in zip(places, matches, strict=True) if count == max(matches)]
+    if not places:
+        raise ModelUnavailable(
+            f"The files of {name!r} are neither a folder here nor in the hub's cache, so their commit is not known."
+        )
+    first, *others = (_tokenizer_at(place) for place in places)
+    if any(_content(other) != _content(first) for other in others):
+        raise ModelUnavailable(
+            f"Several commits or subfolders of {name!r} could be its own, and their tokenizers differ."
+        )
+    return first
+
+
+def _places(name: str) -> Iterator[_Place]:
+    """Loading a model leaves its files here, so it came from one of these."""
+    from huggingface_hub import constants, file_download
+
+    roots = {Source(os.path.realpath(name), None, spelling=name): Path(name)}
+    if not os.path.isdir(name):
+        with suppress(ValueError):  # the name of a folder that is gone
+            cached = Path(
+                constants.HF_HUB_CACHE, file_download.repo_folder_name(repo_id=name, repo_type="model")
+            )
+            roots = {Source(name, commit.name): commit for commit in sorted(cached.glob("snapshots/*"))}
+    for source, root in roots.items():
+        configs = [path for depth in range(3) for path in sorted(root.glob("*/" * depth + CONFIG))]
+        folders = [path.parent for path in configs]
+        with_weights = [folder for folder in folders if any((folder / file).exists() for file in ALL_WEIGHTS)]
+        is_only_root = len(roots) == 1 and not with_weights  # a model that was built from its configuration
+        for folder in folders[:1] if is_only_root else with_weights:
+            yield _Place(source, folder.relative_to(root).as_posix().removeprefix("."), folder)
+
+
+def _tokenizer_at(place: _Place) -> Any:
+    own = place.source.tokenizer(place.subfolder)
+    return place.source.tokenizer() if own is None and place.subfolder else own
+
+
+@torch.no_grad()
+def _equal_tensors(core: Any, folder: Path) -> int:
+    """How many of the saved tensors begin as the model's do. A model that has been trained since may match none."""
+    own = {
+        name.removeprefix(f"{core.base_model_prefix}."): tensor for name, tensor in core.named_parameters()
+    }
+    count = 0
+    for path in sorted(folder.glob("model*.safetensors"))[:1]:
+        with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
+            for key in islice(file.keys(), _COMPARED):
+                tensor = own.get(key.removeprefix(f"{core.base_model_prefix}."))
+                if tensor is not None and tensor.dim() and not tensor.is_meta:
+                    count += torch.equal(file.get_slice(key)[:1].to(tensor.dtype), tensor[:1].cpu())
+    return count
+
+
+def _content(tokenizer: Any) -> str | None:
+    return tokenizer and digest(tokenizer_stamp(tokenizer), sorted(tokenizer.get_vocab().items()))
