@@ -63,6 +63,7 @@ def run(given: argparse.Namespace) -> int:
 
     # `python -m` puts the working folder first, where a stranger's torch.py would be imported.
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != os.getcwd()]
+    os.environ["PYTHONSAFEPATH"] = "1"  # and so does the `python -c` that starts each of xdist's workers
     paths = [f"./{path}" if path.startswith(("-", "@")) else path for path in given.paths]
     return int(pytest.main([*_DATA_ONLY, *given.flags, *paths]))
 

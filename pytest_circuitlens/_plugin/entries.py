@@ -22,6 +22,7 @@ from .._spec.results import listed
 from .._study.predictions import quoted
 from . import sources
 from .errors import OURS, for_the_record, is_failed_assertion, users_place
+from .naming import told_apart
 from .running import RunningTest
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Ending:
             for claim, verdict in test.judged
         )
         self._entries = [entry for _, entry in self._judged]
+        self._unscored = ""  # why the model of a test that judged no metric could not be scored
         self._check = sources.parameters(test.item).get(sources.CHECK)
         self._is_assertion = error is not None and is_failed_assertion(error, test.item.path)
         # `assert claim.judge(...)` fails on the verdicts, just as a helper does.
@@ -60,9 +62,11 @@ class Ending:
             repeats = self._test.keys.count(key)
             self._test.keys.append(key)
             entry.key, entry.nodeid = f"{key}#{repeats + 1}" if repeats else key, self._report.nodeid
+            if entry.claim:
+                entry.claim = replace(entry.claim, model=told_apart(entry.claim.model, self._test.item))
             scrubber.entry(entry)
         if baseline:
-            self._compare(baseline)
+            self._compare(baseline, scrubber)
         self._keep_earlier_faults()
         return self._entries
 
@@ -152,7 +156,7 @@ class Ending:
             ["[XPASS(strict)] " + terminal.printable(reason), self._headlines("failed")]
         )
 
-    def _compare(self, baseline: Baseline) -> None:
+    def _compare(self, baseline: Baseline, scrubber: Scrubber) -> None:
         report, claims = self._report, {id(entry): claim for claim, entry in self._judged}
         compared = []
         for entry, candidates in zip(self._entries, baseline.matcher.match(self._entries), strict=True):
@@ -161,6 +165,7 @@ class Ending:
                 baseline.compare(
                     entry,
                     candidates,
+                    unscored=scrubber.text(self._unscored),
                     measure_damage=partial(_damage, claim),
                     quote_prompts=partial(_prompts, claim),
                     quote_model=partial(_what_it_says, claim),
@@ -210,12 +215,15 @@ class Ending:
             entry.thresholds = [JudgedThreshold.of(threshold)]
         if (claim := self._test.claim_in_use) and verdict not in ("skipped", "error"):
             # The test may never have run its claim, which then need not be one that can run.
-            with suppress(Exception), claim._opened() as study:
-                entry.claim = claim._description(study)
-                # So a baseline guards the model even in a test that judges no metric. Edits may differ each time.
-                if not self._entries and not entry.claim.edited:
-                    own = study.sample.performance
-                    entry.quantities = {name: Estimate.of(quantity) for name, quantity in own.items()}
+            try:
+                with claim._opened() as study:
+                    entry.claim = claim._description(study)
+                    # So a baseline guards the model even in a test that judges no metric. Edits may differ each time.
+                    if not self._entries and not entry.claim.edited:
+                        own = study.sample.performance
+                        entry.quantities = {name: Estimate.of(quantity) for name, quantity in own.items()}
+            except Exception as error:
+                self._unscored = for_the_record(error, self._test.item.path)[0]
         return entry
 
 

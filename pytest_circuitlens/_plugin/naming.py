@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from .._errors import short_name
 from . import sources
 from .options import SETTINGS
 
@@ -20,6 +21,13 @@ def model_ids(models: Sequence[str]) -> dict[str, str]:
     if len(set(ids)) < len(ids):
         ids = [f"{name}.{number}" for number, name in enumerate(ids, 1)]
     return dict(zip(models, ids, strict=True))
+
+
+def told_apart(model: str, item: sources.Node) -> str:
+    """The model's name in results, which is its test id if two --model folders would have the same."""
+    models, chosen = item.config.stash[SETTINGS].models, sources.parameters(item).get(sources.MODEL)
+    twins = [name for name in models if short_name(name) == model]
+    return model_ids(models)[chosen] if chosen in twins and len(twins) > 1 else model
 
 
 def without_model(test: str, model_id: str) -> str:

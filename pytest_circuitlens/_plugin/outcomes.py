@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import pytest
 
@@ -17,6 +18,7 @@ from .naming import file_names, name_in_file
 from .running import RunningTest, is_claim, running_test
 
 if TYPE_CHECKING:
+    from .._models.model import Model
     from .._report.baseline import Baseline
 
 
@@ -27,7 +29,9 @@ class Outcomes:
         self._baseline = baseline
         self._paths: set[Path] = set()
         self._session: pytest.Session | None = None
-        self._models_run: set[str] = set()  # of the --model values
+        self._flags: WeakKeyDictionary[Model, list[str]] = (
+            WeakKeyDictionary()
+        )  # the --model values that name it
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._paths.add(item.path)
@@ -35,8 +39,16 @@ class Outcomes:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        with watched_by(RunningTest(item)):
-            return (yield)
+        with watched_by(test := RunningTest(item)):
+            answer = yield
+            # `flaky` holds back a failure that raised nothing, such as a regression, and then runs no retry.
+            for report in list(test.unlogged.values()):
+                item.ihook.pytest_runtest_logreport(report=report)
+        return answer
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if (test := running_test()) and (sent := getattr(report, "circuitlens", None)):
+            test.unlogged.pop(sent["report"], None)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
@@ -58,8 +70,8 @@ class Outcomes:
         report = yield
         if (test := running_test()) is None:
             return report
-        if call.when == "teardown" and (ran := self._newly_run(test)):
-            report.circuitlens_models = ran  # type: ignore[attr-defined]
+        if call.when == "teardown" and test.settings.models:
+            report.circuitlens_models = self._models_of(test)  # type: ignore[attr-defined]
         is_pending = test.judged or test.retries.earlier
         has_claim = test.claim_in_use or is_pending or test.is_claim_test
         is_uneventful = report.passed and call.when != "call" and not (is_pending and call.when == "teardown")
@@ -80,9 +92,11 @@ class Outcomes:
         for pair in properties(entries):
             for listed in (test.properties, item.user_properties, report.user_properties):
                 listed.append(pair)
+        test.unlogged[id(report)] = report
         is_unavailable = isinstance(error, ModelUnavailable) and report.failed
         report.circuitlens = {  # type: ignore[attr-defined]
             "entries": to_json(entries, indent=None),
+            "report": id(report),
             "test": test.id,
             "attempt": test.retries.attempt,
             "place": self._places.get(item, 0),
@@ -91,17 +105,14 @@ class Outcomes:
             "flags": sorted({flag for entry in entries for flag in entry.flags}),
         }
 
-    def _newly_run(self, test: RunningTest) -> list[str]:
-        """The --model values on which this test is the first to have run a claim."""
-        waiting = [name for name in test.settings.models if name not in self._models_run]
-        ran = [
-            name
-            for name in waiting
-            for model in test.models_run
-            if current_workspace().models.is_from(model, name)
-        ]
-        self._models_run.update(ran)
-        return ran
+    def _models_of(self, test: RunningTest) -> dict[str, list[str]]:
+        """The --model values on which the test ran a claim, and those that it only held. "" is any other model."""
+        held = [*test.borrowed, *([test.claim_in_use._model] if test.claim_in_use else [])]
+        for model in {*test.models_run, *held}.difference(self._flags):
+            is_from = partial(current_workspace().models.is_from, model)
+            self._flags[model] = list(filter(is_from, test.settings.models)) or [""]
+        uses = {"ran": test.models_run, "held": held}
+        return {use: [name for m in models for name in self._flags[m]] for use, models in uses.items()}
 
     @cached_property
     def _file_names(self) -> dict[Path, str]:

@@ -70,7 +70,7 @@ class Results:
         self._baseline = baseline
         self._tests: dict[str, _Attempt] = {}  # each test's latest
         self._last_claim: Any = None
-        self._models_run: set[str] = set()
+        self._models: dict[str, set[str]] = {"ran": set(), "held": set()}
         self._outputs: Outputs | None = None
         if self._settings.json or self._settings.html:
             from .outputs import Outputs
@@ -111,7 +111,8 @@ class Results:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._models_run.update(getattr(report, "circuitlens_models", ()))
+        for use, names in getattr(report, "circuitlens_models", {}).items():
+            self._models[use].update(names)
         sent = getattr(report, "circuitlens", None)
         if not sent or str(report.outcome) == "rerun":
             return
@@ -216,12 +217,15 @@ class Results:
             return
         if any(entry.verdict == "error" and entry.is_failure for entry in entries):
             return  # the error is the cause of whatever is missing
-        idle = [short_name(name) for name in self._settings.models if name not in self._models_run]
+        # To hold a model counts as running it only if no claim ran on one that --model does not name.
+        ran, held = self._models["ran"], self._models["held"]
+        used = ran if "" in ran else ran | held
+        idle = [short_name(name) for name in self._settings.models if name not in used]
         if idle and (entries or is_typed(self._config, "model")):
             yield (
                 f"No claim ran on {first_few(idle)}, which --model names, so the run fails. --model moves the claim "
-                "of a marker, a fixture or a claim file, if it is stated for that architecture and shape. It does "
-                "not move a Claim that a test builds itself."
+                "of a marker, a claim file or the `claim` fixture, if it is stated for that architecture and shape. It "
+                "does not move a Claim that a test or another fixture builds."
             )
         if self._baseline and not any(entry.compared_with for entry in entries):
             yield (
@@ -231,7 +235,8 @@ class Results:
         elif record.baseline and (gone := record.baseline.vanished):
             yield (
                 f"The baseline has {counted(len(gone), 'result')} that no test gives any more, so the run fails: "
-                f"{first_few(gone, 3)}. If that is meant, renew the baseline: run all the claims on a model that "
+                f"{first_few(gone, 3)}. A renamed test is matched only in a run that selects it. "
+                "If it is meant to go, renew the baseline: run all the claims on a model that "
                 f"you trust, with --circuit-json={self._settings.baseline} and without --circuit-baseline."
             )
 

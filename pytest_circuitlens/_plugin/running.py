@@ -55,14 +55,17 @@ class RunningTest:
         self.claim_in_use: Claim | None = None
         self.judged: list[tuple[Claim | None, Verdict]] = []  # not yet reported
         self.keys: list[str] = []  # already reported
+        self.unlogged: dict[
+            int, pytest.TestReport
+        ] = {}  # reports with entries that pytest has not been given
         self.searched = False  # for a counterexample, which is a verdict with no threshold
         self.denied: set[Place | None] = set()  # the lines at which verdicts turned out false
         self.shared: set[int] = set()  # the ids of verdicts that a fixture of wider scope judged
         self._taken_for_false: set[int] = set()
         self._examined: set[int] = set()
         self._known: dict[int, Verdict] = {}
-        self._ran: set[Model] = set()
-        self._borrowed: set[Model] = set()
+        self.models_run: set[Model] = set()
+        self.borrowed: set[Model] = set()
         self._claim: Claim | None = None
         self._own_claim: Claim | None = None
         for pair in filter(self.item.user_properties.__contains__, self.properties):
@@ -78,13 +81,8 @@ class RunningTest:
     def is_claim_test(self) -> bool:
         return sources.is_claim_test(self.item)
 
-    @property
-    def models_run(self) -> set[Model]:
-        """Holding a model counts as running it only if the test judged no claim on another."""
-        return self._ran or self._borrowed
-
     def ran(self, claim: Claim) -> None:
-        self._ran.add(claim._model)
+        self.models_run.add(claim._model)
 
     def lending(self, claim: Claim) -> None:
         self._lending(claim._given_model, claim._model, claim)
@@ -117,7 +115,7 @@ class RunningTest:
         self.record(None, [verdict for verdict in verdicts if id(verdict) not in self._known])
 
     def _lending(self, given: Any, model: Model, claim: Claim | None = None) -> None:
-        self._borrowed.add(model)
+        self.borrowed.add(model)
         is_markers = given is sources.marker_arguments(self.item).get("model")
         in_memory = given if is_markers and not isinstance(given, str | os.PathLike) else None
         self.item.config.stash[LOANS].lending(claim, in_memory)

@@ -73,14 +73,23 @@ class Selection:
         known = {entry.file for entry in self._baseline.record.results}
         elsewhere = [test for name, tests in idle.items() if name not in known for test in tests]
         folders = {session.config.rootpath, *(folder for path in self._contents for folder in path.parents)}
+        names = {Path(file).name for file in known}
+
+        def may_be_renamed(path: Path) -> bool:
+            """Whether it lay in a folder that is left to another run, and which has a new file of its kind."""
+            if path.parent in folders or not os.path.isdir(path.parent):
+                return False
+            patterns = session.config.getini("python_files") if path.suffix == ".py" else ["*.claim.toml"]
+            return any(new.name not in names for pattern in patterns for new in path.parent.glob(pattern))
+
         for entry in self._baseline.record.results:
             file, _, test = entry.key.partition("::")
             # Outside a project a key has no folders, but pytest's id does.
-            places = (folder / name for name in (file, entry.nodeid.partition("::")[0]) for folder in folders)
+            places = [folder / name for name in (file, entry.nodeid.partition("::")[0]) for folder in folders]
             if file in idle:
                 left_out = is_under(test, idle[file])
             else:
                 exists = any(path not in self._contents and os.path.isfile(path) for path in places)
-                left_out = exists or is_under(test, elsewhere)
+                left_out = exists or is_under(test, elsewhere) or any(map(may_be_renamed, places))
             if left_out:
                 yield entry.key

@@ -28,6 +28,13 @@ _UNPAIRED = (
     "The baseline has no values to compare in pairs, as in format 1, so only a value that leaves its interval "
     "regresses. That misses small drops: make a new baseline with --circuit-json."
 )
+_NO_VALUES = (
+    "The baseline has no values for this test, so none was compared: make a new baseline with --circuit-json."
+)
+_NO_ACCURACY = (
+    "The baseline has no full_accuracy or answer_probability, so it does not guard what the model says: make a new "
+    "baseline with --circuit-json."
+)
 
 Damage = Mapping[str, float]
 
@@ -51,19 +58,27 @@ class Baseline:
         entry: Entry,
         candidates: Sequence[Entry] | None = None,
         *,
+        unscored: str = "",
         measure_damage: Callable[[], Damage] = dict,
         quote_prompts: Callable[[], Sequence[str]] = list,
         quote_model: Callable[[], str] = str,
     ) -> Entry:
         """The entry as it stands against the baseline, with another verdict if it got worse.
 
-        `candidates` are what the matcher found for it among its test's other entries. The functions are called only
-        to explain a regression: for each component's damage now, the prompts that results keep values of, and
-        what the model says now.
+        `candidates` are what the matcher found for it among its test's other entries, and `unscored` is why its model
+        has no figures. The functions are called only to explain a regression: for each component's damage now, the
+        prompts that results keep values of, and what the model says now.
         """
         if not (candidates := self.matcher.match([entry])[0] if candidates is None else candidates):
             return entry
         old, entry = candidates[0], replace(entry, compared_with=candidates[0].key)
+        if unscored and old.quantities and not entry.metric and not entry.quantities:
+            reason = f"The baseline has the model's figures, and this run could not measure them. {unscored}"
+            return replace(entry, verdict="failed", reason=reason, comparable=False)
+        if entry.quantities and not old.quantities and not old.metric:
+            entry.notes = [*entry.notes, _NO_VALUES]
+        elif old.quantities and "full_accuracy" in entry.quantities.keys() - old.quantities.keys():
+            entry.notes = [*entry.notes, _NO_ACCURACY]
         is_measured = bool(entry.metric or (entry.quantities and old.quantities))
         if not is_measured or old.metric != entry.metric or not entry.claim or not old.claim:
             return entry

@@ -8,14 +8,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from .._errors import first_few
-from .._spec.flags import BARS, FLAGS, LEAST_SUPERIORITY
+from .._spec.flags import BARS, EFFECT_SIZES, FLAGS, LEAST_SUPERIORITY
 from .._spec.threshold import COMPARISONS
 from .record import Doubt, Entry, Estimate
 from .terminal import number
 
 CHANCE = 0.05  # a larger permutation p-value could be chance
 MOST_OF_SCOPE = 0.5
-_EFFECT_SIZES = ("cohens_d", "glass_delta", "hedges_g")
 # The whole scope gets these by definition, and leaves no random circuit to say so.
 _WON_BY_SIZE = {name for name, bar in BARS.items() if bar.identifies} - {"cohens_d", "flip_rate"}
 _SAYS_LITTLE = "so the pass says little about this circuit"
@@ -110,7 +109,7 @@ def _uninformative(entry: Entry, quantity: str, comparison: str, bound: float) -
     p, smallest = entry.details.get("permutation_p"), entry.details.get("smallest_p", 0)
     # In a very small model the best circuit of a size is still one of fewer than 20.
     is_testable = isinstance(p, int | float) and isinstance(smallest, int | float) and smallest <= CHANCE
-    if quantity in _EFFECT_SIZES and is_testable and isinstance(p, int | float) and p > CHANCE:
+    if quantity in EFFECT_SIZES and is_testable and isinstance(p, int | float) and p > CHANCE:
         yield Doubt(
             "uninformative",
             "within chance",
@@ -121,7 +120,7 @@ def _uninformative(entry: Entry, quantity: str, comparison: str, bound: float) -
 
 def _padded(entry: Entry, quantity: str) -> Iterator[Doubt]:
     superiority = entry.estimate("superiority").value
-    if quantity not in _EFFECT_SIZES or superiority is None or superiority >= LEAST_SUPERIORITY:
+    if quantity not in EFFECT_SIZES or superiority is None or superiority >= LEAST_SUPERIORITY:
         return
     reason = (
         f"superiority is {number(superiority)}, under {LEAST_SUPERIORITY}, so a part of the circuit carries its "

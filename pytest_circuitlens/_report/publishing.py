@@ -18,6 +18,10 @@ _SHORTEST_SECRET = 8  # a shorter value, such as TOKENIZERS_PARALLELISM's, is a 
 _PATH_START = re.compile(r"(?<![\w/\\.~])(?<!:(?=//))(?:/|[A-Za-z]:[\\/])(?=[^\s/])")
 _LONGEST_PATH = 4096
 _FOLDERS = re.compile(r"""[^\s'"(),;\[\]]*[\\/]""")
+_DEEP_PATH = re.compile(
+    r"(?:[A-Za-z]:)?(?:[\\/]+[\w.@+-]+){3}"
+)  # is a path even if it is none of this machine's
+_PASSWORD = re.compile(r"(?<=://)[^\s/@]+(?=@)")  # in a URL, with the user's name
 
 
 class Scrubber:
@@ -45,6 +49,7 @@ class Scrubber:
     def text(self, text: str, cut: Callable[[str], str] = lambda _: ".../") -> str:
         for secret in self._secrets:
             text = text.replace(secret, "***")
+        text = _PASSWORD.sub("***", text)
         pieces, done = [], 0
         for start in (found.start() for found in _PATH_START.finditer(text)):
             if start >= done and (found := self._folder(text[start : start + _LONGEST_PATH], cut)):
@@ -65,7 +70,7 @@ class Scrubber:
             if not os.path.isdir(text[: slash.end()]):
                 break
             end = slash.end()
-        if not end:
+        if not end and not _DEEP_PATH.match(text):
             return None
         end = rest.end() if (rest := _FOLDERS.match(text, end)) else end
         return end, cut(text[:end])

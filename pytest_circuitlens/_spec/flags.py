@@ -42,8 +42,9 @@ BARS = {
     "monotonicity": Bar(">=", 0.8, identifies=False),
     "generalization_gap": Bar("<", 0.2, identifies=False),
     "cross_task_generalization": Bar(">", 0.5, identifies=False),
-    "worst_faithfulness": Bar(">", 0.7, identifies=False),
+    "worst_faithfulness": Bar(">", 0.7),
 }
+EFFECT_SIZES = ("cohens_d", "glass_delta", "hedges_g")  # one finding on three scales, which share a bar
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Strictness:
             return "--circuit-fail-on"
         if flag in allow:
             return "allowed"
-        bar = BARS.get(quantity)
+        bar = BARS.get("cohens_d" if quantity in EFFECT_SIZES else quantity)
         claims_the_circuit = bar is not None and bar.identifies and bar.is_within(comparison, bound)
         if flag == "in_sample" or (flag in ("uninformative", "padded") and claims_the_circuit):
             return "default"

@@ -66,6 +66,17 @@ def test_a_claim_can_allow_a_flag_unless_the_run_names_it(project, flag):
     project.run(f"--circuit-fail-on={flag}").assert_outcomes(failed=2)
 
 
+@pytest.mark.parametrize(
+    ("circuit", "threshold"), [("PADDED", "q.hedges_g > 0.8"), ("ALL", "q.worst_faithfulness > 0.7")]
+)
+def test_the_same_finding_under_another_name_fails_too(project, circuit, threshold):
+    project.write(
+        f"{CIRCUITS}\ndef test_it(claim): assert claim.replace(circuit={circuit}).judge({threshold})"
+    )
+    result = project.run()
+    assert (result.ret, "The value meets the threshold" in result.text) == (1, True)
+
+
 def test_it_can_be_a_known_failure(project):
     project.write(
         f"{CIRCUITS}test_it = pytest.mark.claim(circuit=PADDED)(protocol('effect_size', known_failures={{'d': 'why'}}))"

@@ -99,6 +99,15 @@ class TestModelFlag:
         )
         assert project.run(f"--model={project.model}").ret == 0
 
+    def test_to_hold_it_counts_only_if_no_claim_ran_on_another(self, project, weakened_folder):
+        holds = (
+            "def test_model(model): assert model.cfg.n_layers\ndef test_claim(claim): assert claim.prompts\n"
+        )
+        project.write(holds + HANDED.format("MODEL"))
+        assert project.run(f"--model={weakened_folder}").ret == 1
+        for test in ("test_model", "test_claim"):
+            assert project.run(f"--model={weakened_folder}", f"test_claim.py::{test}").ret == 0
+
     def test_one_of_several_models_that_every_claim_skips_fails_the_run(self, project):
         tiny_model("gpt2").save_pretrained("other")
         project.write("test_it = protocol('output_variants')")

@@ -77,7 +77,9 @@ def test_no_path_of_this_machine_is_published(project, folders):
         ("outside {root}, and", "outside ., and"),
         ("'{home}/x/y'", "'~/x/y'"),
         ("{root}-other/a.csv", ".../a.csv"),
-        ("https://example.org/usr/bin/x and/or 1/2 /no-such/folder/x", None),
+        ("https://example.org/usr/bin/x and/or 1/2 /no-such/x", None),
+        ("/no-such/alice/a.csv does not exist", ".../a.csv does not exist"),
+        ("no postgres://alice:hunter2@db/x", "no postgres://***@db/x"),
     ],
 )
 def test_only_paths_are_rewritten(tmp_path, monkeypatch, text, shown):

@@ -201,6 +201,43 @@ def test_a_regression_in_a_subtest_is_red(project, weakened_folder, flags):
     assert (result.ret, [entry["verdict"] for entry in result.record["results"]]) == (1, ["regressed"] * 2)
 
 
+def test_a_regression_that_a_plugin_holds_back_is_red(project, weakened_folder):
+    """As the `flaky` package does with a failure that raised nothing."""
+    project.pytester.makeconftest("""
+        from _pytest.runner import runtestprotocol
+
+        def pytest_runtest_protocol(item, nextitem):
+            for report in runtestprotocol(item, log=False, nextitem=nextitem):
+                if not report.failed:
+                    item.ihook.pytest_runtest_logreport(report=report)
+            return True
+    """)
+    project.write(WAYS_OF_WRITING)
+    project.make_baseline()
+    result = project.run(AGAINST, f"--model={project.model}", f"--model={weakened_folder}")
+    result.assert_outcomes(passed=3, failed=3)
+    assert result.ret == 1
+
+
+def test_a_model_that_cannot_be_scored_fails_a_test_that_judges_nothing(project):
+    project.write("def test_it(claim): assert claim.model.cfg.n_layers == 3")
+    project.make_baseline()
+    save_with_another_favourite("broken", float("nan"))
+    result = project.run(AGAINST, "--model=broken")
+    assert (result.ret, "could not measure them" in result.text) == (1, True)
+
+
+def test_two_checkpoints_of_one_name_are_each_compared_with_their_own(project, weakened_folder, tmp_path):
+    folders = (
+        shutil.copytree(f, tmp_path / f.name / "last") for f in map(Path, (project.model, weakened_folder))
+    )
+    flags = [f"--model={folder}" for folder in folders]
+    project.write(WAYS_OF_WRITING)
+    project.make_baseline(*flags)
+    assert project.run(AGAINST, *flags).ret == 0
+    project.run(AGAINST, *reversed(flags)).assert_outcomes(passed=3, failed=3)
+
+
 def test_stepwise_does_not_step_past_a_regression(project, weakened_folder):
     project.write(WAYS_OF_WRITING)
     project.make_baseline()
@@ -248,6 +285,17 @@ def test_a_part_of_a_renamed_file_can_be_selected(project):
     project.make_baseline()
     shutil.move("test_claim.py", "test_other.py")
     assert project.run(AGAINST, "-k", "helper").ret == 0
+
+
+def test_a_file_in_another_shards_folder_may_be_renamed_but_not_deleted(project):
+    (project.path / ".git").mkdir()
+    project.write(WAYS_OF_WRITING, name="a/test_a.py")
+    project.write("test_it = pytest.mark.claim(seed=1)(protocol('knockout'))", name="b/test_b.py")
+    project.make_baseline()
+    shutil.move("b/test_b.py", "b/test_renamed.py")
+    assert [project.run(AGAINST, shard).ret for shard in "ab"] == [0, 0]
+    Path("b/test_renamed.py").unlink()
+    assert project.run(AGAINST, "a").ret == 1
 
 
 def test_cases_that_change_places_are_compared_with_their_own(project):
@@ -317,6 +365,8 @@ def test_a_released_baseline_passes_and_still_guards(project, weakened_folder, v
     result = project.run(AGAINST)
     assert (result.ret, result.record["baseline"]["vanished"]) == (0, [])
     assert result.entries["test_judge::output_variants"]["compared_with"] == "test_claim.py::test_judge"
+    assert "has no values for this test" in result.text
+    assert "does not guard what the model says" in result.text
     assert project.run(AGAINST, "-k", "test_judge").ret == 0
     project.run(AGAINST, f"--model={weakened_folder}").assert_outcomes(passed=1, failed=3)
 

@@ -15,17 +15,32 @@ pytestmark = pytest.mark.usefixtures("shared_cache")
 
 
 @pytest.fixture
-def witness(project):
+def witness(project, monkeypatch):
     """A stranger's folder, with code wherever pytest or Python would look for some."""
+    monkeypatch.setenv("PYTHONSAFEPATH", "")  # so that it is put back after `main` has set it
     project.write_claim_file('thresholds = ["faithfulness > 0.9"]', folder="theirs")
     (project.path / "theirs/pytest.ini").write_text("[pytest]\npythonpath = .\naddopts = -p their_plugin")
     return plant(
-        project.path / "theirs", "conftest", "__init__", "test_theirs", "their_plugin", "torch", "pytest"
+        project.path / "theirs",
+        "conftest",
+        "__init__",
+        "test_theirs",
+        "their_plugin",
+        "torch",
+        "pytest",
+        "execnet",
     )
 
 
-def test_the_installed_command_runs_none_of_their_code_even_inside_their_folder(witness):
-    command = [Path(sys.executable).with_name("circuitlens"), "run", ".", "--circuit-json=../out.json"]
+@pytest.mark.parametrize("flags", [[], ["-n", "1"]], ids=" ".join)
+def test_the_installed_command_runs_none_of_their_code_even_inside_their_folder(witness, flags):
+    command = [
+        Path(sys.executable).with_name("circuitlens"),
+        "run",
+        ".",
+        "--circuit-json=../out.json",
+        *flags,
+    ]
     done = subprocess.run(command, cwd="theirs", capture_output=True, text=True)
     assert (done.returncode, witness.exists()) == (0, False), done.stdout + done.stderr
     assert json.loads(Path("out.json").read_text())["command"] == "circuitlens run ."
