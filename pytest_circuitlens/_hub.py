@@ -1,9 +1,11 @@
-"""Names on the Hugging Face hub."""
+"""Names and files on the Hugging Face hub."""
 
 from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from http import HTTPStatus
+from pathlib import Path
 
 
 class HubName(str):
@@ -19,3 +21,17 @@ class PinnedAdapter(os.PathLike[str]):
 
     def __fspath__(self) -> str:
         return os.fspath(self.adapter)
+
+
+def hub_file(repository: str, name: str, revision: str | None) -> Path | None:
+    """A file, fetched if need be. None if there is no such file, and the client's error if that cannot be known."""
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
+    except huggingface_hub.errors.EntryNotFoundError as error:
+        # A mirror's 404 lacks the hub's own header, so the client takes it for a lost connection.
+        answers = (getattr(one, "response", None) for one in (error, error.__cause__))
+        if any(answer is not None and answer.status_code == HTTPStatus.NOT_FOUND for answer in answers):
+            return None
+        raise

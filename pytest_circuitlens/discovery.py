@@ -13,6 +13,7 @@ from ._deferred import for_tables
 from ._discovery.choosing import halves, short_prefix
 from ._discovery.ranking import Level, Ranked, checked_steps, ranked, require_corrupt
 from ._errors import ClaimError, Inconclusive, MissingInput, UnknownKey, brief, counted
+from ._metrics.dictionaries import require_reconstruction
 from ._parts.dictionary import Dictionary
 from ._parts.kinds import KINDS
 from ._prompts.task import Task
@@ -38,6 +39,7 @@ def rank(model: Any, task: Task, kind: str | Dictionary = "heads", *, steps: int
     claim = Claim(model, task, level.example(), ablation="resample")
     require_corrupt(claim._study.sample)
     with _as_bad_input(), claim._opened() as study:
+        require_reconstruction(study)
         study.sample.require_behaviour(enough=False)
         return Ranking(ranked(study, study.sample, level, steps), level)
 
@@ -69,6 +71,7 @@ def draft(
     first, second = halves(study.sample.prompts, study.rng("halves"))
     choosing = whole.replace(task=task._with_rows(prompt.fields for prompt in first), controls=0)
     with _as_bad_input(), whole._opened(), choosing._opened() as half:
+        require_reconstruction(study)
         study.sample.require_behaviour()
         found = ranked(half, half.sample, level, steps)
         circuit, reached = _faithful_prefix(choosing, found, faithfulness)

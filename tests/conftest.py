@@ -52,6 +52,12 @@ def own_metrics():
         yield
 
 
+@pytest.fixture
+def any_dictionary_fits(monkeypatch):
+    """For tests of arithmetic, whose dictionaries are random."""
+    monkeypatch.setattr("pytest_circuitlens._metrics.dictionaries.MOST_UNEXPLAINED", float("inf"))
+
+
 def pytest_collection_modifyitems(items):
     """The files on real models are the longest. They start first, so that two workers end together."""
     long = {item.path for item in items if item.get_closest_marker("real_model")}

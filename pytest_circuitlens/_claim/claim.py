@@ -16,6 +16,7 @@ from msgspec import UNSET
 from .._deferred import np
 from .._errors import ClaimError, Inconclusive, NotApplicable, brief, counted
 from .._metrics import measure
+from .._metrics.dictionaries import require_reconstruction
 from .._models.workspace import TURNS, current_workspace
 from .._parts.direction import Direction
 from .._prompts.task import Task
@@ -360,6 +361,8 @@ class Claim:
         if test := watcher():
             test.ran(self)
         with TURNS, study.opened(sample.prompts, on_edges=run.on_edges):
+            if run.dictionaries:
+                require_reconstruction(study, run.dictionaries)
             return (sample.scores([run]) if name == "score" else sample.summaries([run])[name])[0]
 
     def _arguments(self) -> dict[str, Any]:
@@ -447,4 +450,4 @@ class Claim:
 def _source(part: Direction | Dictionary) -> Source:
     if isinstance(part, Direction):
         return Source("direction", [str(site) for site in sites_of(part)], part.digest)
-    return Source("dictionary", [str(part.site)], part.digest)
+    return Source("dictionary", [str(part.site)], part.content_hash)

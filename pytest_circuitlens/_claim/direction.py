@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 from .._deferred import np
@@ -25,12 +26,14 @@ class Direction(direction.Direction):
         position: direction.Place = None,
         *,
         by: str = "label",
+        positive: Any = None,
         name: str | None = None,
     ) -> Direction:
-        """The mean activation of the prompts with the larger value of the field `by`, less that of the others.
+        """The mean activation at `site` of the prompts whose field `by` is `positive`, less that of the others.
 
-        Held-out prompts are not used, and the direction remembers those that are. With no `position`, a prompt's
-        activation is its mean over all tokens but the start token.
+        Of two numbers, the larger is positive by default. The `task`'s held-out prompts are not used, and the
+        direction remembers those that are. With no `position`, a prompt's activation in the `model` is its mean over
+        all tokens but the start token. `name` is what reports call it.
         """
         from .._runs.readouts import Outputs
 
@@ -43,16 +46,16 @@ class Direction(direction.Direction):
         study.shape.require(where := parse_site(site), study.model.name)
         prompts = study.sample.prompts
         study.sample.check_positions({place} if place else set(), ClaimError)
-        larger = _larger(
-            [prompt.fields.get(by) for prompt in prompts], by, [str(n) for n in prompts[0].fields]
+        chosen = _is_positive(
+            [prompt.fields.get(by) for prompt in prompts], positive, by, [str(n) for n in prompts[0].fields]
         )
         with study.opened():
             (values,) = study.sample.read(Outputs((Member(where, place),), whole_prompt=True)).values()  # type: ignore[arg-type]
-        vector = values[larger].mean(0) - values[~larger].mean(0)
+        vector = values[chosen].mean(0) - values[~chosen].mean(0)
         return cls(vector, site, place, name=name, fitted_on=(prompt.identity for prompt in prompts))
 
 
-def _larger(labels: list[Any], field: str, fields: list[str]) -> np.ndarray:
+def _is_positive(labels: list[Any], positive: Any, field: str, fields: list[str]) -> np.ndarray:
     if any(label is None for label in labels):
         raise ClaimError(f"Not every prompt has the field {field!r} to split by. {suggestion(field, fields)}")
     try:
@@ -64,4 +67,13 @@ def _larger(labels: list[Any], field: str, fields: list[str]) -> np.ndarray:
             f"A difference of means needs two values of {field!r}, and the prompts have {len(distinct)}: "
             f"{first_few(list(map(str, distinct)))}. Give by= a field with two."
         )
-    return values == distinct[1]
+    names, are_numbers = [brief(value) for value in distinct.tolist()], values.dtype.kind == "f"
+    if positive is None and are_numbers:
+        return values == distinct[1]
+    with suppress(TypeError, ValueError):
+        if positive is not None and (chosen := values == (float if are_numbers else str)(positive)).any():
+            return chosen
+    raise ClaimError(
+        f"The values of {field!r} are {' and '.join(names)}. Say which the direction points to, with "
+        f"positive={names[0]} or positive={names[1]}."
+    )

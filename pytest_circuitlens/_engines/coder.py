@@ -11,14 +11,13 @@ from contextlib import nullcontext
 from itertools import product
 from typing import Any, NamedTuple
 
-import safetensors
 import torch
 from torch import Tensor
 
 from .._errors import ClaimError, gist
 from .._modules.precision import WideArithmetic
 from .._parts.dictionary import Dictionary
-from .._parts.dictionary_files import SCALES, Design
+from .._parts.dictionary_settings import SCALES, Design
 from .._parts.wrapped import tensors_of
 from .transfer import sent
 
@@ -98,7 +97,7 @@ class Coder:
     def features(self, x: Tensor, indices: Indices) -> Tensor:
         """[rows, k]"""
         columns = self._columns(indices)
-        out = torch.empty(len(x), len(columns), device=self.device)
+        out = torch.empty(len(x), len(columns), dtype=torch.float32, device=self.device)
         if self._maps.competes:
             for rows, chunk in self._chunks(x, max(self.size, len(columns))):
                 out[rows] = self._maps.encode(chunk)[:, columns]
@@ -112,7 +111,7 @@ class Coder:
     def directions(self, indices: Indices) -> Tensor:
         """[k, d]: what one unit of each feature adds to x."""
         columns = self._columns(indices)
-        out = torch.empty(len(columns), self.width, device=self.device)
+        out = torch.empty(len(columns), self.width, dtype=torch.float32, device=self.device)
         for part in self._slices(len(columns), self.size + self.width):
             out[part] = self._maps.directions(columns[part])
         return out
@@ -120,7 +119,7 @@ class Coder:
     @torch.no_grad()
     def reconstruct(self, x: Tensor) -> Tensor:
         """[rows, d], in x's own frame: the error is x less this."""
-        out = torch.empty(x.shape, device=self.device)
+        out = torch.empty(x.shape, dtype=torch.float32, device=self.device)
         for rows, chunk in self._chunks(x, self.size):
             out[rows] = self._maps.decode(self._maps.encode(chunk))
             if self.dictionary.centred:
@@ -163,20 +162,22 @@ class Coder:
 
 class _Saved:
     def __init__(self, dictionary: Dictionary, design: Design, device: torch.device) -> None:
-        path = dictionary.weights_file()
-        with safetensors.safe_open(path, framework="pt") as file:
-            # Copied, since the tensors map the file, and writing to it would change them.
-            v = {n: file.get_tensor(n).to(device, torch.float32, copy=True) for n in file.keys()}  # noqa: SIM118
+        # Copied, since the tensors may map a file, and writing to it would change them.
+        v = {name: tensor.to(device, torch.float32, copy=True) for name, tensor in dictionary.tensors()}
         for name, tensor in v.items():
             # An infinite threshold is a way to switch a feature off.
             ends = torch.stack(tensor.aminmax())
             if ends.isnan().any() or (name != "threshold" and ends.isinf().any()):
                 raise ClaimError(
-                    f"{path} has NaN or an infinity in {name}. Use a checkpoint that had not diverged."
+                    f"The dictionary {dictionary.source or dictionary.name} has NaN or an infinity in {name}. Use a "
+                    "checkpoint that had not diverged."
                 )
         if design.sparsify:
             v["W_enc"], v["b_enc"] = v.pop("encoder.weight").T, v.pop("encoder.bias")
         self._encoder, self._decoder, self.bias = v.pop("W_enc"), v.pop("W_dec"), v.pop("b_dec")
+        self._encoder *= design.scale
+        self._decoder /= design.scale
+        self.bias /= design.scale
         if design.rescaled:
             norms = self._decoder.norm(dim=1)
             self._encoder *= norms
@@ -206,7 +207,9 @@ class _Wrapped:
     def __init__(self, dictionary: Dictionary, width: int | None, device: torch.device) -> None:
         self._sae, self._name, self._device = dictionary.wrapped, dictionary.name, device
         tensors = [t for t in tensors_of(self._sae) if isinstance(t, Tensor) and t.is_floating_point()]
-        self._like = max(tensors, key=Tensor.numel, default=torch.empty(0, device=device))
+        self._like = max(
+            tensors, key=Tensor.numel, default=torch.empty(0, dtype=torch.float32, device=device)
+        )
         self._pairs = False  # sparsify's features are (values, indices)
         self.size = dictionary.size or 0
         known = dictionary.width or width
@@ -215,7 +218,9 @@ class _Wrapped:
         # Half-precision weights get float32 arithmetic, as a model's do, unless the object's code refuses it.
         dtypes = dict.fromkeys([torch.promote_types(self._like.dtype, torch.float32), self._like.dtype])
         for tried, self._dtype in product(widths, dtypes):
-            x = torch.randn(8, tried, generator=torch.Generator().manual_seed(0)).to(device)
+            x = torch.randn(8, tried, dtype=torch.float32, generator=torch.Generator().manual_seed(0)).to(
+                device
+            )
             try:
                 features = self.encode(x)
                 if features.dim() == 2 and len(features) == len(x) and self.decode(features).shape == x.shape:
@@ -240,7 +245,7 @@ class _Wrapped:
             )
         columns = torch.arange(min(self.size, 4), device=self._device)
         mixed = torch.zeros_like(features[:2])
-        mixed[:, columns] = torch.tensor([[2.0], [16.0]], device=self._device)
+        mixed[:, columns] = torch.tensor([[2.0], [16.0]], dtype=torch.float32, device=self._device)
         if not _close(self.decode(mixed), self.bias + mixed[:, columns] @ self.directions(columns)):
             raise ClaimError(
                 f"The decode of the dictionary {self._name} is not a bias plus a sum of features, so a feature has "
@@ -265,7 +270,7 @@ class _Wrapped:
 
     def directions(self, columns: Tensor) -> Tensor:
         amount = 1024.0  # large, so that little is lost when the bias is rounded and subtracted
-        one = torch.zeros(len(columns), self.size, device=self._device).scatter_(1, columns[:, None], amount)
+        one = self.bias.new_zeros(len(columns), self.size).scatter_(1, columns[:, None], amount)
         return (self.decode(one) - self.bias) / amount
 
     def _call(self, method: Callable[..., Any], x: Tensor, *more: Tensor) -> Any:

@@ -1,8 +1,11 @@
-"""Whether a circuit's dictionaries fit the model. Every metric reports that, and none is judged if they do not."""
+"""Whether a circuit's dictionaries fit the model. Every metric reports that, and none runs if they do not."""
 
 from __future__ import annotations
 
-from .._errors import Inconclusive, NotApplicable
+from collections.abc import Iterable
+
+from .._errors import MissingInput, NotApplicable
+from .._parts.dictionary import Dictionary
 from .._spec.results import Finding, Quantity
 from .._study.study import Study
 from .declaring import metric
@@ -20,13 +23,13 @@ def reconstruction(study: Study) -> dict[str, Quantity]:
     return {"unexplained_variance": Quantity(max(shares))} if shares else {}
 
 
-def require_reconstruction(study: Study) -> None:
-    for sae in study.scope.dictionaries:
+def require_reconstruction(study: Study, others: Iterable[Dictionary] = ()) -> None:
+    for sae in dict.fromkeys([*study.scope.dictionaries, *others]):
         if not (share := study.statistics.unexplained_variance(sae)) <= MOST_UNEXPLAINED:
-            raise Inconclusive(
+            raise MissingInput(
                 f"The dictionary {sae.name} leaves {share:.0%} of the variance at {sae.site} unexplained, and over "
                 f"{MOST_UNEXPLAINED:.0%} means that it was not made for these activations. Check its site, its "
-                "model and centred=."
+                "model and centred=, and that it is no transcoder."
             )
 
 

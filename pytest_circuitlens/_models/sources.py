@@ -7,12 +7,11 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
-from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from .._errors import ModelUnavailable, short_name
-from .._hub import HubName, PinnedAdapter
+from .._hub import HubName, PinnedAdapter, hub_file
 from .._machine import free_memory
 from .refusals import explained, require_language_model
 
@@ -112,16 +111,7 @@ class Source:
         """One of its files, fetched if need be. None if there is no such file; an error if that cannot be known."""
         if (found := self._cached(name)) is not None or self.revision is None:
             return found or None
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            return Path(hf_hub_download(self.name, name, revision=self.revision))
-        except errors.EntryNotFoundError as error:
-            # A mirror's 404 lacks the hub's own header, so the client takes it for a lost connection.
-            answers = (getattr(one, "response", None) for one in (error, error.__cause__))
-            if any(answer is not None and answer.status_code == HTTPStatus.NOT_FOUND for answer in answers):
-                return None
-            raise
+        return hub_file(self.name, name, self.revision)
 
     def first_file(self, *names: str) -> Path | None:
         """Any of these, so that one that is here already spares asking the hub for the others."""

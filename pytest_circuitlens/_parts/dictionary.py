@@ -10,18 +10,30 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, overload
 
+import safetensors
 import xxhash
 
 from .._errors import ClaimError, brief, counted
 from . import wrapped
-from .dictionary_files import Design, Files, check_settings, design_of, is_centred
+from .dictionary_files import Files
+from .dictionary_releases import load_release
+from .dictionary_settings import (
+    Design,
+    check_settings,
+    design_of,
+    is_scaled,
+    processing,
+    require_stated_centring,
+)
 from .direction import Place, as_name, as_position
 from .position import Position
 from .site import Site, parse_site
 
+_CENTRED = ("resid", "attn", "mlp")  # the stream, and what is written to it
+
 
 class Dictionary:
-    """Wraps any object with `encode` and `decode`. `Dictionary.load` reads a saved one.
+    """Wraps any object with `encode` and `decode`. `load` reads a saved one, and `from_pretrained` a published one.
 
     `sae[21]` is a feature, and `sae.error` is what the features fail to reconstruct. `site` and `centred` override
     what the dictionary says of itself. A centred one reads its input less the mean over the width.
@@ -34,10 +46,12 @@ class Dictionary:
     model_name: str | None  # the model that it says it was trained on
     centred: bool
     source: Path | str | None = None  # its folder or hub id
+    release: tuple[str, str] | None = None  # and id, in SAELens's list
     design: Design | None = None
     wrapped: Any = None
     _saved: tuple[Files, Design]
     _stamp: object
+    _tensors: dict[str, Any]  # of a release
 
     def __init__(
         self,
@@ -55,6 +69,7 @@ class Dictionary:
         self.wrapped, self.name = sae, as_name(name, "dictionary")
         self.width = wrapped.first_count(settings, "d_in", "activation_dim", "d_model")
         self.size = wrapped.first_count(settings, "d_sae", "num_latents", "dict_size")
+        check_settings(settings, type(sae).__name__)
         self._describe(settings, site, centred, type(sae).__name__)
 
     @classmethod
@@ -66,27 +81,60 @@ class Dictionary:
         name: str | None = None,
         centred: bool | None = None,
     ) -> Dictionary:
-        """As SAELens or sparsify saves it. The weights are read, or downloaded, only when a run needs them."""
+        """Read a folder or a hub id, as SAELens or sparsify saves it. The weights are read only when a run needs them.
+
+        `site` and `centred` override what it says of itself, and `name` is what reports call it.
+        """
         self, files = cls.__new__(cls), Files.find(folder_or_hub_id)
         settings, source = files.settings(), files.source
         design = design_of(settings, source)
         folders = Path(str(source).partition("@")[0]).parts if files.commit else files.folder.parts
         if design.sparsify:  # which names the site by the folder, or with several seeds by the one above
-            hook = folders[-2] if folders[-1].startswith("seed") else folders[-1]
-            settings = {"hook_name": hook, "model_name": files.trained_on()} | settings
+            depth = 2 if folders[-1].startswith("seed") else 1
+            run = files.training_run(depth)
+            check_settings(run, source)
+            settings = {"hook_name": folders[-depth]} | run | settings
+        scale = files.scale() if is_scaled(settings) else 1.0
+        check_settings(settings, source, scale_is_known=scale is not None)
+        design = design._replace(scale=scale or 1.0)
         self.source, self.design, self.name = source, design, as_name(name, folders[-1])
         self.width, self.size = design.width, design.size
         self._describe(settings, site, centred, source)
+        if centred is None and not design.sparsify and self.site.kind in _CENTRED:
+            require_stated_centring(settings, source)
         self._saved = files, design
         self._stamp = files.stamp(design)
         if not files.commit:
             files.weights(design)
         return self
 
+    @classmethod
+    def from_pretrained(
+        cls,
+        release: str,
+        sae_id: str,
+        *,
+        site: str | Site | None = None,
+        name: str | None = None,
+        centred: bool | None = None,
+    ) -> Dictionary:
+        """The dictionary `sae_id` of a `release` in SAELens's list, loaded by SAELens. It needs the extra `[sae]`.
+
+        `site` and `centred` override what SAELens says of it, and `name` is what reports call it.
+        """
+        self, place = cls.__new__(cls), f"{release}/{sae_id}"
+        settings, self._tensors = load_release(release, sae_id)
+        check_settings(settings, place)
+        self.design = design = design_of(settings, place)
+        self.release, self.name = (release, sae_id), as_name(name, sae_id)
+        self.width, self.size = design.width, design.size
+        self._describe(settings, site, centred, place)
+        self._stamp = self._content = wrapped.hash_of(self._tensors[key] for key in sorted(self._tensors))
+        return self
+
     def _describe(
         self, settings: Mapping[str, Any], site: object, centred: bool | None, place: object
     ) -> None:
-        check_settings(settings, place)
         own = settings.get("hook_name") or settings.get("hook_point")
         if site is None and own is None:
             raise ClaimError(
@@ -96,14 +144,28 @@ class Dictionary:
             self.site = parse_site(own if site is None else site)
         except ClaimError as error:
             raise ClaimError(f"The dictionary {place} needs a site, given as site=: {error}") from None
-        self.centred = is_centred(settings) if centred is None else bool(centred)
+        if self.site.kind == "z" and processing(settings, "fold_value_biases"):
+            raise ClaimError(
+                f"The dictionary {place} was trained on heads' outputs from which TransformerLens had taken the value "
+                "biases, and the model's own have them. Use one that was trained on unprocessed weights."
+            )
+        is_centred = self.site.kind in _CENTRED and processing(settings, "center_writing_weights")
+        self.centred = is_centred if centred is None else bool(centred)
         self.model_name = model if isinstance(model := settings.get("model_name"), str) and model else None
 
     @property
     def address(self) -> Path | str | None:
-        """Its folder, or its hub id at the commit that was read. A wrapped object has none."""
-        commit = self.design and self._saved[0].commit
+        """Its folder, or its hub id at the commit that was read. A wrapped object or a release has none."""
+        commit = self.source and self._saved[0].commit
         return f"{str(self.source).partition('@')[0]}@{commit}" if commit else self.source
+
+    def tensors(self) -> Iterator[tuple[str, Any]]:
+        """Those of a saved or published dictionary, by name. They may map its file."""
+        if self.release:
+            yield from self._tensors.items()
+            return
+        with safetensors.safe_open(self.weights_file(), framework="pt") as file:
+            yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
 
     def weights_file(self) -> Path:
         """Of a saved dictionary; downloaded if need be."""
@@ -117,13 +179,19 @@ class Dictionary:
 
     @property
     def digest(self) -> str | None:
-        """Of all that a run depends on. A wrapped object may change, so it is read anew; None if it cannot be."""
-        content = self._content if self.design else wrapped.digest_of(self.wrapped)
-        facts = content, str(self.site), self.centred, tuple(self.design or ())
+        """Of all that a run depends on. A wrapped object has none: its code may read anything."""
+        return self.content_hash if self.design else None
+
+    @property
+    def content_hash(self) -> str | None:
+        """Of its numbers and its place, by which a baseline tells another dictionary of the same name."""
+        content = self._content if self.design else wrapped.hash_of(wrapped.tensors_of(self.wrapped))
+        design = tuple(self.design or ())
+        facts = content, str(self.site), self.centred, design[:-1] if design[-1:] == (1.0,) else design
         return content and xxhash.xxh3_128_hexdigest(repr(facts).encode())
 
     @cached_property
-    def _content(self) -> str:
+    def _content(self) -> str | None:
         files, design = self._saved
         content = files.digest(design)
         if not files.commit:

@@ -18,7 +18,7 @@ from .._errors import ClaimError, brief
 from .._files import DIRECTION, write_output
 from .position import Position, parse_position
 from .site import SITE_KINDS, Site, parse_site
-from .vectors import as_array, read_vector
+from .vectors import as_array, read_layers, read_vector, row_of
 
 FORMAT = 1
 _KEY = "circuitlens_direction"
@@ -102,24 +102,44 @@ class Direction:
         position: Place = None,
         *,
         key: str | int | None = None,
+        row: int | Sequence[int] | None = None,
         name: str | None = None,
     ) -> Self:
-        """Read a .json, .npy, .safetensors or .pt file. `key` picks one of several vectors.
+        """Read the .json, .npy, .safetensors or .pt file at `path`, as a direction at this `site` and `position`.
 
-        A file that `save` wrote has its own sites and position, for those that are not given.
+        `key` picks one of several arrays, and `row` one vector of an array, with a tuple for several axes. `name` is
+        what reports call it. A file that `save` wrote has its own sites and position, for those that are not given.
         """
-        if not isinstance(path, str | os.PathLike):
-            raise ClaimError(
-                f"{brief(path)} is not a path. For numbers in memory, use Direction(vector, site)."
-            )
-        file = Path(path).expanduser()
-        vector, metadata = read_vector(file, key)
+        vector, metadata = read_vector(file := _file(path), key)
+        vector = vector if row is None else row_of(vector, row, file)
         saved = _header(metadata, file)
         site = saved["site"] if site is None else site
         position = saved["position"] if position is None else position
         vector = _checked(vector, f"The direction in {file}")
         name = file.stem if name is None else name
         return cls(vector, site, position, name=name, fitted_on=saved["fitted_on"])
+
+    @classmethod
+    def load_layers(
+        cls,
+        path: str | os.PathLike[str],
+        position: Place = None,
+        *,
+        key: str | int | None = None,
+        name: str | None = None,
+    ) -> list[Self]:
+        """A direction at `position` for each layer of the file at `path`, which may also be a GGUF control vector.
+
+        Row l of an array is at `resid{l}`, and a GGUF's `direction.l` at `resid{l+1}`. A row of zeros is left out.
+        `key` picks one of several arrays, and each direction is called `name` and then its layer.
+        """
+        layers = read_layers(file := _file(path), key)
+        stem = as_name(name, file.stem)
+        if not (own := {layer: vector for layer, vector in layers.items() if vector.any()}):
+            raise ClaimError(f"Every vector in {file} is all zeros. Check how they were computed.")
+        return [
+            cls(vector, f"resid{layer}", position, name=f"{stem}_{layer}") for layer, vector in own.items()
+        ]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file with the vector, its place and the prompts that it was fitted on."""
@@ -160,6 +180,12 @@ class Direction:
 
     def __repr__(self) -> str:
         return f"<Direction {self}: {list(self.vector.shape)} at {', '.join(self.site_names)}>"
+
+
+def _file(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ClaimError(f"{brief(path)} is not a path. For numbers in memory, use Direction(vector, site).")
+    return Path(path).expanduser()
 
 
 def as_position(position: object) -> Position | None:

@@ -20,6 +20,12 @@ class Site(NamedTuple):
         return f"{self.kind}{self.layer}"
 
 
+class ModuleOutput(Site):
+    """A site that was named by a module's own output. In some families a norm or a factor comes between the two."""
+
+    __slots__ = ()
+
+
 _LAYER = r"([0-9]{1,5})"
 _BLOCK = rf"blocks\.{_LAYER}\."  # TransformerLens
 _MODULE = rf"(?:[a-z_]+\.)*(?:layers|h)\.{_LAYER}"  # sparsify names the module whose output it reads
@@ -30,18 +36,25 @@ _NAMES: list[tuple[str, str, int]] = [
     (rf"attn ?{_LAYER}", "attn", 0),
     (rf"neurons ?{_LAYER}", "neurons", 0),
     (rf"(?:mlp|m) ?{_LAYER}", "mlp", 0),
-    (_BLOCK + "hook_resid_pre", "resid", 0),
-    (_BLOCK + "hook_resid_post", "resid", 1),
-    (_BLOCK + r"attn\.hook_z", "z", 0),
-    (_BLOCK + "hook_attn_out", "attn", 0),
-    (_BLOCK + r"mlp\.hook_post", "neurons", 0),
-    (_BLOCK + "hook_mlp_out", "mlp", 0),
+    (_BLOCK + "hook_(?:resid_pre|in)", "resid", 0),
+    (_BLOCK + "hook_(?:resid_post|out)", "resid", 1),
+    (_BLOCK + r"attn\.(?:hook_z|o\.hook_in)", "z", 0),
+    (_BLOCK + r"(?:hook_attn_out|ln1_post\.hook_out)", "attn", 0),
+    (_BLOCK + r"mlp\.(?:hook_post|out\.hook_in)", "neurons", 0),
+    (_BLOCK + r"(?:hook_mlp_out|ln2_post\.hook_out)", "mlp", 0),
     (_MODULE, "resid", 1),
-    (_MODULE + r"\.(?:attn|attention|self_attn|self_attention)", "attn", 0),
-    (_MODULE + r"\.mlp", "mlp", 0),
+]
+_OUTPUTS = [
+    (_BLOCK + r"attn\.(?:hook_out|o\.hook_out|hook_hidden_states)", "attn"),
+    (_BLOCK + r"mlp\.(?:hook_out|out\.hook_out)", "mlp"),
+    (_MODULE + r"\.(?:attn|attention|self_attn|self_attention)", "attn"),
+    (_MODULE + r"\.mlp", "mlp"),
 ]
 _REFUSED = {
     "resid_mid": "is the stream between attention and the MLP, which cannot be edited",
+    r"ln_final\.hook_in": "is the stream after the last block: in a model of 12 layers, 'resid12'",
+    r"hook_embed|^embed\.": "is 'resid0' only in a model that adds no position embedding. If so, write that",
+    r"ln1\.hook_in": "is the stream that enters its block only where the norm comes first. If so, write that",
     "hook_mlp_in|hook_normalized": "is a block's input, as a transcoder reads it, and cannot be edited",
 }
 _EXAMPLES = (
@@ -52,7 +65,12 @@ _EXAMPLES = (
 
 def parse_site(text: object) -> Site:
     """Our own names, TransformerLens's hook names and sparsify's module names."""
+    if isinstance(text, ModuleOutput):
+        return text
     name = str(text).strip().lower() if isinstance(text, str | Site) else ""
+    for pattern, kind in _OUTPUTS:
+        if match := re.fullmatch(pattern, name):
+            return ModuleOutput(kind, int(match[1]))
     for pattern, kind, shift in _NAMES:
         if match := re.fullmatch(pattern, name):
             return Site(kind, int(match[1]) + shift)

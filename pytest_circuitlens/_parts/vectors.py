@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import json
 import pickle
+import re
 from collections.abc import Callable, Mapping
+from importlib.util import find_spec
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +36,8 @@ def as_array(value: Any, what: str) -> np.ndarray:
         raise ClaimError(f"{what} is {brief(value)}. Give a list, array or tensor of real numbers.{hint}")
     if array.ndim not in (1, 2) or not array.size:
         raise ClaimError(
-            f"{what} has the shape {list(array.shape)}. Give [d] for one direction, or [k, d] for a subspace."
+            f"{what} has the shape {list(array.shape)}. Give [d] for one direction, or [k, d] for a subspace. "
+            "Direction.load takes one vector of a larger array with row=."
         )
     _check_count(array.size, what)
     narrow = array.dtype.kind == "f" and array.itemsize <= 4
@@ -49,7 +53,12 @@ def _without_tensors(value: Any, what: str, depth: int = 0) -> Any:
         _check_count(value.numel(), what)
         value = value.detach().cpu()
         return (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
-    if isinstance(value, list | tuple) and depth < 2:
+    # NumPy would give every item the room of the longest text or list.
+    if depth and not isinstance(value, (Real, np.ndarray, np.generic, *(list, tuple) * (depth < 2))):
+        raise ClaimError(
+            f"{what} has the item {brief(value)}. Give real numbers, as [d] for one direction or [k, d] for a subspace."
+        )
+    if isinstance(value, list | tuple):
         _check_count(
             len(value) * (len(value[0]) if value and isinstance(value[0], list | tuple) else 1), what
         )
@@ -64,6 +73,8 @@ def _check_count(count: int, what: str) -> None:
 
 def read_vector(path: Path, key: str | int | None) -> tuple[Any, Mapping[str, str]]:
     """The file's one vector, or the one under `key`, and the file's metadata."""
+    if path.suffix.lower() == ".gguf":
+        raise ClaimError(f"{path} has a vector for each layer. Read them with Direction.load_layers.")
     if path.suffix.lower() not in _FORMATS:
         raise ClaimError(f"Cannot tell the format of {path}. Give a file that ends in {', '.join(_FORMATS)}.")
     content, metadata = _FORMATS[path.suffix.lower()](path)
@@ -83,15 +94,54 @@ def read_vector(path: Path, key: str | int | None) -> tuple[Any, Mapping[str, st
     return content() if isinstance(content, _Stored) else content, metadata
 
 
+def row_of(content: Any, row: Any, path: Path) -> Any:
+    """One vector of an array that has one for each layer, or each position and layer."""
+    indices = row.tolist() if hasattr(row, "tolist") else row
+    for axis, index in enumerate(indices if isinstance(indices, list | tuple) else [indices]):
+        size = len(content) if _may_be_vector(content) else 0
+        if isinstance(index, bool) or not isinstance(index, Integral) or not -size <= int(index) < size:
+            raise ClaimError(
+                f"row is {brief(row)}, and axis {axis} of {path} has {size} entries. Give a whole number for each axis "
+                "before the last, counted from 0."
+            )
+        content = content[index]
+    return content
+
+
+def read_layers(path: Path, key: str | int | None) -> dict[int, Any]:
+    """Each vector of a file, by the block whose incoming stream it is for."""
+    if path.suffix.lower() == ".gguf":
+        return _control_vector(path)
+    content = as_array(read_vector(path, key)[0], f"The array in {path}")
+    if content.ndim != 2:
+        raise ClaimError(f"{path} holds one vector, not one for each layer. Use Direction.load(path, site).")
+    return dict(enumerate(content))
+
+
+def _control_vector(path: Path) -> dict[int, Any]:
+    """llama.cpp adds `direction.l` to the output of block l."""
+    _bytes_of(path)
+    if find_spec("gguf") is None:
+        raise ClaimError(f"Reading {path} needs the gguf package. Install it, or this package's extra [sae].")
+    import gguf
+
+    try:
+        tensors = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
+    except Exception as error:
+        raise _broken(path, error) from None
+    if not tensors or not all(re.fullmatch(r"direction\.[0-9]{1,4}", name) for name in tensors):
+        raise ClaimError(
+            f"{path} is not a control vector, whose tensors are direction.1, direction.2 and so on."
+        )
+    return dict(sorted((int(name.partition(".")[2]) + 1, vector) for name, vector in tensors.items()))
+
+
 def _may_be_vector(value: object) -> bool:
     return isinstance(value, list | tuple | _Stored) or bool(getattr(value, "ndim", 0))
 
 
 def _bytes_of(path: Path) -> bytes:
-    content = _read_bytes(path, MAX_BYTES)
-    if content.startswith(b"version https://git-lfs"):
-        raise ClaimError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-    return content
+    return _read_bytes(path, MAX_BYTES)
 
 
 def _broken(path: Path, error: object) -> ClaimError:

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import numbers
-import sys
-from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Iterable, Mapping
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import xxhash
 
 from .._deferred import np
-from .dictionary_files import flatten
+from .dictionary_settings import flatten
 
-_PLAIN = (str, bytes, numbers.Number, type(None), type(...))
 _MOST_OBJECTS = 20_000  # past this it holds something else, such as the model
-_OPAQUE = "something that may change the object's behaviour cannot be read"
 
 
 def settings_of(sae: Any) -> dict[str, Any]:
@@ -33,87 +30,41 @@ def first_count(settings: Mapping[str, Any], *names: str) -> int | None:
 
 
 def tensors_of(sae: Any) -> list[Any]:
-    return [part for part in _parts(sae) if not isinstance(part, str)]
+    """The tensors and arrays that it holds, or that its two functions do."""
+    waiting, seen, found = [sae.decode, sae.encode, sae], dict[int, Any](), []
+    while waiting and len(seen) < _MOST_OBJECTS:
+        if id(value := waiting.pop()) not in seen:
+            seen[id(value)] = value  # kept, so that its id is not used again
+            if isinstance(value, np.ndarray) or (hasattr(type(value), "detach") and hasattr(value, "shape")):
+                found.append(value)
+            else:
+                waiting += reversed(_inside(value))
+    return found
 
 
-def digest_of(sae: Any) -> str | None:
-    """Of its tensors, settings and code as they are now. None if it has no tensors, or some of it is opaque."""
-    content, tensors = xxhash.xxh3_128(), 0
+def hash_of(tensors: Iterable[Any]) -> str | None:
+    """None if there are none, or one cannot be read."""
+    content, count = xxhash.xxh3_128(), 0
     try:
-        for part in _parts(sae):
-            if part is _OPAQUE:
-                return None
-            if isinstance(part, str):
-                content.update(part.encode(errors="backslashreplace"))
-                continue
-            tensors += 1
-            content.update(repr((part.shape, part.dtype)).encode())
-            if not isinstance(part, np.ndarray):
-                part = part.detach().cpu()
-                part = (part.float() if part.element_size() < 4 else part).numpy()
-            content.update(np.ascontiguousarray(part).data)
+        for tensor in tensors:
+            count += 1
+            content.update(repr((tensor.shape, tensor.dtype)).encode())
+            if not isinstance(tensor, np.ndarray):
+                tensor = tensor.detach().cpu()
+                tensor = (tensor.float() if tensor.element_size() < 4 else tensor).numpy()
+            content.update(np.ascontiguousarray(tensor).data)
     except (RuntimeError, TypeError, ValueError):  # as from a sparse or a meta tensor
         return None
-    return content.hexdigest() if tensors else None
+    return content.hexdigest() if count else None
 
 
-def _parts(sae: Any) -> Iterator[Any]:
-    """Each tensor that the object holds or that its code names, and as text everything else."""
-    waiting, seen = [sae.decode, sae.encode, sae], dict[int, Any]()
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, _PLAIN) or type(value).__name__ in ("dtype", "device"):
-            yield repr(value)
-        elif id(value) not in seen:
-            seen[id(value)] = value  # kept, so that its id is not used again
-            if len(seen) > _MOST_OBJECTS:
-                yield _OPAQUE
-                return
-            if isinstance(value, np.ndarray) or (hasattr(type(value), "detach") and hasattr(value, "shape")):
-                yield value
-            elif (inside := _inside(value)) is None:
-                yield _OPAQUE
-            else:
-                yield type(value).__qualname__
-                waiting += reversed(inside)
-
-
-def _inside(value: Any) -> list[Any] | None:
-    if isinstance(value, dict):
-        return [part for item in value.items() for part in item]
-    if isinstance(value, list | tuple):
-        return list(value)
-    if isinstance(value, set | frozenset):
-        return sorted(value, key=repr)
+def _inside(value: Any) -> list[Any]:
+    if isinstance(value, dict | list | tuple):
+        return list(value.values() if isinstance(value, dict) else value)
     if isinstance(value, MethodType):
-        return [value.__func__, value.__self__]
-    if isinstance(value, CodeType):
-        return [value.co_code, value.co_consts, value.co_names]
+        return [value.__self__]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
     if isinstance(value, FunctionType):
-        if release := _release(value.__globals__.get("__name__")):
-            return [value.__qualname__, release, getattr(value, "__wrapped__", None)]
-        named = [value.__globals__.get(name) for name in value.__code__.co_names]
-        return [value.__code__, value.__defaults__, [c.cell_contents for c in value.__closure__ or ()], named]
-    if isinstance(value, type):
-        if release := _release(value.__module__):
-            return [value.__qualname__, release]
-        own = {k: v for k, v in vars(value).items() if not k.startswith(("__", "_abc_")) or k == "__call__"}
-        return [value.__qualname__, own, value.__bases__]
-    if isinstance(value, property):
-        return [value.fget]
-    if isinstance(value, staticmethod | classmethod):
-        return [value.__func__]
-    if isinstance(value, ModuleType | type(len)):
-        return [value.__name__]
-    if hasattr(value, "__dict__"):
-        return [vars(value), type(value)]  # its own tensors come first, in case its code names a great deal
-    return None
-
-
-def _release(module: object) -> str | None:
-    """An installed library's name and version, which stand for its code. None for the user's own."""
-    name = str(module).partition(".")[0]
-    package = sys.modules.get(name)
-    if name in sys.stdlib_module_names or "-packages" in str(getattr(package, "__file__", "")):
-        return f"{name} {getattr(package, '__version__', '')}"
-    return None
+        return [cell.cell_contents for cell in value.__closure__ or ()]
+    return [] if isinstance(value, type | ModuleType) else list(getattr(value, "__dict__", {}).values())

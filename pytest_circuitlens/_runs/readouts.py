@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import ClassVar
 
 import numpy as np
@@ -29,6 +30,7 @@ from .scoring import Scorer, refuse_nan
 from .store import Arrays
 
 Results = dict[str, Tensor]  # a row for each prompt
+NORM_BINS = np.array([0, *2 ** np.arange(-30, 40, 0.125), np.inf])  # the upper end of each
 
 
 class Readout(ABC):
@@ -116,6 +118,11 @@ class Outputs(Readout):
         full = engine.cached(
             batch, "clean", [*dict.fromkeys(site for own in sites for site in own), *read.values()]
         )
+
+        @cache
+        def rows_at(position: Position) -> Tensor:
+            return engine.tensor(full.rows[batch.mask_at(position)])
+
         for number, ((part, position), own) in enumerate(zip(self.members, sites, strict=True)):
             if position is None and self.whole_prompt:
                 (x,), mask = [full.sites[site].flatten(1).double() for site in own], _own_tokens(batch)
@@ -123,21 +130,23 @@ class Outputs(Readout):
                     [x[engine.tensor(r[m])].mean(0) for r, m in zip(full.rows, mask, strict=True)]
                 )
                 continue
-            rows = engine.tensor(full.rows[batch.mask_at(position or END)])
+            # A unit's columns are chosen before its rows are copied, or each of many would copy its whole site.
+            rows = rows_at(position or END)
             if isinstance(part, Feature):
                 kept = read[part.dictionary]
-                outputs[str(number)] = kept.narrowed(
-                    full.sites[kept][rows], Features.of(part.dictionary, [part])
-                )
-                continue
-            x = torch.stack(
-                [full.sites[site][rows].flatten(1) for site in own], 1
-            ).double()  # [prompts, sites, width]
-            if isinstance(part, Direction):
-                x = x @ torch.tensor(part.basis).to(x).T
+                start = kept.columns[part.index]
+                outputs[str(number)] = full.sites[kept][:, start : None if part.index is None else start + 1][
+                    rows
+                ]
             elif isinstance(part, Node) and part.unit >= 0:
-                x = x.view(len(x), engine.shape.units(part.kind), -1)[:, part.unit]
-            outputs[str(number)] = x.flatten(1)
+                units = full.sites[own[0]].flatten(1).unflatten(1, (engine.shape.units(part.kind), -1))
+                outputs[str(number)] = units[:, part.unit][rows]
+            else:
+                x = torch.stack(
+                    [full.sites[site][rows].flatten(1) for site in own], 1
+                ).double()  # [prompts, sites, d]
+                x = x @ torch.tensor(part.basis).to(x).T if isinstance(part, Direction) else x
+                outputs[str(number)] = x.flatten(1)
         yield outputs
 
 
@@ -176,12 +185,27 @@ class Moments(Readout):
 
 
 @dataclass(frozen=True)
+class Norms(Readout):
+    """How many tokens past the first have an activation of each length, by `NORM_BINS`."""
+
+    pooled = True
+    site: Site
+
+    def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]:
+        full = engine.cached(batch, "clean", [self.site])
+        x = full.sites[self.site][engine.tensor(full.rows[_past_the_first(batch)])].flatten(1)
+        bins = NORM_BINS.searchsorted(x.double().norm(dim=1).cpu().numpy())
+        yield {"counts": torch.as_tensor(np.bincount(bins, minlength=len(NORM_BINS) + 1))}
+
+
+@dataclass(frozen=True)
 class DictionaryUse(Readout):
     """How often each feature fires at these positions, and the sums that give the variance left unexplained."""
 
     pooled = True
     dictionary: Dictionary
     positions: tuple[Position | None, ...]
+    largest_norm: float  # of a token that counts towards the variance
 
     @property
     def dictionaries(self) -> tuple[Dictionary, ...]:
@@ -194,8 +218,10 @@ class DictionaryUse(Readout):
             np.any([batch.mask_at(p) for p in self.positions], 0),
         )
         x, at_positions = (
-            full.sites[site][engine.tensor(full.rows[mask])].flatten(1) for mask in (own, own & named)
+            full.sites[site][engine.tensor(full.rows[mask])].flatten(1)
+            for mask in (_past_the_first(batch), own & named)
         )
+        x = x[x.double().norm(dim=1) <= self.largest_norm]
         yield {
             "activity": coder.activity(at_positions),
             "error": (x.double() - coder.reconstruct(x)).square().sum(0),
@@ -203,6 +229,11 @@ class DictionaryUse(Readout):
             "sum": x.double().sum(0),
             "squares": x.double().square().sum(0),
         }
+
+
+def _past_the_first(batch: Batch) -> np.ndarray:
+    """The first token's activation is huge in most models, start token or not. A lone one is all that there is."""
+    return batch.filled & (batch.steps >= (batch.filled.sum(1, keepdims=True) > 1))
 
 
 def _own_tokens(batch: Batch) -> np.ndarray:

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from .._runs.readouts import Readout
     from .._runs.store import Arrays
 
+# A token this many times as long as the median one would decide a variance alone. At most this share are left out.
+OUTLIER, MOST_OUTLIERS = 3, 0.2
+
 
 class ActivationStatistics:
     """For one state of the model. `pooled` gives a readout's sums over the task's prompts."""
@@ -47,10 +50,15 @@ class ActivationStatistics:
         return axes * np.sqrt(variances.clip(0)) @ axes.T
 
     def _use(self, dictionary: Dictionary) -> Arrays:
-        from .._runs.readouts import DictionaryUse
+        from .._runs.readouts import NORM_BINS, DictionaryUse, Norms
 
         members = self._circuit._members
         positions = {
             place for part, place in members if isinstance(part, Feature) and part.dictionary == dictionary
         }
-        return self._pooled(DictionaryUse(dictionary, tuple(sorted(positions or {None}, key=str))))
+        below = self._pooled(Norms(dictionary.site))["counts"].cumsum()
+        middle, high = NORM_BINS.take(
+            below.searchsorted(below[-1] * np.array([0.5, 1 - MOST_OUTLIERS])), mode="clip"
+        )
+        largest = float(max(OUTLIER * middle, high)) if middle > 0 else np.inf
+        return self._pooled(DictionaryUse(dictionary, tuple(sorted(positions or {None}, key=str)), largest))

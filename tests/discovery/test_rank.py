@@ -191,6 +191,7 @@ class Autoencoder:
 
 
 @pytest.mark.parametrize("memory", [None, 2**14])
+@pytest.mark.usefixtures("any_dictionary_fits")
 def test_features_and_the_error_match_autograd(memory):
     model, sae = tiny_model("gpt2"), Autoencoder()
     rows, features, whole = answered(model), 0, 0

@@ -122,7 +122,7 @@ def test_a_direction_at_several_sites_skips_only_what_runs_it_alone():
 
 
 def test_verdicts_on_the_prompts_of_a_fit_are_flagged():
-    fitted = Direction.from_means(model(), TASK, "resid3", "end")
+    fitted = Direction.from_means(model(), TASK, "resid3", "end", positive="Bob")
     verdicts = claim_on(fitted).judge(q.faithfulness > 0.7, q.faithfulness < 0.1, "knockout")
     assert sorted(verdict.outcome for verdict in verdicts if "in_sample" in verdict.flags) == [
         "failed", "failed", "reported",

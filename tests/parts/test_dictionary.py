@@ -11,6 +11,7 @@ import torch
 from pytest_circuitlens import ClaimError
 from pytest_circuitlens._parts.dictionary import Dictionary, Feature
 from pytest_circuitlens._parts.position import Position
+from tests.loading.hub import Hub, serving
 
 SAMPLES = Path(__file__).parents[1] / "samples/dictionaries"
 SPARSIFY = "sparsify_topk/layers.1"
@@ -63,6 +64,21 @@ def test_centring_is_read_from_old_and_new_configurations(centred, tmp_path):
         assert Dictionary.load(folder, site="resid1", centred=not centred).centred is not centred
 
 
+def test_a_configuration_too_old_to_state_its_centring_is_refused(tmp_path):
+    config = altered(tmp_path, "old_standard") / "cfg.json"
+    config.write_text(config.read_text().replace("model_from_pretrained_kwargs", "run_name"))
+    with pytest.raises(ClaimError, match=r"from_pretrained.*centred=True"):
+        Dictionary.load(config.parent)
+    assert Dictionary.load(config.parent, centred=True).centred
+
+
+@pytest.mark.parametrize("run", [{"sae": {"transcode": True}}, {"sae": {}, "transcode": True}])
+def test_a_transcoder_that_only_its_runs_configuration_names_is_refused(run, tmp_path):
+    (altered(tmp_path, SPARSIFY).parent / "config.json").write_text(json.dumps(run))
+    with pytest.raises(ClaimError, match="transcoder"):
+        Dictionary.load(tmp_path / SPARSIFY)
+
+
 def test_features():
     sae = Dictionary.load(SAMPLES / "standard", name="sae")
     assert sae[21].at("word") == Feature(sae, 21, Position("word"))
@@ -108,6 +124,10 @@ def test_identity_follows_content(tmp_path):
         ("standard", {"metadata": {"hook_name": "blocks.1.hook_resid_mid"}}, "between attention and the MLP"),
         ("old_standard", {"activation_fn_str": "tanh-relu"}, "tanh-relu"),
         ("old_standard", {"hook_point_head_index": 0}, "single head"),
+        ("old_topk", {"activation_fn_kwargs": {"k": 8, "signed": True}}, "absolute size"),
+        ("old_topk", {"activation_fn_kwargs": {"k": 8, "postact_fn": "tanh"}}, "'postact_fn'.*not known"),
+        ("standard", {"input_whitening": True}, "'input_whitening'.*not known"),
+        ("standard", {"d_sae": 2**33}, "half of this machine's memory"),
         ("topk", {"k": 65}, "k = 65"),
         (SPARSIFY, {"transcode": True}, "transcoder"),
         (SPARSIFY, {"skip_connection": True}, "skip connection"),
@@ -122,7 +142,7 @@ def test_what_cannot_be_honoured_is_refused(sample, settings, message, tmp_path)
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("cfg.json", None, "has no cfg.json"),
+        ("cfg.json", None, "has no cfg.json.*from_pretrained"),
         ("cfg.json", b"{", "not JSON"),
         ("cfg.json", b"[]", "not a table"),
         ("sae_weights.safetensors", None, "has no sae_weights.safetensors"),
@@ -149,22 +169,18 @@ def test_wrong_folder_is_refused():
 
 
 def test_hub_weights_are_fetched_late_and_from_the_same_commit(tmp_path, monkeypatch):
-    asked, snapshot = [], shutil.copytree(SAMPLES, tmp_path / "c0ffee")
-
-    def download(repository, file, revision):
-        asked.append((repository, file, revision))
-        (snapshot / file).stat()
-        return str(snapshot / file)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    sae = Dictionary.load(f"owner/saes/{SPARSIFY}@v1")
-    assert (str(sae.site), sae.source) == ("resid2", f"owner/saes/{SPARSIFY}@v1")
-    assert sae.digest
-    assert asked == [("owner/saes", f"{SPARSIFY}/cfg.json", "v1")]
-    assert sae.weights_file().is_file()
-    assert asked[1:] == [("owner/saes", f"{SPARSIFY}/sae.safetensors", "c0ffee")]
-    with pytest.raises(ClaimError, match="cannot be fetched from the hub"):
-        Dictionary.load("owner/saes/layers.9")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+    with serving(Hub()) as hub:
+        commit = hub.push("owner/saes", SAMPLES, "v1")
+        sae = Dictionary.load(f"owner/saes/{SPARSIFY}@v1")
+        assert (str(sae.site), sae.source) == ("resid2", f"owner/saes/{SPARSIFY}@v1")
+        assert sae.digest
+        assert not [path for path in hub.requests if "safetensors" in path]
+        hub.push("owner/saes", SAMPLES / "standard", "v1")
+        assert sae.weights_file().is_file()
+        assert hub.requests[-1] == f"/owner/saes/resolve/{commit}/{SPARSIFY}/sae.safetensors"
+        with pytest.raises(ClaimError, match="cannot be fetched from the hub"):
+            Dictionary.load("owner/saes/layers.9@v1")
 
 
 class Own(torch.nn.Module):
@@ -191,16 +207,10 @@ def test_wrapped_object_needs_its_methods_and_a_site():
     assert sae[1] == Dictionary(own)[1] != Dictionary(Own(), "mlp2")[1]
 
 
-def test_digest_of_a_wrapped_object_follows_its_tensors_settings_and_code():
+def test_a_wrapped_object_keeps_no_runs_and_a_baseline_has_its_tensors():
     own = Own().bfloat16()
     sae = Dictionary(own, "resid1")
-    seen = [sae.digest]
-    assert seen == [sae.digest] != [None]
+    before = sae.content_hash
+    assert (sae.digest, sae.content_hash) == (None, before)
     own.up.weight.data[0, 0] += 1
-    seen.append(sae.digest)
-    own.floor = 0.5
-    seen.append(sae.digest)
-    own.decode = lambda features: own.down(features) * 2
-    assert len({*seen, sae.digest} - {None}) == 4
-    own.unknown = object()
-    assert sae.digest is None
+    assert sae.content_hash not in (None, before)

@@ -31,7 +31,11 @@ SPARSIFY = {"sparsify_topk/layers.1": "topk", "sparsify_groupmax/h.1.mlp": "grou
 # Before version 6 the configuration was flat. Today's library still reads it, and gives the expected values.
 FLAT = {"d_in": WIDTH, "d_sae": SIZE, "dtype": "float32", "device": "cpu", "model_name": "tiny"}
 OLD = {
-    "old_standard": {"hook_point": "blocks.1.hook_resid_pre", "normalize_activations": False},
+    "old_standard": {
+        "hook_point": "blocks.1.hook_resid_pre",
+        "normalize_activations": False,
+        "model_from_pretrained_kwargs": {},
+    },
     "old_topk": {
         "hook_name": "blocks.1.hook_resid_post",
         "architecture": "standard",

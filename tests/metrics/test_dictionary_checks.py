@@ -1,0 +1,101 @@
+"""A dictionary or a direction gives the right number, or is refused."""
+
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from pytest_circuitlens import Claim, ClaimError, Dictionary, Direction, Task, discovery, q
+from pytest_circuitlens._engines.coder import Coder
+from pytest_circuitlens._models.workspace import Workspace
+from tests.metrics.planted_parts import TASK, Signs, claim_on, model
+
+REFERENCE = Path(__file__).parents[1] / "reference"
+
+
+def largest(x, k):
+    features = Signs().encode(x)
+    return features * (features >= features.topk(k).values[..., -1:])
+
+
+@pytest.mark.usefixtures("any_dictionary_fits")
+def test_two_wrapped_objects_with_other_code_share_no_runs(tmp_path):
+    def score(k):
+        own = SimpleNamespace(encode=partial(largest, k=k), decode=Signs().decode)
+        sae = Dictionary(own, "resid3", name="sae")
+        return claim_on(sae[24:26], ablation="zero").scores(without=sae[24:26]).mean()
+
+    alone = score(1)
+    with Workspace(cache=tmp_path).active():
+        assert abs(score(64) - alone) > 0.1
+        assert score(1) == alone
+
+
+def test_a_wrapped_transcoder_is_refused_everywhere():
+    transcoder = SimpleNamespace(encode=Signs().encode, decode=lambda f: Signs().decode(f).roll(1, -1))
+    sae = Dictionary(transcoder, "resid3")
+    for call in (
+        lambda: claim_on([sae[24]]).scores(without=[sae[24]]),
+        lambda: claim_on(["0.1"]).scores(without=[sae[24]]),
+        lambda: discovery.rank(model(), TASK, sae),
+    ):
+        with pytest.raises(ClaimError, match=r"unexplained.*no transcoder"):
+            call()
+    assert [verdict.outcome for verdict in claim_on([sae[24]]).judge(q.recovery < 0.5)] == ["inconclusive"]
+
+
+def test_labels_that_are_words_need_positive():
+    fit = partial(Direction.from_means, model(), TASK, "resid3", "end")
+    for positive in (None, "Cy"):
+        with pytest.raises(ClaimError, match="positive='Ann' or positive='Bob'"):
+            fit(positive=positive)
+    ann = fit(positive="Ann").vector
+    assert ann[24] > 0 > ann[25]  # the axes from which the logits read Ann and Bob
+    np.testing.assert_array_equal(fit(positive="Bob").vector, -ann)
+
+
+def test_every_name_of_the_bridge_for_a_site_is_that_site():
+    """Each hook point that is accepted as a name must carry the values that our own name for it does."""
+    bridge = model()
+    _, cache = bridge.run_with_cache(torch.tensor([[0, 3, 4, 5]]))
+    ours = {f"resid{n}": f"blocks.{n}.hook_resid_pre" for n in range(3)} | {
+        "resid3": "blocks.2.hook_resid_post"
+    }
+    for kind, hook in {"attn": "hook_attn_out", "mlp": "hook_mlp_out", "z": "attn.hook_z"}.items():
+        ours |= {f"{kind}{n}": f"blocks.{n}.{hook}" for n in range(3)}
+    ours |= {f"neurons{n}": f"blocks.{n}.mlp.hook_post" for n in range(3)}
+    accepted = {}
+    for name in cache:
+        try:
+            (accepted[name],) = Direction([1.0], name).site_names
+        except ClaimError:
+            continue
+        torch.testing.assert_close(cache[name].flatten(2), cache[ours[accepted[name]]].flatten(2), msg=name)
+    assert (accepted["blocks.1.hook_out"], accepted["blocks.1.hook_in"]) == ("resid2", "resid1")
+    assert {"blocks.1.attn.hook_out", "blocks.1.mlp.hook_out", "blocks.1.attn.o.hook_in"} <= accepted.keys()
+
+
+@pytest.mark.real_model
+def test_no_few_tokens_decide_the_unexplained_variance():
+    """With no start token, GPT-2's first word has a norm some thirty times the others'."""
+    gpt2 = transformers.AutoModelForCausalLM.from_pretrained("gpt2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("gpt2")
+    task = Task.load(REFERENCE / "sentiment.jsonl", bos=False)
+    good = Dictionary.load(REFERENCE / "sentiment_sae")
+    claim = Claim("gpt2", task, [good[0]], controls=0)
+    with torch.no_grad():
+        passes = (
+            gpt2(**tokenizer(row["clean"], return_tensors="pt"), output_hidden_states=True)
+            for row in claim.prompts
+        )
+        streams = [done.hidden_states[good.site.layer][0] for done in passes]
+    x, axis = torch.cat([stream[1:] for stream in streams]), streams[0][0] / streams[0][0].norm()
+    expected = (x - Coder(good).reconstruct(x)).square().sum() / (x - x.mean(0)).square().sum()
+    only_the_outlier = SimpleNamespace(encode=lambda x: (x @ axis)[..., None], decode=lambda f: f * axis)
+    assert claim.measure("knockout")["unexplained_variance"].value == pytest.approx(expected.item(), abs=1e-4)
+    with pytest.raises(ClaimError, match="unexplained"):
+        claim.scores(without=[Dictionary(only_the_outlier, good.site)[0]])
