@@ -54,6 +54,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ClaimError as error:
         print(printable(error), file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130  # as a shell reports it
 
 
 def _report(given: argparse.Namespace) -> int:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import ast
+import json
 import os
 import re
 import shlex
 import warnings
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ._discovery.ranking import LEVELS
-from ._errors import ClaimError, brief, counted, first_few
+from ._errors import ClaimError, Inconclusive, brief, counted, first_few
 from ._machine import parse_size
 from ._prompts.task import SCORES, Task
 from ._report.terminal import printable
@@ -20,6 +24,19 @@ ABOUT = (
     "Rank a model's parts on half of the prompts, take the best that reach the faithfulness, and write a claim "
     "on the other half. The exit status is 0 if the file was written, whatever its verdicts, and 2 for bad input."
 )
+_FLAGS = {
+    r"\badd_space=True": "--add-space",
+    r"\bchat=True": "--chat",
+    r"\bchat=False": "no --chat",
+    r"\bbos=False": "--no-bos",
+    r"\bquoted=True": "--quoted",
+    r"\bquoted=False": "--no-quoted",
+    r"--circuit-(device|dtype|memory)\b": r"--\1",
+    r"\A(faithfulness|steps|seed)(?= is )": r"--\1",
+    r"\AA task's system is text, and": "--system",
+    r"\Acolumns\b": "--columns",
+    r"\b([Gg]ive) the task (?=--)": r"\1 ",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,10 +64,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="COLUMN",
         help="write these too, though no metric reads them",
     )
-    add("--add-space", action="store_true", help="put a space before each answer that has none")
+    add("--own-columns", nargs="+", action="extend", default=[], metavar="COLUMN", help="read as no field")
+    add("--encoding", metavar="NAME", help="of the file, as in cp1250 (default: detected)")
+    add("--quoted", action=argparse.BooleanOptionalAction, help="whether quotation marks only wrap a cell")
+    add(
+        "--add-space",
+        action="store_true",
+        help="give each answer a leading space, unless it begins a line or turn",
+    )
     add("--answer-tokens", choices=("one", "first", "all"), default="one", help="of an answer, to score")
     add("--score", choices=SCORES, help="default: logit_diff, or prob with no wrong answers")
     add("--chat", action="store_true", help="wrap each prompt in the model's chat template")
+    add(
+        "--chat-arguments",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME=VALUE",
+        help="for the template, as in enable_thinking=false; implies --chat",
+    )
     add("--system", metavar="TEXT", help="the system message, with --chat")
     add("--no-bos", action="store_true", help="add no start token")
     add(
@@ -66,6 +98,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> int:
+    try:
+        return _draft(given)
+    except (ClaimError, Inconclusive) as error:
+        raise ClaimError(_in_flags(str(error))) from None
+
+
+def _in_flags(message: str) -> str:
+    """The message with each option of Python's as this command spells it."""
+
+    def pairs(found: re.Match[str]) -> str:
+        flag = "--columns" if found[1] == "columns" else "--chat-arguments"
+        with suppress(ValueError, SyntaxError, AttributeError):
+            return shlex.join(
+                [flag, *(f"{name}={value}" for name, value in ast.literal_eval(found[2]).items())]
+            )
+        return flag
+
+    def names(found: re.Match[str]) -> str:
+        listed = [name for _, name in re.findall(r"""(["'])(.*?)\1""", found[2])]
+        return shlex.join([f"--{found[1].replace('_', '-')}", *listed])
+
+    message = re.sub(r"\b(columns|chat)=(\{.*?\})", pairs, message)
+    message = re.sub(r"\b(own_columns|keep)=\[(.*?)\]", names, message)
+    message = re.sub(
+        r"""\b(invalid|answer_tokens|score|encoding|ablation|device|dtype)=(["'])([\w:-]+)\2""",
+        lambda found: f"--{found[1].replace('_', '-')} {found[3]}",
+        message,
+    )
+    for option, flag in _FLAGS.items():
+        message = re.sub(option, flag, message)
+    return message
+
+
+def _draft(given: argparse.Namespace) -> int:
     from . import discovery
     from ._claim.claim import Claim
     from ._claim_file.writing import check_destination
@@ -82,8 +148,11 @@ def run(given: argparse.Namespace) -> int:
         answer_tokens=given.answer_tokens,
         columns=_columns(given.columns),
         add_space=given.add_space,
-        chat=given.chat,
+        chat=_chat_arguments(given.chat_arguments) or given.chat,
         system=given.system,
+        own_columns=given.own_columns,
+        encoding=given.encoding,
+        quoted=given.quoted,
     )
     dictionary = Dictionary.load(given.dictionary) if given.dictionary else None
     workspace = Workspace(given.device, given.dtype)
@@ -112,7 +181,7 @@ def run(given: argparse.Namespace) -> int:
             flush=True,
         )
         for note in notes:
-            print(printable(re.sub(r"keep=\[.*", "--keep COLUMN.", str(note.message))))
+            print(printable(_in_flags(str(note.message))))
         print(f"\n{claim.judge('D01')!r}\n")
     flags = [f"--circuit-{name}={value}" for name in ("device", "dtype") if (value := getattr(given, name))]
     print(printable(f"To test it: {shlex.join(['circuitlens', 'run', str(given.output), *flags])}"))
@@ -136,3 +205,19 @@ def _columns(given: list[str]) -> dict[str, str]:
             )
         columns[field] = column
     return columns
+
+
+def _chat_arguments(given: list[str]) -> dict[str, Any]:
+    """A value is JSON or else text. Python's False must not pass for text, which a template takes as true."""
+    arguments: dict[str, Any] = {}
+    for pair in given:
+        name, equals, value = pair.partition("=")
+        if not name.isidentifier() or not equals or name in arguments:
+            raise ClaimError(
+                f"--chat-arguments has {brief(pair)}. Name each once, as in enable_thinking=false."
+            )
+        try:
+            arguments[name] = json.loads(value.lower() if value.lower() in ("true", "false") else value)
+        except ValueError:
+            arguments[name] = value
+    return arguments

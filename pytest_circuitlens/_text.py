@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import json
-import math
 import os
 import re
 import stat
@@ -12,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import chardet
 
 from ._errors import ClaimError, brief, suggestion
 
@@ -25,28 +24,40 @@ _JSON_LIMITS = (
     (":", 6_000_000, "keys"),
     (",", MAX_VALUES, "values"),
 )
-_GARBLED = 0.2  # charset_normalizer's own default for too much noise
 
 Note = Callable[[str], None]  # takes what the claim's report should say about how a file was read
 
 
-def read_text(path: str | os.PathLike[str], *, limit: int = MAX_BYTES, note: Note | None = None) -> str:
-    """The text of a file in UTF-8, UTF-16 or Windows-1252. Every line ends in a newline alone."""
+def read_text(
+    path: str | os.PathLike[str],
+    *,
+    limit: int = MAX_BYTES,
+    encoding: str | None = None,
+    note: Note | None = None,
+) -> str:
+    """The text of a file, in `encoding` or the one that chardet finds. Every line ends in a newline alone."""
     content = _read_bytes(Path(path), limit)
-    readings = charset_normalizer.from_bytes(
-        content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf, preemptive_behaviour=False
+    # The two that are left out are written in ASCII, so a prompt could pass for them.
+    found = (
+        encoding
+        or chardet.detect(
+            content, max_bytes=len(content) + 1, prefer_superset=True, exclude_encodings=["utf-7", "hz"]
+        )["encoding"]
     )
-    # Not best(), which goes by how much a reading looks like prose, and so garbles UTF-8 with many → or €.
-    found = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
-    if found is None or "\0" in str(found) or (found.encoding == "cp1252" and found.chaos >= _GARBLED):
-        raise ClaimError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8 text.")
-    text = str(found).replace("\r\n", "\n").replace("\r", "\n")
+    cure = "Save it as UTF-8 text, or for prompts give its encoding, as in encoding='cp1252'."
+    if found is None:
+        raise ClaimError(f"{path} is not text. {cure}")
+    try:
+        text = content.decode(found).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    except (LookupError, ValueError) as error:
+        raise ClaimError(f"{path} cannot be read as {brief(found)}: {error}. {cure}") from None
     if not text or text.isspace():
         raise ClaimError(f"{path} is empty. Check that it was saved or downloaded whole.")
-    if note and found.encoding == "cp1252" and (foreign := re.search(r"[^\x00-\x7f]", text)):
+    is_guess = not encoding and not found.lower().startswith("utf")
+    if note and is_guess and (foreign := re.search(r"[^\x00-\x7f]", text)):
         note(
-            f"{Path(path).name} was read as Windows-1252, where {quoted_line(text, foreign.start())}. "
-            "If that is garbled, save the file as UTF-8."
+            f"{Path(path).name} was read as {found}, where {quoted_line(text, foreign.start())}. "
+            f"If that is garbled: {cure}"
         )
     return text
 

@@ -8,6 +8,7 @@ import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from .. import circuits, tasks
 from .._errors import ClaimError, brief, suggestion
 from .._parts.dictionary import Dictionary
 from .._parts.direction import Direction
+from .._prompts.files import read_prompts
 from .._prompts.rows import MAX_PROMPTS
 from .._prompts.task import Task
 from .._spec.circuit import NO_ROLE, Circuit
@@ -23,9 +25,19 @@ from .._spec.method import Method, whole_number
 from .._spec.protocol import Check, plan
 from .._text import check_json_size, parse_json, read_text
 from .folder import Folder
-from .schema import TASK_TABLES, CircuitTable, ClaimTable, SearchTable, checked, refuse_unknown, within
+from .saved_rows import CHECKSUMS, with_early_meaning
+from .schema import (
+    TASK_TABLES,
+    CircuitTable,
+    ClaimTable,
+    DictionaryTable,
+    SearchTable,
+    checked,
+    refuse_unknown,
+    within,
+)
 
-FORMAT = 3  # the newest; it adds allow and chosen_on
+FORMAT = 3  # the newest; docs/claim-files.md says what each adds
 SUFFIX = ".claim.toml"
 MAX_BYTES = 1_000_000
 MAX_RELATED = 20
@@ -34,7 +46,7 @@ MAX_THRESHOLDS = 200
 SEARCH = "counterexample"
 
 _METHOD = ("ablation", "controls", "seed", "options", "engine", "allow")
-_INHERITED = ("score", "bos", "invalid", "answer_tokens", "add_space", "chat", "system")
+_INHERITED = ("score", "bos", "invalid", "answer_tokens", "add_space", "chat", "system", "own_columns")
 _IDENTITY = re.compile(r"[0-9a-f]{16}")
 # tomllib's time and memory grow with the square of a dotted key's length.
 _DEEP_KEY = re.compile(
@@ -76,13 +88,16 @@ def read_claim_file(path: str | os.PathLike[str]) -> ClaimFile:
         arguments = {key: given[key] for key in ("title", "source", *_METHOD) if key in given}
         if content.model is not None:
             arguments["model"] = folder.model(content.model)
+        early = content.format < 3 and CHECKSUMS not in text
         with within("[task]"):
-            arguments["task"] = _task(content.task, folder)
+            arguments["task"] = _task(content.task, folder, early)
         if others := method.off_target:
             with within("off_target"):
                 if len(others) > MAX_RELATED:
                     raise ClaimError(f"there may be {MAX_RELATED} tasks. List fewer.")
-                arguments["options"] = method.with_off_target([_task(other, folder, {}) for other in others])
+                arguments["options"] = method.with_off_target(
+                    [_task(other, folder, early, {}) for other in others]
+                )
         named = _named_parts(content, folder)
         with within("[circuit]"):
             arguments["circuit"] = _circuit(content.circuit, folder, named)
@@ -136,13 +151,24 @@ def _parsed(text: str) -> dict[str, Any]:
             f"the file is in format {version}, and this pytest-circuitlens reads formats up to {FORMAT}. "
             "Upgrade pytest-circuitlens."
         )
-    if type(version) is not int or version < 1:
+    if version is None:
         raise ClaimError("the file does not say which format it is in. Begin it with: format = 1")
+    if type(version) is not int or version < 1:
+        meant = re.fullmatch(rf"\s*([1-{FORMAT}])(\.0)?\s*", str(version))
+        raise ClaimError(
+            f"format is {brief(version)}. Give a whole number from 1 to {FORMAT}, with no quotes, as in: "
+            f"format = {meant[1] if meant else 1}"
+        )
     return content
 
 
-def _task(given: Any, folder: Folder, inherited: Mapping[str, Any] | None = None) -> Task:
-    """`inherited` is None for the claim's task; a related task given by a file name alone takes it."""
+def _task(given: Any, folder: Folder, early: bool, inherited: Mapping[str, Any] | None = None) -> Task:
+    """`inherited` is None for the claim's task; a related task given by a file name alone takes it.
+
+    `early` says that the file may have been saved with all of the user's columns.
+    """
+    if early:
+        given = with_early_meaning(given, lambda name: _raw_rows(folder.file(name)))
     if isinstance(given, str):
         given = {**(inherited or {}), "prompts": given}
     if not isinstance(given, dict):
@@ -168,10 +194,20 @@ def _task(given: Any, folder: Folder, inherited: Mapping[str, Any] | None = None
         raise ClaimError(f"a task may have {MAX_RELATED} related tasks, and those have none. List fewer.")
     shared = {key: options[key] for key in _INHERITED if key in options}
     with within("related"):
-        options["related"] = [_task(other, folder, shared) for other in related]
+        options["related"] = [_task(other, folder, early, shared) for other in related]
     if kind == "templates":
         return Task.from_templates(origin, options.pop("words", {}), **options)
-    return Task.load(folder.file(origin), **options) if isinstance(origin, str) else Task(origin, **options)
+    if isinstance(origin, str):
+        return Task.load(folder.file(origin), **options)
+    if of_files := options.keys() & {"encoding", "quoted"}:
+        raise ClaimError(
+            f"{min(of_files)} says how a file is read, and these prompts are a list. Leave it out."
+        )
+    return Task(origin, **options)
+
+
+def _raw_rows(path: Path) -> list[Any]:
+    return [row for _, row in islice(read_prompts(path, {}), MAX_PROMPTS)]
 
 
 def _named_parts(content: ClaimTable, folder: Folder) -> dict[str, Direction | Dictionary]:
@@ -189,15 +225,28 @@ def _named_parts(content: ClaimTable, folder: Folder) -> dict[str, Direction | D
     for name, direction in directions.items():
         with within(f"[directions.{name}]"):
             path = folder.file(direction.file)
+            row: dict[str, Any] = {}
+            if direction.row is not None:
+                row["row"] = tuple(direction.row) if isinstance(direction.row, list) else direction.row
             named[name] = Direction.load(
-                path, direction.site, direction.position, key=direction.key, name=name
+                path, direction.site, direction.position, key=direction.key, name=name, **row
             )
     for name, table in dictionaries.items():
         with within(f"[dictionaries.{name}]"):
-            named[name] = Dictionary.load(
-                folder.dictionary(table.path), site=table.site, name=name, centred=table.centred
-            )
+            named[name] = _dictionary(name, table, folder)
     return named
+
+
+def _dictionary(name: str, table: DictionaryTable, folder: Folder) -> Dictionary:
+    if table.path is not None and table.release is None and table.id is None:
+        return Dictionary.load(
+            folder.dictionary(table.path), site=table.site, name=name, centred=table.centred
+        )
+    if table.release is None or table.id is None or table.path is not None:
+        raise ClaimError("give either path, or release and id.")
+    if table.site is not None or table.centred is not None:
+        raise ClaimError("a release says where its dictionary reads, and how. Leave out site and centred.")
+    return Dictionary.from_pretrained(table.release, table.id, name=name)  # type: ignore[attr-defined]
 
 
 def _circuit(given: Any, folder: Folder, named: Mapping[str, Direction | Dictionary]) -> Circuit:
@@ -213,7 +262,7 @@ def _circuit(given: Any, folder: Folder, named: Mapping[str, Direction | Diction
     if table.file is not None:
         found = Circuit.load(folder.file(table.file), top_k=table.top_k)
     elif table.top_k is not None:
-        raise ClaimError("top_k ranks the edges of a graph file. Give file too, or leave top_k out.")
+        raise ClaimError("top_k ranks the parts that a file scores. Give file too, or leave top_k out.")
     elif table.builtin is not None:
         found = _built_in(circuits, table.builtin)()
     else:

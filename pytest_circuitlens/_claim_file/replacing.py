@@ -14,8 +14,9 @@ import xxhash
 
 from .._files import CLAIM_FILE, check_output, remove, write_beside
 from .reading import SUFFIX
+from .saved_rows import CHECKSUMS, is_as_saved
 
-_MARK = b"\n# Checksums, by which a later save tells what you have edited: "
+_MARK = CHECKSUMS.encode()
 _SIGNATURE = re.compile(re.escape(_MARK) + rb"([0-9a-f ]+)\n")
 
 
@@ -66,8 +67,7 @@ def _saved_with(path: Path, old: bytes) -> Iterator[Path]:
 
 def _is_as_we_write_rows(data: bytes, claim: bytes) -> bool:
     """A claim file of format 1 or 2 may have no checksums, and its rows may hold every column of the user's table."""
-    task = _parsed(claim).get("task")
-    if not isinstance(task, dict) or list(task)[:4] != ["prompts", "name", "score", "bos"]:
+    if not is_as_saved(_parsed(claim).get("task")):
         return False
     lines = _plain(data).decode().removesuffix("\n").split("\n")
     return all(json.dumps(json.loads(line), ensure_ascii=False) == line for line in lines)

@@ -34,10 +34,13 @@ class DirectionTable(Table):
     key: str | int | None = None
     site: str | list[Any] | None = None
     position: str | int | None = None
+    row: int | list[Any] | None = None
 
 
 class DictionaryTable(Table):
-    path: str
+    path: str | None = None
+    release: str | None = None
+    id: str | None = None
     site: str | None = None
     centred: bool | None = None
 
@@ -72,14 +75,17 @@ class _OwnTask(Table, kw_only=True):
     bos: bool | None = None
     invalid: str | None = None
     answer_tokens: str | None = None
-    chat: bool | None = None
+    chat: bool | dict[str, Any] | None = None
     system: str | None = None
+    own_columns: list[Any] | None = None
 
 
 class _Prompts(_OwnTask):
     prompts: str | list[Any]
     columns: dict[str, Any] | None = None
     add_space: bool | None = None
+    encoding: str | None = None
+    quoted: bool | None = None
 
 
 class _Templates(_OwnTask):

@@ -17,7 +17,7 @@ from .._errors import ClaimError, first_few, suggestion
 from .._files import CLAIM_FILE, check_output, write_atomically, write_output, writing
 from .._parts.dictionary import Dictionary
 from .._parts.direction import Direction
-from .._prompts.rows import OTHER_NAMES, as_builtin
+from .._prompts.rows import as_builtin
 from .._prompts.task import Task
 from .._spec.circuit import NO_ROLE, Circuit
 from .._spec.method import Method
@@ -27,6 +27,7 @@ from .._text import MAX_BYTES as MAX_DATA_BYTES
 from .folder import Folder
 from .reading import MAX_BYTES, MAX_RELATED, SEARCH, SUFFIX, planned
 from .replacing import replacing, signed
+from .saved_rows import id_columns
 from .schema import ClaimTable
 
 Rows = Mapping[Task, list[dict[str, Any]]]
@@ -66,7 +67,9 @@ def write_claim_file(
         raise ClaimError("known_failures and skip map each quantity to a reason.")
     beside = _Companions(path)
     chosen = {
-        key: arguments[key] for key, default in _DEFAULTS.items() if arguments.get(key, default) != default
+        key: as_builtin(arguments[key])
+        for key, default in _DEFAULTS.items()
+        if arguments.get(key, default) != default
     }
     circuit = Circuit(arguments["circuit"])
     method = Method(options=arguments.get("options") or {}, allow=arguments.get("allow", ()))
@@ -75,16 +78,20 @@ def write_claim_file(
         raise ClaimError(f"A claim file's off_target is a list of at most {MAX_RELATED} tasks. Give it one.")
     options = method.with_off_target([_task(task, rows, beside, is_related=True) for task in others])
     hashes = circuit._chosen_on and json.dumps(sorted(circuit._chosen_on), indent=0) + "\n"
+    # An earlier release would write a chat otherwise, and refuse the rest.
+    is_new = any(task.chat or _own_columns(task, own) or "answer" not in own[0] for task, own in rows.items())
+    task, parts = _task(arguments["task"], rows, beside), _named_parts(circuit, Folder(path), beside)
+    is_new |= any("release" in table for table in parts.get("dictionaries", {}).values())
     content = ClaimTable(
-        format=3 if hashes or method.allow else 2 if circuit._named or others else 1,
+        format=3 if is_new or hashes or method.allow else 2 if circuit._named or others else 1,
         model=_model(arguments["model"], Folder(path)),
         **chosen,
         allow=list(method.allow) or None,
         chosen_on=beside.add("chosen_on", ".json", hashes) if hashes else None,
         protocols=list(protocols) or None,
         thresholds=[str(as_threshold(threshold)) for threshold in thresholds] or None,
-        task=_task(arguments["task"], rows, beside),
-        **_named_parts(circuit, Folder(path), beside),
+        task=task,
+        **parts,
         circuit=_circuit(circuit, beside),
         options=as_builtin(options) or None,
         counterexample={} if SEARCH in known_failures or SEARCH in skip else None,
@@ -125,9 +132,19 @@ def _rows(prompts: Mapping[Task, TaskPrompts], method: Method, keep: Sequence[st
             f"keep names the field {unknown[0]!r}, which no row has. {suggestion(unknown[0], present)}"
         )
     variables = (options.get("variable") for options in method.options.values())
-    read = [*OTHER_NAMES, "prefill", *variables, *keep]
-    rows = {task: [{n: v for n, v in row.items() if n in read} for row in own] for task, own in given.items()}
-    return rows, [name for name in present if name not in read]
+    wanted = [*variables, *keep]
+    rows = {
+        task: [
+            {name: value for name, value in row.items() if task._reads(name) or name in wanted} for row in own
+        ]
+        for task, own in given.items()
+    }
+    left = (name for task, own in given.items() for row in own for name in row if not task._reads(name))
+    return rows, [name for name in dict.fromkeys(left) if name not in wanted]
+
+
+def _own_columns(task: Task, rows: list[dict[str, Any]]) -> list[str]:
+    return [name for name in task._own if not task._reads(name) and any(name in row for row in rows)]
 
 
 class _Companions:
@@ -205,7 +222,11 @@ def _task(task: Task, rows: Rows, beside: _Companions, *, is_related: bool = Fal
     if task._answer_tokens != "one":
         table["answer_tokens"] = task._answer_tokens
     if task.chat:
-        table |= {"chat": True} if task.system is None else {"chat": True, "system": task.system}
+        table |= {"chat": task.chat} if task.system is None else {"chat": task.chat, "system": task.system}
+    if own := _own_columns(task, rows[task]):
+        table["own_columns"] = own
+    if columns := id_columns(rows[task]):
+        table["columns"] = columns
     if task.related and not is_related:
         if len(task.related) > MAX_RELATED:
             raise ClaimError(f"A claim file holds at most {MAX_RELATED} related tasks. Give the task fewer.")
@@ -229,20 +250,23 @@ def _named_parts(circuit: Circuit, folder: Folder, beside: _Companions) -> dict[
             }
             tables.setdefault("directions", {})[name] = table
         else:
-            place = {"path": _dictionary(part, folder), "site": str(part.site)}
-            tables.setdefault("dictionaries", {})[name] = place | {"centred": part.centred}
+            tables.setdefault("dictionaries", {})[name] = _dictionary(part, folder)
     return tables
 
 
-def _dictionary(dictionary: Dictionary, folder: Folder) -> str:
+def _dictionary(dictionary: Dictionary, folder: Folder) -> dict[str, Any]:
     if (address := dictionary.address) is None:
+        if dictionary.wrapped is None and (release := dictionary.release):  # type: ignore[attr-defined]
+            return dict(zip(("release", "id"), release, strict=True))
         raise ClaimError(
             f"The dictionary {dictionary.name} is an object in memory, and a claim file holds no code. Save it with "
             "SAELens or sparsify beside the claim, and read it with Dictionary.load."
         )
-    if isinstance(address, str):
-        return address
-    return _inside(folder, address, f"The dictionary {address}", "Copy it there, or put it on the hub.")
+    if not isinstance(address, str):
+        address = _inside(
+            folder, address, f"The dictionary {address}", "Copy it there, or put it on the hub."
+        )
+    return {"path": address, "site": str(dictionary.site), "centred": dictionary.centred}
 
 
 def _circuit(circuit: Circuit, beside: _Companions) -> list[str] | dict[str, Any]:

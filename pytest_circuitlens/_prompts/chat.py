@@ -1,64 +1,172 @@
-"""A prompt as a turn of a conversation, in the tokenizer's own template."""
+"""A prompt as a turn of a conversation. The tokenizer's own template writes all of it, and places the reply."""
 
 from __future__ import annotations
 
+import difflib
+import inspect
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._errors import brief, gist
-from .rows import RowFault, own_text
+from .._errors import ClaimError, brief, gist
+from .columns import RowFault
+from .rows import ROLES, is_text, own_text, role_of
 
-_MARK = "\ue000\ue001"  # private-use characters, which no template writes
+Messages = list[dict[str, Any]]
+
+_MARK = "\ue000{}\ue001"  # private-use characters, which no template writes
+_END = _MARK.format("")
 _TODAY = datetime(2025, 1, 1)  # some templates write the date, and a claim must be the same tomorrow
 _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_REASONING = re.compile("think|thought|reason|analysis", re.I)
+# A text that ends in <think>, [THINK] or the name of such a channel, and not in </think> or <|end_of_thought|>.
+_OPEN = re.compile(
+    rf"(?:[<\[](?![/|]*(?:/|end))[\w|:]*(?:{_REASONING.pattern})[\w|]*[>\]]"
+    rf"|channel\|?>(?:{_REASONING.pattern})(?:<\|message\|>)?)\s*\Z",
+    re.I,
+)
 
 
-@dataclass(frozen=True)
+class Turn(NamedTuple):
+    text: str  # all that the model reads before the answer
+    is_empty: bool  # the answer begins the assistant's reply
+
+
+class _Frame(NamedTuple):
+    """What the template writes around the messages of some roles."""
+
+    markup: tuple[str, ...]  # what shows that a text is in the template already
+    opening: str  # after the last message, when it opens the assistant's turn
+    lead: str  # between that and a reply: a channel, an empty reasoning block or a space
+
+
 class Chat:
-    tokenizer: Any
-    system: str | None
+    def __init__(self, tokenizer: Any, arguments: Mapping[str, Any], source: str) -> None:
+        self._tokenizer, self._arguments = tokenizer, arguments
+        template = tokenizer.get_chat_template(tools=arguments.get("tools"))
+        self._template = _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), template)
+        self._words = set(re.findall(r"\w+", template))
+        self._frames: dict[tuple[str, ...], _Frame] = {}
+        ours = {"messages", "conversations", *inspect.signature(tokenizer.apply_chat_template).parameters}
+        for name in arguments:
+            if name in ours - {"tools", "documents"} or name == "self":
+                raise ClaimError(
+                    f"{source}: chat has {name!r}, which is no argument of a template. Leave it out."
+                )
+            # A template that has no use for an argument ignores it, so that one task can suit several models.
+            if name not in self._words and (near := difflib.get_close_matches(name, self._words, 1, 0.85)):
+                raise ClaimError(
+                    f"{source}: the chat template has no argument {name!r}. Did you mean {near[0]!r}?"
+                )
 
-    def text(self, prompt: Any, prefill: Any) -> str:
-        """What the model reads: the conversation, the opening of the assistant's turn, and the prefill."""
-        if not isinstance(prefill, str):
+    def turn(self, prompt: Any, system: str | None, prefill: str | None) -> Turn:
+        messages = self._messages(prompt, system, prefill)
+        frame = self._frame(messages)
+        for message in messages:
+            self._check_bare(message["content"], frame)
+        text = self._written(messages)
+        if messages[-1]["role"] == "assistant":
+            return Turn(text, not messages[-1]["content"])
+        if _OPEN.search(text[-100:]) or frame.lead.lstrip().startswith("</"):
+            switches = (name for name in ("enable_thinking", "thinking") if self._obeys(messages, name))
+            option = next((f"the task chat={{{name!r}: False}}, or " for name in switches), "")
             raise RowFault(
-                f"its prefill is {brief(prefill)}. Give the text that begins the assistant's turn."
+                f"the chat template opens a reasoning block, {text[-20:]!r}, so the answer would be scored as the "
+                f"first word of the reasoning. Give {option}each row a prefill that begins the reply."
             )
-        return self._rendered(self._messages(prompt)) + prefill
+        return Turn(text + frame.lead if text.endswith(frame.opening) else text, True)
 
-    def offset(self, prompt: Any) -> int:
-        """Where the user's own text begins in `text`. A template may trim it."""
-        messages, own = self._messages(prompt), own_text(prompt)
-        last = max(number for number, message in enumerate(messages) if message["content"] == own)
-        marked = [
-            message | {"content": _MARK} if n == last else message for n, message in enumerate(messages)
-        ]
-        start = self._rendered(messages).find(own.strip(), max(self._rendered(marked).find(_MARK), 0))
+    def offset(self, prompt: Any, system: str | None, prefill: str | None) -> int:
+        """Where the user's own text begins in the turn's. A template may trim it."""
+        messages, own = self._messages(prompt, system, prefill), own_text(prompt)
+        users = [n for n, message in enumerate(messages) if message["role"] == "user"]
+        last = max(users or [n for n, message in enumerate(messages) if message["content"] == own])
+        mark = _MARK.format(last)
+        marked = [message | {"content": mark} if n == last else message for n, message in enumerate(messages)]
+        start = self._written(messages).find(own.strip(), max(self._written(marked).find(mark), 0))
         if start < 0:
             raise RowFault("the chat template rewrites its text, so its positions are lost. Leave them out.")
         return start - (len(own) - len(own.lstrip()))
 
-    def _messages(self, prompt: Any) -> list[dict[str, Any]]:
-        if isinstance(prompt, list) and not isinstance(prompt[0], dict):
+    def _messages(self, prompt: Any, system: str | None, prefill: str | None) -> Messages:
+        if not is_text(prompt):
             raise RowFault("it is token ids, which a chat template cannot wrap. Give text, or chat=False.")
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        if self.system is not None and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self.system})
-        return messages
+        given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = [message | {"role": role_of(message)} for message in given]
+        if system is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        if prefill and messages[-1]["role"] == "assistant":
+            raise RowFault("its last message is the assistant's, and it has a prefill too. Give only one.")
+        return [*messages, {"role": "assistant", "content": prefill}] if prefill else messages
 
-    def _rendered(self, messages: list[dict[str, Any]]) -> str:
+    def _frame(self, messages: Messages) -> _Frame:
+        """Found with a mark for each message, which also shows whether the template writes them all."""
+        roles = tuple(message["role"] for message in messages)
+        if roles in self._frames:
+            return self._frames[roles]
+        marked = [{"role": role, "content": _MARK.format(n)} for n, role in enumerate(roles)]
+        text = self._written(marked)
+        for role, message in zip(roles, marked, strict=True):
+            # Many templates write any role that they are given, a mistyped one too.
+            is_written = role in text and not difflib.get_close_matches(role.lower(), ROLES, 1, 0.8)
+            if not (role in ROLES or role in self._words or is_written):
+                raise RowFault(f"the chat template has no role {brief(role)}. Use system, user or assistant.")
+            if message["content"] not in text:
+                cure = (
+                    "Put that text in the user's message."
+                    if role != "user"
+                    else "Use a model for text alone."
+                )
+                raise RowFault(f"the chat template leaves out its {role} message. {cure}")
+        last = _MARK.format(len(roles) - 1)
+        opening, lead = text.rpartition(last)[2], ""
+        if roles[-1] != "assistant":
+            reply = self._written([*marked, {"role": "assistant", "content": ""}]).rpartition(last)[2]
+            lead = reply[len(opening) :] if reply.startswith(opening) else ""
+        controls = {*self._tokenizer.all_special_tokens, *self._tokenizer.get_added_vocab()}
+        markup = [token for token in controls if token in text and not _REASONING.search(token)]
+        # Some templates mark turns with plain text, such as [/INST].
+        asked = _MARK.format(len(roles) - 1 - (roles[-1] == "assistant"))
+        markup.append(text.partition(asked)[2].partition(last)[0])
+        signs = sorted(sign.strip() for sign in markup if len(sign.strip()) > 2)
+        self._frames[roles] = _Frame(tuple(signs), opening, lead)
+        return self._frames[roles]
+
+    def _check_bare(self, text: str, frame: _Frame) -> None:
+        start = self._tokenizer.bos_token
+        signs = (
+            [start] if start and text.lstrip().startswith(start) else [s for s in frame.markup if s in text]
+        )
+        if signs:
+            raise RowFault(
+                f"its text holds {brief(signs[0])}, so it is in a template already, and would be wrapped twice. Give "
+                "the bare text, or run it as it is with chat=False and bos=False."
+            )
+
+    def _obeys(self, messages: Messages, switch: str) -> bool:
+        """Whether turning this argument off changes how the template opens the assistant's turn."""
+        return self._written(messages, **{switch: False})[-100:] != self._written(messages)[-100:]
+
+    def _written(self, messages: Messages, **arguments: Any) -> str:
+        """Up to the end of a last message of the assistant's, or else to the opening of a new one."""
         from jinja2 import TemplateError
 
-        template = _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), self.tokenizer.get_chat_template())
+        *earlier, last = messages
+        is_begun = last["role"] == "assistant"
+        # The mark stands for the answer. Without it a template may trim the white space that comes before.
+        given = [*earlier, last | {"content": last["content"] + _END}] if is_begun else messages
         try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    messages, tokenize=False, add_generation_prompt=True, chat_template=template
-                )
+            text = self._tokenizer.apply_chat_template(
+                given,
+                tokenize=False,
+                chat_template=self._template,
+                add_generation_prompt=not is_begun,
+                continue_final_message=is_begun,
+                **{**self._arguments, **arguments},
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError, ValueError) as error:
             raise RowFault(
-                f"the chat template refuses it ({gist(error)}). Change its roles, or system."
+                f"the chat template refuses it ({gist(error)}). Change its roles, prefill or system message."
             ) from None
+        return str(text).removesuffix(_END)

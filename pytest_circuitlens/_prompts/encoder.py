@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .._errors import brief, first_few
-from .rows import RowFault
+from .columns import RowFault
 
 _BATCH = 2048
 _TAIL = re.compile(r"\s*\S+\s*\Z")
@@ -73,13 +73,15 @@ class Encoder:
         ids = self.ids(text)
         return bisect.bisect_right(range(1, len(ids)), index, key=lambda count: len(self.text(ids[:count])))
 
-    def answer_ids(self, prompt: str, answer: str, wanted: str) -> tuple[int, ...]:
+    def answer_ids(
+        self, prompt: str, answer: str, wanted: str, *, opens_turn: bool = False
+    ) -> tuple[int, ...]:
         """`answer` after `prompt`, which is empty for a prompt of ids: its "one" token, its "first" or "all"."""
-        if prompt and answer[0].isalnum() and self._lacks_space(prompt, answer):
+        if prompt and not opens_turn and answer[0].isalnum() and self._lacks_space(prompt, answer):
             raise NoLeadingSpace(
                 f"the answer {answer!r} has no leading space, so the text would run on as "
                 f"{self.shown(self.ids(_tail(prompt) + answer))}. Write {' ' + answer!r}; a spreadsheet may "
-                "have stripped the space. If it does continue the word, give its token id."
+                "have stripped the space. If it does continue the word, give its token id as correct_idx."
             )
         if answer.startswith("  ") and answer.strip() and self._single(answer) is None:
             raise RowFault(
@@ -102,19 +104,62 @@ class Encoder:
             )
         return scored
 
-    def check_ending(self, prompt: str, answer: str | int) -> None:
-        """A last space is right only where the tokenizer keeps it from the answer, as before a digit."""
-        if not prompt.endswith(" "):
-            return
-        text = answer if isinstance(answer, str) else self.pieces([answer])[0]
+    def prepare_joins(self, pairs: Iterable[tuple[str, str]]) -> None:
+        """Tokenise at once what `before` will ask of these prompts and answers."""
+        tails = ((_tail(prompt), answer) for prompt, answer in pairs if _may_change(prompt, answer))
+        self.prepare(text for tail, answer in tails for text in (tail, tail + answer))
+
+    def before(self, prompt: str, answers: Sequence[str | int]) -> tuple[str, tuple[int, ...]]:
+        """The prompt's tokens as they are when an answer follows, and the text whose first tokens those are.
+
+        GPT-2 has one token for two line breaks at the end of a text, and two tokens for them before a word.
+        """
         tail = _tail(prompt)
-        kept_apart = self.ids(tail + text)[: len(self.ids(tail))] == self.ids(tail)
-        if text.startswith(" ") or not kept_apart:
+        endings: dict[tuple[int, ...], str] = {}  # the tail's tokens -> an answer that gives them
+        for answer in answers:
+            text = answer if isinstance(answer, str) else self.pieces([answer])[0]
+            if not _may_change(prompt, text):
+                endings.setdefault((), text)
+                continue
+            ending = self._ending(tail, text)
+            if ending is None and text.isspace():  # as it stands in running text
+                ending = self._ending(tail, text := f"{text}a")
+            if prompt.endswith(" ") and (ending is None or text.startswith(" ")):
+                raise RowFault(
+                    f"the prompt ends in a space, as {self.shown(self.ids(tail))}, and this tokenizer joins a "
+                    f"space to the word after it. End the prompt at {tail.strip()!r} and write the answer as "
+                    f"{' ' + text.lstrip()!r}."
+                )
+            if ending is None and (isinstance(answer, str) or prompt[-1].isspace()):
+                raise self._merging(tail, text)
+            endings.setdefault(() if ending in (None, self.ids(tail)) else ending or (), text)
+        if len(endings) > 1:
+            first, second, *_ = endings.values()
             raise RowFault(
-                f"the prompt ends in a space, as {self.shown(self.ids(tail))}, and this tokenizer joins a "
-                f"space to the word after it. End the prompt at {tail.strip()!r} and write the answer as "
-                f"{' ' + text.lstrip()!r}."
+                f"the prompt's last tokens depend on the answer: {self.shown(self.ids(tail + first))} or "
+                f"{self.shown(self.ids(tail + second))}. Begin all answers alike, with a space or without."
             )
+        if not any(endings):
+            return prompt, self.ids(prompt)
+        ((ending, text),) = endings.items()
+        return prompt + text, self.ids(prompt + text)[: len(ending) - len(self.ids(tail + text))]
+
+    def keeps_apart(self, prompt: str, answer: str) -> bool:
+        return self._ending(_tail(prompt), answer) is not None
+
+    def _ending(self, tail: str, answer: str) -> tuple[int, ...] | None:
+        """The tokens of `tail` in the joined text, or None if one token holds some of each."""
+        alone, joined = self.ids(tail), self.ids(tail + answer)
+        if joined[: len(alone)] == alone:
+            return alone
+        starts = (joined[:count] for count in range(1, min(len(joined), len(tail.encode()) + 2)))
+        return next((ids for ids in starts if self.text(ids) == self.text(alone)), None)
+
+    def _merging(self, tail: str, answer: str) -> RowFault:
+        return RowFault(
+            f"the answer {brief(answer)} merges with the end of the prompt, as {self.shown(self.ids(tail + answer))}. "
+            "End the prompt where a token ends, and move the rest to the answer."
+        )
 
     def _single(self, answer: str) -> int | None:
         """The one token that spells `answer`, if there is one."""
@@ -127,15 +172,12 @@ class Encoder:
         if (token := self._single(answer)) is not None:
             return (token,)
         tail = _tail(prompt) or "a"
-        before, joined = self.ids(tail), self.ids(tail + answer)
-        if joined[: len(before)] == before:
-            return joined[len(before) :]
+        ending = self._ending(tail, answer)
+        if ending is not None and (ending == self.ids(tail) or _may_change(prompt, answer)):
+            return self.ids(tail + answer)[len(ending) :]
         if len(self.ids(answer)) > 1 and "".join(self.pieces(self.ids(answer))) == answer:
             return self.ids(answer)
-        raise RowFault(
-            f"the answer {brief(answer)} merges with the end of the prompt, as {self.shown(joined)}. "
-            "End the prompt where a token ends, or give the answer's token id."
-        )
+        raise self._merging(tail, answer)
 
     def _lacks_space(self, prompt: str, answer: str) -> bool:
         """Whether `answer` looks like a new word. Word endings, acronyms and digits after digits do not."""
@@ -152,6 +194,16 @@ class Encoder:
         if self._single(answer) is not None and len(self._after(prompt, " " + answer)) > 1:
             return False
         return last.isalpha() or f" {answer}" in prompt or (len(answer) > 1 and answer.istitle())
+
+
+def _may_change(prompt: str, answer: str) -> bool:
+    """Whether the joined text decides the prompt's last tokens.
+
+    A new word changes none. A word or number that the answer completes, as in "17" and "32", is cut on purpose.
+    """
+    if not prompt or not answer or (prompt[-1].isalnum() and answer[0].isalnum()):
+        return False
+    return prompt[-1].isspace() or answer[0] != " "
 
 
 def _tail(prompt: str) -> str:

@@ -26,23 +26,38 @@ from .._text import (
     quoted_line,
     read_text,
 )
+from .columns import BLIMP_NAMES, ID_NAMES, OTHER_NAMES, normalised
 from .frames import Rows, parquet_rows
-from .rows import BLIMP_NAMES, ID_NAMES, OTHER_NAMES, normalised
+from .rows import is_conversation
 
 _NESTED = "nested"  # in place of a field: a column whose cells hold fields inside them
+_ALWAYS_TEXT = (None, "group", "label", "prefill", "system")
 
 _DELIMITERS = ",\t;|"
 _LINES_ABOVE_HEADER = 30
 
 
-def read_prompts(path: str | os.PathLike[str], columns: Mapping[str, str], note: Note) -> Rows:
+def is_parquet(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix.lower() in (".parquet", ".pq")
+
+
+def read_prompts(
+    path: str | os.PathLike[str],
+    columns: Mapping[str, str],
+    note: Note | None = None,
+    *,
+    encoding: str | None = None,
+    quoted: bool | None = None,
+) -> Rows:
     suffix = Path(path).suffix.lower()
     if suffix in (".jsonl", ".ndjson", ".json"):
-        return _json_rows(read_text(path, note=note), path)
+        return _json_rows(read_text(path, encoding=encoding, note=note), path)
     if suffix in (".csv", ".tsv", ".txt"):
-        return _table_rows(read_text(path, note=note), path, _field_of_column(columns), note)
-    if suffix in (".parquet", ".pq"):
-        return parquet_rows(path, columns, note)
+        return _table_rows(
+            read_text(path, encoding=encoding, note=note), path, _field_of_column(columns), quoted
+        )
+    if is_parquet(path):
+        return parquet_rows(path)
     raise ClaimError(
         f"{path}: prompts are read from .jsonl, .json, .csv, .tsv and .parquet files. Save it as one."
     )
@@ -75,7 +90,9 @@ def _json_rows(text: str, path: object) -> Rows:
         yield f"row {number}", {**shared, **row} if isinstance(row, dict) else row
 
 
-def _table_rows(text: str, path: str | os.PathLike[str], field_of: Mapping[str, str], note: Note) -> Rows:
+def _table_rows(
+    text: str, path: str | os.PathLike[str], field_of: Mapping[str, str], quoted: bool | None
+) -> Rows:
     check_count(text.count("\n"), MAX_LINES, "lines", path)
     skipped, delimiter, header = _find_header(text, path, field_of)
     check_count(text.count(delimiter), MAX_VALUES, "cells", path)
@@ -84,13 +101,8 @@ def _table_rows(text: str, path: str | os.PathLike[str], field_of: Mapping[str, 
         raise ClaimError(f"{path}, line {skipped}: two columns are called {repeated[0]!r}. Rename one.")
     fields = {name: field_of.get(normalised(name)) for name in names}
     table = _unpadded(text.split("\n", skipped - 1)[-1], delimiter, [fields.get(name) for name in header])
-    quoted, doubt = _quoting_of_tsv(table) if delimiter == "\t" else (True, None)
-    if doubt is not None:
-        note(
-            f"In {Path(path).name}, {quoted_line(table, doubt, first=skipped)}. The quotation marks around a "
-            f"cell were {'taken off' if quoted else 'kept as part of its text'}. If that is wrong, save the "
-            "file as CSV or JSON Lines."
-        )
+    if quoted is None:
+        quoted = delimiter != "\t" or _is_quoted_tsv(table, path, skipped)
     if quoted:
         table = _quoted_cell(delimiter).sub(r"\1", table)
     lines = itertools.islice(io.StringIO(table), 1, None)
@@ -125,9 +137,11 @@ def _find_header(text: str, path: object, field_of: Mapping[str, str]) -> tuple[
             names = [cell.strip() for cell in cells]
             if sum(map(bool, names)) > 1 and "clean" in map(field_of.get, map(normalised, names)):
                 return number, delimiter, names
+    if field_of.get(normalised(only := lines[0].strip().strip('"'))) == "clean":
+        return 1, ",", [only]
     names = re.split(f"[{_DELIMITERS}]", text.strip().partition("\n")[0][:1000])
     raise ClaimError(
-        f"{path} has no header with a column 'clean' and another beside it. Its first line has "
+        f"{path} has no header with a column 'clean'. Its first line has "
         f"{first_few([repr(name.strip()[:40]) for name in names], 8)}. Add a header, or name the column "
         "with columns={'clean': 'its name'}."
     )
@@ -155,8 +169,8 @@ def _quoted_cell(delimiter: str) -> re.Pattern[str]:
     return re.compile(rf'(?<![^{ends}]){padding}("(?:[^"]++|"")*+") *+(?![^{ends}])')
 
 
-def _quoting_of_tsv(table: str) -> tuple[bool, int | None]:
-    """Whether quotes around a cell are the writer's, and where one stands if the file leaves that in doubt.
+def _is_quoted_tsv(table: str, path: object, first_line: int) -> bool:
+    """Whether quotes around a cell are the writer's. A file that leaves it in doubt is refused.
 
     Many programs write tab-separated text as it is, so that a quotation mark belongs to the prompt. Others
     quote every cell or those that need it, and spreadsheets also those with a comma.
@@ -164,30 +178,36 @@ def _quoting_of_tsv(table: str) -> tuple[bool, int | None]:
     cell = _quoted_cell("\t")
     first = cell.search(table)
     if first is None:
-        return False, None
+        return False
     inside, bare = [found[1:-1] for found in cell.findall(table)], cell.sub("", table)
     if '\t"' in bare or '\n"' in bare or any("\t" in text for text in inside):
-        return False, None
+        return False
     if first.start() < table.find("\n") or any(re.search(r'["\n]|\A | \Z', text) for text in inside):
-        return True, None
+        return True
     if '"' in bare:
-        return False, None
-    return "," not in bare and all("," in text or not text for text in inside), first.start()
+        return False
+    raise ClaimError(
+        f"{path}: {quoted_line(table, first.start(), first=first_line)}, and the file does not show whether those "
+        "quotation marks are text. If they only wrap the cell, as a spreadsheet's do, give quoted=True. If they "
+        "are part of it, give quoted=False."
+    )
 
 
 def _row(cells: dict[str, str], fields: dict[str, str | None]) -> dict[str, Any]:
     """Cells stay text, spaces and all, except the lists and mappings that our own fields can hold."""
     row: dict[str, Any] = dict(cells)
     for name, cell in cells.items():
-        if fields[name] in ("group", "label"):
-            row[name] = cell.strip()
-        elif fields[name] and cell.strip()[:1] + cell.strip()[-1:] in ("[]", "{}"):
+        if fields[name] not in _ALWAYS_TEXT and cell.strip()[:1] + cell.strip()[-1:] in ("[]", "{}"):
             row[name] = _structure(cell, fields[name])
-    if any(fields[name] == "clean" and isinstance(value, list) for name, value in row.items()):
+    if any(fields[name] == "clean" and _is_ids(value) for name, value in row.items()):
         for name, cell in cells.items():
             if fields[name] in ("answer", "wrong") and (token := re.fullmatch(r"([0-9]{1,12})(\.0)?", cell)):
                 row[name] = int(token[1])
     return row
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and set(map(type, value)) == {int}
 
 
 def _structure(cell: str, field: str | None) -> Any:
@@ -201,6 +221,7 @@ def _structure(cell: str, field: str | None) -> Any:
         if field == _NESTED:
             return value
         if field in ("clean", "corrupt"):
-            return value if isinstance(value, list) and set(map(type, value)) == {int} else cell
+            has_roles = is_conversation(value) and all("role" in message for message in value)
+            return value if has_roles or _is_ids(value) else cell
         return value if isinstance(value, dict if field in ("positions", "word_idxs") else list) else cell
     return cell

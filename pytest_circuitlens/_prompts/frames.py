@@ -6,21 +6,22 @@ import datetime
 import io
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from .._deferred import for_tables
 from .._errors import ClaimError, brief
-from .._text import MAX_BYTES, MAX_VALUES, Note, _read_bytes, check_count
-from .rows import ID_NAMES, MAX_FIELDS, MAX_PROMPTS, RowFault, field_names
+from .._text import MAX_BYTES, MAX_VALUES, _read_bytes, check_count
+from .rows import MAX_FIELDS, MAX_PROMPTS
 
 Rows = Iterator[tuple[str, Any]]
-_BATCH = 16  # rows; a value that is stored once may stand in every row, so the size shows only on reading
+_BATCH = 1024  # rows
+_UNPACKED = "bytes when unpacked"
 
 
-def parquet_rows(path: str | os.PathLike[str], columns: Mapping[str, str], note: Note) -> Rows:
+def parquet_rows(path: str | os.PathLike[str]) -> Rows:
     arrow, parquet = (for_tables(name, f"Reading {path}") for name in ("pyarrow", "pyarrow.parquet"))
     content = _read_bytes(Path(path), MAX_BYTES)
     rows: list[dict[str, Any]] = []
@@ -30,10 +31,13 @@ def parquet_rows(path: str | os.PathLike[str], columns: Mapping[str, str], note:
         groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
         values = sum(group.column(index).num_values for group in groups for index in range(group.num_columns))
         check_count(values, MAX_VALUES, "values", path)
-        check_count(sum(group.total_byte_size for group in groups), MAX_BYTES, "bytes when unpacked", path)
+        stored = sum(group.total_byte_size for group in groups)
+        check_count(stored, MAX_BYTES, _UNPACKED, path)
+        check_count(_repeated_bytes(content, file), MAX_BYTES, _UNPACKED, path)
         unpacked = 0
-        for batch in file.iter_batches(_BATCH, use_threads=False):
-            check_count(unpacked := unpacked + batch.nbytes, MAX_BYTES, "bytes when unpacked", path)
+        # Other encodings repeat text too, though a row is never larger than all that is stored.
+        for batch in file.iter_batches(min(_BATCH, MAX_BYTES // max(stored, 1)), use_threads=False):
+            check_count(unpacked := unpacked + batch.nbytes, MAX_BYTES, _UNPACKED, path)
             rows += batch.to_pylist(maps_as_pydicts="strict")
     except ClaimError:
         raise
@@ -42,17 +46,42 @@ def parquet_rows(path: str | os.PathLike[str], columns: Mapping[str, str], note:
             f"{path} cannot be read as Parquet: {brief(str(error), 200)}. "
             "Check that it is a Parquet file, and that it was saved or downloaded whole."
         ) from None
-    return _placed(rows, columns, note)
+    return _placed(rows)
 
 
-def frame_rows(frame: Any, source: str, columns: Mapping[str, str], note: Note) -> Rows:
+def _repeated_bytes(content: bytes, file: Any) -> int:
+    """The size of the text that is stored once and stands in many places, found without writing it out."""
+    from pyarrow import compute, parquet, types
+
+    def size(array: Any) -> int:
+        if types.is_dictionary(array.type):
+            return compute.sum(compute.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+        if types.is_struct(array.type):
+            return sum(map(size, array.flatten()))
+        return size(array.values) if types.is_nested(array.type) else 0
+
+    total = 0
+    leaves = range(file.metadata.num_columns)
+    coded = parquet.ParquetFile(io.BytesIO(content), read_dictionary=list(leaves))
+    for group in range(file.num_row_groups):
+        for leaf in leaves:
+            chunk, column = file.metadata.row_group(group).column(leaf), file.schema.column(leaf)
+            total += column.length * chunk.num_values if column.physical_type == "FIXED_LEN_BYTE_ARRAY" else 0
+            is_repeated = chunk.has_dictionary_page or column.max_repetition_level
+            if column.physical_type == "BYTE_ARRAY" and is_repeated and total <= MAX_BYTES:
+                table = coded.reader.read_row_group(group, column_indices=[leaf], use_threads=False)
+                total += sum(map(size, table.column(0).chunks))
+    return total
+
+
+def frame_rows(frame: Any, source: str) -> Rows:
     """Of a pandas DataFrame. A named index is a column too, as it is once saved."""
     if not hasattr(frame, "reset_index"):
         raise ClaimError(f"{source} is given a table that is not pandas's. Add .to_pandas().")
     _check_shape(len(frame), list(frame.columns), source)
     if named := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(named)
-    return _placed(frame.to_dict("records"), columns, note)
+    return _placed(frame.to_dict("records"))
 
 
 def _check_shape(rows: int, names: Sequence[Any], source: str) -> None:
@@ -64,9 +93,7 @@ def _check_shape(rows: int, names: Sequence[Any], source: str) -> None:
         raise ClaimError(f"{source} has two columns called {brief(repeated[0])}. Rename one.")
 
 
-def _placed(rows: Sequence[dict[Any, Any]], columns: Mapping[str, str], note: Note) -> Rows:
-    for doubt in _numbers_read_as_ids(rows[0], columns) if rows else ():
-        note(doubt)
+def _placed(rows: Sequence[dict[Any, Any]]) -> Rows:
     for number, row in enumerate(rows, 1):
         yield f"row {number}", {name: _plain(value) for name, value in row.items()}
 
@@ -76,20 +103,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta | Decimal):
         return str(value) if value == value else None  # pandas has NaT for an empty date
     return value
-
-
-def _numbers_read_as_ids(row: dict[Any, Any], columns: Mapping[str, str]) -> Iterable[str]:
-    """pandas reads a CSV's answer "33" as the number 33, which here is a token id."""
-    try:
-        keys = dict(field_names(list(row), columns))
-    except RowFault:  # the rows' own check says so
-        return []
-    return [
-        f"The prompts' column {keys[field]!r} holds "
-        f"numbers, such as {row[keys[field]]}, which are read as token ids. If they are text, keep them so, as "
-        f"with read_csv(..., dtype=str). If they are ids, give columns={{{id_name!r}: {keys[field]!r}}}."
-        for field, id_name in ID_NAMES.items()
-        if isinstance(row.get(keys.get("clean")), str)
-        and type(value := row.get(keys.get(field))) in (int, float)
-        and value == value
-    ]

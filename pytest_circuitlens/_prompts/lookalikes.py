@@ -1,47 +1,39 @@
-"""Warnings for columns that may have been meant as something else."""
+"""Columns that may have been meant as one of our fields."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from .rows import ID_NAMES, OTHER_NAMES, Row, normalised
+from .columns import ID_NAMES, OTHER_NAMES, normalised
 
 # The fields whose absence is no error but changes a result, with the stems that suggest them inside a name.
 _STEMS = {
+    "answer": (),
     "wrong": ("wrong", "incorrect"),
     "corrupt": ("corrupt", "counterfactual"),
     "group": (),
     "split": (),
     "label": (),
+    "prefill": ("prefill",),
+    "system": ("system", "sys_prompt"),
 }
+_IN_CHAT = ("prefill", "system")
 
 
-def lookalikes(rows: Iterable[Mapping[str, Any]], task: str) -> list[str]:
-    """A warning for each absent field that one of the user's own may have been meant as."""
+def lookalikes(
+    rows: Iterable[Mapping[str, Any]], source: str, *, chat: bool = False, own: Collection[str] = ()
+) -> list[str]:
+    """A refusal for each absent field that another column may have been meant as."""
     names = dict.fromkeys(name for row in rows for name in row)
+    others = [name for name in names if name not in {*own, *OTHER_NAMES, *ID_NAMES.values()}]
     return [
-        f"The prompts of {task} have no `{field}` field, and {alike[0]!r} is not read as one. "
-        f"If it should be, rename it or give columns={{{field!r}: {alike[0]!r}}}."
+        f"{source} has no `{field}` field, and {alike[0]!r} looks like one. If it is, rename it or give "
+        f"columns={{{field!r}: {alike[0]!r}}}. If not, give own_columns={alike!r}."
         for field in _STEMS
-        if field not in names and (alike := [name for name in names if _looks_like(normalised(name), field)])
+        if names.keys().isdisjoint({field, ID_NAMES.get(field)}) and (chat or field not in _IN_CHAT)
+        if (alike := [name for name in others if _looks_like(normalised(name), field)])
     ]
-
-
-def ids_read_as_text(rows: Sequence[Row], columns: Mapping[str, str], task: str) -> list[str]:
-    """A warning for each column of answers whose name and digits both suggest token ids."""
-    return [
-        f"In the prompts of {task}, the column {columns[field]!r} is read as text, such as "
-        f"{rows[0].fields[field]!r}. If it holds token ids, give columns={{{id_name!r}: {columns[field]!r}}}."
-        for field, id_name in ID_NAMES.items()
-        if re.search(r"(^|[_.])(ids?|idxs?|index|tok|tokens?)$", normalised(columns.get(field, "")))
-        and all(is_numeral(row.fields.get(field)) for row in rows)
-    ]
-
-
-def is_numeral(value: object) -> bool:
-    return isinstance(value, str) and re.fullmatch(r" ?[0-9]+(\.0)?", value) is not None
 
 
 def _looks_like(name: str, field: str) -> bool:

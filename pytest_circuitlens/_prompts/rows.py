@@ -1,4 +1,4 @@
-"""A task's rows: the names that their fields go by, and the checks that need no tokenizer."""
+"""A task's rows, and the checks that need no tokenizer."""
 
 from __future__ import annotations
 
@@ -6,44 +6,41 @@ import copy
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._errors import ClaimError, brief, counted, first_few, suggestion
+from .columns import (
+    ID_NAMES,
+    RowFault,
+    field_names,
+    is_read,
+    nested_names,
+    normalised,
+    with_nested,
+)
+from .lookalikes import lookalikes
+from .padding import unpadded
 
 MAX_PROMPTS = 100_000
 MAX_PROMPT_LENGTH = 200_000  # characters or ids
 MAX_FIELDS = 10_000
-
-OTHER_NAMES = {
-    "clean": ("prompt", "clean_prefix", "sentence"),
-    "corrupt": ("corrupted", "patch_prefix"),
-    "answer": ("answers", "clean_answer"),
-    "wrong": ("wrong_answers", "patch_answer"),
-    "group": ("template",),
-    "split": (),
-    "label": ("labels",),
-    "positions": (),
-    "word_idxs": (),
+ROLES = {
+    **{role: role for role in ("system", "user", "assistant", "developer", "tool")},
+    **dict.fromkeys(("ai", "bot", "chatbot", "gpt", "model"), "assistant"),
+    "human": "user",
 }
-TOKEN_FIELDS = ("clean", "corrupt", "answer", "wrong")
-ID_NAMES = {"answer": "correct_idx", "wrong": "incorrect_idx"}
-_FIELD_NAMES = (*OTHER_NAMES, *ID_NAMES.values())
-# These are read together, in rows that have no other prompt.
-BLIMP_NAMES = {"clean": "one_prefix_prefix", "answer": "one_prefix_word_good", "wrong": "one_prefix_word_bad"}
 
 
 class Row(NamedTuple):
     place: str  # "line 4", for messages
     fields: Mapping[str, Any]
+    # Answers that are a bare number after a prompt in words, and so may be meant as text: field -> column.
+    numbers: Mapping[str, str] = {}
 
     @property
     def held_out(self) -> bool:
         return self.fields.get("split") == "test"
-
-
-class RowFault(Exception):
-    """One row cannot be used. The message gives the cause and the hint; the caller adds the place."""
 
 
 def refusal(source: str, faults: Sequence[str], total: int, *, droppable: bool = True) -> ClaimError:
@@ -55,65 +52,12 @@ def refusal(source: str, faults: Sequence[str], total: int, *, droppable: bool =
     return ClaimError(f"{source}: {count} cannot be used.\n  {listed}{hint}")
 
 
-def normalised(name: object) -> str:
-    """A column's name without the case and spacing that people vary."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
-
-
 def split_named(value: object) -> str:
     """A split's name. A row that was meant to be held out must not slip in among the others."""
     name = unicodedata.normalize("NFKC", str(value)).lower().strip(" \t.")
     if name != "test" and re.fullmatch(r"test(s|ing|_?set)|h[eo]ld_?out", normalised(name)):
         raise RowFault(f"its split is {value!r}, and only 'test' marks a held-out prompt. Write that.")
     return name
-
-
-def checked_columns(columns: object) -> dict[str, str]:
-    if columns is None:
-        return {}
-    if not isinstance(columns, Mapping) or not all(isinstance(name, str) for name in columns.values()):
-        raise ClaimError(
-            "columns maps each field to the name that it has in the rows, like {'clean': 'text'}."
-        )
-    for field in columns:
-        if field not in _FIELD_NAMES:
-            raise ClaimError(
-                f"columns names the field {field!r}, which tasks do not have. {suggestion(field, _FIELD_NAMES)} "
-                "The field comes first, as in {'clean': 'text'}."
-            )
-    return dict(columns)
-
-
-def field_names(keys: Sequence[Any], columns: Mapping[str, str]) -> list[tuple[str, Any]]:
-    """Each field with the key that holds it. Keys that are no field of ours stay the user's."""
-    by_name: dict[str, list[Any]] = {}
-    for key in keys:
-        by_name.setdefault(normalised(key), []).append(key)
-    claimed = {normalised(name) for name in columns.values()}
-    chosen: dict[str, Any] = {}
-    for field, others in OTHER_NAMES.items():
-        id_name = ID_NAMES.get(field, field)
-        if given := next((name for name in (field, id_name) if name in columns), None):
-            tiers = [(given, by_name.get(normalised(columns[given]), []))]
-        else:
-            tiers = [
-                (read_as, [key for name in names if name not in claimed for key in by_name.get(name, [])])
-                for read_as, names in ((field, [field]), (field, others), (id_name, [id_name]))
-            ]
-        read_as, found = next((tier for tier in tiers if tier[1]), (field, []))
-        if exact := [key for key in found if key == columns.get(read_as, read_as)]:
-            found = exact
-        if len(found) > 1:
-            raise RowFault(
-                f"both {found[0]!r} and {found[1]!r} could be its {field}. "
-                f"Choose one with columns={{{field!r}: {found[0]!r}}}."
-            )
-        if found:
-            chosen[read_as] = found[0]
-    if "clean" not in {*chosen, *columns} and set(BLIMP_NAMES.values()) <= by_name.keys():
-        return field_names(keys, {**BLIMP_NAMES, **columns})
-    rest = [(str(key).strip(), key) for key in keys if key not in chosen.values()]
-    return [*chosen.items(), *((name, key) for name, key in rest if name not in _FIELD_NAMES)]
 
 
 def checked_rows(
@@ -123,8 +67,10 @@ def checked_rows(
     *,
     drop: bool = False,
     add_space: bool = False,
+    chat: bool = False,
+    own: Collection[str] = (),
 ) -> tuple[tuple[Row, ...], int]:
-    """The usable rows, with their fields under our names, and the number dropped."""
+    """The usable rows, with their fields under our names, and the number dropped. `own` keys are no field."""
     rows: list[Row] = []
     faults: list[str] = []
     names_of: dict[tuple[Any, ...], list[tuple[str, Any]]] = {}
@@ -141,22 +87,36 @@ def checked_rows(
                     f"it has over {MAX_FIELDS:,} fields, the limit. Give each prompt a row of its own."
                 )
             first = first or raw
-            raw = _with_nested(raw, paths)
+            raw = with_nested(raw, paths)
             keys = tuple(raw)
             if keys not in names_of:
-                names_of[keys] = field_names(keys, columns)
-            rows.append(Row(place, _fields(raw, names_of[keys], add_space)))
+                names_of[keys] = field_names(keys, columns, own)
+            fields = _fields(raw, names_of[keys], own)
+            prefill = fields.get("prefill") if is_read("prefill", own) else None
+            if add_space:
+                fields |= _spaces_fitted(fields, _before_answer(fields["clean"], prefill, chat))
+            rows.append(Row(place, fields, _numbers(fields, names_of[keys])))
         except RowFault as fault:
             faults.append(f"{place}: {fault}")
     total = len(rows) + len(faults)
     if not total:
-        raise ClaimError(f"{source} has no prompts. Give rows with at least a 'clean' and an 'answer'.")
+        raise ClaimError(f"{source} has no prompts. Give rows with a 'clean' and an 'answer'.")
     present = sorted({str(key) for keys in names_of for key in keys})
     for name in columns.values():
         if first and normalised(name) not in map(normalised, present):
-            hint = suggestion(name, [*present, *_paths(first)])
+            hint = suggestion(name, [*present, *nested_names(first)])
             raise ClaimError(f"{source} has no column {name!r}. {hint}")
-    for field in ("corrupt", "wrong"):
+    # A blank cell leaves a field out of its row, and its column is still no slip.
+    named = ({name: None for name, _ in names} for names in names_of.values())
+    if slips := lookalikes(named, source, chat=chat, own=own):
+        raise ClaimError(slips[0])
+    if not chat and is_read("prefill", own) and any("prefill" in row.fields for row in rows):
+        key = next(key for names in names_of.values() for name, key in names if name == "prefill")
+        raise ClaimError(
+            f"{source} has a prefill, which begins an assistant's turn. Give the task chat=True, or put that "
+            f"text at the end of the prompt. If the column means something else, give own_columns=[{key!r}]."
+        )
+    for field in ("answer", "corrupt", "wrong"):
         if any(field in row.fields for row in rows):
             cause = f"it has no {field!r}, and other rows have. Give every row one, or none."
             faults += [f"{row.place}: {cause}" for row in rows if field not in row.fields]
@@ -164,35 +124,6 @@ def checked_rows(
     if faults and not (drop and rows):
         raise refusal(source, faults, total)
     return tuple(rows), len(faults)
-
-
-def _with_nested(raw: Mapping[Any, Any], paths: Sequence[str]) -> Mapping[Any, Any]:
-    """The row, with a key for each dotted path that leads to a value in it. A key with a dot comes first."""
-    if not paths:
-        return raw
-    found = dict(raw)
-    for path in paths:
-        value: Any = raw
-        for step in path.split("."):
-            inner = _entries(value)
-            if step not in inner:
-                inner, step = {normalised(key): item for key, item in inner.items()}, normalised(step)
-            value = inner.get(step)
-        if value is not None:
-            found.setdefault(path, value)
-    return found
-
-
-def _entries(value: Any) -> Mapping[Any, Any]:
-    """What a mapping holds by key, or a list by its index from 0."""
-    if isinstance(value, Mapping):
-        return value
-    items = value.tolist() if hasattr(value, "tolist") else value
-    return {str(index): item for index, item in enumerate(items)} if isinstance(items, list | tuple) else {}
-
-
-def _paths(row: Mapping[Any, Any]) -> list[str]:
-    return [f"{key}.{inner}" for key, value in row.items() if isinstance(value, Mapping) for inner in value]
 
 
 def as_builtin(value: Any) -> Any:
@@ -213,7 +144,7 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _fields(raw: Mapping[Any, Any], names: list[tuple[str, Any]], add_space: bool) -> dict[str, Any]:
+def _fields(raw: Mapping[Any, Any], names: list[tuple[str, Any]], own: Collection[str]) -> dict[str, Any]:
     try:
         fields = {field: as_builtin(raw[key]) for field, key in names}
     except RecursionError:
@@ -221,20 +152,16 @@ def _fields(raw: Mapping[Any, Any], names: list[tuple[str, Any]], add_space: boo
     for field, id_name in ID_NAMES.items():
         if id_name in fields:
             fields[field] = _ids(id_name, fields.pop(id_name))
-    fields = {
-        name: value for name, value in fields.items() if name not in OTHER_NAMES or not _is_blank(value)
-    }
+    for field in ("group", "label"):
+        if isinstance(fields.get(field), str):
+            fields[field] = unicodedata.normalize("NFC", fields[field].strip())
+    fields = {name: value for name, value in fields.items() if not (is_read(name, own) and _is_blank(value))}
 
-    for field in ("clean", "answer"):
+    for field in ("clean", "answer") if "wrong" in fields else ("clean",):
         if field not in fields:
-            present = first_few([brief(name, 40) for name in fields], 8) or "blanks"
-            as_id = ", or with {'correct_idx': 'its name'} if it is a token id" if field == "answer" else ""
-            raise RowFault(
-                f"it has no {field!r}, only {present}. "
-                f"Add one, or say which column holds it with columns={{{field!r}: 'its name'}}{as_id}."
-            )
+            raise RowFault(lacking(field, fields))
     for field, check in _CHECKS.items():
-        if field not in fields:
+        if field not in fields or not is_read(field, own):
             continue
         if check is not _check_name:
             fields[field] = _whole(fields[field])
@@ -245,18 +172,39 @@ def _fields(raw: Mapping[Any, Any], names: list[tuple[str, Any]], add_space: boo
                 f"columns={{{field!r}: {brief(path)}}}."
             )
         check(field, fields[field])
-        if add_space and field in ID_NAMES:
-            fields[field] = _spaced(fields[field])
     if "split" in fields:
         fields["split"] = split_named(fields["split"])
-    for field in ("group", "label"):
-        if isinstance(fields.get(field), str):
-            fields[field] = unicodedata.normalize("NFC", fields[field])
     for name, index in fields.get("positions", {}).items():
-        if index >= len(own := own_text(fields["clean"])):
-            size = counted(len(own), "character" if isinstance(own, str) else "id")
+        if index >= len(text := own_text(fields["clean"])):
+            size = counted(len(text), "character" if isinstance(text, str) else "id")
             raise RowFault(f"the position {name!r} is {index}, and the prompt has {size}. Count them from 0.")
+    if "attention_mask" in fields and is_read("attention_mask", own) and not is_text(fields["clean"]):
+        fields |= unpadded(fields)
     return fields
+
+
+def lacking(field: str, fields: Iterable[str]) -> str:
+    """The cause and the cure for a row that has only these fields."""
+    present = first_few([brief(name, 40) for name in fields], 8) or "blanks"
+    as_id = ", or with columns={'correct_idx': 'its name'} if it is a token id" if field == "answer" else ""
+    return (
+        f"it has no {field!r}, only {present}. "
+        f"Add one, or say which column holds it with columns={{{field!r}: 'its name'}}{as_id}."
+    )
+
+
+def _numbers(fields: Mapping[str, Any], names: list[tuple[str, Any]]) -> dict[str, str]:
+    bare = {field: str(key) for field, key in names if field in ID_NAMES and type(fields.get(field)) is int}
+    return bare if is_text(fields["clean"]) else {}
+
+
+def is_text(prompt: Any) -> bool:
+    return isinstance(prompt, str) or is_conversation(prompt)
+
+
+def role_of(message: Mapping[str, Any]) -> str:
+    role = str(message.get("role"))
+    return ROLES.get(role.strip().lower(), role)
 
 
 def is_conversation(prompt: Any) -> bool:
@@ -267,7 +215,7 @@ def own_text(prompt: Any) -> Any:
     """What positions count in: the prompt, or of a conversation, the user's last message."""
     if not is_conversation(prompt):
         return prompt
-    return next((m for m in reversed(prompt) if m["role"] == "user"), prompt[-1])["content"]
+    return next((m for m in reversed(prompt) if role_of(m) == "user"), prompt[-1]).get("content")
 
 
 def _whole(value: Any) -> Any:
@@ -283,10 +231,24 @@ def _integer(value: Any) -> Any:
     return int(value) if type(value) is float and value.is_integer() else value
 
 
-def _spaced(answer: Any) -> Any:
-    if isinstance(answer, list):
-        return [_spaced(item) for item in answer]
-    return f" {answer}" if isinstance(answer, str) and not answer[0].isspace() else answer
+def _before_answer(prompt: Any, prefill: str | None, chat: bool) -> str | None:
+    """The text that an answer follows: empty where it opens the assistant's turn, and None after ids."""
+    if not chat:
+        return prompt if isinstance(prompt, str) else None
+    is_begun = is_conversation(prompt) and role_of(prompt[-1]) == "assistant"
+    return prefill or (prompt[-1]["content"] if is_begun else "")
+
+
+def _spaces_fitted(fields: Mapping[str, Any], before: str | None) -> dict[str, Any]:
+    """The answers with one leading space, or with none where they begin a line or a turn."""
+    space = "" if before is not None and before[-1:] in ("", "\n") else " "
+
+    def fitted(answer: Any) -> Any:
+        if isinstance(answer, list):
+            return [fitted(item) for item in answer]
+        return re.sub(r"\A ?(?=\S)", space, answer) if isinstance(answer, str) else answer
+
+    return {field: fitted(fields[field]) for field in ID_NAMES if field in fields}
 
 
 def _is_blank(value: Any) -> bool:
@@ -330,10 +292,16 @@ def _check_answers(field: str, value: Any) -> None:
     for item in as_list(value):
         if isinstance(item, str) and 0 < len(item) <= 1000:
             _check_text(field, item)
-        elif isinstance(item, list) and item:
+        elif isinstance(item, list) and item and not is_conversation(item):
             _check_prompt(field, item)
         elif type(item) is not int or item < 0:
             raise RowFault(f"its {field} holds {brief(item)}. Give a token's text or id, or a list of those.")
+
+
+def _check_message(field: str, value: Any) -> None:
+    if not isinstance(value, str):
+        raise RowFault(f"its {field} is {brief(value)}. Give text.")
+    _check_prompt(field, value)
 
 
 def _check_name(field: str, value: Any) -> None:
@@ -353,6 +321,8 @@ _CHECKS = {
     "corrupt": _check_prompt,
     "answer": _check_answers,
     "wrong": _check_answers,
+    "prefill": _check_message,
+    "system": _check_message,
     "group": _check_name,
     "split": _check_name,
     "positions": _check_indices,

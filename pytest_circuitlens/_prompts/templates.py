@@ -6,12 +6,13 @@ import itertools
 import random
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from .._errors import ClaimError, brief, suggestion
-from .rows import TOKEN_FIELDS, RowFault, as_builtin, as_list, field_names, split_named
+from .columns import TOKEN_FIELDS, RowFault, field_names
+from .rows import as_builtin, as_list, is_conversation, is_text, own_text, split_named
 
 MAX_TEMPLATES = 1_000
 MAX_SLOTS = 500
@@ -56,19 +57,18 @@ class Template:
     def fill(self, picks: Mapping[str, int]) -> dict[str, Any]:
         """The row with the word at each slot's index, and a position for each slot of `clean`."""
         chosen = self.chosen(picks)
-        is_text = isinstance(self.fields["clean"], str)
+        texts = (*TOKEN_FIELDS, "prefill", "system") if is_text(self.fields["clean"]) else ()
         # In a text prompt the word 7 is the text "7", never the token with that id.
-        row = {
-            field: _filled(value, chosen, as_text=is_text and field in TOKEN_FIELDS)
-            for field, value in self.fields.items()
-        }
+        row = {field: _filled(value, chosen, as_text=field in texts) for field, value in self.fields.items()}
         given = row.get("positions", {})
         if isinstance(given, dict):
             row["positions"] = {**_positions(self.fields["clean"], chosen), **given}
         return row
 
 
-def checked_templates(templates: Any, words: Any, source: str) -> tuple[Template, ...]:
+def checked_templates(
+    templates: Any, words: Any, source: str, own: Collection[str] = ()
+) -> tuple[Template, ...]:
     if isinstance(templates, Mapping):
         templates = [templates]
     if not isinstance(templates, list | tuple) or not 0 < len(templates) <= MAX_TEMPLATES:
@@ -83,7 +83,7 @@ def checked_templates(templates: Any, words: Any, source: str) -> tuple[Template
         shared = lists.read(words)
         for number, template in enumerate(templates, 1):
             place = f"template {number}"
-            checked.append(_template(template, place, shared, lists))
+            checked.append(_template(template, place, shared, lists, own))
     except RowFault as fault:
         raise ClaimError(f"{source}, {place}: {fault}") from None
     except RecursionError:
@@ -178,10 +178,12 @@ class _WordLists:
         return self._lists.setdefault(frozenset(distinct), tuple(distinct.values()))
 
 
-def _template(given: Any, name: str, shared: dict[str, Any], lists: _WordLists) -> Template:
+def _template(
+    given: Any, name: str, shared: dict[str, Any], lists: _WordLists, own: Collection[str]
+) -> Template:
     if not isinstance(given, Mapping):
         raise RowFault(f"{brief(given)} is not a row. Write {{'clean': ..., 'answer': ...}}.")
-    fields = {field: as_builtin(given[key]) for field, key in field_names(list(given), {})}
+    fields = {field: as_builtin(given[key]) for field, key in field_names(list(given), {}, own)}
     known = shared | lists.read(fields.pop("words", {}))
     fields.setdefault("group", name)
     if fields.get("split") and not any(_slots(fields["split"])):
@@ -228,7 +230,7 @@ def _slots(value: Any) -> Iterator[re.Match[str]]:
         yield from (match for match in _SLOT.finditer(value) if match[1])
     elif isinstance(value, list):
         for item in value:
-            yield from _slots(item)
+            yield from _slots(item.get("content") if isinstance(item, dict) else item)
 
 
 def _word(match: re.Match[str], chosen: Mapping[str, Any]) -> Any:
@@ -242,6 +244,8 @@ def _filled(value: Any, chosen: Mapping[str, Any], *, as_text: bool) -> Any:
     if isinstance(value, list):
         parts = (_filled(item, chosen, as_text=as_text) for item in value)
         return [item for part in parts for item in as_list(part)]
+    if isinstance(value, dict) and "content" in value:  # a message
+        return value | {"content": _filled(value["content"], chosen, as_text=True)}
     if not isinstance(value, str):
         return value
     if whole := _SLOT.fullmatch(value):
@@ -255,6 +259,8 @@ def _filled(value: Any, chosen: Mapping[str, Any], *, as_text: bool) -> Any:
 def _positions(clean: Any, chosen: Mapping[str, Any]) -> dict[str, int]:
     """Where each slot and each key first stands: the index of a first character, or of an id."""
     found: dict[str, int] = {}
+    if is_conversation(clean):
+        clean = own_text(clean)
     if isinstance(clean, str):
         shift = 0
         for match in _SLOT.finditer(clean):

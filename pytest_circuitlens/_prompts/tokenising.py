@@ -3,32 +3,24 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
 from .._errors import ClaimError, brief, counted, first_few
 from .._spec.method import whole_number
 from .._spec.prompt import Prompt, TaskPrompts
+from .answers import Answers
 from .chat import Chat
-from .encoder import Encoder, NoLeadingSpace
-from .lookalikes import is_numeral
-from .rows import (
-    ID_NAMES,
-    MAX_PROMPTS,
-    TOKEN_FIELDS,
-    Row,
-    RowFault,
-    as_list,
-    checked_rows,
-    is_conversation,
-    refusal,
-)
+from .columns import SIDES, TOKEN_FIELDS, RowFault
+from .digits import refuse_phrases, refuse_unlikely_ids
+from .encoder import Encoder
+from .padding import check_unpadded
+from .rows import MAX_PROMPTS, Row, as_list, checked_rows, is_conversation, refusal, role_of
 from .task import DIFFERENCES, Task
 from .templates import Template
-
-_LISTS_TO_DECODE = 100  # enough to tell a task of phrases from one of alternatives
 
 
 @dataclass(frozen=True)
@@ -57,8 +49,7 @@ def resolve_task(task: Task, vocabulary: Vocabulary, *, n: int | None = None) ->
     if n is not None and n < len(prompts):
         prompts = _sample(prompts, n, task._seed)
     held_out = tuple(prompt for prompt in resolved if prompt.split == "test")
-    notes = (*task._notes, *_phrases(resolved, task, vocabulary))
-    return TaskPrompts(tuple(prompts), held_out, dropped + len(faults), notes)
+    return TaskPrompts(tuple(prompts), held_out, dropped + len(faults), task._notes)
 
 
 def resolve_rows(rows: Iterable[Any], task: Task, vocabulary: Vocabulary) -> tuple[Prompt, ...]:
@@ -67,11 +58,16 @@ def resolve_rows(rows: Iterable[Any], task: Task, vocabulary: Vocabulary) -> tup
         raise ClaimError(
             f"prompts is a list of rows or of a claim's prompts, not {brief(rows)}. Put it in [ ]."
         )
-    given = (
-        (f"row {number}", row.fields if isinstance(row, Prompt) else row)
-        for number, row in enumerate(rows, 1)
+    listed = list(islice(rows, MAX_PROMPTS + 1))
+    given = ((f"row {n}", row.fields if isinstance(row, Prompt) else row) for n, row in enumerate(listed, 1))
+    checked, _ = checked_rows(
+        given, "The list of prompts", {}, add_space=task._add_space, chat=bool(task.chat), own=task._unread
     )
-    checked, _ = checked_rows(given, "The list of prompts", {}, add_space=task._add_space)
+    # A number in a Prompt is known to be an id.
+    checked = tuple(
+        row._replace(numbers={}) if isinstance(own, Prompt) else row
+        for row, own in zip(checked, listed, strict=True)
+    )
     prompts, faults = _Resolver(task, vocabulary).resolve(checked)
     if faults:
         raise refusal(f"The list of prompts, on {vocabulary.model}", faults, len(checked), droppable=False)
@@ -83,44 +79,6 @@ def resolve_rows(rows: Iterable[Any], task: Task, vocabulary: Vocabulary) -> tup
 def templates_of(task: Task, vocabulary: Vocabulary) -> tuple[Template, ...]:
     """The task's templates with the words that suit this tokenizer; none for a task of fixed rows."""
     return task._templates(_Resolver(task, vocabulary).split)
-
-
-def _phrases(prompts: Sequence[Prompt], task: Task, vocabulary: Vocabulary) -> Iterator[str]:
-    """A warning where the lists of ids are what a tokenizer returns for a phrase, and so no alternatives."""
-    if vocabulary.tokenizer is None or task._answer_tokens == "all":
-        return
-    encoder = Encoder(vocabulary.tokenizer)
-    for field in ID_NAMES:
-        given = (as_list(prompt.fields.get(field, [])) for prompt in prompts)
-        several = (tuple(ids) for ids in given if len(ids) > 1 and all(type(token) is int for token in ids))
-        lists = list(dict.fromkeys(islice(several, _LISTS_TO_DECODE)))
-        if lists and all(ids[0] == vocabulary.start_id or encoder.spells_one_text(ids) for ids in lists):
-            pieces = encoder.pieces(lists[0])
-            yield (
-                f"In the prompts of {task._called}, the ids under `{field}` spell one phrase, "
-                f"{brief(''.join(pieces))}, but a list means any one of its tokens: "
-                f"{first_few([repr(piece) for piece in pieces], separator=' or ')}. For a phrase, give its text "
-                'and answer_tokens="all". If they are alternatives, give each as text.'
-            )
-
-
-def _disjoint(answers: dict[Any, Any], wrong: dict[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
-    """A phrase's probability already holds that of every phrase that extends it."""
-
-    def beginning(phrase: tuple[int, ...], among: Mapping[Any, Any]) -> Any:
-        return next((phrase[:length] for length in range(1, len(phrase)) if phrase[:length] in among), None)
-
-    for own, other in ((answers, wrong), (wrong, answers)):
-        for phrase, text in own.items():
-            if start := beginning(phrase, other):
-                raise RowFault(
-                    f"{text!r} begins with {other[start]!r}, which is on the other side and so always the likelier. "
-                    "End both with a full stop."
-                )
-    first, second = (
-        {p: text for p, text in side.items() if not beginning(p, side)} for side in (answers, wrong)
-    )
-    return first, second
 
 
 def _sample(prompts: list[Prompt], n: int, seed: int) -> list[Prompt]:
@@ -142,10 +100,19 @@ class _Resolver:
         self._task = task
         self._vocabulary = vocabulary
         self._encoder = Encoder(vocabulary.tokenizer)
-        self._chat = Chat(vocabulary.tokenizer, task.system) if task.chat else None
         # Small models often keep a default start id that lies outside their vocabulary.
         start = vocabulary.start_id
         self._start = start if start is not None and 0 <= start < vocabulary.size else None
+        # A tokenizer with no token for padding is given its end token for that.
+        self._pads = {getattr(vocabulary.tokenizer, f"{use}_token_id", None) for use in ("pad", "eos")} - {
+            None
+        }
+        self._answers = Answers(task, vocabulary.tokenizer, self._encoder, self._start, self._pads)
+
+    @cached_property
+    def _chat(self) -> Chat:
+        arguments = self._task.chat if isinstance(self._task.chat, dict) else {}
+        return Chat(self._vocabulary.tokenizer, arguments, self._task._source)
 
     def resolve(self, rows: Sequence[Row]) -> tuple[list[Prompt], list[str]]:
         """The prompts of the usable rows, and a fault for each of the others."""
@@ -197,28 +164,29 @@ class _Resolver:
         located = (row.fields["clean"] for row in rows if "positions" in row.fields)
         self._encoder.prepare((text for text in located if isinstance(text, str)), offsets=True)
         self._encoder.prepare(texts)
+        self._encoder.prepare_joins(
+            (row.fields[side], answer)
+            for row in rows
+            for side in SIDES
+            if isinstance(row.fields.get(side), str) and not self._task.chat
+            for answer in self._answers.openings(row.fields)
+            if isinstance(answer, str)
+        )
+        if self._vocabulary.tokenizer is not None:
+            refuse_unlikely_ids(rows, self._encoder, self._task._source)
+            if self._task._answer_tokens != "all":
+                refuse_phrases(rows, self._encoder, self._start, self._task._source)
 
     def _prompt(self, given: Mapping[str, Any]) -> Prompt:
-        fields = self._in_template(given)
-        ids, starts, shift = self._tokens(fields["clean"])
-        answers, wrong = self._answers(fields, "answer"), self._answers(fields, "wrong")
-        if shared := answers.keys() & wrong.keys():
-            phrase = shared.pop()
-            if answers[phrase] == wrong[phrase] or self._task._answer_tokens == "all":
-                cause, hint = "is also a wrong answer", "Change one."
-            else:
-                cause = f"and the wrong answer {wrong[phrase]!r} begin with the same token"
-                hint = 'Change one, or give the task answer_tokens="all".'
-            raise RowFault(
-                f"the answer {answers[phrase]!r} {cause}, so the score cannot tell them apart. {hint}"
-            )
-        if self._task._answer_tokens == "all":
-            answers, wrong = _disjoint(answers, wrong)
+        fields, opens_turn = self._in_template(given)
+        ids, starts, shift, text = self._tokens(fields, "clean")
+        answers, wrong = self._answers.scored(fields, opens_turn)
+        self._check_known([*ids, *(token for phrase in (*answers, *wrong) for token in phrase)])
         corrupt = None
         if "corrupt" in fields:
-            corrupt = self._tokens(fields["corrupt"])[0]
+            corrupt = self._tokens(fields, "corrupt")[0]
             self._check_pair(fields, ids, corrupt)
-        named = self._named_tokens(fields, len(ids), starts, shift)
+        named = self._named_tokens(fields, text, len(ids), starts, shift)
         firsts = (tuple(dict.fromkeys(phrase[0] for phrase in side)) for side in (answers, wrong))
         prompt = Prompt(dict(given), ids, corrupt, next(firsts), next(firsts), named, starts)
         if self._task._answer_tokens == "all":
@@ -230,37 +198,48 @@ class _Resolver:
             )
         return prompt
 
-    def _in_template(self, fields: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The row with its prompts, and so its positions, as a chat model reads them."""
-        sides = [side for side in ("clean", "corrupt") if side in fields]
-        if self._chat is None:
+    def _in_template(self, fields: Mapping[str, Any]) -> tuple[Mapping[str, Any], bool]:
+        """The row as a chat model reads it, positions included, and whether the answer begins the reply."""
+        task, sides = self._task, [side for side in SIDES if side in fields]
+        if not task.chat:
             if any(is_conversation(fields[side]) for side in sides):
                 raise RowFault("its prompt is a list of messages. Give the task chat=True.")
-            return fields
-        prefill = fields.get("prefill")
-        prefill = "" if prefill is None or prefill != prefill else prefill  # pandas has NaN for an empty cell
-        wrapped: dict[str, Any] = {side: self._chat.text(fields[side], prefill) for side in sides}
+            return fields, False
+        system, prefill = (fields.get(name) if task._reads(name) else None for name in ("system", "prefill"))
+        first = fields["clean"][0]
+        if system and isinstance(first, dict) and role_of(first) == "system" and first["content"] != system:
+            raise RowFault("it has a system message in its list, and another in a column. Give only one.")
+        system = system or task.system
+        turns = {side: self._chat.turn(fields[side], system, prefill) for side in sides}
+        wrapped = {**fields, **{side: turn.text for side, turn in turns.items()}}
         if "positions" in fields:
-            offset = self._chat.offset(fields["clean"])
+            offset = self._chat.offset(fields["clean"], system, prefill)
             wrapped["positions"] = {name: index + offset for name, index in fields["positions"].items()}
-            self._encoder.prepare([wrapped["clean"]], offsets=True)
-        return {**fields, **wrapped}
+        opens_turn = turns["clean"].is_empty
+        return wrapped | self._answers.opening_reply(wrapped) if opens_turn else wrapped, opens_turn
 
-    def _tokens(self, prompt: str | list[int]) -> tuple[tuple[int, ...], int, int]:
-        """The ids to run, how many start tokens lead them, and how far that moved the prompt's own."""
+    def _tokens(self, fields: Mapping[str, Any], side: str) -> tuple[tuple[int, ...], int, int, str | None]:
+        """The ids to run, how many start tokens lead them, how far that moved the prompt's own, and their text."""
+        prompt, text = fields[side], None
         is_text = isinstance(prompt, str)
-        given = self._encoder.ids(prompt) if isinstance(prompt, str) else tuple(prompt)
+        if is_text:
+            text, given = self._encoder.before(prompt, self._answers.openings(fields))
+            self._encoder.prepare([text] if side == "clean" and "positions" in fields else [], offsets=True)
+        else:
+            given = tuple(prompt)
         own_starts = 0
         if self._task.bos or is_text:
             own_starts = next((at for at, token in enumerate(given) if token != self._start), len(given))
         if own_starts == len(given):
             raise RowFault("the prompt has no token besides the start token. Give it some.")
+        if not is_text and not ("attention_mask" in fields and self._task._reads("attention_mask")):
+            check_unpadded(given[own_starts:], self._pads, self._start)
         start = (
             (self._start,)
-            if self._start is not None and (own_starts or (self._task.bos and not self._chat))
+            if self._start is not None and (own_starts or (self._task.bos and not self._task.chat))
             else ()
         )
-        if self._chat:  # its template decides the start tokens
+        if self._task.chat:  # its template decides the start tokens
             own_starts = len(start)
         ids = start + given[own_starts:]
         context = self._vocabulary.context
@@ -268,7 +247,7 @@ class _Resolver:
             size = f"{len(ids):,} tokens with its start token" if start else f"{len(ids):,} tokens"
             raise RowFault(f"the prompt is {size}, and the model's context holds {context:,}. Shorten it.")
         self._check_known(ids)
-        return ids, len(start), len(start) - own_starts
+        return ids, len(start), len(start) - own_starts, text
 
     def _check_known(self, ids: Sequence[int]) -> None:
         if max(ids) >= self._vocabulary.size:
@@ -276,43 +255,6 @@ class _Resolver:
                 f"The tokenizer gives the id {max(ids)}, and the ids of {self._vocabulary.model} end at "
                 f"{self._vocabulary.size - 1}. Load the model with the tokenizer that it was trained with."
             )
-
-    def _answers(self, fields: Mapping[str, Any], field: str) -> dict[tuple[int, ...], Any]:
-        """The scored tokens of each distinct answer, with the answer that gave them."""
-        clean, listed = fields["clean"], as_list(fields.get(field, []))
-        if not listed:
-            return {}
-        if self._task._answer_tokens == "all" and all(type(item) is int for item in listed):
-            listed = [listed]  # as a tokenizer returns a phrase
-        prompt = clean if isinstance(clean, str) else ""
-        self._encoder.check_ending(prompt, as_list(listed[0])[0])
-        found = {self._answer_ids(prompt, answer, field): answer for answer in listed}
-        self._check_known([token for phrase in found for token in phrase])
-        return found
-
-    def _answer_ids(self, prompt: str, answer: Any, field: str) -> tuple[int, ...]:
-        if isinstance(answer, list) and (self._task._answer_tokens != "all" or is_conversation(answer)):
-            raise RowFault(
-                f'its {field} holds the list {brief(answer)}. For a phrase of ids, use answer_tokens="all".'
-            )
-        if not isinstance(answer, str):
-            return tuple(as_list(answer))
-        try:
-            return self._encoder.answer_ids(prompt, answer, self._task._answer_tokens)
-        except RowFault as fault:
-            if self._task._recipe:  # templates take neither option
-                raise
-            if is_numeral(answer):
-                column = self._task._columns.get(field, field)
-                raise RowFault(
-                    f"{answer!r} is read as text. If it is a token id, give columns="
-                    f"{{{ID_NAMES[field]!r}: {column!r}}}. As text, {fault}"
-                ) from None
-            if isinstance(fault, NoLeadingSpace):
-                raise RowFault(
-                    f"{fault} To put a space before every answer, give the task add_space=True."
-                ) from None
-            raise
 
     def _check_pair(self, fields: Mapping[str, Any], clean: Sequence[int], corrupt: Sequence[int]) -> None:
         if len(clean) != len(corrupt):
@@ -328,12 +270,11 @@ class _Resolver:
             raise RowFault("the corrupt prompt ends in a space, and the clean one does not. Remove it.")
 
     def _named_tokens(
-        self, fields: Mapping[str, Any], length: int, starts: int, shift: int
+        self, fields: Mapping[str, Any], text: str | None, length: int, starts: int, shift: int
     ) -> dict[str, int]:
-        clean = fields["clean"]
         named = {name: index + starts for name, index in fields.get("word_idxs", {}).items()}
         for name, index in fields.get("positions", {}).items():
-            token = self._encoder.token_holding(clean, index) if isinstance(clean, str) else index
+            token = index if text is None else self._encoder.token_holding(text, index)
             named[name] = max(token + shift, 0)
         for name, token in named.items():
             if token >= length:

@@ -41,8 +41,8 @@ class Circuit:
         self._shape: Shape | None = None
         self._chosen_on: frozenset[str] = frozenset()  # the identities of the prompts that it was chosen on
         self._scores: Mapping[Any, float] = {}  # of all that was ranked, by component or by name
-        self._notes: tuple[str, ...] = ()  # on how its file was read, for the report
-        if not isinstance(mlps, bool):
+        self._notes: tuple[str, ...] = ()  # on how its claim file was decoded, for the report
+        if not isinstance(mlps := mlps.item() if hasattr(mlps, "item") else mlps, bool):
             raise ClaimError(f"A circuit's mlps is true or false, not {mlps!r}.")
         if isinstance(components, Circuit):
             self._ranked, self._shape, mlps = components._ranked, components._shape, mlps or components._mlps
@@ -65,19 +65,18 @@ class Circuit:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, top_k: int | None = None) -> Circuit:
-        """Read a list, a mapping from roles to lists, or an EAP-IG or MIB graph.
+        """Read from `path` a list, a mapping from roles to lists or from names to scores, or an EAP-IG or MIB graph.
 
-        `top_k` takes a graph's edges, or nodes, with the largest absolute scores instead of those marked `in_graph`.
+        `top_k` takes the parts with the largest absolute scores. Without it, a graph gives those marked `in_graph`.
         """
         from .circuit_file import read_circuit
 
-        notes: list[str] = []
-        found = read_circuit(path, top_k=top_k, note=notes.append)
+        found = read_circuit(path, top_k=top_k)
         try:
             circuit = cls(found.roles, mlps=found.mlps)
         except ClaimError as error:
             raise ClaimError(f"{path}: {error}") from None
-        circuit._ranked, circuit._scores, circuit._notes = found.ranked, found.scores, tuple(notes)
+        circuit._ranked, circuit._scores = found.ranked, found.scores
         circuit._shape = Shape(**found.shape) if found.shape else None
         if circuit._has_edges and circuit._dangling:
             warnings.warn(f"{path}: {circuit._census()}", stacklevel=2)

@@ -7,18 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import ClaimError, brief
-from .._text import MAX_LINES, Note, check_count, check_json_size, parse_json, read_text
-from .graph_file import CircuitFile, is_graph, read_graph
+from .._text import MAX_LINES, check_count, check_json_size, parse_json, read_text
+from .graph_file import CircuitFile, is_graph, is_score_table, read_graph, read_score_table
 
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".bin", ".joblib", ".npy", ".npz")
 
 
-def read_circuit(path: str | os.PathLike[str], *, top_k: int | None, note: Note) -> CircuitFile:
+def read_circuit(path: str | os.PathLike[str], *, top_k: int | None) -> CircuitFile:
     if not isinstance(path, str | os.PathLike):
         raise ClaimError(
             f"Circuit.load takes a file's path, not {brief(path)}. For names, use Circuit(names)."
         )
-    if top_k is not None and (isinstance(top_k, bool) or not hasattr(top_k, "__index__") or top_k < 1):
+    top_k = top_k.tolist() if top_k is not None and hasattr(top_k, "tolist") else top_k
+    if top_k is not None and (type(top_k) is not int or top_k < 1):
         raise ClaimError(f"top_k is {brief(top_k)}. Give the number of parts to keep, from 1 up.")
     suffix = Path(path).suffix.lower()
     if suffix in _PICKLES:
@@ -26,7 +27,7 @@ def read_circuit(path: str | os.PathLike[str], *, top_k: int | None, note: Note)
             f"{path} is a pickle or a tensor file, and loading one can run code. Export the circuit as JSON, "
             "or as text with one name a line."
         )
-    text = read_text(path, note=note)
+    text = read_text(path)
     content: Any
     if suffix == ".json" or text.lstrip()[0] in "[{":
         check_json_size(text, path)
@@ -35,7 +36,9 @@ def read_circuit(path: str | os.PathLike[str], *, top_k: int | None, note: Note)
         check_count(text.count("\n"), MAX_LINES, "lines", path)
         content = _lines(text)
     if is_graph(content):
-        return read_graph(content, path, top_k, note)
+        return read_graph(content, path, top_k)
+    if is_score_table(content):
+        return read_score_table(content, path, top_k)
     if top_k is not None:
         raise ClaimError(f"{path} has no scores, so top_k has nothing to rank by. Leave top_k out.")
     if _is_described_edge_list(content):

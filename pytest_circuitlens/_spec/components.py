@@ -183,6 +183,7 @@ _EXAMPLES = (
 
 def is_pair(name: object) -> bool:
     """Whether this is a name of the form (layer, head) or (layer, None)."""
+    name = _plain(name)
     return (
         isinstance(name, tuple | list)
         and len(name) == 2
@@ -196,6 +197,7 @@ def parse(name: object, known: Mapping[str, Direction | Dictionary] | None = Non
 
     `known` are the directions and dictionaries that text may name, as in "mood@word", "sae.21" and "sae.error".
     """
+    name = _plain(name)
     if isinstance(name, Member | Name):
         return [name if isinstance(name, Member) else name.member]
     if isinstance(name, Direction | Feature):
@@ -228,6 +230,13 @@ def parse(name: object, known: Mapping[str, Direction | Dictionary] | None = Non
     return [Member(component, position) for component in components]
 
 
+def _plain(name: Any) -> Any:
+    """With Python's numbers for NumPy's and torch's, as in a row of `argwhere`."""
+    if type(name) in (tuple, list):
+        return type(name)(item.tolist() if hasattr(item, "tolist") else item for item in name)
+    return name.tolist() if hasattr(name, "tolist") else name
+
+
 def _is_index(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0
 
@@ -248,6 +257,11 @@ def _edges(text: str, name: str) -> list[Component]:
     sender, receiver = _node(source, name), _node(with_port[1] if with_port else target, name)
     if "attn" in (sender.kind, receiver.kind):
         raise ClaimError(f"The edge {name!r} names a whole attention block. Name one head at each end.")
+    if odd := [end for end in (sender, receiver) if end.kind not in ("embed", "head", "mlp", "logits")]:
+        raise ClaimError(
+            f"The edge {name!r} has the {odd[0].kind} {odd[0]} at one end. Edges join the embedding, heads, whole "
+            f"MLPs and the logits, so write m{odd[0].layer}, or list {odd[0]} by itself."
+        )
     if sender.depth >= receiver.depth:
         raise ClaimError(
             f"The edge {name!r} runs backwards: {receiver} does not come after {sender}, so it cannot "

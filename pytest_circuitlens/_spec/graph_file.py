@@ -1,14 +1,17 @@
-"""The graphs of EAP-IG and MIB, which mark and score edges, nodes or the units of nodes."""
+"""Files with scores: the graphs of EAP-IG and MIB, which score edges, nodes or their units, and plain tables."""
 
 from __future__ import annotations
 
 import math
+import re
+import statistics
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .._errors import ClaimError, brief
-from .._text import Note
+from .components import parse
 
+_HEAD = re.compile(r"\A\s*([0-9]+) ?[-_,] ?([0-9]+)\s*\Z")  # as scripts write a layer and a head in a key
 _ENDS = ("input", "logits")  # nodes that no run ablates
 
 
@@ -24,7 +27,7 @@ def is_graph(content: Any) -> bool:
     return isinstance(content, dict) and isinstance(content.get("edges", content.get("nodes")), dict)
 
 
-def read_graph(content: dict[str, Any], path: object, top_k: int | None, note: Note) -> CircuitFile:
+def read_graph(content: dict[str, Any], path: object, top_k: int | None) -> CircuitFile:
     """Its edges, unless it scores only nodes and its edges do not say all that the nodes do."""
     edges, shape = content.get("edges", {}), _shape(content.get("cfg"), path)
     nodes = content["nodes"] if isinstance(content.get("nodes"), dict) else {}
@@ -35,7 +38,7 @@ def read_graph(content: dict[str, Any], path: object, top_k: int | None, note: N
     scores = _scores(edges, "edge", path, top_k)
     by_node = not scores and any("score" in node or "neurons_scores" in node for node in nodes.values())
     if by_node and (top_k or partial or not any(entry["in_graph"] for entry in edges.values())):
-        return _of_nodes(nodes, shape, path, top_k, note)
+        return _of_nodes(nodes, shape, path, top_k)
     names, ranked = _chosen(edges, scores, "edge", path, top_k)
     if partial:
         raise ClaimError(
@@ -45,8 +48,49 @@ def read_graph(content: dict[str, Any], path: object, top_k: int | None, note: N
     return CircuitFile({"": names}, ranked, shape, scores)
 
 
+def is_score_table(content: Any) -> bool:
+    """Whether it maps names to numbers, or to a list of numbers each. A role holds names."""
+    if not isinstance(content, dict) or not any(value or value == 0 for value in content.values()):
+        return False
+    lists = (value if isinstance(value, list) else [value] for value in content.values())
+    return all(score is None or type(score) in (int, float) for scores in lists for score in scores)
+
+
+def read_score_table(content: dict[str, Any], path: object, top_k: int | None) -> CircuitFile:
+    """A list, such as one score a prompt, counts by its mean."""
+    entries: dict[str, Any] = {}
+    for key, given in content.items():
+        try:
+            name = str(parse(_HEAD.sub(r"\1.\2", key))[0]) if "->" not in key else key
+        except ClaimError as error:
+            raise ClaimError(f"{path} maps names to scores. {error}") from None
+        if name in entries:
+            raise ClaimError(f"{path} scores {name} twice, the second time as {brief(key)}. Remove one.")
+        scores = [
+            math.nan if score is None else score for score in (given if isinstance(given, list) else [given])
+        ]
+        try:
+            entries[name] = {"score": statistics.fmean(scores) if scores else None}
+        except (OverflowError, ValueError):
+            raise ClaimError(
+                f"{path}: {brief(key)} has the score {brief(given)}. Give finite numbers."
+            ) from None
+        if len(scores) > 1 and math.isnan(entries[name]["score"]):
+            raise ClaimError(
+                f"{path}: some scores of {brief(key)} are missing, so it has no mean. Remove those."
+            )
+    if top_k is None:
+        raise ClaimError(
+            f"{path} scores {len(entries):,} parts, and does not say which are in the circuit. Give top_k, the "
+            "number to keep."
+        )
+    found = _scores(entries, "part", path, top_k)
+    names, ranked = _chosen(entries, found, "part", path, top_k)
+    return CircuitFile({"": names}, ranked, None, found, any(re.fullmatch("m[0-9]+", name) for name in found))
+
+
 def _of_nodes(
-    nodes: dict[str, Any], shape: dict[str, Any] | None, path: object, top_k: int | None, note: Note
+    nodes: dict[str, Any], shape: dict[str, Any] | None, path: object, top_k: int | None
 ) -> CircuitFile:
     """What MIB calls a neuron is one coordinate of what a node writes to the stream, which is no part here.
 
@@ -68,16 +112,16 @@ def _of_nodes(
         names, ranked = _chosen(entries, scores, "neuron", path, top_k)
         return CircuitFile({"": names}, ranked, shape, scores)
     for name, own in units.items():
+        if not top_k and len({unit["in_graph"] for unit in own}) > 1:
+            raise ClaimError(
+                f"{path}: the node {brief(name)} keeps only some coordinates of its output, which cannot be ablated "
+                "one by one. Give top_k to take whole nodes, by the sums of their coordinates' scores."
+            )
         if own:
             total = sum(
                 _scores({f"{name}.{n}": unit for n, unit in enumerate(own)}, "neuron", path, 1).values()
             )
             nodes[name] = {"score": total, "in_graph": any(unit["in_graph"] for unit in own)}
-    if widths:
-        note(
-            f"{path} scores the coordinates of each node's output, which cannot be ablated one by one. The circuit "
-            "holds whole nodes: each has the sum of its coordinates' scores, and is marked if any of them is."
-        )
     scores = _scores(nodes, "node", path, top_k)
     names, ranked = _chosen(nodes, scores, "node", path, top_k)
     mlps = not top_k or any(name.startswith("m") for name in scores)

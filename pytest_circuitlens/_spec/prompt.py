@@ -11,7 +11,7 @@ from .._digest import digest
 from .._errors import brief
 from .._parts.position import Position
 
-OPTIONAL_FIELDS = ("corrupt", "wrong", "group", "split", "label", "positions")
+OPTIONAL_FIELDS = ("answer", "corrupt", "wrong", "group", "split", "label", "positions")
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,7 +21,7 @@ class Prompt:
     fields: Mapping[str, Any]
     clean_ids: tuple[int, ...]  # with the start token, if the task has one
     corrupt_ids: tuple[int, ...] | None
-    answer_ids: tuple[int, ...]
+    answer_ids: tuple[int, ...]  # empty in a task with no answers
     wrong_ids: tuple[int, ...]  # empty with no wrong answer
     named_tokens: Mapping[str, int]  # a position's name -> its index in clean_ids
     start_tokens: int = 0  # 1 with a start token
@@ -102,10 +102,10 @@ class Prompt:
 class TaskPrompts:
     """A task resolved against one tokenizer.
 
-    Either every prompt has a corrupt prompt or none has, and likewise a wrong answer.
+    Either every prompt has a corrupt prompt or none has, and likewise an answer and a wrong answer.
     """
 
     prompts: tuple[Prompt, ...]
     held_out: tuple[Prompt, ...] = ()
     dropped: int = 0  # rows left out under invalid="drop"
-    notes: tuple[str, ...] = ()  # what may have been misread, for the report
+    notes: tuple[str, ...] = ()  # how its file was decoded, for the report

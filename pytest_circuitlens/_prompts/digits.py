@@ -1,0 +1,78 @@
+"""Answers in digits, which may be text or token ids, and lists of ids, which may be a phrase or alternatives.
+
+Each check looks at a whole column, since one row seldom shows what was meant.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import islice
+
+from .._errors import ClaimError, brief, first_few
+from .columns import ID_NAMES, normalised
+from .encoder import Encoder
+from .rows import Row, as_list
+
+_TO_DECODE = 100  # distinct values, which are enough to tell what a column holds
+_LARGEST_COUNT = 9999  # a column with a larger number is taken for ids
+
+
+def is_numeral(value: object) -> bool:
+    return isinstance(value, str) and re.fullmatch(r" ?[0-9]+(\.0)?", value) is not None
+
+
+def refuse_ids_as_text(rows: Sequence[Row], columns: Mapping[str, str], source: str) -> None:
+    for field, id_name in ID_NAMES.items():
+        is_named_so = re.search(
+            r"(^|[_.])(ids?|idxs?|index|tok|tokens?)$", normalised(columns.get(field, ""))
+        )
+        if is_named_so and all(is_numeral(row.fields.get(field)) for row in rows):
+            raise ClaimError(
+                f"{source}: the column {columns[field]!r} would be read as text, such as {rows[0].fields[field]!r}, "
+                f"but its name suggests token ids. For ids, give columns={{{id_name!r}: {columns[field]!r}}}. "
+                f"For text, rename it {field!r}."
+            )
+
+
+def refuse_typed_numbers(rows: Sequence[Row], source: str) -> None:
+    """pandas and datasets read a CSV's answer "40" as a number, so in their tables a number shows nothing."""
+    for row in rows:
+        for field in row.numbers:
+            raise _number(row, field, source, "a token id")
+
+
+def refuse_unlikely_ids(rows: Sequence[Row], encoder: Encoder, source: str) -> None:
+    """Small numbers that, as ids, name no word. The first ids of a vocabulary are bytes and fragments."""
+    for field in ID_NAMES:
+        if all(field in row.numbers and row.fields[field] <= _LARGEST_COUNT for row in rows):
+            for number, row in islice({row.fields[field]: row for row in rows}.items(), _TO_DECODE):
+                (piece,) = encoder.pieces([number])
+                if not re.fullmatch(r" \S+|[0-9]+", piece):
+                    raise _number(row, field, source, f"the token {piece!r}")
+
+
+def _number(row: Row, field: str, source: str, meaning: str) -> ClaimError:
+    column = row.numbers[field]
+    return ClaimError(
+        f"{source}, {row.place}: {column!r} holds the number {row.fields[field]}, which would be read as {meaning}. "
+        f"If it is text, give it as text, as read_csv(..., dtype=str) does. If it is an id, give "
+        f"columns={{{ID_NAMES[field]!r}: {column!r}}}."
+    )
+
+
+def refuse_phrases(rows: Sequence[Row], encoder: Encoder, start: int | None, source: str) -> None:
+    """Lists of ids that are what a tokenizer returns for a phrase, and so no alternatives."""
+    for field in ID_NAMES:
+        given = (as_list(row.fields.get(field, [])) for row in rows)
+        several = (tuple(ids) for ids in given if len(ids) > 1 and all(type(token) is int for token in ids))
+        lists = list(islice(dict.fromkeys(several), _TO_DECODE))
+        phrases = [ids for ids in lists if ids[0] == start or encoder.spells_one_text(ids)]
+        if 2 * len(phrases) > len(lists):
+            pieces = encoder.pieces(phrases[0])
+            raise ClaimError(
+                f"{source}: the ids under `{field}` spell one phrase, {brief(''.join(pieces))}, but a list means "
+                f"any one of its tokens: {first_few([repr(piece) for piece in pieces], separator=' or ')}. For a "
+                'phrase, give the task answer_tokens="all". For alternatives, give each as text, or as a list of its '
+                f"own: {brief([[token] for token in phrases[0]])}."
+            )
