@@ -44,7 +44,7 @@ def read_text(
             content, max_bytes=len(content) + 1, prefer_superset=True, exclude_encodings=["utf-7", "hz"]
         )["encoding"]
     )
-    cure = "Save it as UTF-8 text, or for prompts give its encoding, as in encoding='cp1252'."
+    cure = "Save it as UTF-8 text. A file of prompts also takes its encoding, as in encoding='cp1252'."
     if found is None:
         raise ClaimError(f"{path} is not text. {cure}")
     try:
@@ -57,7 +57,7 @@ def read_text(
     if note and is_guess and (foreign := re.search(r"[^\x00-\x7f]", text)):
         note(
             f"{Path(path).name} was read as {found}, where {quoted_line(text, foreign.start())}. "
-            f"If that is garbled: {cure}"
+            f"That is a guess, so check it. {cure}"
         )
     return text
 

@@ -6,6 +6,7 @@ import difflib
 import inspect
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -119,16 +120,19 @@ class Chat:
                     else "Use a model for text alone."
                 )
                 raise RowFault(f"the chat template leaves out its {role} message. {cure}")
-        last = _MARK.format(len(roles) - 1)
-        opening, lead = text.rpartition(last)[2], ""
-        if roles[-1] != "assistant":
-            reply = self._written([*marked, {"role": "assistant", "content": ""}]).rpartition(last)[2]
-            lead = reply[len(opening) :] if reply.startswith(opening) else ""
+        asked = marked[:-1] if roles[-1] == "assistant" and roles[1:] else marked
+        opening = reply = self._written(asked).partition(asked[-1]["content"])[2]
+        with suppress(RowFault):  # a template need not write replies
+            reply = self._written([*asked, {"role": "assistant", "content": ""}]).partition(
+                asked[-1]["content"]
+            )[2]
+        lead = reply[len(opening) :] if reply.startswith(opening) else ""
         controls = {*self._tokenizer.all_special_tokens, *self._tokenizer.get_added_vocab()}
         markup = [token for token in controls if token in text and not _REASONING.search(token)]
         # Some templates mark turns with plain text, such as [/INST].
-        asked = _MARK.format(len(roles) - 1 - (roles[-1] == "assistant"))
-        markup.append(text.partition(asked)[2].partition(last)[0])
+        markup.append(
+            opening[: next((n for n, mark in enumerate(opening) if reply[n : n + 1] != mark), None)]
+        )
         signs = sorted(sign.strip() for sign in markup if len(sign.strip()) > 2)
         self._frames[roles] = _Frame(tuple(signs), opening, lead)
         return self._frames[roles]

@@ -8,6 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,7 @@ def parquet_rows(path: str | os.PathLike[str]) -> Rows:
 
 def _repeated_bytes(content: bytes, file: Any) -> int:
     """The size of the text that is stored once and stands in many places, found without writing it out."""
-    from pyarrow import compute, parquet, types
+    compute, parquet, types = (import_module(f"pyarrow.{name}") for name in ("compute", "parquet", "types"))
 
     def size(array: Any) -> int:
         if types.is_dictionary(array.type):

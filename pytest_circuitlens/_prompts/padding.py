@@ -43,9 +43,9 @@ def unpadded(fields: Mapping[str, Any]) -> dict[str, Any]:
     return changed
 
 
-def check_unpadded(ids: Sequence[int], pads: Collection[int], start: int | None) -> None:
-    """For ids with no mask. One start token may lead them, although it pads too."""
-    if ids[-1] in pads or ids[ids[0] == start and len(ids) > 1] in pads:
+def check_unpadded(ids: Sequence[int], pads: Collection[Any]) -> None:
+    """For the ids after the start tokens, in a row with no mask."""
+    if ids[-1] in pads or ids[0] in pads:
         raise RowFault(
             f"the prompt's ids {brief(list(ids))} begin or end in padding. Give the row its attention_mask, "
             "which is all ones if the model should read every id."

@@ -233,7 +233,9 @@ class _Resolver:
         if own_starts == len(given):
             raise RowFault("the prompt has no token besides the start token. Give it some.")
         if not is_text and not ("attention_mask" in fields and self._task._reads("attention_mask")):
-            check_unpadded(given[own_starts:], self._pads, self._start)
+            # With bos=False, a start token that the ids bring is no padding.
+            is_started = not own_starts and given[0] == self._start and len(given) > 1
+            check_unpadded(given[own_starts + is_started :], self._pads)
         start = (
             (self._start,)
             if self._start is not None and (own_starts or (self._task.bos and not self._task.chat))

@@ -84,3 +84,19 @@ def test_a_bad_table_is_named(tmp_path, old, new, message):
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(ClaimError, match=message):
         read_claim_file(path)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("", "either path, or release and id"),
+        ('release = "a"', "either path, or release and id"),
+        ('path = "sae"\nrelease = "a"\nid = "b"', "either path, or release and id"),
+        ('release = "a"\nid = "b"\nsite = "resid1"', "Leave out site"),
+    ],
+)
+def test_a_dictionary_has_a_path_or_a_release(tmp_path, keys, message):
+    top = 'format = 3\nprotocols = ["D01"]\ncircuit = ["sae.1"]\ntask.builtin = "ioi"\n'
+    (path := tmp_path / "a.claim.toml").write_text(f"{top}[dictionaries.sae]\n{keys}")
+    with pytest.raises(ClaimError, match=message):
+        read_claim_file(path)

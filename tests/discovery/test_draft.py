@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -119,12 +120,48 @@ def test_the_command_writes_a_claim_and_prints_its_misses(command, tmp_path, cap
         (["--output", "claims/mine.claim.toml"], "is outside"),
         (["--output", "mine.claim.toml", "--columns", "wrong"], "Name each field once"),
         (["--output", "mine.claim.toml", "--chat"], "chat template"),
+        (["--output", "mine.claim.toml", "--chat-arguments", "fast"], "Name each once"),
     ],
 )
 def test_the_command_refuses_before_it_ranks(command, more, message, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(discovery, "ranked", None)
     assert main([*command, *more]) == 2
     assert message in capsys.readouterr().err
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "prompts.csv"]
+
+
+@pytest.mark.parametrize(
+    ("table", "advice"),
+    [
+        ("clean,answer\nask, Ann\nask,\n", "give --invalid drop."),
+        ("clean,answer\nask Ann,Ann\n", "give --add-space."),
+        ("clean,answer\nask, Ann Bob\n", "give --answer-tokens all (--answer-tokens first"),
+        ("text,answer\nask, Ann\n", "with --columns 'clean=its name'."),
+        (
+            "clean,answer,corupt\nask, Ann,tell\n",
+            "--columns corrupt=corupt. If not, give --own-columns corupt.",
+        ),
+        ("clean,answer,prefill\nask, Ann,tell\n", "Give --chat,"),
+        ('clean\tanswer\n"ask"\t Ann\n', "give --no-quoted."),
+    ],
+)
+def test_a_refusal_gives_the_flags_own_spelling(command, tmp_path, capsys, table, advice):
+    (tmp_path / "prompts.csv").write_text(table)
+    assert main([*command[:4], "--output", "mine.claim.toml"]) == 2
+    assert advice in capsys.readouterr().err
+
+
+def test_the_templates_arguments_reach_the_claim_file(command, tmp_path):
+    template = "{% for m in messages %}{{ m.content }}{{ ' please' if polite else '' }} {% endfor %}"
+    (tmp_path / "model/chat_template.jinja").write_text("greet " + template)
+    assert main([*command, "--chat-arguments", "polite=False", "--output", "mine.claim.toml"]) == 0
+    assert "[task.chat]\npolite = false" in (tmp_path / "mine.claim.toml").read_text()
+
+
+def test_an_interruption_is_one_line(command, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(discovery, "ranked", Mock(side_effect=KeyboardInterrupt))
+    assert main([*command, "--output", "mine.claim.toml"]) == 130
+    assert capsys.readouterr().err.splitlines()[-1] == "Interrupted."
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "prompts.csv"]
 
 
@@ -197,8 +234,8 @@ def test_the_coordinates_of_a_nodes_output_are_not_taken_for_neurons(tmp_path):
 
     path = graph(tmp_path, {"a0.h1": node(2.0, 2.0), "m0": node(3.0, -2.0), "m1": node(1.5)})
     assert list(Circuit.load(path, top_k=2)) == ["0.1", "m1"]
-    assert list(Circuit.load(path)) == ["m0"]
-    assert "whole nodes" in Circuit.load(path)._notes[0]
+    with pytest.raises(ClaimError, match=r"'m0' keeps only some coordinates.*top_k"):
+        Circuit.load(path)
 
 
 def test_a_graph_that_scores_an_mlps_own_neurons(tmp_path):

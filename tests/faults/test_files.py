@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+from itertools import permutations
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -40,45 +41,62 @@ def fields(task, *names):
 # Encodings
 
 
-def test_a_table_in_windows_1251_is_refused(tmp_path):
-    content = "clean,answer\nКогда Анна и Иван ушли Иван позвал, Анну\n".encode("cp1251")
-    with pytest.raises(ClaimError, match="Save it as UTF-8"):
-        Task.load(saved(tmp_path, "a.csv", content))
-
-
 @pytest.mark.parametrize(
-    ("line", "shown"),
+    ("encoding", "names"),
     [
-        ("Zoë left, x\n".encode("cp1252"), "Zoë left, x"),
-        ("Zoë left, x\n".encode() + b"a\xff, x\n", "ZoÃ« left, x"),
-        ("Да, x\n".encode("cp1251"), "Äà, x"),
+        ("cp1250", "Łukasz Małgorzata Paweł Michał"),
+        ("cp1254", "Ayşe Çağla Gökhan Işıl"),
+        ("mac_roman", "Zoë René José Jürgen"),
+        ("cp1252", "Zoë René José Jürgen"),
+        ("cp1251", "Анна Иван"),
     ],
 )
-def test_windows_1252_is_noted_with_its_first_line_that_is_not_ascii(tmp_path, line, shown):
-    task = Task.load(saved(tmp_path, "a.csv", b"clean,answer\n" + b"Then Tom spoke to, Mary\n" * 5 + line))
-    (note,) = task._notes
-    assert f"a.csv was read as Windows-1252, where line 7 reads {shown!r}" in note
+def test_a_table_in_an_older_encoding_gives_its_text(tmp_path, encoding, names):
+    rows = [
+        (f"When {a} and {b} went to the store {b} gave a drink to", f" {a}")
+        for a, b in permutations(names.split(), 2)
+    ]
+    path = saved(tmp_path, "a.csv", "\n".join(map(",".join, [("clean", "answer"), *rows])).encode(encoding))
+    task = Task.load(path)
+    assert fields(task, "clean", "answer") == rows
+    assert f"line 2 reads {','.join(rows[0])!r}" in task._notes[0]
+
+
+def test_the_encoding_can_be_given(tmp_path):
+    path = saved(tmp_path, "a.csv", b"clean,answer\n\xb3, x\n")
+    for encoding in ("cp1250", "cp1251", "mac_roman"):
+        task = Task.load(path, encoding=encoding)
+        assert (fields(task, "clean"), task._notes) == ([(b"\xb3".decode(encoding),)], ())
+    for encoding, message in [("utf-8", "position 13"), ("cp9", "unknown encoding"), (8, "Give a name")]:
+        with pytest.raises(ClaimError, match=message):
+            Task.load(path, encoding=encoding)
+
+
+def test_the_whole_file_decides_its_encoding(tmp_path):
+    content = "clean,answer\n" + "Then Tom spoke to, Mary\n" * 10_000 + "Zoë, x\n"
+    assert text.read_text(saved(tmp_path, "a.csv", content)) == content
 
 
 @settings(max_examples=200)
-@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), max_size=60))
+@given(st.text(st.characters(codec="utf-8", exclude_categories=["Cc"]), max_size=60))
 @example("€3, €3\n→, ✓")
+@example("~{<:Ky2;S{#,NpJ)l6HK!#~}")
 @example("# coding: cp1252\nZoë")
 def test_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, content):
     path, notes = saved(tmp_path_factory.getbasetemp(), "a.txt", f"clean\n{content}"), []
     assert (text.read_text(path, note=notes.append), notes) == (f"clean\n{content}", [])
 
 
-def test_notes_on_every_file_reach_the_report(tmp_path, planted_folder):
+def test_a_guessed_encoding_reaches_the_report(tmp_path, planted_folder):
     rows = "".join(f"ask {name} about art then thank, {name},café\n" for name in NAMES)
     saved(tmp_path, "rows.csv", f"clean,answer,place\n{rows}".encode("cp1252"))
     saved(tmp_path, "heads.json", json.dumps({"rôle": list(PLANTED)}, ensure_ascii=False).encode("cp1252"))
     toml = 'format = 1\ntitle = "Zoë"\nprotocols = ["D01"]\ntask = "rows.csv"\ncircuit.file = "heads.json"\n'
     arguments = read_claim_file(saved(tmp_path, "a.claim.toml", toml.encode("cp1252"))).arguments
-    with pytest.warns(UserWarning, match="Windows-1252"):
+    with pytest.warns(UserWarning, match="was read as"):
         notes = Claim(planted_folder, **arguments, controls=0).measure("knockout").notes
-    noted = {note.split()[0] for note in notes if "Windows-1252" in note}
-    assert noted == {"rows.csv", "heads.json", "a.claim.toml"}
+    noted = {note.split()[0] for note in notes if "was read as" in note}
+    assert noted == {"rows.csv", "a.claim.toml"}
 
 
 # Answers
@@ -86,23 +104,34 @@ def test_notes_on_every_file_reach_the_report(tmp_path, planted_folder):
 
 @pytest.mark.parametrize("add_space", [False, True])
 def test_ids_read_as_text_are_refused_with_the_cure(add_space):
-    task = Task.load(HERE / "ids.csv", columns={"answer": "clean_answer_idx"}, add_space=add_space)
     with pytest.raises(ClaimError, match=r"columns=\{'correct_idx': 'clean_answer_idx'\}"):
-        resolve_task(task, vocabulary())
+        Task.load(HERE / "ids.csv", columns={"answer": "clean_answer_idx"}, add_space=add_space)
 
 
 def test_the_cure_for_ids_reads_them():
-    with pytest.raises(ClaimError, match=r"'correct_idx': 'its name'\} if it is a token id"):
-        Task.load(HERE / "ids.csv")
     columns = {"correct_idx": "clean_answer_idx", "incorrect_idx": "corrupted_answer_idx"}
     assert fields(Task.load(HERE / "ids.csv", columns=columns), "answer", "wrong") == [(673, 339), (339, 673)]
 
 
-@pytest.mark.parametrize(("column", "count"), [("Token ID", 1), ("year", 0)])
-def test_ids_that_pass_for_text_get_a_note(column, count):
-    task = Task([{"clean": "was in 17", column: "32"}], columns={"answer": column})
-    notes = resolve_task(task, vocabulary()).notes
-    assert [f"columns={{'correct_idx': {column!r}}}" in note for note in notes] == [True] * count
+def test_digits_are_text_unless_their_columns_name_suggests_ids():
+    assert fields(Task([{"clean": "was in 17", "year": "32"}], columns={"answer": "year"}), "answer") == [
+        ("32",)
+    ]
+    with pytest.raises(ClaimError, match="'correct_idx': 'Token ID'"):
+        Task([{"clean": "was in 17", "Token ID": "32"}], columns={"answer": "Token ID"})
+
+
+def test_a_small_number_that_names_no_word_must_be_called_an_id():
+    words, row = vocabulary(), {"clean": "was in 17", "answer": 40}
+    with pytest.raises(ClaimError, match=r"number 40, which would be read as the token 'G'.*'correct_idx'"):
+        resolve_task(Task([row]), words)
+    task = Task([row], columns={"correct_idx": "answer"})
+    (prompt,) = resolve_task(task, words).prompts
+    assert prompt.answer_ids == (40,)
+    assert resolve_rows([prompt], task, words) == (prompt,)
+    assert resolve_task(task._with_rows([prompt.fields]), words).prompts == (prompt,)
+    (mary,) = words.tokenizer(" Mary").input_ids
+    assert resolve_task(Task([{"clean": P, "answer": mary}]), words).prompts[0].answer_ids == (mary,)
 
 
 def test_an_id_column_of_a_table_holds_lists_too(tmp_path):
@@ -112,16 +141,20 @@ def test_an_id_column_of_a_table_holds_lists_too(tmp_path):
 
 @pytest.mark.parametrize("family", ["bytes", "pieces"])
 @pytest.mark.parametrize(("phrase", "adds_start"), [(" Tom Anna", False), (" Tomato", False), (" Tom", True)])
-def test_ids_that_spell_a_phrase_get_a_note(family, phrase, adds_start):
+@pytest.mark.parametrize("answer_tokens", ["one", "first"])
+def test_ids_that_spell_a_phrase_are_refused(family, phrase, adds_start, answer_tokens):
     words = vocabulary(family, adds_start=adds_start)
-    (note,) = resolve_task(Task([{"clean": P, "answer": words.tokenizer(phrase).input_ids}]), words).notes
-    assert re.search(f"spell one phrase, '.*{phrase}'.*' Tom'.*answer_tokens", note)
+    task = Task([{"clean": P, "answer": words.tokenizer(phrase).input_ids}], answer_tokens=answer_tokens)
+    with pytest.raises(ClaimError, match=f"spell one phrase, '.*{phrase}'.*' Tom'.*answer_tokens"):
+        resolve_task(task, words)
 
 
-def test_alternatives_get_no_note():
+def test_alternatives_are_read_as_such():
     words = vocabulary()
-    for answer in ([" Tom", " Anna"], words.tokenizer.convert_tokens_to_ids(["3", "2"])):
-        assert resolve_task(Task([{"clean": P, "answer": answer}]), words).notes == ()
+    tom, anna = words.tokenizer(" Tom Anna").input_ids
+    digits = words.tokenizer.convert_tokens_to_ids(["3", "2"])
+    for answer, ids in (([" Tom", " Anna"], [tom, anna]), ([[tom], [anna]], [tom, anna]), (digits, digits)):
+        assert list(resolve_task(Task([{"clean": P, "answer": answer}]), words).prompts[0].answer_ids) == ids
 
 
 def test_blimps_pairs_are_read_with_add_space():
@@ -207,23 +240,30 @@ def test_spaces_around_a_quoted_cell_are_padding(tmp_path, lines, expected):
     assert fields(task, "answer", "clean") == expected
 
 
+def tsv(folder, cells):
+    return saved(folder, "a.tsv", "clean\tanswer\n" + "".join(f"{cell}\t x\n" for cell in cells))
+
+
 @pytest.mark.parametrize(
-    ("cells", "expected", "note"),
+    ("cells", "expected"),
     [
-        (['"Go home"'], ['"Go home"'], "kept"),
-        (['"Go, Tom"', "So, Ann"], ['"Go, Tom"', "So, Ann"], "kept"),
-        (['"Go, Tom"', "So Ann"], ["Go, Tom", "So Ann"], "taken off"),
-        (['"Go, Tom"', 'So "Ann"'], ['"Go, Tom"', 'So "Ann"'], None),
-        (['"Go', 'home"'], ['"Go', 'home"'], None),
-        (['"""Go home"""'], ['"Go home"'], None),
+        (['"Go, Tom"', 'So "Ann"'], ['"Go, Tom"', 'So "Ann"']),
+        (['"Go', 'home"'], ['"Go', 'home"']),
+        (['"""Go home"""'], ['"Go home"']),
     ],
 )
-def test_quotes_in_a_tsv_stay_unless_a_writer_added_them(tmp_path, cells, expected, note):
-    task = Task.load(saved(tmp_path, "a.tsv", "clean\tanswer\n" + "".join(f"{cell}\t x\n" for cell in cells)))
-    assert [clean for (clean,) in fields(task, "clean")] == expected
-    assert [f"line 2 reads {cells[0] + chr(9) + ' x'!r}" in n and note in n for n in task._notes] == [
-        True
-    ] * bool(note)
+def test_quotes_in_a_tsv_stay_unless_a_writer_added_them(tmp_path, cells, expected):
+    assert [clean for (clean,) in fields(Task.load(tsv(tmp_path, cells)), "clean")] == expected
+
+
+@pytest.mark.parametrize("cells", [['"Go home"'], ['"Go, Tom"', "So, Ann"], ['"Go, Tom"', "So Ann"]])
+def test_quotes_that_a_tsv_leaves_in_doubt_need_an_option(tmp_path, cells):
+    path = tsv(tmp_path, cells)
+    with pytest.raises(ClaimError, match=r"line 2 reads .*quoted=True.*quoted=False"):
+        Task.load(path)
+    for quoted, quoting in ((True, csv.QUOTE_MINIMAL), (False, csv.QUOTE_NONE)):
+        _, *rows = csv.reader(path.read_text().splitlines(), delimiter="\t", quoting=quoting)
+        assert fields(Task.load(path, quoted=quoted), "clean", "answer") == list(map(tuple, rows))
 
 
 @settings(max_examples=300)

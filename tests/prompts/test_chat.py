@@ -78,13 +78,8 @@ def test_a_tokenizer_with_no_template_is_refused(planted_folder):
 
 def test_a_template_that_writes_the_date_gives_the_same_prompt_every_day():
     tokenizer = planted_tokenizer()
-    tokenizer.chat_template = "{{ strftime_now('%d %b %Y') }}"
-    assert Chat(tokenizer, None).text("ask", "") == "01 Jan 2025"
-
-
-def test_a_prefill_without_chat_gets_a_note(folder):
-    (verdict,) = Claim(folder, Task([ROW | {"prefill": " thank"}]), []).judge("full_score")
-    assert "only with chat=True" in " ".join(verdict.measurement.notes)
+    tokenizer.chat_template = "{{ strftime_now('%d %b %Y') }}: {{ messages[-1].content }}"
+    assert Chat(tokenizer, {}, "").turn("ask", None, None).text == "01 Jan 2025: ask"
 
 
 def test_a_prompt_is_known_by_its_text_and_prefill_however_it_is_written(folder):

@@ -97,14 +97,19 @@ def test_lists_of_lists_that_pandas_read(tmp_path):
     assert fields(Task(frame, answer_tokens="all")) == [row]
 
 
-def test_digits_that_pandas_made_numbers_get_a_warning(tmp_path):
+def test_digits_that_a_library_made_numbers_are_refused(tmp_path):
     (tmp_path / "years.csv").write_text("clean,answer\nFrom 1732 to 17,33\n")
     frame = pd.read_csv(tmp_path / "years.csv")
     frame.to_parquet(tmp_path / "years.parquet")
-    for task in (Task(frame), Task.load(tmp_path / "years.parquet")):
-        (note,) = task._notes
-        assert "'answer' holds numbers, such as 33, which are read as token ids" in note
-    assert Task(frame, columns={"correct_idx": "answer"})._notes == ()
+    for build, given in (
+        (Task, frame),
+        (Task, frame.astype({"answer": float})),
+        (Task, datasets.Dataset.from_pandas(frame)),
+        (Task.load, tmp_path / "years.parquet"),
+    ):
+        with pytest.raises(ClaimError, match=r"number 33.*dtype=str.*columns=\{'correct_idx': 'answer'\}"):
+            build(given, invalid="drop")
+        assert fields(build(given, columns={"correct_idx": "answer"}))[0]["answer"] == 33
     assert fields(Task(pd.read_csv(tmp_path / "years.csv", dtype=str)))[0]["answer"] == "33"
 
 
@@ -153,6 +158,20 @@ def test_a_small_file_that_unpacks_past_the_limits(rows, text, message, tmp_path
     path = saved(pa.table({"clean": repeated, "answer": [" b"] * rows}), tmp_path, store_schema=False)
     assert path.stat().st_size < 100_000
     with pytest.raises(ClaimError, match=message):
+        Task.load(path)
+
+
+@pytest.mark.parametrize("place", ["rows", "a list", "a mapping"])
+def test_text_that_is_stored_once_is_measured_before_it_is_written_out(place, tmp_path, monkeypatch):
+    column = pa.DictionaryArray.from_arrays([0] * 200, ["a" * 1_000_000])
+    if place != "rows":
+        column = pa.ListArray.from_arrays([0, 200], column)
+    if place == "a mapping":
+        column = pa.StructArray.from_arrays([column], ["inner"])
+    table = pa.table({"clean": ["a"] * len(column), "other": column})
+    path = saved(table, tmp_path, store_schema=False, compression="zstd")
+    monkeypatch.delattr(pq.ParquetFile, "iter_batches")
+    with pytest.raises(ClaimError, match="when unpacked"):
         Task.load(path)
 
 

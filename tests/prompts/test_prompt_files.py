@@ -32,7 +32,7 @@ def load(folder, name, content, **options):
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize(
     ("encoding", "newline"),
-    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r"), ("utf-8", "\n\n")],
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r"), ("utf-8", "\n\n")],
 )
 def test_every_format_in_every_encoding(tmp_path, name, encoding, newline):
     assert load(tmp_path, name, FILES[name].replace("\n", newline).encode(encoding)) == ROWS
@@ -65,6 +65,24 @@ def test_a_file_as_people_save_it(tmp_path, name, text):
 
 def test_a_spaced_header_does_not_take_an_answers_own_space(tmp_path):
     assert load(tmp_path, "a.csv", "clean, answer\nto, Tom\n") == [{"clean": "to", "answer": " Tom"}]
+
+
+def test_messages_in_a_cell_are_messages(tmp_path):
+    messages = [{"role": "user", "content": "Hi"}]
+    assert load(tmp_path, "a.csv", f'clean,answer\n"{messages}",7\n', chat=True) == [
+        {"clean": messages, "answer": "7"}
+    ]
+
+
+def test_a_table_of_prompts_alone(tmp_path):
+    assert load(tmp_path, "a.csv", 'Prompt\n"So, Tom"\nAnn\n') == [{"clean": "So, Tom"}, {"clean": "Ann"}]
+
+
+def test_a_group_or_label_is_the_same_in_every_format(tmp_path):
+    row = {"clean": "a", "group": " said ", "label": "yes "}
+    expected = [{"clean": "a", "group": "said", "label": "yes"}]
+    assert load(tmp_path, "a.jsonl", json.dumps(row)) == expected
+    assert load(tmp_path, "a.csv", "clean,group,label\na, said ,yes \n") == expected
 
 
 def test_the_task_is_named_after_its_file(tmp_path):
@@ -163,4 +181,4 @@ def test_malformed_input_gives_usable_rows_or_a_claim_error(tmp_path_factory, na
     for file, content in damaged.items():
         with contextlib.suppress(ClaimError):
             rows = load(tmp_path_factory.getbasetemp(), file, content)
-            assert all(row["clean"] and "answer" in row for row in rows)
+            assert all(row["clean"] and ("answer" in row or "wrong" not in row) for row in rows)

@@ -97,6 +97,57 @@ def test_bad_rows_and_options_are_refused(rows, options, message):
         Task(rows, **options)
 
 
+@pytest.mark.parametrize(
+    ("field", "slip", "chat"),
+    [
+        ("corrupt", "corupt", False),
+        ("wrong", "Incorrect", False),
+        ("answer", "anwser", False),
+        ("prefill", "pre-fill", True),
+        ("system", "System text", True),
+    ],
+)
+def test_a_column_that_looks_like_a_field_must_be_called_one_or_the_users_own(field, slip, chat):
+    row = {name: value for name, value in ROW.items() if name != field} | {slip: "d"}
+    for build in (
+        lambda **options: Task([row], **options),
+        lambda **options: Task.from_templates([row], {}, **options),
+    ):
+        with pytest.raises(ClaimError, match=rf"columns=\{{'{field}': '{slip}'\}}.*own_columns=\['{slip}'\]"):
+            build(chat=chat)
+        assert rows_of(build(chat=chat, own_columns=[slip]))[0][slip] == "d"
+    assert rows_of(Task([row], chat=chat, columns={field: slip}))[0][field] == "d"
+
+
+def test_outside_a_chat_a_prefill_is_refused_and_a_system_is_the_users_own():
+    with pytest.raises(ClaimError, match=r"chat=True.*own_columns=\['Prefill'\]"):
+        Task([ROW | {"Prefill": "It is"}])
+    row = ROW | {"prefill": 3, "System": "solar", "system": 1}
+    assert rows_of(Task([row], own_columns=["prefill"])) == [row]
+
+
+def test_every_row_has_an_answer_or_none_has():
+    task = Task([{"clean": "a", "label": 1}])
+    assert (task.score, rows_of(task)) == ("prob", [{"clean": "a", "label": 1}])
+    with pytest.raises(ClaimError, match="row 1: it has no 'answer', and other rows have"):
+        Task([{"clean": "a"}, ROW])
+
+
+@pytest.mark.parametrize(("clean", "fitted"), [("a", " c"), ("a\n", "c"), ([4], " c")])
+def test_add_space_fits_the_space_to_its_place(clean, fitted):
+    assert (
+        rows_of(Task([{"clean": clean, "answer": ["c", " c"]}], add_space=np.True_))[0]["answer"]
+        == [fitted] * 2
+    )
+
+
+def test_slots_are_filled_in_messages_and_prefills():
+    template = {"clean": [{"role": "user", "content": "Is {n} odd"}], "prefill": "{n}", "answer": "{n}"}
+    (row,) = rows_of(Task.from_templates([template], {"n": [7]}, n=1, chat=True))
+    assert (row["clean"][0]["content"], row["prefill"], row["answer"]) == ("Is 7 odd", "7", "7")
+    assert row["positions"] == {"n": 3}
+
+
 def test_an_endless_supply_of_rows_stops_at_the_limit(monkeypatch):
     monkeypatch.setattr(rows_module, "MAX_PROMPTS", 10)
     with pytest.raises(ClaimError, match="over 10 prompts"):

@@ -199,3 +199,11 @@ def test_the_tokenizer_is_called_a_few_times_and_not_once_a_row(monkeypatch):
     rows = [{"clean": f"{index} was in 17", "answer": ["32", "33"], "wrong": "7"} for index in range(500)]
     assert len(resolve_task(Task(rows), vocabulary()).prompts) == 500
     assert len(calls) < 5
+
+
+@pytest.mark.parametrize("answer_tokens", ["one", "all"])
+def test_a_prompt_needs_no_answer(answer_tokens):
+    (prompt,) = resolve_task(
+        Task([{"clean": P, "label": 1}], answer_tokens=answer_tokens), vocabulary()
+    ).prompts
+    assert (prompt.clean_ids, prompt.answer, prompt.answer_ids) == (resolved().clean_ids, None, ())

@@ -4,7 +4,9 @@ import math
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -63,6 +65,20 @@ def test_top_k_ranks_by_magnitude_and_says_what_dangles(tmp_path):
         assert list(load(tmp_path, GRAPH, top_k=2)) == ["0.1->logits", "embed->logits"]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"5-5": 0.9, "6-9": 0.7, "0-1": 0.1},
+        {"6_9": [0.5, 0.9], "L5H5": [0.9, 0.9], "(0, 1)": [5, -4.8]},
+        {"0.1": None, "a6.h9": -0.7, "5,5": 1},
+    ],
+)
+@pytest.mark.parametrize("count", [int, np.int64, torch.tensor])
+def test_a_table_of_scores_gives_its_best(tmp_path, content, count):
+    assert list(load(tmp_path, content, top_k=count(1))) == ["5.5"]
+    assert list(load(tmp_path, content, top_k=count(2))) == ["5.5", "6.9"]
+
+
 def test_a_graph_without_scores_is_not_ranked(tmp_path):
     assert not load(tmp_path, {"edges": {"input->logits": {"score": math.nan, "in_graph": True}}})._ranked
 
@@ -73,6 +89,10 @@ def test_a_graph_without_scores_is_not_ranked(tmp_path):
         ("[9.10]", {}, "is a number"),
         ("null", {}, "holds None"),
         ({"movers": {"9.9": 1}}, {}, "the role 'movers' holds"),
+        ({"5-5": 0.9}, {}, "Give top_k"),
+        ({"5-5": 0.9, "5.5": 0.1}, {"top_k": 1}, "scores 5.5 twice"),
+        ({"5-5": [0.9, math.nan]}, {"top_k": 1}, "has no mean"),
+        ({"best": 0.9}, {"top_k": 1}, "'best' is not a component's name"),
         (["9.9"], {"top_k": 1}, "no scores"),
         (GRAPH, {"top_k": 4}, "scores for 3 edges"),
         (GRAPH | {"cfg": {"n_layers": "2"}}, {}, "n_layers and n_heads"),

@@ -1,0 +1,144 @@
+"""Small templates with the traits of published ones, against the tokenizer's own apply_chat_template."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+
+from pytest_circuitlens import ClaimError, Task
+from pytest_circuitlens._prompts.tokenising import resolve_task
+from tests.small_tokenizers import vocabulary
+
+
+def template(reply="", opening="", turn="{{ m.content | trim }}", which="true"):
+    """`reply` stands before each message of the assistant's, and `opening` where a new one is asked for."""
+    return (
+        f"{{{{ bos_token }}}}{{% for m in messages if {which} %}}<|{{{{ m.role }}}}|>"
+        f"{{% if m.role == 'assistant' %}}{reply}{{% endif %}}{turn}<|end|>{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}<|assistant|>{opening}{{% endif %}}"
+    )
+
+
+PLAIN = template()
+CHANNEL = template(reply="<|channel|>final<|message|>")
+SPACED = template(reply=" ")
+ALWAYS_THINKS = template(opening="<think>")
+MAY_THINK = template("<think></think>", "<think>{{ '</think>' if enable_thinking is false else '' }}")
+EMPTY_THOUGHT = template(reply="<think></think>")
+NO_SYSTEM = template(which="m.role in ('user', 'assistant')")
+ALL = [PLAIN, CHANNEL, SPACED, ALWAYS_THINKS, MAY_THINK, EMPTY_THOUGHT]
+ASKED = "John gave a drink to"
+
+
+def words_for(text, **traits):
+    tokenizer = copy.deepcopy(vocabulary(**traits).tokenizer)
+    tokenizer.add_tokens(["<|user|>", "<|assistant|>", "<|end|>", "<think>", "</think>"])
+    tokenizer.chat_template = text
+    return replace(vocabulary(), tokenizer=tokenizer, size=len(tokenizer), context=200)
+
+
+def said(*turns):
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+def ours(words, row, **options):
+    """The tokens of the prompt and of its answer."""
+    task = Task([{"clean": ASKED, "answer": "Mary"} | row], **{"chat": True} | options)
+    (prompt,) = resolve_task(task, words).prompts
+    return [*prompt.clean_ids, *prompt.answer_ids]
+
+
+def theirs(words, *turns, **arguments):
+    return words.tokenizer.apply_chat_template(said(*turns), continue_final_message=True, **arguments)[
+        "input_ids"
+    ]
+
+
+@pytest.mark.parametrize("text", ALL)
+@pytest.mark.parametrize(("prefill", "answer"), [("It was", " Mary"), ("It was\n\n", "Mary")])
+def test_a_prefill_stands_where_the_template_puts_a_reply(text, prefill, answer):
+    words = words_for(text)
+    expected = theirs(words, ("user", ASKED), ("assistant", prefill + answer))
+    assert ours(words, {"Prefill": prefill, "answer": answer}) == expected
+    assert ours(words, {"clean": said(("user", ASKED), ("assistant", prefill)), "answer": answer}) == expected
+
+
+@pytest.mark.parametrize("text", [PLAIN, CHANNEL, SPACED, EMPTY_THOUGHT])
+def test_so_does_an_answer_with_no_prefill(text):
+    words = words_for(text)
+    expected = theirs(words, ("user", ASKED), ("assistant", "Mary"))
+    assert ours(words, {}) == ours(words, {"answer": " Mary"}, add_space=True) == expected
+
+
+def test_the_templates_space_goes_where_the_tokenizer_puts_it():
+    words = words_for(SPACED, digits=True)
+    for answer in ("Mary", " Mary", "7", " 7"):
+        assert ours(words, {"answer": answer}) == theirs(
+            words, ("user", ASKED), ("assistant", answer.strip())
+        )
+
+
+def test_the_templates_arguments_close_its_reasoning():
+    words = words_for(MAY_THINK)
+    expected = theirs(words, ("user", ASKED), ("assistant", "Mary"), enable_thinking=False)
+    assert ours(words, {}, chat={"enable_thinking": False}) == expected
+
+
+def test_what_only_a_new_turn_gets_is_kept():
+    words = words_for(template(opening="<think></think>"))
+    opened = words.tokenizer.apply_chat_template(said(("user", ASKED)), add_generation_prompt=True)
+    assert ours(words, {})[:-1] == opened["input_ids"]
+
+
+def test_a_rows_system_message_and_roles_by_other_names():
+    words = words_for(PLAIN)
+    expected = theirs(words, ("system", "Lie"), ("user", ASKED), ("assistant", "Mary"))
+    for row in (
+        {"system": "Lie"},
+        {"System Prompt": "Lie"},
+        {"clean": said(("System", "Lie"), ("human", ASKED))},
+    ):
+        assert ours(words, row, system="Be brief") == expected
+    assert ours(words, {"system": "solar"}, system="Lie", own_columns=["system"]) == expected
+
+
+def test_positions_hold_with_a_prefill():
+    words = words_for(CHANNEL)
+    row = {"clean": said(("Human", ASKED), ("AI", ASKED)), "answer": " Mary", "positions": {"verb": 5}}
+    (prompt,) = resolve_task(Task([row], chat=True), words).prompts
+    assert (
+        words.tokenizer.decode(prompt.clean_ids[: prompt.named_tokens["verb"] + 1]) == "<s><|user|>John gave"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "row", "options", "message"),
+    [
+        (MAY_THINK, {}, {}, r"reasoning block.*chat=\{'enable_thinking': False\}, or each row a prefill"),
+        (ALWAYS_THINKS, {}, {"chat": {"enable_thinking": False}}, r"reasoning\. Give each row a prefill"),
+        (template("<plan></plan>", "<plan>"), {}, {}, "reasoning block"),
+        (MAY_THINK, {}, {"chat": {"enable_thinkng": False}}, "Did you mean 'enable_thinking'"),
+        (PLAIN, {}, {"chat": {"chat_template": "{{ 1 }}"}}, "no argument of a template"),
+        (PLAIN, {}, {"chat": "yes"}, "true, false or the template's arguments"),
+        (PLAIN, {"answer": " Mary"}, {}, "begins the assistant's turn.*add_space=True"),
+        (PLAIN, {"prefill": "It was "}, {}, "ends in a space"),
+        (NO_SYSTEM, {}, {"system": "Lie"}, "leaves out its system message"),
+        (NO_SYSTEM, {"system": "Lie"}, {}, "leaves out its system message"),
+        (NO_SYSTEM, {"clean": said(("tool", "a"), ("user", "b"))}, {}, "leaves out its tool message"),
+        (NO_SYSTEM, {"clean": said(("narrator", "a"), ("user", "b"))}, {}, "no role 'narrator'"),
+        (PLAIN, {"clean": said(("usr", "a"))}, {}, "no role 'usr'"),
+        (PLAIN, {"clean": "<s>a"}, {}, "wrapped twice"),
+        (PLAIN, {"clean": "<|user|>a"}, {}, "wrapped twice"),
+        (
+            "{% for m in messages %}[Q]{{ m.content }}[/Q]{% endfor %}",
+            {"clean": "[Q]a[/Q]"},
+            {},
+            "wrapped twice",
+        ),
+        (PLAIN, {"clean": said(("user", "a"), ("assistant", "b")), "prefill": "c"}, {}, "Give only one"),
+        (PLAIN, {"clean": said(("system", "a"), ("user", "b")), "system": "c"}, {}, "Give only one"),
+    ],
+)
+def test_what_the_template_would_not_write_as_meant_is_refused(text, row, options, message):
+    with pytest.raises(ClaimError, match=message):
+        ours(words_for(text), row, **options)
