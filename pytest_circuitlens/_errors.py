@@ -77,6 +77,13 @@ def counted(count: float | None, noun: str, plural: str | None = None) -> str:
     return f"{count or 0:,} {noun if count == 1 else plural or f'{noun}s'}"
 
 
+def plain(value: Any) -> Any:
+    """Python's own number, or list of them, for NumPy's or torch's. Anything else stays as it is."""
+    if type(value) in (list, tuple):
+        return type(value)(map(plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def short_name(model: str) -> str:
     """Reports get published, so they name a model's folder without the path to it."""
     return Path(model).name if os.path.isabs(model) else model

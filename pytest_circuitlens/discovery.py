@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -12,8 +10,9 @@ from ._claim.claim import Claim
 from ._deferred import for_tables
 from ._discovery.choosing import halves, short_prefix
 from ._discovery.ranking import Level, Ranked, checked_steps, ranked, require_corrupt
-from ._errors import ClaimError, Inconclusive, MissingInput, UnknownKey, brief, counted
+from ._errors import ClaimError, Inconclusive, MissingInput, UnknownKey, brief, counted, plain
 from ._metrics.dictionaries import require_reconstruction
+from ._metrics.mechanisms import is_number
 from ._parts.dictionary import Dictionary
 from ._parts.kinds import KINDS
 from ._prompts.task import Task
@@ -59,11 +58,7 @@ def draft(
     The circuit is chosen on one half of the prompts, and the claim holds the other half.
     """
     level, steps = Level.named(kind), checked_steps(steps)
-    if (
-        isinstance(faithfulness, bool)
-        or not isinstance(faithfulness, numbers.Real)
-        or not 0 < faithfulness < math.inf
-    ):
+    if not is_number(faithfulness := plain(faithfulness)) or faithfulness <= 0:
         raise ClaimError(f"faithfulness is {brief(faithfulness)}. Give a share above 0, such as 0.8.")
     whole = Claim(model, task, level.example(), ablation=ablation or "resample", seed=seed)
     study = whole._study

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import UNSET
 
 from .._deferred import np
-from .._errors import ClaimError, Inconclusive, NotApplicable, brief, counted
+from .._errors import ClaimError, Inconclusive, NotApplicable, brief, counted, plain
 from .._metrics import measure
 from .._metrics.dictionaries import require_reconstruction
 from .._models.workspace import TURNS, current_workspace
@@ -344,7 +344,7 @@ class Claim:
             else:
                 raise ClaimError(f"A neuron mask can only be ablated. Give it as without=, not as {kind}=.")
         if (
-            isinstance(strength, bool)
+            isinstance(strength := plain(strength), bool)
             or not isinstance(strength, numbers.Real)
             or not math.isfinite(strength)
         ):

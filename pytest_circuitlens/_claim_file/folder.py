@@ -75,8 +75,8 @@ class Folder:
         """The folder of the model that an adapter goes on; None if that is on the hub."""
         content = parse_json(read_text(adapter_config), adapter_config)
         base = str(content.get("base_model_name_or_path") or "") if isinstance(content, dict) else ""
-        places = (Path(base).absolute(), adapter_config.parent.parent / base) if base else ()
-        return next((place for place in places if os.path.isfile(place / "config.json")), None)
+        places = (Path(base).absolute(), *[adapter_config.parent.parent / base] * base.startswith("."))
+        return next((place for place in places if base and os.path.isfile(place / "config.json")), None)
 
 
 def _weight_files(path: Path) -> set[str]:

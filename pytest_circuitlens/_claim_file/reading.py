@@ -14,6 +14,7 @@ from typing import Any
 
 from .. import circuits, tasks
 from .._errors import ClaimError, brief, suggestion
+from .._hub import PinnedAdapter
 from .._parts.dictionary import Dictionary
 from .._parts.direction import Direction
 from .._prompts.files import read_prompts
@@ -47,6 +48,7 @@ SEARCH = "counterexample"
 
 _METHOD = ("ablation", "controls", "seed", "options", "engine", "allow")
 _INHERITED = ("score", "bos", "invalid", "answer_tokens", "add_space", "chat", "system", "own_columns")
+_REVISION = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 _IDENTITY = re.compile(r"[0-9a-f]{16}")
 # tomllib's time and memory grow with the square of a dotted key's length.
 _DEEP_KEY = re.compile(
@@ -88,6 +90,12 @@ def read_claim_file(path: str | os.PathLike[str]) -> ClaimFile:
         arguments = {key: given[key] for key in ("title", "source", *_METHOD) if key in given}
         if content.model is not None:
             arguments["model"] = folder.model(content.model)
+        if content.base_revision is not None:
+            if content.model is None or not _REVISION.fullmatch(content.base_revision):
+                raise ClaimError(
+                    "base_revision is the commit of the model that `model`, an adapter, goes on. Give both."
+                )
+            arguments["model"] = PinnedAdapter(arguments["model"], content.base_revision)
         early = content.format < 3 and CHECKSUMS not in text
         with within("[task]"):
             arguments["task"] = _task(content.task, folder, early)
@@ -225,11 +233,8 @@ def _named_parts(content: ClaimTable, folder: Folder) -> dict[str, Direction | D
     for name, direction in directions.items():
         with within(f"[directions.{name}]"):
             path = folder.file(direction.file)
-            row: dict[str, Any] = {}
-            if direction.row is not None:
-                row["row"] = tuple(direction.row) if isinstance(direction.row, list) else direction.row
             named[name] = Direction.load(
-                path, direction.site, direction.position, key=direction.key, name=name, **row
+                path, direction.site, direction.position, key=direction.key, row=direction.row, name=name
             )
     for name, table in dictionaries.items():
         with within(f"[dictionaries.{name}]"):
@@ -244,9 +249,9 @@ def _dictionary(name: str, table: DictionaryTable, folder: Folder) -> Dictionary
         )
     if table.release is None or table.id is None or table.path is not None:
         raise ClaimError("give either path, or release and id.")
-    if table.site is not None or table.centred is not None:
-        raise ClaimError("a release says where its dictionary reads, and how. Leave out site and centred.")
-    return Dictionary.from_pretrained(table.release, table.id, name=name)  # type: ignore[attr-defined]
+    return Dictionary.from_pretrained(
+        table.release, table.id, site=table.site, name=name, centred=table.centred
+    )
 
 
 def _circuit(given: Any, folder: Folder, named: Mapping[str, Direction | Dictionary]) -> Circuit:

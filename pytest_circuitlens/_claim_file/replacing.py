@@ -28,7 +28,7 @@ def signed(text: bytes, companions: Iterable[bytes]) -> bytes:
 def replacing(path: Path, text: bytes, companions: Collection[Path]) -> Iterator[list[str]]:
     """Around the writing of `text` to `path`. Gives what the user must be told."""
     check_output(path, CLAIM_FILE)
-    old, said = path.read_bytes() if path.exists() else b"", []
+    old, said, copy = path.read_bytes() if path.exists() else b"", [], None
     if old and old != text and _has_more(old, text):
         copy = write_beside(path, "previous", old, CLAIM_FILE)
         said.append(f"The earlier {path.name} had content that this one lacks, so it is kept as {copy.name}.")
@@ -39,6 +39,8 @@ def replacing(path: Path, text: bytes, companions: Collection[Path]) -> Iterator
         with suppress(OSError):
             if not any(companion.name.encode() in other.read_bytes() for other in others):
                 remove(companion)
+                if copy:
+                    said[0] += f" Its {companion.name}, which `save` wrote, is deleted."
 
 
 def _has_more(old: bytes, text: bytes) -> bool:

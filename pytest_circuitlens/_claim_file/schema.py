@@ -50,6 +50,7 @@ class ClaimTable(Table):
     title: str | None = None
     source: str | None = None
     model: str | None = None
+    base_revision: str | None = None
     ablation: str | None = None
     controls: int | None = None
     seed: int | None = None

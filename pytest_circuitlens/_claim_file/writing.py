@@ -15,6 +15,7 @@ import tomli_w
 
 from .._errors import ClaimError, first_few, suggestion
 from .._files import CLAIM_FILE, check_output, write_atomically, write_output, writing
+from .._hub import PinnedAdapter
 from .._parts.dictionary import Dictionary
 from .._parts.direction import Direction
 from .._prompts.rows import as_builtin
@@ -82,9 +83,11 @@ def write_claim_file(
     is_new = any(task.chat or _own_columns(task, own) or "answer" not in own[0] for task, own in rows.items())
     task, parts = _task(arguments["task"], rows, beside), _named_parts(circuit, Folder(path), beside)
     is_new |= any("release" in table for table in parts.get("dictionaries", {}).values())
+    base = model.base_revision if isinstance(model := arguments["model"], PinnedAdapter) else None
     content = ClaimTable(
-        format=3 if is_new or hashes or method.allow else 2 if circuit._named or others else 1,
-        model=_model(arguments["model"], Folder(path)),
+        format=3 if is_new or base or hashes or method.allow else 2 if circuit._named or others else 1,
+        model=_model(model, Folder(path)),
+        base_revision=base,
         **chosen,
         allow=list(method.allow) or None,
         chosen_on=beside.add("chosen_on", ".json", hashes) if hashes else None,
@@ -174,6 +177,7 @@ class _Companions:
 
 
 def _model(model: Any, folder: Folder) -> str:
+    model = model.adapter if isinstance(model, PinnedAdapter) else model
     if isinstance(model, str) and not os.path.isabs(model):
         if isinstance(folder.model(model), Path):
             raise ClaimError(
@@ -255,9 +259,10 @@ def _named_parts(circuit: Circuit, folder: Folder, beside: _Companions) -> dict[
 
 
 def _dictionary(dictionary: Dictionary, folder: Folder) -> dict[str, Any]:
+    place = {"site": str(dictionary.site), "centred": dictionary.centred}
+    if dictionary.release:
+        return dict(zip(("release", "id"), dictionary.release, strict=True)) | place
     if (address := dictionary.address) is None:
-        if dictionary.wrapped is None and (release := dictionary.release):  # type: ignore[attr-defined]
-            return dict(zip(("release", "id"), release, strict=True))
         raise ClaimError(
             f"The dictionary {dictionary.name} is an object in memory, and a claim file holds no code. Save it with "
             "SAELens or sparsify beside the claim, and read it with Dictionary.load."
@@ -266,7 +271,7 @@ def _dictionary(dictionary: Dictionary, folder: Folder) -> dict[str, Any]:
         address = _inside(
             folder, address, f"The dictionary {address}", "Copy it there, or put it on the hub."
         )
-    return {"path": address, "site": str(dictionary.site), "centred": dictionary.centred}
+    return {"path": address} | place
 
 
 def _circuit(circuit: Circuit, beside: _Companions) -> list[str] | dict[str, Any]:

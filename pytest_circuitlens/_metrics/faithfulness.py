@@ -45,6 +45,10 @@ def full_score(study: Study) -> Finding:
 
     Does not show: Anything about the circuit.
     """
+    if not study.sample.has_answers:
+        return Finding(
+            {}, explanation=[f"The model scores least on {study.sample.worst(study.sample.full)}."]
+        )
     predictions = study.sample.predictions
     if predictions.mostly_right:
         return Finding(

@@ -126,16 +126,17 @@ def require_faithful(bridge: Any) -> None:
         )
 
 
-def start_tokens(tokenizer: Any, bridge: Any = None) -> list[int]:
-    """The ids of the tokenizer's own start and end tokens. TransformerLens makes up those that it lacks."""
-    bridged, starts = vars(bridge).get(_STARTS, (None, [])) if bridge is not None else (None, [])
+def start_tokens(tokenizer: Any, bridge: Any = None) -> list[int | None]:
+    """The ids of the tokenizer's own start and end tokens, or None. TransformerLens makes up those that it lacks."""
+    bridged, starts = (vars(bridge) if bridge is not None else {}).get(_STARTS, (None, [None, None]))
     if tokenizer is None or tokenizer is bridged:
         return starts
     named = (
         (getattr(tokenizer, f"{end}_token"), getattr(tokenizer, f"{end}_token_id")) for end in ("bos", "eos")
     )
     return [
-        number for token, number in named if token and tokenizer.convert_ids_to_tokens(number) == str(token)
+        number if token and tokenizer.convert_ids_to_tokens(number) == str(token) else None
+        for token, number in named
     ]
 
 

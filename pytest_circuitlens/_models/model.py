@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -151,9 +151,13 @@ class Model(ABC):
     def vocabulary(self) -> Vocabulary:
         """The same object for as long as the tokenizer stays the same."""
         (tokenizer, bridge), config = self._tokenizers(), self.config
+        own_start, own_end = start_tokens(tokenizer, bridge)
+        # A chat model's end token closes a turn, so any start token comes before it.
         starts = [
-            *start_tokens(tokenizer, bridge),
-            *(getattr(config, f"{e}_token_id", None) for e in ("bos", "eos")),
+            own_start,
+            getattr(config, "bos_token_id", None),
+            own_end,
+            getattr(config, "eos_token_id", None),
         ]
         start = next(
             (token for token in starts if isinstance(token, int) and token < config.vocab_size), None
@@ -167,7 +171,7 @@ class Model(ABC):
             self.resolve = lru_cache(KEPT_TASKS)(partial(_resolve, now, self._no_tokenizer))
         return self._vocabulary[0]
 
-    def address(self) -> str | Path:
+    def address(self) -> str | os.PathLike[str]:
         """How a claim file names this model."""
         raise ClaimError(
             "A claim file cannot hold a model that exists only in memory. Save the model with "

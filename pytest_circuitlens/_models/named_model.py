@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Any
 
 from .._digest import digest
 from .._errors import ClaimError, ModelUnavailable, short_name
-from .._hub import HubName
+from .._hub import HubName, PinnedAdapter
 from .._machine import Machine
 from .._modules.alterations import ambient_code, skeleton
 from .._modules.anatomy import Anatomy
@@ -108,11 +109,12 @@ class NamedModel(Model):
         except Exception:  # an edit may leave a model that cannot run
             self.retired = True
 
-    def address(self) -> str | Path:
+    def address(self) -> str | os.PathLike[str]:
         if self._inspect() != self._state_of_files:
             super().address()
         source = self._source
-        return Path(source.name) if source.revision is None else HubName(f"{source.name}@{source.revision}")
+        own = Path(source.name) if source.revision is None else HubName(f"{source.name}@{source.revision}")
+        return PinnedAdapter(own, source.base.revision) if source.base and source.base.revision else own
 
     def release(self) -> bool:
         had, self.loaded, self._bridge = self.loaded is not None, None, None

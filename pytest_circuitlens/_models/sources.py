@@ -59,7 +59,7 @@ class Source:
         with explained(source.name):
             if (name := source._base_name()) is None:
                 return source
-        if isinstance(given, PinnedAdapter):
+        if isinstance(given, PinnedAdapter) and not os.path.isabs(name):
             name = HubName(f"{name.partition('@')[0]}@{given.base_revision}")
         try:
             base = cls._locate(name, commit)

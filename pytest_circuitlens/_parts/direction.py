@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Literal, Self
 import xxhash
 
 from .._deferred import np
-from .._errors import ClaimError, brief
+from .._errors import ClaimError, brief, plain
 from .._files import DIRECTION, write_output
 from .position import Position, parse_position
 from .site import SITE_KINDS, Site, parse_site
@@ -191,7 +191,7 @@ def _file(path: object) -> Path:
 def as_position(position: object) -> Position | None:
     if position is None or isinstance(position, Position):
         return position
-    if isinstance(position, str | numbers.Integral) and not isinstance(position, bool):
+    if isinstance(position := plain(position), str | numbers.Integral) and not isinstance(position, bool):
         try:
             return parse_position(str(position).strip().removeprefix("@"), "")
         except ClaimError:

@@ -14,7 +14,7 @@ from typing import Any
 import safetensors
 
 from .._deferred import np
-from .._errors import ClaimError, brief, first_few, suggestion
+from .._errors import ClaimError, brief, first_few, plain, suggestion
 from .._text import MAX_BYTES, _read_bytes, parse_json, read_text
 
 MAX_NUMBERS = 2**22  # a subspace of rank 256 in the widest models, or the whole of a stream of width 2,048
@@ -96,7 +96,7 @@ def read_vector(path: Path, key: str | int | None) -> tuple[Any, Mapping[str, st
 
 def row_of(content: Any, row: Any, path: Path) -> Any:
     """One vector of an array that has one for each layer, or each position and layer."""
-    indices = row.tolist() if hasattr(row, "tolist") else row
+    indices = plain(row)
     for axis, index in enumerate(indices if isinstance(indices, list | tuple) else [indices]):
         size = len(content) if _may_be_vector(content) else 0
         if isinstance(index, bool) or not isinstance(index, Integral) or not -size <= int(index) < size:

@@ -18,9 +18,8 @@ _SHORTEST_SECRET = 8  # a shorter value, such as TOKENIZERS_PARALLELISM's, is a 
 _PATH_START = re.compile(r"(?<![\w/\\.~])(?<!:(?=//))(?:/|[A-Za-z]:[\\/])(?=[^\s/])")
 _LONGEST_PATH = 4096
 _FOLDERS = re.compile(r"""[^\s'"(),;\[\]]*[\\/]""")
-_DEEP_PATH = re.compile(
-    r"(?:[A-Za-z]:)?(?:[\\/]+[\w.@+-]+){3}"
-)  # is a path even if it is none of this machine's
+# This is a path even if it is none of this machine's. The command to rerun has /path/to/ as a placeholder.
+_DEEP_PATH = re.compile(r"(?!/path/to/)(?:[A-Za-z]:)?(?:[\\/]+[\w.@+-]+){3}")
 _PASSWORD = re.compile(r"(?<=://)[^\s/@]+(?=@)")  # in a URL, with the user's name
 
 

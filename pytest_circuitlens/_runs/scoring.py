@@ -51,7 +51,7 @@ class Scorer:
             [prompt.answer_ids for prompt in batch.prompts],
             [prompt.wrong_ids for prompt in batch.prompts],
         ]
-        columns = np.unique([token for side in sides for ids in side for token in ids])
+        columns = np.unique([token for side in sides for ids in side for token in ids] or [0])
         self.columns = engine.tensor(columns)
         # Which of the columns are each prompt's answers, and which its wrong ones.
         chosen = np.zeros((2, len(batch), len(columns)), bool)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .._errors import ClaimError, suggestion
+from .._errors import ClaimError, plain, suggestion
 
 HIGH, LOW, NEITHER = 1, -1, 0  # the direction in which a quantity supports a claim
 
@@ -29,7 +29,7 @@ class Metric:
         if unknown := [name for name in given if name not in self.options]:
             hint = suggestion(unknown[0], self.options) if self.options else "It takes none."
             raise ClaimError(f"The metric {self.name} has no option {unknown[0]!r}. {hint}")
-        return {**self.options, **given}
+        return {**self.options, **{name: plain(value) for name, value in given.items()}}
 
 
 METRICS: dict[str, Metric] = {}

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from .._errors import ClaimError, counted, first_few, suggestion
+from .._errors import ClaimError, counted, first_few, plain, suggestion
 from .._parts.dictionary import Dictionary, Feature
 from .._parts.direction import Direction
 from .._parts.kinds import KINDS
@@ -42,7 +42,7 @@ class Circuit:
         self._chosen_on: frozenset[str] = frozenset()  # the identities of the prompts that it was chosen on
         self._scores: Mapping[Any, float] = {}  # of all that was ranked, by component or by name
         self._notes: tuple[str, ...] = ()  # on how its claim file was decoded, for the report
-        if not isinstance(mlps := mlps.item() if hasattr(mlps, "item") else mlps, bool):
+        if not isinstance(mlps := plain(mlps), bool):
             raise ClaimError(f"A circuit's mlps is true or false, not {mlps!r}.")
         if isinstance(components, Circuit):
             self._ranked, self._shape, mlps = components._ranked, components._shape, mlps or components._mlps
@@ -275,6 +275,8 @@ class Circuit:
                 f"The circuit does not fit {model}, which has {shape}, counted from 0: "
                 f"{first_few(faults, separator='; ')}. Correct these, or name the model that has them."
             )
+        for part in self._named.values():
+            _require_no_layer_rows(part, shape)
         if not any(c.kind == "attn" or not sites_of(c) for c in self._components):
             return self
         return self._with({role: list(_spelt_out(members, shape)) for role, members in self._roles.items()})
@@ -398,3 +400,15 @@ def _misplaced(part: Direction | Feature, shape: Shape) -> str | None:
         if holder.width not in (None, shape.width_of(site)):
             return f"{called} has width {holder.width}, and {site} has width {shape.width_of(site)}"
     return None
+
+
+def _require_no_layer_rows(part: Direction | Dictionary, shape: Shape) -> None:
+    """Published vectors have a row for each layer, and the sum of them all at every layer is what nobody means."""
+    if not isinstance(part, Direction) or part.vector.ndim < 2 or 0 < len(sites_of(part)) < shape.layers:
+        return
+    if len(part.vector) > 1 and len(part.vector) - shape.layers in (0, 1):
+        raise ClaimError(
+            f"The direction {part.name} has {len(part.vector)} rows and the model {shape.layers} layers, so it looks "
+            "like one vector a layer. Read it with Direction.load_layers, or take one with row=. If it is a subspace, "
+            "list a Direction for each site."
+        )

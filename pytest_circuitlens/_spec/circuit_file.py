@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .._errors import ClaimError, brief
+from .._errors import ClaimError, brief, plain
 from .._text import MAX_LINES, check_count, check_json_size, parse_json, read_text
 from .graph_file import CircuitFile, is_graph, is_score_table, read_graph, read_score_table
 
@@ -18,8 +18,7 @@ def read_circuit(path: str | os.PathLike[str], *, top_k: int | None) -> CircuitF
         raise ClaimError(
             f"Circuit.load takes a file's path, not {brief(path)}. For names, use Circuit(names)."
         )
-    top_k = top_k.tolist() if top_k is not None and hasattr(top_k, "tolist") else top_k
-    if top_k is not None and (type(top_k) is not int or top_k < 1):
+    if (top_k := plain(top_k)) is not None and (type(top_k) is not int or top_k < 1):
         raise ClaimError(f"top_k is {brief(top_k)}. Give the number of parts to keep, from 1 up.")
     suffix = Path(path).suffix.lower()
     if suffix in _PICKLES:

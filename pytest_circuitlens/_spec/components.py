@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .._errors import ClaimError, brief, counted
+from .._errors import ClaimError, brief, counted, plain
 from .._parts.dictionary import Dictionary, Feature
 from .._parts.direction import Direction
 from .._parts.kinds import KINDS
@@ -183,7 +183,7 @@ _EXAMPLES = (
 
 def is_pair(name: object) -> bool:
     """Whether this is a name of the form (layer, head) or (layer, None)."""
-    name = _plain(name)
+    name = plain(name)
     return (
         isinstance(name, tuple | list)
         and len(name) == 2
@@ -197,7 +197,7 @@ def parse(name: object, known: Mapping[str, Direction | Dictionary] | None = Non
 
     `known` are the directions and dictionaries that text may name, as in "mood@word", "sae.21" and "sae.error".
     """
-    name = _plain(name)
+    name = plain(name)
     if isinstance(name, Member | Name):
         return [name if isinstance(name, Member) else name.member]
     if isinstance(name, Direction | Feature):
@@ -228,13 +228,6 @@ def parse(name: object, known: Mapping[str, Direction | Dictionary] | None = Non
     if components[0] in (EMBED, LOGITS):
         raise ClaimError(f"{name!r} can only be one end of an edge, as in 'embed->m0' or '9.9->logits'.")
     return [Member(component, position) for component in components]
-
-
-def _plain(name: Any) -> Any:
-    """With Python's numbers for NumPy's and torch's, as in a row of `argwhere`."""
-    if type(name) in (tuple, list):
-        return type(name)(item.tolist() if hasattr(item, "tolist") else item for item in name)
-    return name.tolist() if hasattr(name, "tolist") else name
 
 
 def _is_index(value: object) -> bool:

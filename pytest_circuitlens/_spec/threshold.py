@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from .._errors import ClaimError, UnknownQuantity, brief
+from .._errors import ClaimError, UnknownQuantity, brief, plain
 from .catalogue import METRIC_OF, quantity_named
 
 COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
@@ -31,6 +31,7 @@ class Threshold:
     def __post_init__(self) -> None:
         object.__setattr__(self, "_typed", str(self.quantity))
         object.__setattr__(self, "quantity", quantity_named(self.quantity))
+        object.__setattr__(self, "bound", plain(self.bound))
         number = isinstance(self.bound, numbers.Real) and not isinstance(self.bound, bool)
         if self.comparison not in COMPARISONS or not number or not math.isfinite(self.bound):
             raise ClaimError(

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from itertools import compress
-from typing import TYPE_CHECKING, Any
+from itertools import combinations, compress
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._deferred import np
 from .._engines.prompt_set import PromptSet, group_key
 from .._errors import ClaimError, Inconclusive, MissingInput, first_few, suggestion
 from .._parts.position import Position
+from .._prompts.rows import lacking
 from .._prompts.task import Score
 from .._prompts.tokenising import Vocabulary
 from .._spec.components import Component, Member
@@ -85,13 +86,30 @@ class Sample:
     @property
     def performance(self) -> dict[str, Quantity]:
         """How well the full model does the task. A logit difference can stay while the answer itself is lost."""
+        if not self._has_score:
+            return {}
         summary = self.summaries([Run()])
-        score, probability = summary["score"][0], np.exp(summary["log_answer"][0])
-        return {
-            "full_score": self.bootstrap.finished(quantity(self.mean(score), by_prompt=score)),
-            "full_accuracy": self.bootstrap.share(summary["says_answer"][0] > 0),
-            "answer_probability": self.bootstrap.finished(quantity(self.mean(probability))),
-        }
+        score = summary["score"][0]
+        found = {"full_score": self.bootstrap.finished(quantity(self.mean(score), by_prompt=score))}
+        if self.has_answers:
+            found["full_accuracy"] = self.bootstrap.share(summary["says_answer"][0] > 0)
+            found["answer_probability"] = self.bootstrap.finished(
+                quantity(self.mean(np.exp(summary["log_answer"][0])))
+            )
+        return found
+
+    @property
+    def has_answers(self) -> bool:
+        return bool(self.prompts[0].answer_ids)
+
+    @property
+    def _has_score(self) -> bool:
+        return self.has_answers or callable(self._score) or self._score == "top_prob"
+
+    def _no_answers(self) -> MissingInput:
+        return MissingInput(
+            f"This reads the answers of {self.name}. Of the first row, {lacking('answer', self.prompts[0].fields)}"
+        )
 
     @property
     def noise(self) -> float:
@@ -153,7 +171,8 @@ class Sample:
 
         They are score, log_answer, log_wrong, margin, centred, kl, top, says_answer, top_overlap and same_top.
         """
-        return self._measure(runs, self._summary, label)
+        found = self._measure(runs, self._summary, label)
+        return found if self.has_answers else _WithoutAnswers(found, self._no_answers())
 
     def margins(self, runs: Sequence[Run], label: str) -> np.ndarray:
         """How far the answer leads the wrong one or, with none, every other token: [runs, prompts]."""
@@ -174,7 +193,8 @@ class Sample:
         members = {part: part if isinstance(part, Member) else Member(part) for part in parts}
         ordered = tuple(sorted(set(members.values()), key=str))
         found = self.read(Outputs(ordered))
-        return {part: found[str(ordered.index(member))] for part, member in members.items()}
+        values = {member: found[str(number)] for number, member in enumerate(ordered)}
+        return {part: values[member] for part, member in members.items()}
 
     def read(self, readout: Readout, label: str = "reading activations") -> Arrays:
         """A readout of the full run."""
@@ -182,8 +202,8 @@ class Sample:
 
     def require_enough_prompts(self) -> None:
         if (count := self.bootstrap.distinct) < FEWEST_PROMPTS:
-            predictions = self.predictions
-            mistakes = "" if predictions.mostly_right else f" The model also errs. {predictions.advice()}"
+            errs = self.has_answers and not self.predictions.mostly_right
+            mistakes = f" The model also errs. {self.predictions.advice()}" if errs else ""
             raise Inconclusive(
                 f"There are too few distinct prompts: {count} among {self.name}. Give at least "
                 f"{FEWEST_PROMPTS}, and better {TRUSTED_PROMPTS} or more.{mistakes}"
@@ -198,21 +218,21 @@ class Sample:
         """A circuit cannot carry what the model does not do, and a ratio of two negatives must never pass."""
         if enough:
             self.require_enough_prompts()
-        predictions, has_wrong = self.predictions, bool(self.prompts[0].wrong_ids)
+        has_wrong = bool(self.prompts[0].wrong_ids)
         # A score function with no zero of its own cannot say whether the answers are right. The margin can.
         shifted = self._origin_run() is not None
         found = None
         if not shifted:
             found = _doubt("its mean score", self.mean(self.full))
         elif has_wrong:
-            found = _doubt("the answer's mean lead over the wrong one", self.mean(predictions.margins))
-        if not found and not has_wrong and self._score != "top_prob" and not predictions.mostly_right:
-            right = (predictions.margins > 0).sum()
+            found = _doubt("the answer's mean lead over the wrong one", self.mean(self.predictions.margins))
+        by_top_token = self.has_answers and not has_wrong and self._score != "top_prob"
+        if not found and by_top_token and not self.predictions.mostly_right:
+            right = (self.predictions.margins > 0).sum()
             found = f"the answer is its top token on only {right} of {len(self.prompts)} prompts"
         if found:
-            raise Inconclusive(
-                f"The model does not do the task on {self.name}: {found}. {predictions.advice()}"
-            )
+            advice = self.predictions.advice() if self.has_answers else "Check the score function."
+            raise Inconclusive(f"The model does not do the task on {self.name}: {found}. {advice}")
         if shifted:
             self.denominator(
                 self.height,
@@ -249,6 +269,13 @@ class Sample:
         self.check_positions({m.position for run in runs for m in run.members if m.position}, MissingInput)
         ablations = {run.ablation for run in runs} - {None}
         self.ablated |= bool(ablations)
+        for dictionaries in {run.dictionaries for run in runs}:
+            for one, other in combinations(dictionaries, 2):
+                if one.site == other.site:
+                    raise ClaimError(
+                        f"The dictionaries {one.name} and {other.name} are both at {one.site}, and each is the whole "
+                        "of it, so their features overlap. Make a claim for each."
+                    )
         restores = any(run.reads == "corrupt" for run in runs)
         if self.prompts[0].corrupt_ids is None and (restores or ablations & {"mean", "resample"}):
             use, hint = "Restoring", ""
@@ -312,12 +339,25 @@ class Sample:
 
     def _measure(self, runs: Sequence[Run], readout: Readout, label: str) -> dict[str, np.ndarray]:
         self.check(runs)
+        if not self._has_score and readout in (self._summary, self._score_only):
+            raise self._no_answers()
         if not self.pieces:
             return _stacked(self._runner().measure(self._set, runs, readout, label))
         sets = (PromptSet(tuple(self.prompts[row] for row in rows), self._set.groups) for rows in self.pieces)
         parts = [_stacked(self._runner().measure(prompts, runs, readout, label)) for prompts in sets]
         order = np.argsort(np.concatenate(self.pieces))
         return {name: np.concatenate([part[name] for part in parts], 1)[:, order] for name in parts[0]}
+
+
+class _WithoutAnswers(dict[str, "np.ndarray"]):
+    """The summaries of prompts that have no answers. Those that would read one raise `refusal`."""
+
+    def __init__(self, found: dict[str, np.ndarray], refusal: MissingInput) -> None:
+        super().__init__({name: found[name] for name in ("score", "kl", "top", "top_overlap", "same_top")})
+        self._refusal = refusal
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise self._refusal
 
 
 def _stacked(found: list[Arrays]) -> dict[str, np.ndarray]:

@@ -18,7 +18,6 @@ from .._parts.dictionary import Feature
 from .._parts.direction import Direction
 from .._parts.kinds import KINDS
 from .._parts.site import Site
-from .._prompts.lookalikes import lookalikes
 from .._prompts.task import Task
 from .._prompts.tokenising import resolve_rows
 from .._spec.circuit import Circuit
@@ -84,8 +83,7 @@ class Study:
     def resolved(self, task: Task) -> TaskPrompts:
         if task not in self._resolved:
             found = self._resolved[task] = self.model.resolve(task, n=self._prompt_count)
-            fields = (prompt.fields for prompt in (*found.prompts, *found.held_out))
-            self._warn([*found.notes, *lookalikes(fields, task._called)])
+            self._warn(found.notes)
         return self._resolved[task]
 
     def _warn(self, messages: Iterable[str]) -> None:

@@ -92,7 +92,6 @@ def test_a_bad_table_is_named(tmp_path, old, new, message):
         ("", "either path, or release and id"),
         ('release = "a"', "either path, or release and id"),
         ('path = "sae"\nrelease = "a"\nid = "b"', "either path, or release and id"),
-        ('release = "a"\nid = "b"\nsite = "resid1"', "Leave out site"),
     ],
 )
 def test_a_dictionary_has_a_path_or_a_release(tmp_path, keys, message):

@@ -14,6 +14,7 @@ from huggingface_hub import constants
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pytest_circuitlens import Claim, ClaimError, Task, load_model
+from pytest_circuitlens._claim_file import read_claim_file
 from pytest_circuitlens._hub import HubName
 from pytest_circuitlens._models.workspace import Workspace
 from tests.loading.hub import Hub, serving
@@ -236,3 +237,30 @@ def test_a_new_claim_tries_again_what_failed(hub, refused):
         failed.scores()
     hub.refused = None
     assert np.isfinite(Claim("me/model", TEXT, []).scores()).all()
+
+
+@pytest.mark.parametrize("adapter", ["./lora", "lab/lora"])
+def test_a_saved_claim_keeps_its_adapters_base_when_the_branch_moves(hub, adapter):
+    commit = hub.push("lab/base", saved("first"))
+    adapter_on("lab/base", "lora")
+    hub.push("lab/lora", Path("lora"))
+    claim = Claim(adapter, Task(ROWS), ["0.0"])
+    claim.save("a.claim.toml")
+    before = claim.scores()
+    assert f'base_revision = "{commit}"' in Path("a.claim.toml").read_text()
+    hub.push("lab/base", saved("second", seed=1))
+    np.testing.assert_allclose(Claim(**read_claim_file("a.claim.toml").arguments).scores(), before, atol=1e-5)
+    assert not np.allclose(Claim(adapter, Task(ROWS), ["0.0"]).scores(), before, atol=1e-2)
+
+
+def test_the_configurations_start_token_comes_before_the_tokenizers_end_token():
+    """As in Qwen's instruct models, whose end token closes a turn."""
+    model, tokenizer = tiny_model("llama", bos_token_id=7), planted_tokenizer()
+    tokenizer.bos_token = None
+    model.save_pretrained("chat")
+    tokenizer.save_pretrained("chat")
+    assert tokenizer.eos_token_id not in (7, None)
+    for given in ("./chat", load_model(model, tokenizer=tokenizer)):
+        np.testing.assert_allclose(
+            Claim(given, Task(ROWS), []).scores(), own_scores(model, ROWS, [7]), atol=1e-4
+        )

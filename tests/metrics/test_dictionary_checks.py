@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,8 +12,10 @@ import transformers
 
 from pytest_circuitlens import Claim, ClaimError, Dictionary, Direction, Task, discovery, q
 from pytest_circuitlens._engines.coder import Coder
+from pytest_circuitlens._metrics import dictionaries
 from pytest_circuitlens._models.workspace import Workspace
-from tests.metrics.planted_parts import TASK, Signs, claim_on, model
+from tests.metrics.planted_parts import SIGNS, TASK, Signs, claim_on, model
+from tests.models import random_rows, tiny_model
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 
@@ -46,6 +49,43 @@ def test_a_wrapped_transcoder_is_refused_everywhere():
         with pytest.raises(ClaimError, match=r"unexplained.*no transcoder"):
             call()
     assert [verdict.outcome for verdict in claim_on([sae[24]]).judge(q.recovery < 0.5)] == ["inconclusive"]
+
+
+def test_two_dictionaries_at_one_site_are_refused():
+    other = Dictionary(Signs(), "resid3", name="other")
+    for circuit, run in (([SIGNS[24], other[25]], "only"), (["0.1"], "without")):
+        with pytest.raises(ClaimError, match="both at resid3"):
+            claim_on(circuit).scores(**{run: [SIGNS[24], other[25]]})
+
+
+@pytest.mark.parametrize("rows", [3, 4])
+def test_a_vector_for_each_layer_is_no_subspace_at_every_layer(rows):
+    vectors = np.eye(64)[:rows]
+    with pytest.raises(ClaimError, match="load_layers"):
+        claim_on(["0.1"]).scores(add=Direction(vectors, "all"))
+    each = [Direction(vectors, f"resid{layer}", name=f"at{layer}") for layer in range(4)]
+    assert claim_on(["0.1"]).scores(without=each).shape == (48,)
+
+
+def test_features_are_exact_under_another_default_dtype():
+    sae = Dictionary.load(Path(__file__).parents[1] / "samples/dictionaries/jumprelu")
+    network, task = tiny_model("gpt2"), Task(random_rows(8))
+
+    def scores():
+        with Workspace().active(), patch.object(dictionaries, "MOST_UNEXPLAINED", np.inf):
+            claim = Claim(network, task, [*sae[:30], sae.error], ablation="resample")
+            others = ["1.1", "m0.3", "attn2"], Direction(np.arange(32.0), "resid2"), ["0.1->m1"]
+            return [
+                claim.scores(only=sae[:30]),
+                *(claim.scores(without=part) for part in (sae[:30], *others)),
+            ]
+
+    expected = scores()
+    try:
+        torch.set_default_dtype(torch.bfloat16)
+        np.testing.assert_allclose(scores(), expected, atol=1e-6)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_labels_that_are_words_need_positive():

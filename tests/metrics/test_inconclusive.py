@@ -94,13 +94,6 @@ def test_an_ablation_that_removes_little_gets_a_caution(with_rows):
     assert any("leaves most of the behaviour in place" in note for note in notes)
 
 
-@pytest.mark.parametrize(("field", "slip"), [("wrong", "wrong_answer"), ("corrupt", "corupt")])
-def test_a_field_that_only_looks_like_ours_gets_a_warning(with_rows, field, slip):
-    with pytest.warns(UserWarning, match=f"'{slip}' is not read as one"):
-        found = with_rows(lambda row: lacking(field)(row) | {slip: row[field]}).measure("knockout")
-    assert found.notes[0].startswith(f"The prompts of the task have no `{field}` field")
-
-
 @pytest.mark.parametrize(
     ("field", "slips"),
     [

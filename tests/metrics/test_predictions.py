@@ -27,8 +27,8 @@ def assert_explains_ids(text, token):
 
 
 def test_a_data_frame_whose_answer_is_a_number(planted_claim):
-    frame = pd.DataFrame({"clean": [prompt.clean for prompt in planted_claim.prompts], "answer": 13})
-    for rows in (frame, frame.assign(wrong=2)):
+    frame = pd.DataFrame({"clean": [prompt.clean for prompt in planted_claim.prompts], "correct_idx": 13})
+    for rows in (frame, frame.assign(incorrect_idx=2)):
         claim = planted_claim.replace(task=Task(rows))
         assert_explains_ids(message(lambda claim=claim: claim.measure("knockout")), 13)
     assert_explains_ids(message(lambda: find_counterexample(planted_claim.replace(task=Task(frame)))), 13)

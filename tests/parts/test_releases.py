@@ -11,7 +11,8 @@ import safetensors.torch
 import torch
 from huggingface_hub import constants
 
-from pytest_circuitlens import Claim, ClaimError, Dictionary, Task
+from pytest_circuitlens import Circuit, Claim, ClaimError, Dictionary, Task
+from pytest_circuitlens._claim_file import read_claim_file
 from pytest_circuitlens._engines.coder import Coder
 from pytest_circuitlens._models.workspace import Workspace
 from tests.loading.hub import Hub, serving
@@ -106,6 +107,19 @@ def test_its_features_are_ablated_as_by_a_plain_hook_and_kept_by_its_numbers(pub
             np.testing.assert_allclose(found, own_scores(model, rows), atol=3e-4)
         hashes.add(sae.digest)
     assert len(hashes - {None}) == 2
+
+
+def test_a_claim_file_names_a_release_and_a_row(publish, tmp_path):
+    tiny_model("gpt2").save_pretrained(tmp_path / "model")
+    sae = Dictionary.from_pretrained(*early_sae_lens(publish), site="resid2", centred=False, name="sae")
+    Claim(tmp_path / "model", Task(random_rows(8)), [sae[3]]).save(path := tmp_path / "a.claim.toml")
+    assert f'release = "{RES_JB[0]}"' in path.read_text()
+    assert read_claim_file(path).arguments["circuit"] == Circuit([sae[3]])
+
+    np.save(tmp_path / "layers.npy", X.reshape(3, 4, 32))
+    row = '[directions.v]\nfile = "layers.npy"\nsite = "resid1"\nrow = [2, 1]'
+    path.write_text(f'format = 3\nprotocols = ["D01"]\ncircuit = ["v"]\ntask.builtin = "ioi"\n{row}')
+    np.testing.assert_array_equal(read_claim_file(path).arguments["circuit"]._named["v"].vector, X[9])
 
 
 def test_a_pickle_in_a_release_runs_no_code(publish, tmp_path, monkeypatch):

@@ -22,10 +22,12 @@ MARK = "pytestmark = pytest.mark.claim(model=MODEL, task=TASK, circuit=PLANTED, 
 def prompts_file(tmp_path_factory, planted_folder):
     """Also imports all that a run needs: pytester forgets later imports, and torch survives no second one."""
     from pytest_circuitlens import Claim
+    from pytest_circuitlens._claim.watching import watched_by
     from tests.models import PLANTED, planted_task
 
     claim = Claim(planted_folder, planted_task(), PLANTED, controls=2)
-    claim.judge("D01")
+    with watched_by(None):
+        claim.judge("D01")
     import_module("transformer_lens.model_bridge")
     for module in (
         "_report.page",
