@@ -71,12 +71,26 @@ class Machine:
 CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
+# How torch, CUDA's libraries, C++ and each system say it.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|allocate memory|not enough memory|_ALLOC(ATION)?_FAILED|bad.alloc|paging file is too small",
+    re.IGNORECASE,
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    told = isinstance(error, RuntimeError | OSError) and _OUT_OF_MEMORY.search(str(error))
+    return bool(told) or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+
+
 def free_memory(device: str) -> int:
     import psutil  # neither is imported above, since collecting tests reaches this module
     import torch
 
     if device.startswith("cuda"):
-        return torch.cuda.mem_get_info(device)[0]
+        # The driver counts as used the blocks that torch keeps for its next tensors.
+        kept = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + kept
     free = psutil.virtual_memory().available
     for limit in CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # no such file, or it says "max"

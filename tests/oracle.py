@@ -25,6 +25,15 @@ def own_scores(model, rows, start=(0,)):
     return np.array([own[row["answer"]] - own[row["wrong"]] for own, row in zip(logits, rows, strict=True)])
 
 
+def answered(model, rows):
+    """The rows with the model's likeliest token for the answer and its least likely for the wrong one."""
+    logits = [own_logits(model, [0, *row["clean"]]) for row in rows]
+    return [
+        row | {"answer": int(own.argmax()), "wrong": int(own.argmin())}
+        for own, row in zip(logits, rows, strict=True)
+    ]
+
+
 def output_matrix(model, layer):
     names = (name for name, _ in model.named_modules() if f".{layer}." in name)
     return model.get_submodule(next(name for name in names if name.endswith(OUTPUT_MATRICES)))

@@ -10,9 +10,13 @@ from torch import Tensor
 
 from .._engines.batch import Batch, split
 from .._engines.engine import Engine
-from .._modules.alterations import users_code
+from .._errors import ClaimError
+from .._modules.alterations import scales_by_batch
+from .._modules.families import first_layers
 from .._modules.precision import arithmetic_for
 from .._parts.dictionary import Dictionary
+from .._parts.kinds import KINDS
+from .._parts.site import Site
 from .._prompts.task import Score
 from .._runs.readouts import Readout, Results
 from .._spec.prompt import Prompt
@@ -38,11 +42,17 @@ class Attribution(Readout):
         return (self.dictionary,) if self.dictionary else ()
 
     def batches(self, engine: Engine, sequences: Sequence[Prompt], runs: Sequence[Run]) -> list[list[int]]:
-        if users_code(engine.anatomy.model):  # which may be written for one prompt at a time
+        if rounding := scales_by_batch(engine.anatomy.model):
+            raise ClaimError(
+                f"Ranking takes gradients, and {rounding} rounds its input to integers, which have none. Rank on "
+                "the model before it is quantised, and judge the circuit on this one."
+            )
+        if not engine.takes_batches:
             return [[index] for index in range(len(sequences))]
         shape, longest = engine.shape, max(prompt.longest for prompt in sequences)
         # How many numbers are kept for the way back: for each token, and for each that is unembedded.
-        width = shape.layers * (9 * shape.neurons + 20 * engine.d_model + 3 * shape.heads * longest)
+        experts = getattr(first_layers(engine.anatomy.config), "num_experts_per_tok", None) or 1
+        width = shape.layers * (9 * shape.neurons * experts + 20 * engine.d_model + 3 * shape.heads * longest)
         if self.kinds == ("edge",):
             width += (len(shape.senders()) + 6 * shape.heads + 12 * shape.layers) * engine.d_model
         runs_each = max(len(sequences_of(prompt, True)) for prompt in sequences)
@@ -54,7 +64,11 @@ class Attribution(Readout):
 
     def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]:
         with torch.inference_mode(False), torch.no_grad():
-            is_stock = not users_code(engine.anatomy.model)
+            is_stock = engine.takes_batches
+            kinds = (
+                [self.dictionary.site.kind] if self.dictionary else [KINDS[kind].site for kind in self.kinds]
+            )
+            engine.prepare(batch, [Site(kind, 0) for kind in kinds])
             total = total_score(engine, batch, self.score, is_stock)
             engine.drop_cached()
             with differentiable(engine.anatomy), arithmetic_for(engine.anatomy.dtype), torch.no_grad():
@@ -64,7 +78,7 @@ class Attribution(Readout):
     def _scores(
         self, engine: Engine, batch: Batch, total: Callable[[list[Tensor]], Tensor], is_stock: bool
     ) -> Tensor:
-        anatomy, entry = engine.anatomy, engine.anatomy.point(EMBEDDING)
+        anatomy, entry = engine.anatomy, engine.point(EMBEDDING)
         sequences = [sequence for prompt in batch.prompts for sequence in sequences_of(prompt, is_stock)]
         batches = [Batch(sequences)] if is_stock else [Batch([sequence]) for sequence in sequences]
 

@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_map_only
 from .._engines.batch import Batch
 from .._engines.engine import Engine
 from .._errors import ClaimError, gist
-from .._modules.anatomy import Anatomy, Point
+from .._modules.anatomy import Anatomy
+from .._modules.point import Point
 from .._parts.site import Site
 from .._prompts.task import Score
 from .._runs.scoring import Scorer, refuse_nan
@@ -50,7 +51,9 @@ class Pass:
         anatomy, entry = self.anatomy, self.anatomy.point(EMBEDDING)
         with ExitStack() as hooks:
             if embedding is not None:
-                hooks.enter_context(entry.hook(lambda live: embedding.reshape(live.shape).clone()))
+                hooks.enter_context(
+                    entry.hook(lambda live: embedding.reshape(live.shape).to(live, copy=True))
+                )
             for point in dict.fromkeys([entry, *points]):
                 hooks.enter_context(point.hook(partial(self._tap, point, point in points)))
             if self.is_stock:  # the user's code may read the logits of any position
@@ -64,7 +67,8 @@ class Pass:
         return (logits if self.is_stock else self._last(logits)).to(anatomy.device)
 
     def grid(self, x: Tensor) -> Tensor:
-        """[sequences, positions, width], whatever shape the module has."""
+        """[sequences, positions, width] on the first layer's device, whatever shape and device the module has."""
+        x = x.to(self.anatomy.device)
         return x.reshape(len(self.batch), -1, x.shape[-1]) if x.dim() < 4 else x.flatten(2)
 
     def _tap(self, point: Point, probed: bool, live: Tensor) -> Tensor:

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from .._engines.engine import Engine
 from .._engines.linear import Linear
-from .._modules.anatomy import Matrix, Point
+from .._modules.anatomy import Matrix
+from .._modules.point import Point
+from .._modules.wrappers import applied
 from .._parts.dictionary import Dictionary
 from .._parts.kinds import KINDS
 from .._parts.site import Site
@@ -47,9 +49,7 @@ class Units(Target):
         shape = self.shape
         sites = {Site(KINDS[kind].site, n): kind for kind in kinds for n in range(shape.layers)}
         self.units = {
-            self.anatomy.point(site): shape.units(kind)
-            for site, kind in sites.items()
-            if site not in shape.absent
+            engine.point(site): shape.units(kind) for site, kind in sites.items() if site not in shape.absent
         }
         self.points = list(self.units)
         self.total = torch.tensor(0.0)
@@ -73,7 +73,7 @@ class Features(Target):
 
     def __init__(self, engine: Engine, clean: Values, dictionary: Dictionary) -> None:
         super().__init__(engine, clean)
-        self.coder, self.points = engine.coders[dictionary], [self.anatomy.point(dictionary.site)]
+        self.coder, self.points = engine.coders[dictionary], [engine.point(dictionary.site, vectors=True)]
         self.gradient = torch.tensor(0.0)
 
     def compare(self, corrupt: Values) -> None:
@@ -124,7 +124,9 @@ class Edges(Target):
             own[:-1] = torch.einsum("bphe,dhe->hbpd", by_head, weight)
             if layer.norms_after:  # what the norm's output loses when one head is swapped
                 norm, summed = layer.norms_after[0], clean[Point(o.module, "output")]
-                own[:-1] = norm(summed) - norm((summed - own[:-1]).flatten(0, 1)).view_as(own[:-1])
+                own[:-1] = applied(norm, summed) - applied(norm, (summed - own[:-1]).flatten(0, 1)).view_as(
+                    own[:-1]
+                )
             own[-1] = clean[mlp] - corrupt[mlp]
         self.changes = changes.flatten(1)  # [senders, tokens × d_model]
         clean.clear()
@@ -157,18 +159,22 @@ class Edges(Target):
         """For q, k and v, the gradient of the normed stream as each head reads it: [heads, sequences, positions, d]."""
         layer, heads, found = self.anatomy.layers[number], self.shape.heads, []
         z, stream = layer.points["z"], step.values[layer.points["resid"]]
-        for port in "qkv":
+        weights = {port: self._weight(layer.matrices[port], stream) for port in "qkv"}
+        for port, weight in weights.items():
             matrix = layer.matrices[port]
             point = Point(matrix.module, "output")
-            weight, units = self._weight(matrix, stream), matrix.units(gradients[point].shape[-1])
-            turns = max(1, heads * self.shape.d_head // len(weight))
+            units = matrix.units(gradients[point].shape[-1])
+            turns = 1 if port == "q" else heads * self.shape.d_head // len(weights["v"])
             by_turn = [gradients[point]] if turns == 1 else []
             # Query heads that share keys and values each have an edge of their own, so they take turns.
             for turn in range(len(by_turn), turns):
                 own = torch.arange(heads, device=stream.device) % turns == turn
                 of_heads = gradients[z].unflatten(2, (heads, -1)) * own[:, None]
                 (gradient,) = torch.autograd.grad(
-                    step.outputs[z], step.probes[point], of_heads.view_as(step.outputs[z]), retain_graph=True
+                    step.outputs[z],
+                    step.probes[point],
+                    of_heads.view_as(step.outputs[z]).to(step.outputs[z]),
+                    retain_graph=True,
                 )
                 by_turn.append(step.grid(gradient))
             shared = torch.stack(by_turn)[..., units].unflatten(3, (heads // turns, -1))
@@ -180,10 +186,12 @@ class Edges(Target):
         """[outputs, inputs], as the module applies it, with any adapter or hook."""
         try:
             if not matrix.module._forward_hooks and not matrix.module._forward_pre_hooks:
-                return Linear.of(matrix).wide
+                return Linear.of(matrix).wide.to(like.device)
         except TypeError:
             pass
-        images = matrix.module(torch.eye(like.shape[-1] + 1, like.shape[-1]).to(like)[None]).flatten(2)[0]
+        images = applied(matrix.module, torch.eye(like.shape[-1] + 1, like.shape[-1]).to(like)[None]).flatten(
+            2
+        )[0]
         return (images[:-1] - images[-1]).T[matrix.units(images.shape[-1])]
 
 
@@ -191,4 +199,6 @@ def _through(norm: Any, stream: Tensor, gradients: Tensor) -> Tensor:
     """Gradients of a norm's output, [receivers, *stream.shape], carried back to its input."""
     with torch.enable_grad():
         copies = stream.repeat(len(gradients), 1, 1).requires_grad_()
-        return torch.autograd.grad(norm(copies), copies, gradients.flatten(0, 1))[0].view_as(gradients)
+        return torch.autograd.grad(applied(norm, copies), copies, gradients.flatten(0, 1))[0].view_as(
+            gradients
+        )

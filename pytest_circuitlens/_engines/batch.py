@@ -6,7 +6,7 @@ hold the same values, so they share one row in the packed matrices that an engin
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,7 +16,7 @@ from .._digest import digest
 from .._parts.position import END, Position
 from .._spec.prompt import Prompt
 from .._spec.run import Run
-from .prompt_set import Group, GroupKey, group_key, shared_length, token_ids
+from .prompt_set import Group, Groups, group_key, grouped, shared_length, token_ids
 
 MOST_PADDING, SPARE_TOKENS = (
     1.5,
@@ -76,12 +76,12 @@ class Tokens:
 
 
 class Batch:
-    def __init__(self, prompts: Sequence[Prompt], groups: Mapping[GroupKey, Group] | None = None) -> None:
+    def __init__(self, prompts: Sequence[Prompt], groups: Groups | None = None) -> None:
         self.prompts = tuple(prompts)
         self.lengths = np.array([len(prompt.clean_ids) for prompt in prompts])
         self.steps = np.arange(self.lengths.max())
         self.filled = self.steps < self.lengths[:, None]  # [prompts, positions]
-        self._groups = groups or {}
+        self._groups = groups or grouped(())
         self._packings: dict[str, Packing] = {}
         self._indices: dict[Position, np.ndarray] = {}
 
@@ -96,6 +96,11 @@ class Batch:
     def groups(self) -> list[Group]:
         """Each prompt's group."""
         return [self._groups[group_key(prompt)] for prompt in self.prompts]
+
+    @property
+    def overall(self) -> Group:
+        """The prompts of the task's overall mean."""
+        return self._groups.overall
 
     def ids(self, which: str) -> np.ndarray:
         """[prompts, positions], padded on the right."""
@@ -159,8 +164,8 @@ class Batch:
 
     def _unchanged_length(self, run: Run) -> np.ndarray:
         """While the source's tokens are the prompt's own, a run only writes back what is already there."""
-        if run.writes not in SOURCES:
-            return np.zeros(len(self), np.int64)
+        if run.writes not in SOURCES:  # an overall mean leaves the first token as it is
+            return np.full(len(self), int(run.writes == "overall_mean"))
         which, averaged = SOURCES[run.writes]
         if averaged:
             sources = [group.common_prefix[which] for group in self.groups]

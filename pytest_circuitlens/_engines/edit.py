@@ -38,13 +38,18 @@ class Edit:
     coders: Mapping[Dictionary, Coder]  # of the dictionaries at this site
     steers: bool = False
 
+    @property
+    def has_vectors(self) -> bool:
+        """Whether it does more than replace whole units."""
+        return bool(self.steers or self.coders or self._of(Direction))
+
     def apply(self, x: Tensor, tokens: Tokens) -> None:
         """Change `x`, [tokens, width], in place."""
         if self.steers:
             for part, position in self.parts:
                 rows = _on(x, np.flatnonzero(tokens.at(position)))
                 x[rows] += (self.strength * self._vector(part, x)).to(x.dtype)
-        elif self.coders or self._of(Direction):
+        elif self.has_vectors:
             live = x.double()  # what is left of a zeroed stream would be magnified by the next norm
             gap = self._values(self.site, tokens, live) - live
             along = self._along(gap, live, tokens)
@@ -54,7 +59,7 @@ class Edit:
 
     def replaces(self, tokens: Tokens) -> np.ndarray:
         """The units whose live value is never read, and so need not be computed: [tokens, units]."""
-        whole = self.strength == 1 and not (self.steers or self.coders or self._of(Direction))
+        whole = self.strength == 1 and not self.has_vectors
         return self.chosen(tokens) & whole
 
     def chosen(self, tokens: Tokens) -> np.ndarray:

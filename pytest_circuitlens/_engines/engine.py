@@ -12,6 +12,8 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from .._modules.anatomy import Anatomy
+from .._modules.families import first_layers
+from .._modules.point import Point
 from .._parts.dictionary import Dictionary
 from .._parts.site import Site
 from .._spec.components import Shape
@@ -35,7 +37,7 @@ class Engine(ABC):
     pads: ClassVar[bool]  # whether a batch may hold prompts of different lengths
 
     def __init__(self, anatomy: Anatomy, shape: Shape, memory: int) -> None:
-        config = anatomy.config
+        config = first_layers(anatomy.config)
         self.anatomy, self.shape, self.device, self.dtype = (
             anatomy,
             shape,
@@ -72,6 +74,23 @@ class Engine(ABC):
     @abstractmethod
     def _cached_width(self) -> int:
         """How many numbers a cached run keeps for each token and layer."""
+
+    @property
+    def routine(self) -> list[Site]:
+        """The sites that every cached run keeps, and whose means are taken along with any other's."""
+        return self.senders
+
+    @property
+    def takes_batches(self) -> bool:
+        """Whether the model's own modules can be given several prompts, with no trial on those prompts."""
+        return True
+
+    def prepare(self, batch: Batch, sites: Sequence[Site]) -> None:  # noqa: B027 - most engines need nothing
+        """Call it outside any pass, before asking for these sites' points."""
+
+    def point(self, site: Site, *, vectors: bool = False) -> Point:
+        """Where the site is in the model's own pass. `vectors` says that a direction or a dictionary lives there."""
+        return self.anatomy.point(site)
 
     def set_memory(self, memory: int) -> None:
         self.memory = memory
@@ -125,13 +144,14 @@ class Engine(ABC):
         if missing := [key for key in keys if key not in cached.sites]:
             for key in cached.extras - set(keys):
                 del cached.sites[key]
-            cached.extras = cached.extras.intersection(keys).union(missing)
+            cached.extras &= set(keys)
             if unread := [site for site in sites if site in missing]:
                 cached.sites |= self._site_values(batch, which, cached, unread)
             for key in missing:
                 if isinstance(key, Features):
                     x = cached.sites[key.dictionary.site].flatten(1)
                     cached.sites[key] = key.read(self.coders[key.dictionary], x)
+                cached.extras.add(key)  # only now, since a site may be refused
         return cached
 
     def _make_room(self, batch: Batch) -> None:
@@ -165,6 +185,8 @@ class Engine(ABC):
     def source(self, batch: Batch, runs: Sequence[Run]) -> Activations:
         """The values that these runs write, which must be of one ablation, or the full run's."""
         keys = list(self.senders) if runs[0].on_edges else keys_of(runs)
+        if runs[0].writes == "overall_mean":
+            return self._overall(batch, keys, runs)
         if runs[0].writes not in SOURCES:
             stream = torch.zeros(1, self.d_model, device=self.device, dtype=self.dtype)
             z = stream.new_zeros(1, self.shape.heads, self.d_head)
@@ -180,6 +202,32 @@ class Engine(ABC):
         rows = np.where(batch.filled, np.array([[starts[group]] for group in batch.groups]) + batch.steps, 0)
         return Activations(rows, {key: torch.cat([mean[key] for mean in means.values()]) for key in keys})
 
+    def _overall(self, batch: Batch, keys: Sequence[Key], runs: Sequence[Run]) -> Activations:
+        """Row 0 is the task's mean. The others are each prompt's own first token, which is so left as it is."""
+        name, prompts = (batch.overall.digest, "overall"), batch.overall.prompts
+        means = self._means.get(name) or {}
+        if not means.keys() >= set(keys):
+            totals, sites = Means(), [*dict.fromkeys([*self.routine, *keys])]
+            for indices in self.split(prompts, runs):
+                part = Batch([prompts[index] for index in indices])
+                cached = self.cached(part, "clean", sites)
+                rows = self.tensor(cached.rows[part.filled & (part.steps > 0)])
+                for site in sites:
+                    total = cached.sites[site][rows].sum(0, keepdim=True, dtype=torch.float64)
+                    totals[site] = total + totals.get(site, 0)
+                del cached  # so that the next batch can take its place
+            count = sum(len(prompt.clean_ids) - 1 for prompt in prompts)
+            means = {site: (total / count).to(self.dtype) for site, total in totals.items()}
+            if _bytes(means) <= self._means.maxsize:
+                self._means[name] = means
+        own = self.cached(batch, "clean", keys)
+        firsts, place = np.unique(own.rows[:, 0], return_inverse=True)
+        rows = self.tensor(firsts)
+        return Activations(
+            np.where(batch.steps == 0, 1 + place[:, None], 0),
+            {key: torch.cat([means[key], own.sites[key][rows].to(self.dtype)]) for key in keys},
+        )
+
     def _average(
         self, groups: list[Group], which: str, keys: Sequence[Key], runs: Sequence[Run]
     ) -> dict[Group, Means]:
@@ -188,7 +236,7 @@ class Engine(ABC):
             return {}
         starts = _first_rows(groups)
         members = [(prompt, group) for group in groups for prompt in group.sequences]
-        totals, sites = Means(), [*dict.fromkeys([*self.senders, *keys])]
+        totals, sites = Means(), [*dict.fromkeys([*self.routine, *keys])]
         counts = np.zeros(sum(group.length for group in groups))
         for indices in self.split([prompt for prompt, _ in members], runs):
             batch = Batch([members[index][0] for index in indices])

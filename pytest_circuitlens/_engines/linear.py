@@ -36,6 +36,8 @@ class Linear:
         kind = type(module)
         if kind.__name__ not in ("Linear", "Conv1D", "FalconLinear") or kind.__module__.startswith("peft."):
             raise TypeError(f"one of its matrices is a {kind.__module__}.{kind.__name__}")
+        if not isinstance(module.weight, Tensor) or "_hf_hook" in vars(module):
+            raise TypeError("one of its matrices is quantised, or dispatched by accelerate")
         weight = module.weight.detach().T if kind.__name__ == "Conv1D" else module.weight.detach()
         units = matrix.units(len(weight))
         return cls(

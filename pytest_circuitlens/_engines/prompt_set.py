@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,7 +26,7 @@ def token_ids(prompt: Prompt, which: str) -> tuple[int, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """The prompts of one mean. They all have the same length, so padding never enters it."""
+    """The prompts of one mean. For a mean by position they have one length, so padding never enters it."""
 
     prompts: tuple[Prompt, ...]
 
@@ -58,17 +58,25 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
-def grouped(prompts: Iterable[Prompt]) -> dict[GroupKey, Group]:
+class Groups(dict[GroupKey, Group]):
+    """The prompts of each mean, and in `overall` those of the one mean over a whole task."""
+
+    def __init__(self, groups: Mapping[GroupKey, Group], overall: Group) -> None:
+        super().__init__(groups)
+        self.overall = overall
+
+
+def grouped(prompts: Sequence[Prompt]) -> Groups:
     members = defaultdict(list)
     for prompt in prompts:
         members[group_key(prompt)].append(prompt)
-    return {key: Group(tuple(group)) for key, group in members.items()}
+    return Groups({key: Group(tuple(group)) for key, group in members.items()}, Group(tuple(prompts)))
 
 
 @dataclass(frozen=True, eq=False)
 class PromptSet:
     prompts: tuple[Prompt, ...]
-    groups: Mapping[GroupKey, Group]
+    groups: Groups
 
     @cached_property
     def steps(self) -> list[Prompt]:

@@ -8,7 +8,6 @@ from .._deferred import np
 from .._errors import Inconclusive, first_few
 from .._spec.catalogue import METRICS
 from .._spec.circuit import Circuit
-from .._spec.method import ABLATIONS
 from .._spec.results import Finding, Quantity
 from .._spec.threshold import as_threshold, meets
 from .._study.bootstrap import distance, quantity, ratio
@@ -16,6 +15,7 @@ from .._study.study import Study
 from .declaring import metric
 from .faithfulness import faithfulness_draws
 
+ABLATIONS = ("mean", "resample", "clean_mean", "zero")  # those that robustness compares
 SEARCH_STEPS, CANDIDATES_A_STEP, PIECES = 4, 4, 26
 
 

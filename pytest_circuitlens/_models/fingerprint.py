@@ -19,6 +19,7 @@ from .._modules.wrappers import config_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WORTH_A_THREAD = 2**20  # bytes
+SUMMED_AT_ONCE = 2**22  # weights, each of which the sum copies into 8 bytes
 _FILES = (
     "config.json", "adapter_config.json", "*.safetensors*", "*.bin", "tokenizer*", "*.model", "vocab.*",
     "merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template*",
@@ -37,7 +38,7 @@ def of_modules(model: Any, skipped: Container[int] = (), unread: Container[Modul
         content.update(repr((name, type(module).__qualname__, _plain(own))).encode())
         if module in unread:
             continue
-        for key, tensor in (own | module._parameters | module._buffers).items():
+        for key, tensor in (own | module._parameters | module._buffers | _packed(module)).items():
             if not isinstance(tensor, torch.Tensor) or tensor.is_meta or not tensor.numel():
                 continue
             content.update(
@@ -98,7 +99,26 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
         return bits
     # Copying every weight off a GPU would take longer than most runs; exact sums along both axes stand in.
     grid = bits.view(len(tensor), -1)
-    return torch.cat([grid.sum(0, dtype=torch.int64), grid.sum(1, dtype=torch.int64)])
+    across, down = [], []
+    for columns in grid.split(SUMMED_AT_ONCE, 1):
+        total = columns.new_zeros(columns.shape[1], dtype=torch.int64)
+        for rows in columns.split(SUMMED_AT_ONCE // columns.shape[1]):
+            wide = rows.long()
+            total += wide.sum(0)
+            across.append(wide.sum(1))
+        down.append(total.cpu())
+    return torch.cat([*down, torch.cat(across).cpu()])
+
+
+def _packed(module: Module) -> dict[str, torch.Tensor | None]:
+    """The weights that torch's quantisation keeps outside a module's parameters."""
+    if type(module).__name__ != "LinearPackedParams":
+        return {}
+    weight, bias = module._weight_bias()  # type: ignore[operator]
+    if not weight.is_quantized:
+        return {"weight": weight, "bias": bias}
+    # With the integers, each row's size fixes its scale.
+    return {"weight": weight.int_repr(), "sums": weight.dequantize().abs().sum(1), "bias": bias}
 
 
 def stamp_of_folders(folders: Iterable[str]) -> str:

@@ -9,9 +9,9 @@ import torch
 from .._engines.batch import Batch
 from .._engines.engine import Engine
 from .._errors import ModelUnavailable
+from .._machine import is_out_of_memory
 from .._modules.anatomy import Anatomy
 from .._modules.exactness import disagreement, probe_tokens
-from .._runs.runner import is_out_of_memory
 from .._spec.components import Member, Node
 from .._spec.prompt import Prompt
 from .._spec.run import Run

@@ -103,6 +103,8 @@ def departure(model: Any) -> str | None:
     core = core_of(model)
     if model is not core and not is_bridge(model) and getattr(model, "_orig_mod", None) is not core:
         return f"the model is inside a {type(model).__name__}"
+    if core.config is not core.config.get_text_config():
+        return f"the language model is inside a {type(core).__name__}"
     seen: dict[Module, str] = {}
     for name, stock in skeleton(core.config).named_modules():
         try:
@@ -119,6 +121,15 @@ def departure(model: Any) -> str | None:
         for setting, value in settings(stock).items():
             if isinstance(value, SCALARS) and setting[0] != "_" and vars(own).get(setting) != value:
                 return f"{name}.{setting} is {vars(own).get(setting)!r}, and by the configuration {value!r}"
+    return None
+
+
+def scales_by_batch(model: Any) -> str | None:
+    """The first module that rounds its input on one scale for all tokens and prompts, which then sway each other."""
+    for name, module in named_modules(model):
+        home, kind = type(module).__module__, type(module).__name__
+        if (home.startswith("torch.ao.") and ".dynamic" in home) or kind == "Linear8bitLt":
+            return name
     return None
 
 

@@ -7,40 +7,42 @@ hooks and subclasses come with it.
 from __future__ import annotations
 
 import inspect
-import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils.hooks import RemovableHandle
 
-from .._errors import ClaimError, ModelUnavailable
+from .._errors import ClaimError, ModelUnavailable, gist
+from .._machine import is_out_of_memory
 from .._parts.site import SITE_KINDS, Site
 from .._spec.components import Shape
 from .families import family_of, shape_of
+from .point import Point
 from .precision import arithmetic_for
 from .wrappers import checked_core, config_of, device_of, dtype_of, is_bridge, unbridged
 
 # What transformers calls each module. Of two that a block has, the earlier here counts.
 _ATTENTION = ("self_attn", "attn", "attention", "self_attention")
-_MLP = ("mlp", "feed_forward", "ffn", "block_sparse_moe")
+_MLP = ("mlp", "feed_forward", "ffn", "block_sparse_moe", "mlp_block")
+_SHARED_MLP = ("shared_mlp",)  # beside the routed experts
 _MATRICES = {
     "q": ("q_proj",),
     "k": ("k_proj",),
     "v": ("v_proj",),
     "qkv": ("c_attn", "query_key_value", "qkv_proj", "Wqkv"),
-    "o": ("o_proj", "c_proj", "out_proj", "dense"),
+    "o": ("o_proj", "c_proj", "out_proj", "dense", "Wo"),
 }
 _MLP_MATRICES = {
     "in": ("up_proj", "c_fc", "dense_h_to_4h", "fc1", "fc_in", "w3"),
     "gate": ("gate_proj", "w1"),
     "gate_in": ("gate_up_proj",),
-    "out": ("down_proj", "c_proj", "dense_4h_to_h", "fc2", "fc_out", "w2"),
+    "out": ("down_proj", "c_proj", "dense_4h_to_h", "fc2", "fc_out", "w2", "Wo"),
 }
 _ATTENTION_NORM = (
     "input_layernorm", "ln_1", "ln_attn", "norm_1", "self_attn_layer_norm", "attention_layernorm", "operator_norm",
@@ -49,8 +51,15 @@ _MLP_NORM = (
     "pre_feedforward_layernorm", "post_attention_layernorm", "ln_2", "ln_mlp", "norm_2", "final_layer_norm",
     "feedforward_layernorm", "ffn_norm", "pre_ff_layernorm",
 )  # fmt: skip
-_NORM_AFTER_MLP = ("post_feedforward_layernorm", "post_mlp_layernorm")
-_NORM_AFTER_ATTENTION = ("post_self_attn_layernorm", "post_attention_layernorm")
+_NORM_AFTER_MLP = (
+    "post_feedforward_layernorm", "post_mlp_layernorm", "post_ffn_norm", "post_norm2", "mlp_sconv",
+    "post_mlp_convolution",
+)  # fmt: skip
+_NORM_AFTER_ATTENTION = (
+    "post_self_attn_layernorm", "post_operator_norm", "post_norm1", "attn_sconv", "post_attention_convolution",
+    "post_attention_layernorm",
+)  # fmt: skip
+_HEAD_WIDTH = ("v_head_dim", "head_dim", "head_size")
 _FINAL_NORM = (
     "norm",
     "ln_f",
@@ -60,34 +69,6 @@ _FINAL_NORM = (
     "layer_norm",
     "embedding_norm",
 )
-
-
-class Point(NamedTuple):
-    """An activation: a module's first input, or its first output."""
-
-    module: Module
-    side: Literal["input", "output"]
-
-    def hook(self, change: Callable[[Tensor], Tensor]) -> RemovableHandle:
-        """Pass the activation through `change`, after the user's own hooks and in this thread alone."""
-        thread = threading.get_ident()
-
-        def before(_: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if threading.get_ident() != thread:
-                return None
-            if args:
-                return (change(args[0]), *args[1:]), kwargs
-            name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
-            return args, kwargs | {name: change(kwargs[name])}
-
-        def after(_: Module, __: Any, output: Any) -> Any:
-            if threading.get_ident() != thread:
-                return None
-            return change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])
-
-        if self.side == "input":
-            return self.module.register_forward_pre_hook(before, with_kwargs=True)
-        return self.module.register_forward_hook(after)
 
 
 class Matrix(NamedTuple):
@@ -103,6 +84,7 @@ class Layer:
 
     block: Module
     attention: Module | None
+    mlps: tuple[Module, ...]  # routed experts and a shared one are one MLP
     points: dict[str, Point]  # of each kind of site, and mlp_in
     matrices: dict[str, Matrix]  # q, k, v, o, in, gate and out
     attention_norm: Module | None
@@ -137,8 +119,9 @@ class Anatomy:
             if kind not in layer.points
         ]
         stated = shape_of(self.config)
-        outs = (unbridged(layer.matrices["out"].module) for layer in self.layers if "out" in layer.matrices)
-        neurons = next((getattr(out, "in_features", None) or getattr(out, "nx", None) for out in outs), None)
+        neurons = next(
+            (_inputs(layer.matrices["out"]) for layer in self.layers if "out" in layer.matrices), None
+        )
         return replace(stated, absent=tuple(absent), neurons=neurons or stated.neurons)
 
     @property
@@ -162,7 +145,9 @@ class Anatomy:
             options["use_cache"] = False
         if "attention_mask" in taken and taken["attention_mask"].default is inspect.Parameter.empty:
             options["attention_mask"] = torch.ones_like(tokens)
-        with arithmetic_for(self.dtype):
+        if self.dtype.itemsize < 4:
+            output = self._widened(partial(self.model, tokens, **options))
+        else:
             output = self.model(tokens, **options)
         return output if isinstance(output, Tensor) else getattr(output, "logits", output[0])
 
@@ -177,7 +162,9 @@ class Anatomy:
                 self.logits(tokens)
         except _Reached as reached:
             return reached.args[0]
-        raise ValueError(f"The forward pass went round its {type(point.module).__name__}.")
+        raise ClaimError(
+            f"The forward pass went round its {type(point.module).__name__}. Give a model that runs every block."
+        )
 
     def point(self, site: Site) -> Point:
         if site.layer == len(self.layers):  # the stream before the last norm
@@ -191,7 +178,66 @@ class Anatomy:
                 f"Layers {sharing[0]} and {sharing[1]} share a module, so one cannot be ablated without the other. "
                 "Give each layer a copy of its own."
             )
+        if site.kind == "neurons":
+            self.require_width(site)
+        elif site.kind == "z" and (heads := self._heads_in(self.layers[site.layer])) != self.shape.heads:
+            raise ClaimError(
+                f"Layer {site.layer} has {heads} heads, and the configuration says {self.shape.heads}, so its "
+                "heads have no names. Name parts of other layers, or a direction at what its attention writes."
+            )
         return point
+
+    def require_width(self, site: Site) -> None:
+        """Refuse the neurons, or the heads' outputs, of a layer that has another number of them than the first."""
+        matrix = self.layers[site.layer].matrices.get("o" if site.kind == "z" else "out")
+        if (width := matrix and _inputs(matrix)) and width != self.shape.width_of(site):
+            raise ClaimError(
+                f"The site {site} has width {width}, and elsewhere in the model {self.shape.width_of(site)}, so its "
+                "units have no names. Name whole heads or MLPs there, or parts of other layers."
+            )
+
+    def other_reader(self, layer: Layer) -> str | None:
+        """A matrix of attention that reads the stream and is none of q, k and v, as a gate or an indexer does."""
+        known = {name for names in _MATRICES.values() for name in names}
+        for name, child in unbridged(layer.attention).named_children():
+            reads = (getattr(module, "in_features", None) for module in child.modules())
+            own = any(matrix.module in child.modules() for matrix in layer.matrices.values())
+            if name not in known and not own and self.config.hidden_size in reads:
+                return name
+        return None
+
+    def _heads_in(self, layer: Layer) -> int:
+        own = {} if layer.attention is None else vars(unbridged(layer.attention))
+        head = next((own[name] for name in _HEAD_WIDTH if isinstance(own.get(name), int)), None)
+        width = "o" in layer.matrices and _inputs(layer.matrices["o"])
+        return width // head if head and width else self.shape.heads
+
+    def _widened(self, forward: Callable[[], Any]) -> Any:
+        """The pass of a model in half precision. A kernel that takes nothing else is refused, with the cure."""
+        try:
+            with arithmetic_for(self.dtype), self.eager_attention(only_for="flash"):
+                return forward()
+        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+            if isinstance(error, ClaimError) or is_out_of_memory(error) or not _runs(forward):
+                raise
+            raise ClaimError(
+                f"A kernel of this model, or a hook on it, takes only {str(self.dtype).removeprefix('torch.')}, and "
+                f"claims are computed in float32. It raised {gist(error)} Load the model with "
+                "dtype=torch.float32, which leaves quantised weights as they are, or without that kernel."
+            ) from None
+
+    @contextmanager
+    def eager_attention(self, only_for: str = "") -> Iterator[None]:
+        """Inside it attention forms its weights, in any dtype, in place of a library's kernel that has such a name."""
+        kernel = self.config._attn_implementation or ""
+        if only_for not in kernel or not any(word in kernel for word in ("sdpa", "flash", "flex")):
+            yield
+            return
+        self.config._attn_implementation = "eager"
+        try:
+            yield
+        finally:
+            self.config._attn_implementation = kernel
 
     @cached_property
     def _signature(self) -> inspect.Signature:
@@ -205,12 +251,15 @@ class Anatomy:
                 return self.core.get_submodule(name.rpartition(".")[0]), module
         raise ModelUnavailable(
             f"The {type(self.core).__name__} has no list of {count} blocks, as its configuration's "
-            "num_hidden_layers says. If you added or removed blocks, set that to their number."
+            "num_hidden_layers says. If you added or removed blocks, set that to their number. A model whose "
+            "blocks each hold several layers cannot be used."
         )
 
     def _layer(self, block: Module) -> Layer:
-        attention = _descendant(block, _ATTENTION, "Attention")
-        mlp = _descendant(block, _MLP, "MLP")
+        attention = _descendant(block, _ATTENTION, ("Attention",))
+        mlp, shared = _descendant(block, _MLP, ("MLP", "MoE")), _descendant(block, _SHARED_MLP)
+        if mlp is None or shared in mlp.modules():
+            shared = None
         matrices = self._matrices(
             {name: _descendant(attention, names) for name, names in _MATRICES.items()}
             | {name: _child(block if mlp is None else mlp, names) for name, names in _MLP_MATRICES.items()}
@@ -225,11 +274,14 @@ class Anatomy:
                 "z": Point(matrices["o"].module, "input"),
                 "attn": Point(after[0] if after else whole, "output"),
             }
-        if "out" in matrices:
+        if "out" in matrices and shared is None:
             points["neurons"] = Point(matrices["out"].module, "input")
         if mlp is not None:
             last = mlp_after or (matrices["out"].module if _adds_stream(mlp) else mlp)
-            points |= {"mlp_in": Point(mlp, "input"), "mlp": Point(last, "output")}
+            points |= {
+                "mlp_in": Point(mlp, "input", shared),
+                "mlp": Point(last, "output", None if mlp_after else shared),
+            }
         elif "out" in matrices:  # OPT's matrices stand in the block itself
             points["mlp_in"] = Point(matrices["in"].module, "input")
             points["mlp"] = Point(matrices["out"].module, "output")
@@ -238,6 +290,7 @@ class Anatomy:
         return Layer(
             block,
             attention,
+            tuple(module for module in (mlp, shared) if module is not None),
             points,
             matrices,
             norm,
@@ -272,8 +325,9 @@ class Anatomy:
         norm, after = _child(block, ("ln1",)), None
         if "ln2_post" in block._modules:
             after = _child(block, ("ln1_post",)), block.ln2_post
+        mlps = () if mlp is None else (mlp,)
         return Layer(
-            block, attention, own, self._matrices(found), norm, _child(block, ("ln2",)) or norm, after
+            block, attention, mlps, own, self._matrices(found), norm, _child(block, ("ln2",)) or norm, after
         )
 
     def _matrices(self, modules: dict[str, Module | None]) -> dict[str, Matrix]:
@@ -296,6 +350,21 @@ class Anatomy:
         return slice(int(units[0]), int(units[-1]) + 1) if pieces == 1 else units
 
 
+def _inputs(matrix: Matrix) -> int | None:
+    module = unbridged(matrix.module)
+    return getattr(module, "in_features", None) or getattr(module, "nx", None)
+
+
+def _runs(forward: Callable[[], Any]) -> bool:
+    try:
+        forward()
+    except _Reached:
+        return True
+    except Exception:
+        return False
+    return True
+
+
 def _adds_stream(module: Module) -> bool:
     """As Bloom's and MPT's do, to their own output."""
     return "residual" in inspect.signature(module.forward).parameters
@@ -306,7 +375,7 @@ def _child(module: Module | None, names: tuple[str, ...]) -> Any:
     return next((children[name] for name in names if children.get(name) is not None), None)
 
 
-def _descendant(module: Module | None, names: tuple[str, ...], class_ending: str = "") -> Any:
+def _descendant(module: Module | None, names: tuple[str, ...], class_ending: tuple[str, ...] = ()) -> Any:
     """The nearest module of such a name, or else of such a class. Users wrap blocks in modules of their own."""
     named = (child for parent in _breadth_first(module) if (child := _child(parent, names)) is not None)
     others = islice(_breadth_first(module), 1, None) if class_ending else ()

@@ -37,12 +37,21 @@ def exact_arithmetic(model: Any | None, device: str) -> Iterator[None]:
             for backend in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
                 restore.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
                 backend.fp32_precision = "ieee"
+        cudnn: Any = torch.backends.cudnn  # its convolutions use TF32 unless they are told not to
+        try:
+            restore.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
+        except RuntimeError:
+            for backend in (cudnn.conv, cudnn.rnn):
+                restore.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+                backend.fp32_precision = "ieee"
         yield
 
 
 def probe_tokens(config: Any, count: int = 1, length: int = PROBE_LENGTH) -> Tensor:
     """The same few arbitrary prompts every time: [count, length]."""
-    length = min(length, getattr(config, "max_position_embeddings", None) or length)
+    context = getattr(config, "max_position_embeddings", None) or 0
+    length = min(length, context) if context > 0 else length
     return torch.as_tensor(
         np.random.default_rng(0).integers(min(config.vocab_size, 5000), size=(count, length))
     )

@@ -22,6 +22,7 @@ class Family:
     fused: Fused | None = None
     norms: tuple[str, ...] = ("before",)  # where they stand: "before" attention and the MLP, or "after" each
     norm_offset: float = 0  # added to each norm's weight
+    sums: bool = True  # False where no sum can vouch for attn and mlp, and they are the modules' own outputs
 
 
 _STACKED: Fused = ("qkv", 1)
@@ -43,12 +44,16 @@ FAMILIES: dict[str, Family] = {
     "codegen": Family(parallel=True, fused=("qvk", 4)),
     "cohere": Family(parallel=True),
     "cohere2": Family(parallel=True),
+    "cohere2_moe": Family(parallel=True),
+    "doge": Family(sums=False),  # it scales each dimension of the stream
     "falcon": Family(parallel="parallel_attn", fused=_BY_HEAD),
     "gpt_bigcode": Family(fused=_BY_HEAD),
     "gptj": Family(parallel=True),
     "mpt": Family(fused=_STACKED),
     "persimmon": Family(fused=_BY_HEAD),
     "phi": Family(parallel=True),
+    "zamba": Family(sums=False),  # its attention feeds a state-space layer, and not the stream
+    "zamba2": Family(sums=False),
 }
 _UNLISTED = Family(parallel="use_parallel_residual")
 
@@ -57,9 +62,14 @@ def family_of(config: Any) -> Family:
     return FAMILIES.get(config.model_type, _UNLISTED)
 
 
+def first_layers(config: Any) -> Any:
+    """The first layer's configuration. Where layers differ, as in Gemma 4, the model's own refuses to give sizes."""
+    return config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
+
+
 def shape_of(config: Any) -> Shape:
     """As far as the configuration tells: it does not say which layers lack heads or an MLP."""
-    parallel = family_of(config).parallel
+    parallel, config = family_of(config).parallel, first_layers(config)
     if isinstance(parallel, str):
         parallel = bool(getattr(config, parallel, False))
     try:

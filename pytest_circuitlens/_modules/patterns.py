@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .._errors import ClaimError
 from .alterations import users_code
-from .anatomy import Anatomy, Point
+from .anatomy import Anatomy
+from .point import Point
 from .wrappers import is_bridge
 
 
@@ -26,23 +27,18 @@ def attention_weights(
         for pattern in output if isinstance(output, tuple) else [output]:  # [prompts, heads, queries, keys]
             if isinstance(pattern, Tensor) and pattern.dim() == 4:
                 # From the end, since prompt tuning puts tokens in front.
-                found[layer] = pattern[prompts, :, query - tokens.shape[1], key - tokens.shape[1]]
+                found[layer] = pattern[prompts, :, query - tokens.shape[1], key - tokens.shape[1]].to(
+                    anatomy.device
+                )
 
-    bridged, config = is_bridge(anatomy.model), anatomy.config
+    bridged = is_bridge(anatomy.model)
     with ExitStack() as cleanup:
         for layer in layers:
             attention: Any = anatomy.layers[layer].attention
             cleanup.enter_context(
                 (attention.hook_pattern if bridged else attention).register_forward_hook(partial(keep, layer))
             )
-        if config._attn_implementation in (
-            "sdpa",
-            "flash_attention_2",
-            "flash_attention_3",
-            "flex_attention",
-        ):
-            cleanup.callback(setattr, config, "_attn_implementation", config._attn_implementation)
-            config._attn_implementation = "eager"  # the others never form the weights
+        cleanup.enter_context(anatomy.eager_attention())
         if not users_code(anatomy.model):
             cleanup.enter_context(Point(anatomy.unembed, "input").hook(lambda stream: stream[:, -1:]))
         anatomy.logits(tokens)

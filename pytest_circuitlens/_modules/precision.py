@@ -5,7 +5,8 @@ A head's effect is a small difference of two runs, and rounding each to half pre
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -15,18 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 WIDENED_AT_ONCE = 2**22  # weights
 _HALF = (torch.bfloat16, torch.float16)
-_PRODUCTS = {
-    "linear",
-    "addmm",
-    "baddbmm",
-    "bmm",
-    "matmul",
-    "__matmul__",
-    "einsum",
-    "conv1d",
-    "_grouped_mm",
-    "grouped_mm",
-}
+_PRODUCTS = {"linear", "addmm", "baddbmm", "bmm", "mm", "matmul", "__matmul__", "einsum", "conv1d"}
+_BY_EXPERT = {"_grouped_mm", "grouped_mm", "grouped_mm_fallback"}
 _CASTS = {"to", "type", "type_as"}
 
 
@@ -40,15 +31,57 @@ def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if x.requires_grad:
         y = _WideProduct.apply(x, weight.detach())
         return y if bias is None else y + bias
-    if x.is_cuda and weight.dtype == torch.bfloat16 and torch.__version__ >= "2.8":
-        # The tensor cores take both halves of x, and sum in float32.
-        parts = torch.mm(halves(x).flatten(0, -2), weight.T, out_dtype=torch.float32)
-        y = parts.view(2, *x.shape[:-1], -1).sum(0)
-    else:
+    y = _on_tensor_cores(x, weight)
+    if y is None:
         rows = max(1, WIDENED_AT_ONCE // weight.shape[1])
-        pieces = [F.linear(x, part.float()) for part in weight.split(rows)]
+        pieces = [F.linear(x, part.float()) for part in weight.detach().split(rows)]
         y = pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
     return y if bias is None else y.add_(bias)
+
+
+def _on_tensor_cores(x: Tensor, weight: Tensor) -> Tensor | None:
+    """They take both halves of x, and sum in float32. torch refuses that below compute capability 8."""
+    if x.is_cuda and weight.dtype == torch.bfloat16 and torch.__version__ >= "2.8":
+        with suppress(RuntimeError):
+            parts = torch.mm(halves(x).flatten(0, -2), weight.detach().T, out_dtype=torch.float32)
+            return parts.view(2, *x.shape[:-1], len(weight)).sum(0)
+    return None
+
+
+def _by_expert(x: Tensor, weights: Tensor, offs: Tensor, bias: None = None, out_dtype: None = None) -> Tensor:
+    """A grouped product, with no more than one expert widened at a time. `weights` is [experts, inputs, outputs]."""
+    ends = offs.tolist()
+    parts = [
+        wide_linear(x[start:end], weight.T)
+        for start, end, weight in zip([0, *ends], ends, weights, strict=False)
+        if end > start
+    ]
+    return torch.cat([*parts, widened(x).new_zeros(len(x) - ends[-1], weights.shape[2])])
+
+
+def _product(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Any other product. For the way back autograd keeps each weight as it is, and not its float32 copy."""
+    originals: dict[int, Tensor] = {}
+
+    def argument(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(argument, value))
+        if (wide := widened(value)) is not value and torch.is_grad_enabled():
+            originals[wide.untyped_storage().data_ptr()] = value
+        return wide
+
+    def pack(x: Tensor) -> Any:
+        original = originals.get(x.untyped_storage().data_ptr())
+        return (
+            x.detach() if original is None else (original.detach(), x.shape, x.stride(), x.storage_offset())
+        )
+
+    def unpack(kept: Any) -> Tensor:
+        return kept if isinstance(kept, Tensor) else kept[0].float().as_strided(*kept[1:])
+
+    args, kwargs = argument(tuple(args)), {key: argument(value) for key, value in kwargs.items()}
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack) if originals else nullcontext():
+        return function(*args, **kwargs)
 
 
 class _WideProduct(torch.autograd.Function):
@@ -82,14 +115,16 @@ class WideArithmetic(TorchFunctionMode):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if name == "linear" and args[1:] and args[1].dtype in _HALF and args[1].dim() == 2:
             return wide_linear(*args, **kwargs)
+        if name in _BY_EXPERT and args[1].dtype in _HALF and (args[0].dim(), args[1].dim()) == (2, 3):
+            return _by_expert(*args, **kwargs)
+        if name == "bmm" and args[1].dtype in _HALF and args[1].numel() > WIDENED_AT_ONCE and not kwargs:
+            return torch.stack([wide_linear(x, weight.T) for x, weight in zip(*args, strict=True)])
+        if name in _PRODUCTS:
+            return _product(function, args, kwargs)
 
         def argument(value: Any) -> Any:
             # A matrix may only be indexed or turned here, so it waits for its product.
-            return (
-                widened(value)
-                if isinstance(value, Tensor) and (name in _PRODUCTS or value.dim() < 2)
-                else value
-            )
+            return widened(value) if isinstance(value, Tensor) and value.dim() < 2 else value
 
         if name not in ("__get__", "__setitem__") and not (name.endswith("_") and not name.endswith("__")):
             args, kwargs = [*map(argument, args)], {key: argument(value) for key, value in kwargs.items()}

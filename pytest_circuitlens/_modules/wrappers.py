@@ -65,6 +65,12 @@ def device_of(model: Any) -> torch.device:
     return next(placed, torch.device("cpu"))
 
 
+def applied(module: Module, x: torch.Tensor) -> torch.Tensor:
+    """The module's output on the device of `x`, wherever its own weights lie."""
+    placed = (tensor.device for tensor in module.parameters() if not tensor.is_meta)
+    return module(x.to(next(placed, x.device))).to(x.device)
+
+
 def config_of(model: Any) -> Any:
     """The language model's configuration. For TransformerLens's native model, one is made from the bridge's."""
     from transformers import PretrainedConfig

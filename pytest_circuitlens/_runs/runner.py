@@ -14,7 +14,7 @@ from .._engines.batch import Batch
 from .._engines.engine import Engine
 from .._engines.prompt_set import PromptSet
 from .._errors import ClaimError, counted
-from .._machine import Machine
+from .._machine import Machine, is_out_of_memory
 from .._parts.dictionary import Dictionary
 from .._spec.components import Shape
 from .._spec.run import Run
@@ -26,11 +26,6 @@ from .store import Arrays, Store
 SHORT_ROUND, LONG_ROUND = 12, 96
 ANNOUNCED_RUNS = 100
 SMALLEST_MEMORY = 2**20
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    told = isinstance(error, RuntimeError | OSError) and "allocate memory" in str(error)
-    return told or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 @dataclass(frozen=True)
@@ -58,7 +53,17 @@ class Runner:
         setting = digest(
             self.key, prompts.digest, readout, of_readout, self.call if readout.is_users else None
         )
-        keys = [digest(setting, run.text, [(d.name, stamps[d]) for d in run.dictionaries]) for run in runs]
+        # These prompts' own digest covers their groups, and an overall mean is also taken over all the others.
+        overall = {"overall_mean": prompts.groups.overall.digest}
+        keys = [
+            digest(
+                setting,
+                run.text,
+                [(d.name, stamps[d]) for d in run.dictionaries],
+                overall.get(run.ablation or ""),
+            )
+            for run in runs
+        ]
         found = {key: results for key in keys if (results := store.get(key)) is not None}
         ordered = sorted(
             zip(keys, runs, strict=True), key=lambda item: (item[1].reads, item[1].first_layer(self.shape))
@@ -110,7 +115,7 @@ class Runner:
                     needed = [*readout.dictionaries, *(d for run in runs for d in run.dictionaries)]
                     engine.use({dictionary: self.stamp(dictionary) for dictionary in needed})
                     return self._over_batches(engine, prompts, runs, readout, bar)
-            except (RuntimeError, MemoryError) as error:
+            except (RuntimeError, MemoryError, OSError) as error:
                 if not is_out_of_memory(error):
                     raise
             # Outside the handler, whose traceback holds the tensors that did not fit.

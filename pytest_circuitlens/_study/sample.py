@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from .._deferred import np
-from .._engines.prompt_set import PromptSet, group_key
+from .._engines.prompt_set import Groups, PromptSet, group_key
 from .._errors import ClaimError, Inconclusive, MissingInput, first_few, suggestion
 from .._parts.position import Position
 from .._prompts.task import Score
@@ -73,9 +73,14 @@ class Sample:
         return self._set.digest
 
     @property
-    def groups(self) -> Mapping[Any, Any]:
+    def groups(self) -> Groups:
         """The prompts over which each ablation mean is taken."""
         return self._set.groups
+
+    @property
+    def clean_ablation(self) -> str:
+        """The default where there are no corrupt prompts. A prompt that is alone in its group has no mean there."""
+        return "overall_mean" if self._alone("clean_mean") else "clean_mean"
 
     @property
     def full(self) -> np.ndarray:
@@ -253,13 +258,21 @@ class Sample:
         if self.prompts[0].corrupt_ids is None and (restores or ablations & {"mean", "resample"}):
             use, hint = "Restoring", ""
             if not restores:
-                use, hint = f"The ablation {min(filter(None, ablations))}", ", or use ablation='clean_mean'"
+                use, hint = (
+                    f"The ablation {min(filter(None, ablations))}",
+                    f", or use ablation={self.clean_ablation!r}",
+                )
             raise MissingInput(
                 f"{use} needs corrupt prompts, and {self.name} have none. "
                 f"Add a `corrupt` field to each row{hint}."
             )
         for ablation in sorted(ablations & {"mean", "clean_mean"}, key=str):
             self._check_groups(ablation)
+        if "overall_mean" in ablations and all(len(p.clean_ids) < 2 for p in self.groups.overall.prompts):
+            raise MissingInput(
+                f"overall_mean averages the tokens after the first, and {self.name} have none. Give longer "
+                "prompts, or use ablation='zero'."
+            )
 
     def check_positions(self, positions: set[Position], error: type[ClaimError]) -> None:
         for position in sorted(positions):
@@ -288,13 +301,9 @@ class Sample:
             raise ClaimError(
                 f"The task has no mean for {first_few(strangers, 3)}: "
                 "none of its prompts has that `group` and token count. "
-                "Use prompts from the task's templates, with their group, or ablation='resample'."
+                "Use prompts from the task's templates, with their group, or ablation='resample' or 'overall_mean'."
             )
-        used = [groups[key].prompts for key in dict.fromkeys(map(group_key, self.prompts))]
-        # clean_mean averages the clean prompts, so a prompt's repeats are no company for it.
-        sizes = [len(group if ablation == "mean" else {p.clean_ids for p in group}) for group in used]
-        alone = [quoted(group[0]) for group, size in zip(used, sizes, strict=True) if size == 1]
-        if not alone:
+        if not (alone := self._alone(ablation)):
             return
         found = (
             f"Among {self.name}, no other prompt shares the `group` and token count of {first_few(alone, 3)}"
@@ -302,13 +311,21 @@ class Sample:
         if ablation == "clean_mean":
             raise MissingInput(
                 f"{found}, so clean_mean would ablate nothing there. Add prompts of that length, merge "
-                "groups, or add corrupt prompts."
+                "groups, add corrupt prompts, or use ablation='overall_mean'."
             )
         message = f"{found}, and in a group of one prompt, mean equals resample. Add prompts or merge groups."
         self._caution(message)
         if not self._warned:
             self._warned = True
             warnings.warn(message, stacklevel=2)
+
+    def _alone(self, ablation: str | None) -> list[str]:
+        """The prompts with which no other shares a mean."""
+        keys = dict.fromkeys(map(group_key, self.prompts))
+        used = [self.groups[key].prompts for key in keys if key in self.groups]
+        # clean_mean averages the clean prompts, so a prompt's repeats are no company for it.
+        sizes = [len(group if ablation == "mean" else {p.clean_ids for p in group}) for group in used]
+        return [quoted(group[0]) for group, size in zip(used, sizes, strict=True) if size == 1]
 
     def _measure(self, runs: Sequence[Run], readout: Readout, label: str) -> dict[str, np.ndarray]:
         self.check(runs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._deferred import np
 from .._digest import digest
-from .._engines.prompt_set import PromptSet, grouped
+from .._engines.prompt_set import Groups, PromptSet, grouped
 from .._errors import ClaimError, Inconclusive, NotApplicable, counted
 from .._parts.dictionary import Feature
 from .._parts.direction import Direction
@@ -77,7 +77,7 @@ class Study:
         self.listed.check_positions(
             {member.position for member in circuit._members if member.position}, ClaimError
         )
-        self.ablation = method.ablation or ("mean" if self.sample.prompts[0].corrupt_ids else "clean_mean")
+        self.ablation = method.ablation or ("mean" if prompts[0].corrupt_ids else self.sample.clean_ablation)
 
     # Prompts
 
@@ -150,8 +150,9 @@ class Study:
         """The circuit without its positions, on another task with that task's own means and no controls."""
         everywhere = Circuit([Member(part) for part in self.circuit._components], mlps=self.circuit.mlps)
         other = Study(self.model, task, everywhere, replace(self.method, controls=0), self._prompt_count)
-        possible = other.sample.prompts[0].corrupt_ids or self.ablation == "zero"
-        other.ablation = self.ablation if possible else "clean_mean"
+        possible = other.sample.prompts[0].corrupt_ids or self.ablation in ("zero", "overall_mean")
+        chosen = self.method.ablation == "clean_mean"
+        other.ablation = self.ablation if possible or chosen else other.sample.clean_ablation
         return other
 
     @contextmanager
@@ -350,16 +351,16 @@ class Study:
         return self._drawn[1]
 
     @cached_property
-    def _own_groups(self) -> Mapping[Any, Any]:
-        resolved = self.resolved(self.task)
-        return grouped(resolved.held_out) | grouped(resolved.prompts)
+    def _own_groups(self) -> Groups:
+        own = grouped(self.resolved(self.task).prompts)
+        return Groups(grouped(self.resolved(self.task).held_out) | own, own.overall)
 
     def _sample(
         self,
         name: str,
         task: Task,
         prompts: tuple[Prompt, ...],
-        groups: Mapping[Any, Any] | None = None,
+        groups: Groups | None = None,
         pieces: Sequence[list[int]] = (),
         is_look: bool = False,
     ) -> Sample:

@@ -1,7 +1,10 @@
-"""Off the CPU. torch's meta device stands in for a GPU: it holds no values, so reading one is an error."""
+"""Off the CPU: on torch's meta device, where reading a value is an error, on simulated GPUs, and on a real one."""
 
 import copy
+import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -92,6 +95,17 @@ def test_nor_does_a_sweep_or_steering():
         return [Run("add", frozenset(Circuit([DIRECTION])._members))]
 
     assert set(traffic("gpt2", sweep, summary=False) + traffic("gpt2", steering, summary=False)) == {"copy"}
+
+
+def test_on_simulated_gpus():
+    """In a process of its own, since torch cannot forget a backend."""
+    tests = Path(__file__).with_name("on_simulated_gpus.py")
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-5000:]
 
 
 @DEVICES

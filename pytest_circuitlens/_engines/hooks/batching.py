@@ -1,7 +1,8 @@
-"""Whether the user's code keeps a batch's prompts apart, whatever their values.
+"""Whether a model keeps a batch's prompts apart.
 
-Equal results on one run do not show that: `if x[0, -1] @ u > 0` may hold for every clean prompt, and for only
-some ablated ones. So the code's torch calls are followed on a batch and on one prompt, and their sizes compared.
+A library's modules are tried once, on their results. For the user's code equal results on one run do not show it:
+`if x[0, -1] @ u > 0` may hold for every clean prompt, and for only some ablated ones. So that code's torch calls are
+followed on a batch and on one prompt, and their sizes compared.
 """
 
 from __future__ import annotations
@@ -14,13 +15,32 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from ..._machine import is_out_of_memory
 from ..._modules.alterations import from_library
+from ..._modules.anatomy import Anatomy
+from ..._modules.exactness import disagreement, probe_tokens
+from .skipping import last_token_only
 
 # These read no value of any tensor but their first argument, or of none.
 _READ_FIRST = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 _READ_NONE = {"size", "dim", "numel", "__len__", "stride", "is_contiguous", "is_floating_point"}
 _SIZED_BY_VALUE = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"}
 _PASSED_THROUGH = ("torch.", "pytest_circuitlens._modules.precision.")
+
+
+@torch.no_grad()
+def same_as_alone(anatomy: Anatomy) -> bool:
+    """Whether a batch, of which only the last token is unembedded, gives a prompt the logits of its own whole pass."""
+    tokens = probe_tokens(anatomy.config, 3)
+    alone = anatomy.logits(tokens[1:2])[:, -1]
+    try:
+        with last_token_only(anatomy, range(0), len(tokens), narrow=False, columns=None):
+            together = anatomy.logits(tokens)[1:2, -1]
+    except Exception as error:  # the model's code, which need not expect this, may raise anything
+        if is_out_of_memory(error):
+            raise
+        return False
+    return not disagreement(together, alone, torch.promote_types(anatomy.dtype, torch.float32))
 
 
 class Call(NamedTuple):

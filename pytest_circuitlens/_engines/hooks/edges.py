@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..._errors import ClaimError
-from ..._modules.anatomy import Anatomy, Matrix, Point
+from ..._modules.anatomy import Anatomy, Matrix
+from ..._modules.point import Point
+from ..._modules.wrappers import applied
 from ..._parts.position import Position
 from ..._parts.site import Site
 from ..._spec.components import LOGITS, Edge, Node, Shape
@@ -54,7 +56,7 @@ class EdgeHooks:
         ] = {}  # by a layer's first head: its norm, and what that reads
         self.inside = False  # whether the modules are being called by these hooks, not by the model
 
-    def install(self, cleanup: ExitStack) -> list[Hook]:
+    def install(self, cleanup: ExitStack, point_of: Callable[[Site], Point]) -> list[Hook]:
         hooks: list[Hook] = []
         for number, layer in enumerate(self.anatomy.layers):
             if not {*"qkv"} <= layer.matrices.keys() or layer.attention is None:
@@ -64,6 +66,14 @@ class EdgeHooks:
                 )
             if layer.attention_norm is None or self.anatomy.final_norm is None:
                 raise self._unsupported(f"the heads of layer {number}")
+            if layer.mlp_norm is None:
+                raise self._unsupported(f"the MLP of layer {number}")
+            if other := self.anatomy.other_reader(layer):
+                raise ClaimError(
+                    f"Edges are not defined in this model: the heads of layer {number} also read the stream through "
+                    f"{other}, which is none of q, k and v. Test circuit.nodes()."
+                )
+            self.anatomy.require_width(Site("z", number))
             cleanup.enter_context(
                 layer.attention.register_forward_pre_hook(self._earlier_turns, with_kwargs=True)
             )
@@ -76,7 +86,7 @@ class EdgeHooks:
             hooks += [
                 self._hook(
                     f"{name} of layer {number}",
-                    self.anatomy.point(Site(name, number)),
+                    point_of(Site(name, number)),
                     partial(change, number),
                 )
                 for name, change in changes.items()
@@ -101,7 +111,9 @@ class EdgeHooks:
                 )
             self.inside = True
             try:
-                return change(live.reshape(*self.rows.shape, -1)).reshape(live.shape)
+                # Under a device_map the layers lie apart, and the stream is followed on the first one's device.
+                grid = live.reshape(*self.rows.shape, -1).to(self.rows.device)
+                return change(grid).to(live.device).reshape(live.shape)
             finally:
                 self.inside = False
 
@@ -120,7 +132,7 @@ class EdgeHooks:
                 swapped = torch.einsum(
                     "bps,bpsd->bpd", heads, self.swaps[:, :, first : first + self.shape.heads]
                 )
-                stream = stream + norm(summed + swapped) - norm(summed)
+                stream = stream + applied(norm, summed + swapped) - applied(norm, summed)
                 heads.zero_()
         return stream + torch.einsum("bps,bpsd->bpd", cut, self.swaps[:, :, : cut.shape[-1]])
 
@@ -137,29 +149,31 @@ class EdgeHooks:
         self.z_by_turn = []
         layer = next(layer for layer in self.anatomy.layers if layer.attention is attention)
         self.inside = True
-        keys = self._product(layer.matrices["k"], slice(None), self.block_input[:1, :1])
+        values = self._product(layer.matrices["v"], slice(None), self.block_input[:1, :1])
         self.inside = False
-        self.turns = self.shape.heads * self.anatomy.d_head // keys.shape[-1]
+        self.turns = self.shape.heads * self.anatomy.d_head // values.shape[-1]
         for turn in range(self.turns):
             self.turn = turn
             if turn < self.turns - 1:
                 attention.forward(*arguments, **keywords)
 
     def _project(self, number: int, port: str, live: Tensor) -> Tensor:
-        layer, d_head = self.anatomy.layers[number], self.anatomy.d_head
+        layer = self.anatomy.layers[number]
         matrix, norm, live = layer.matrices[port], layer.attention_norm, live.clone()
         assert norm is not None
         own = live[..., matrix.units(live.shape[-1])]
         self._expect(
-            own, self._product(matrix, slice(None), norm(self.block_input)), f"the heads of layer {number}"
+            own,
+            self._product(matrix, slice(None), applied(norm, self.block_input)),
+            f"the heads of layer {number}",
         )
         heads = range(self.shape.heads) if port == "q" else range(self.turn, self.shape.heads, self.turns)
-        width = own.shape[-1] // len(heads) if port == "q" else d_head
+        width = own.shape[-1] // len(heads)
         for slot, head in enumerate(heads):
             stream = self._input(Node("head", number, head), port, self.block_input)
             if stream is not self.block_input:
                 units = slice(slot * width, (slot + 1) * width)
-                own[..., units] = self._product(matrix, units, norm(stream))
+                own[..., units] = self._product(matrix, units, applied(norm, stream))
         live[..., matrix.units(live.shape[-1])] = own.clone()
         return live
 
@@ -167,10 +181,11 @@ class EdgeHooks:
         """Some of a matrix's outputs. A plain one computes no others; one with an adapter or a hook runs whole."""
         try:
             if self.is_stock:
-                return Linear.of(matrix).part(units)(x)
+                linear = Linear.of(matrix).part(units)
+                return linear(x.to(linear.weight.device)).to(x.device)
         except TypeError:
             pass
-        whole = matrix.module(x).flatten(2)
+        whole = applied(matrix.module, x).flatten(2)
         return whole[..., matrix.units(whole.shape[-1])][..., units]
 
     def _heads_send(self, layer: int, live: Tensor) -> Tensor:
@@ -192,15 +207,15 @@ class EdgeHooks:
         summed = z.flatten(2) @ weight.flatten(0, 1) + bias
         if after := self.anatomy.layers[layer].norms_after:
             self.normed_later[first] = after[0], summed
-        self.stream = self.stream + (after[0](summed) if after else summed)
+        self.stream = self.stream + (applied(after[0], summed) if after else summed)
         return z.flatten(2)
 
     def _mlp_reads(self, layer: int, live: Tensor) -> Tensor:
         norm = self.anatomy.layers[layer].mlp_norm
         assert norm is not None
         stream = self.block_input if self.shape.parallel else self.stream
-        self._expect(live, norm(stream), f"the MLP of layer {layer}")
-        return norm(self._input(Node("mlp", layer), "", stream))
+        self._expect(live, applied(norm, stream), f"the MLP of layer {layer}")
+        return applied(norm, self._input(Node("mlp", layer), "", stream))
 
     def _mlp_sends(self, layer: int, live: Tensor) -> Tensor:
         self.swaps[:, :, self.order[Node("mlp", layer)]] = self.source["mlp", layer][self.rows] - live

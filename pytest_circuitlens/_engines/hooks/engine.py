@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -12,19 +12,22 @@ import torch
 from torch import Tensor
 
 from ..._errors import ClaimError, first_few
-from ..._modules.alterations import users_blocks
-from ..._modules.anatomy import Anatomy, Matrix, Point
-from ..._modules.exactness import disagreement
+from ..._machine import is_out_of_memory
+from ..._modules.alterations import scales_by_batch, users_blocks
+from ..._modules.anatomy import Anatomy, Matrix
+from ..._modules.exactness import disagreement, probe_tokens
+from ..._modules.point import Point
+from ..._modules.wiring import WRITTEN, Wiring, wiring_of
 from ..._parts.site import Site
 from ..._spec.components import Shape
 from ..._spec.prompt import Prompt
 from ..._spec.run import Run
-from ..activations import Activations, Key
+from ..activations import Activations, Features, Key
 from ..batch import Batch
 from ..edit import Edit, edits_of
 from ..engine import WORK_SHARE, Engine, Means
 from ..linear import Linear
-from .batching import Call, UsersCalls, keeps_apart
+from .batching import Call, UsersCalls, keeps_apart, same_as_alone
 from .edges import EdgeHooks, Hook
 from .skipping import Shortcuts, last_token_only, resuming
 
@@ -37,11 +40,39 @@ class HooksEngine(Engine):
     def __init__(self, anatomy: Anatomy, shape: Shape, memory: int) -> None:
         super().__init__(anatomy, shape, memory)
         self._users = users_blocks(anatomy)
-        self._kept = [*dict.fromkeys([*self.senders, *(Site("resid", n) for n in range(shape.layers))])]
         self._block_outputs: int | None = None
         # What trials have shown.
         self._shown: Shortcuts | None = None
         self._batchable: dict[str, bool] = {}
+        # The user's code may suit only the user's prompts, so with it the wiring waits for a run that needs it.
+        self._wire(None if self._users else wiring_of(anatomy, probe_tokens(anatomy.config), is_stock=True))
+        # Where tokens sway each other, as under dynamic quantisation, each prompt gets a whole pass of its own.
+        self._alone = bool(scales_by_batch(anatomy.model)) or not (self._users or same_as_alone(anatomy))
+
+    @property
+    def routine(self) -> list[Site]:
+        return [site for site in self.senders if site in self._kept]
+
+    @property
+    def takes_batches(self) -> bool:
+        return not (self._users or self._alone)
+
+    def prepare(self, batch: Batch, sites: Sequence[Site]) -> None:
+        if self._wiring is None and any(site.kind in WRITTEN for site in sites):
+            self._wire(
+                wiring_of(self.anatomy, self.tensor(Batch(batch.prompts[:1]).ids("clean")), is_stock=False)
+            )
+
+    def point(self, site: Site, *, vectors: bool = False) -> Point:
+        return (self._wiring or Wiring()).point(self.anatomy, site, vectors=vectors)
+
+    def _wire(self, wiring: Wiring | None) -> None:
+        """A site that cannot be used is refused when a run asks for it, and stands in no other run's way."""
+        self._wiring, self._kept = wiring, dict[Site, None]()
+        for site in (*self.senders, *(Site("resid", n) for n in range(self.shape.layers))):
+            with suppress(ClaimError):
+                if (wiring or site.kind not in WRITTEN) and self.point(site):
+                    self._kept[site] = None
 
     def forget_users_work(self) -> None:
         """The user's code may read any state, so only what was computed before it serves another call."""
@@ -59,8 +90,13 @@ class HooksEngine(Engine):
             cached.extras &= cached.sites.keys()
         self._means.update({name: earlier(means) for name, means in [*self._means.items()]})
         self._shown, self._batchable = None, {}
+        self._wire(None)
 
     def cached(self, batch: Batch, which: str, keys: Sequence[Key] = ()) -> Activations:
+        self.prepare(batch, [key for key in keys if isinstance(key, Site)])
+        for key in keys:
+            if isinstance(key, Features):
+                self.point(key.dictionary.site, vectors=True)
         kept = self._cache.get((batch.digest, which))
         forgotten = [site for site in self._kept if site not in kept.sites] if kept else []
         if kept and set(forgotten) & set(keys):
@@ -89,6 +125,8 @@ class HooksEngine(Engine):
 
     def split(self, prompts: Sequence[Prompt], runs: Sequence[Run] = ()) -> list[list[int]]:
         """A user's hook may be written for one prompt at a time, so a batch is used only once that is ruled out."""
+        if self._alone:
+            return [[index] for index in range(len(prompts))]
         if not self._users:
             return super().split(prompts, runs)
         batches = []
@@ -112,7 +150,9 @@ class HooksEngine(Engine):
                 alone, own_calls = self._after_users_code(batch, rows)
                 if not (keeps_apart(calls, own_calls, len(batch)) and same(together[rows], alone)):
                     return False
-        except Exception:  # whatever the user's code raises on a batch
+        except Exception as error:  # whatever the user's code raises on a batch
+            if is_out_of_memory(error):
+                raise
             return False
         return True
 
@@ -168,18 +208,23 @@ class HooksEngine(Engine):
         def edited(edit: Edit, live: Tensor) -> Tensor:
             x = live.clone(memory_format=torch.contiguous_format)
             edit.apply(x.flatten(0, 1), batch.all_tokens)
+            if run.writes == "overall_mean":
+                x[:, 0] = live[:, 0]
             return x
 
+        self.prepare(batch, self.senders if run.on_edges else run.sites)
         source = self.source(batch, [run])
         with ExitStack() as cleanup:
             cleanup.enter_context(self._resumed(batch, run.reads, start))
             if run.on_edges:
-                hooks = EdgeHooks(self.anatomy, self.shape, batch, run, source, not self._users).install(
-                    cleanup
-                )
+                edges = EdgeHooks(self.anatomy, self.shape, batch, run, source, not self._users)
+                hooks = edges.install(cleanup, self.point)
             else:
                 edits, zeroes = edits_of(run, self.shape, source, self.coders), run.writes == "zero"
-                hooks = [self._at(site, batch, partial(edited, edits[site]), zeroes=zeroes) for site in edits]
+                hooks = [
+                    self._at(site, batch, partial(edited, edit), zeroes=zeroes, vectors=edit.has_vectors)
+                    for site, edit in edits.items()
+                ]
             hooks += self._silencers(run)
             return self._forward(
                 batch, run.reads, hooks, every_token=every_token, narrow=narrow, columns=columns
@@ -197,7 +242,7 @@ class HooksEngine(Engine):
         """They are tried on first use, on one prompt."""
         if self._shown is None:
             blocks = {layer.block for layer in self.anatomy.layers}
-            possible = self._users.start >= 0 and len(blocks) == self.shape.layers
+            possible = self._users.start >= 0 and not self._alone and len(blocks) == self.shape.layers
             self._shown = self._tried(Batch(batch.prompts[:1])) if possible else Shortcuts()
         return self._shown
 
@@ -211,7 +256,9 @@ class HooksEngine(Engine):
             try:
                 starts = {self._latest_start, (self._latest_start + 1) // 2}
                 found = [self._intervene(batch, Run(), start, narrow=narrow) for start in starts]
-            except Exception:  # the model's code, which need not expect this, may raise anything
+            except Exception as error:  # the model's code, which need not expect this, may raise anything
+                if is_out_of_memory(error):
+                    raise
                 return False
             return not any(disagreement(logits, whole, self.dtype) for logits in found)
 
@@ -245,11 +292,22 @@ class HooksEngine(Engine):
             yield Hook(name, Point(matrix.module, "output"), partial(silence, matrix, group.units))
 
     def _at(
-        self, site: Site, batch: Batch, change: Callable[[Tensor], Tensor], *, zeroes: bool = False
+        self,
+        site: Site,
+        batch: Batch,
+        change: Callable[[Tensor], Tensor],
+        *,
+        zeroes: bool = False,
+        vectors: bool = False,
     ) -> Hook:
         """`change` gets the prompts' own tokens, as [prompts, positions, width] whatever shape the module has."""
 
         def on_prompts(live: Tensor) -> Tensor:
+            if live.dim() > 3 and site.kind != "z":
+                raise ClaimError(
+                    f"The site {site} holds {list(live.shape)}, and not one vector a token. Take your own code off "
+                    "the model, and name its heads."
+                )
             grid = live.reshape(len(batch), -1, live.shape[-1]) if live.dim() < 4 else live.flatten(2)
             # Prompt tuning puts tokens in front. They are the same in every run, so only zero would change them.
             if (virtual := grid.shape[1] - len(batch.steps)) == 0:
@@ -261,11 +319,7 @@ class HooksEngine(Engine):
                 )
             return torch.cat([grid[:, :virtual], change(grid[:, virtual:])], 1).reshape(live.shape)
 
-        return Hook(
-            f"{site.kind} of layer {site.layer}",
-            self.anatomy.point(site),
-            on_prompts,
-        )
+        return Hook(f"{site.kind} of layer {site.layer}", self.point(site, vectors=vectors), on_prompts)
 
     def _forward(
         self,
@@ -285,7 +339,7 @@ class HooksEngine(Engine):
             return hook.change(value)
 
         with ExitStack() as added:
-            if not every_token and self._users.start >= 0:
+            if not every_token and self._users.start >= 0 and not self._alone:
                 added.enter_context(
                     last_token_only(self.anatomy, self._users, len(batch), narrow=narrow, columns=columns)
                 )

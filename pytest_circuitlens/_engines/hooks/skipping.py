@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..._errors import ClaimError
-from ..._modules.anatomy import Anatomy, Point
+from ..._modules.anatomy import Anatomy
+from ..._modules.point import Point
 from ..._parts.site import Site
 
 

@@ -1,0 +1,118 @@
+"""Claims on simulated GPUs against the CPU. test_devices.py runs this file in a process of its own."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from pytest_circuitlens import Direction, Task
+from pytest_circuitlens._models import fingerprint
+from pytest_circuitlens._parts.position import END, Position
+from pytest_circuitlens._runs.readouts import Attention
+from pytest_circuitlens._spec.components import Node
+from pytest_circuitlens.discovery import rank
+from tests.engines.test_devices import CIRCUITS
+from tests.engines.test_parts import ROWS, claim_on, dictionary_at, vector
+from tests.models import tiny_model
+from tests.oracle import answered, own_scores, own_scores_without
+from tests.simulated_gpu import FIRST, SECOND, moved, simulated, spread
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*group of one prompt")
+
+
+def over_two(model):
+    return spread(model, [*model.model.layers[1:], model.model.norm, model.lm_head])
+
+
+def untied(architecture="llama"):
+    return tiny_model(architecture, tie_word_embeddings=False)
+
+
+def test_the_simulation_refuses_what_cuda_does():
+    with simulated():
+        first, second = torch.ones(2, device=FIRST), torch.ones(2).to(SECOND)
+        for other in (second, torch.ones(2)):
+            with pytest.raises(RuntimeError, match="same device"):
+                first + other
+        assert (first + second.to(FIRST) + torch.tensor(1)).tolist() == [3, 3]
+
+
+@pytest.mark.parametrize(("place", "engine"), [(moved, "auto"), (moved, "hooks"), (over_two, "auto")])
+@pytest.mark.parametrize("parts", [*CIRCUITS, "features"])
+def test_every_kind_of_part_gives_what_it_gives_on_a_cpu(parts, place, engine):
+    circuit = CIRCUITS.get(parts) or [dictionary_at("resid2")[3]]
+    runs = [("mean", "without"), ("overall_mean", "only"), ("zero", "without"), ("mean", "restore")]
+
+    def scores(model):
+        return [
+            claim_on(model, circuit, engine=engine, ablation=a).scores(**{kind: circuit}) for a, kind in runs
+        ]
+
+    expected = scores(untied())
+    with simulated():
+        np.testing.assert_allclose(scores(place(untied())), expected, atol=3e-4)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_edges_over_two_devices_give_the_models_own_scores(architecture):
+    edges = [f"0.1->{reader}" for reader in ("m0", "m1", "m2", "logits")]
+    edges += [f"0.1->{layer}.{head}:{port}" for layer in (1, 2) for head in range(4) for port in "qkv"]
+    expected = own_scores_without(untied(architecture), ROWS, 0, 1)
+    with simulated():
+        found = claim_on(over_two(untied(architecture)), ablation="resample").scores(without=edges)
+    np.testing.assert_allclose(found, expected, atol=3e-4)
+
+
+def test_steering_and_attention_over_two_devices():
+    def read(model):
+        claim = claim_on(model)
+        with claim._opened() as study:
+            heads = (Node("head", 0, 1), Node("head", 2, 3))
+            weights = study.sample.read(Attention(heads, END, Position("", 1)))["attention"]
+        return np.c_[weights, claim.scores(add=Direction(vector(0), site="mlp2"))]
+
+    expected = read(untied())
+    with simulated():
+        np.testing.assert_allclose(read(over_two(untied())), expected, atol=3e-4)
+
+
+@pytest.mark.parametrize("place", [moved, over_two])
+@pytest.mark.parametrize(
+    ("architecture", "kind"),
+    [("llama", "nodes"), ("llama", "edges"), ("gemma2", "edges"), ("llama", "features")],
+)
+def test_ranking(architecture, kind, place):
+    def scores(model):
+        ranking = rank(model, Task(rows), dictionary_at("resid2") if kind == "features" else kind, steps=2)
+        return [score for _, score in sorted(ranking.scores.items(), key=lambda item: str(item[0]))]
+
+    rows = answered(untied(architecture), ROWS)
+    expected = scores(untied(architecture))
+    with simulated():
+        np.testing.assert_allclose(scores(place(untied(architecture))), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("engine", ["auto", "hooks"])
+@pytest.mark.parametrize(("capability", "products"), [(7, "refused"), (8, "done")])
+def test_bfloat16_runs_with_and_without_tensor_cores_for_it(capability, products, engine):
+    model = untied().bfloat16()
+    wide = copy.deepcopy(model).float()
+    with simulated(capability) as card:
+        claim = claim_on(moved(model), engine=engine, ablation="resample")
+        found = claim.scores(), claim.scores(without="1.2")
+    assert set(card.products) == {products}
+    np.testing.assert_allclose(
+        found, (own_scores(wide, ROWS), own_scores_without(wide, ROWS, 1, 2)), atol=2e-3
+    )
+
+
+def test_the_fingerprint_copies_a_piece_of_a_matrix_at_a_time_and_reads_all_of_it(monkeypatch):
+    monkeypatch.setattr(fingerprint, "SUMMED_AT_ONCE", 2**10)
+    model = tiny_model("llama", vocab_size=1000).bfloat16()
+    with simulated() as card:
+        before = fingerprint.of_modules(moved(model))
+        embedding = model.model.embed_tokens.weight.held
+        assert card.largest < embedding.nbytes / 2
+        embedding[[998, 999]] = embedding[[999, 998]]
+        assert fingerprint.of_modules(model) != before
