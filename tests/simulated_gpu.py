@@ -179,7 +179,8 @@ def moved(model, device=FIRST):
             for name, tensor in table.items():
                 if tensor is not None:
                     if id(tensor) not in done:
-                        new = Remote(getattr(tensor, "held", tensor).detach().clone(), device)
+                        new = getattr(tensor, "held", tensor).detach().clone()
+                        new = new if device == HOST else Remote(new, device)
                         done[id(tensor)] = (
                             tensor,
                             torch.nn.Parameter(new) if table is module._parameters else new,
@@ -188,9 +189,9 @@ def moved(model, device=FIRST):
     return model
 
 
-def spread(model, second):
+def spread(model, second, device=SECOND):
     """As `device_map` leaves a model: the `second` modules lie on the other device, and their inputs follow them."""
     moved(model)
     for module in second:
-        add_hook_to_module(moved(module, SECOND), AlignDevicesHook(SECOND))
+        add_hook_to_module(moved(module, device), AlignDevicesHook(device))
     return add_hook_to_module(model, AlignDevicesHook(FIRST, io_same_device=True))

@@ -322,6 +322,11 @@ class Anatomy:
             for place, name in names.items()
             if f"blocks.{number}.{name}" in points
         }
+        own.setdefault("resid", Point(block, "input"))
+        for kind in own.keys() & {"attn", "mlp"}:
+            # Where the block scales an output, its hook point fires only for TransformerLens's own hooks.
+            if scaled := _child(block, (vars(block).get(f"scaled_{kind}_submodule") or "",)):
+                own[kind] = Point(scaled, "output")
         norm, after = _child(block, ("ln1",)), None
         if "ln2_post" in block._modules:
             after = _child(block, ("ln1_post",)), block.ln2_post

@@ -16,13 +16,18 @@ from tests.engines.test_devices import CIRCUITS
 from tests.engines.test_parts import ROWS, claim_on, dictionary_at, vector
 from tests.models import tiny_model
 from tests.oracle import answered, own_scores, own_scores_without
-from tests.simulated_gpu import FIRST, SECOND, moved, simulated, spread
+from tests.simulated_gpu import FIRST, HOST, SECOND, moved, simulated, spread
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*group of one prompt")
 
 
-def over_two(model):
-    return spread(model, [*model.model.layers[1:], model.model.norm, model.lm_head])
+def over_two(model, second=SECOND):
+    return spread(model, [*model.model.layers[1:], model.model.norm, model.lm_head], second)
+
+
+def with_the_host(model):
+    """Autograd knows only one device of a backend that is written in Python, so the host stands in for the second."""
+    return over_two(model, HOST)
 
 
 def untied(architecture="llama"):
@@ -77,7 +82,7 @@ def test_steering_and_attention_over_two_devices():
         np.testing.assert_allclose(read(over_two(untied())), expected, atol=3e-4)
 
 
-@pytest.mark.parametrize("place", [moved, over_two])
+@pytest.mark.parametrize("place", [moved, with_the_host])
 @pytest.mark.parametrize(
     ("architecture", "kind"),
     [("llama", "nodes"), ("llama", "edges"), ("gemma2", "edges"), ("llama", "features")],
