@@ -30,7 +30,11 @@ class GivenModel(Model):
 
     @property
     def shape(self) -> Shape:  # type: ignore[override]
-        return Anatomy(self._subject).shape
+        return self.outline.shape
+
+    @property
+    def outline(self) -> Anatomy:  # type: ignore[override]
+        return Anatomy(self._subject)
 
     def held(self) -> Any:
         return self._subject

@@ -79,6 +79,7 @@ class State(NamedTuple):
 class Model(ABC):
     name: str
     shape: Shape
+    outline: Anatomy  # its modules, which need not hold weights
     revision: str | None = None
     origin: str  # the folder or the repository that it came from, if that is known
     edited = False  # since it was lent, as of the latest call

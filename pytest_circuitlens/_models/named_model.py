@@ -52,8 +52,12 @@ class NamedModel(Model):
         stated = shape_of(self.config)
         if family_of(self.config).incremental:
             return stated
-        with explained(self.name):  # a hybrid lacks heads in some layers
-            return Anatomy(skeleton(self._whole_config)).shape
+        return self.outline.shape  # a hybrid lacks heads in some layers
+
+    @cached_property
+    def outline(self) -> Anatomy:  # type: ignore[override]
+        with explained(self.name):
+            return Anatomy(skeleton(self._whole_config))
 
     @property
     def outdated(self) -> bool:

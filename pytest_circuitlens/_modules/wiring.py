@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._errors import ClaimError
-from .._parts.site import SITE_KINDS, Site
+from .._parts.site import SITE_KINDS, ModuleOutput, Site
 from .alterations import users_code_in
 from .anatomy import Anatomy, Layer
 from .families import family_of
@@ -47,6 +47,8 @@ class Wiring:
                 f"No direction or dictionary can be used at {place}: the block does not add that output to "
                 f"the stream as it is, nor times one number. {_INSTEAD}"
             )
+        if isinstance(site, ModuleOutput) and site in self.gains:
+            raise site.refusal("a factor")
         point = anatomy.point(site)
         if vectors and site.kind == "z":
             anatomy.require_width(site)

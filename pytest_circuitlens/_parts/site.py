@@ -25,6 +25,12 @@ class ModuleOutput(Site):
 
     __slots__ = ()
 
+    def refusal(self, between: str) -> ClaimError:
+        return ClaimError(
+            f"A direction or dictionary is named at a module's own output, and in this model {between} stands between "
+            f"that and {self}, which is what reaches the stream. Use one that was made at {self}, and name it so."
+        )
+
 
 _LAYER = r"([0-9]{1,5})"
 _BLOCK = rf"blocks\.{_LAYER}\."  # TransformerLens

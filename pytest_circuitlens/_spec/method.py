@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._errors import ClaimError, brief, suggestion
+from .._errors import ClaimError, brief, plain, suggestion
 from .catalogue import metric_named
 from .flags import FLAGS
 
@@ -33,7 +33,7 @@ class Method:
         if self.ablation is not None:
             check_choice("ablation", self.ablation, ABLATIONS)
         check_choice("engine", self.engine, ENGINES)
-        object.__setattr__(self, "adaptive", _plain(self.adaptive))
+        object.__setattr__(self, "adaptive", plain(self.adaptive))
         if not isinstance(self.adaptive, bool):
             raise ClaimError(f"adaptive is true or false, not {brief(self.adaptive)}.")
         if self.controls is not None:
@@ -78,15 +78,10 @@ def check_choice(what: str, value: object, choices: Sequence[str]) -> None:
 
 
 def whole_number(what: str, value: object, low: int, high: int) -> int:
-    value = _plain(value)
+    value = plain(value)
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or not low <= int(value) <= high:
         raise ClaimError(f"{what} is {brief(value)}. Give a whole number from {low} to {high:,}.")
     return int(value)
-
-
-def _plain(value: Any) -> Any:
-    """Python's own number for one of NumPy's or torch's."""
-    return value.item() if getattr(value, "ndim", None) == 0 and hasattr(value, "item") else value
 
 
 def checked_seed(seed: object) -> int:

@@ -17,7 +17,7 @@ from .._errors import ClaimError, Inconclusive, NotApplicable, counted
 from .._parts.dictionary import Feature
 from .._parts.direction import Direction
 from .._parts.kinds import KINDS
-from .._parts.site import Site
+from .._parts.site import ModuleOutput, Site
 from .._prompts.task import Task
 from .._prompts.tokenising import resolve_rows
 from .._spec.circuit import Circuit
@@ -237,6 +237,10 @@ class Study:
 
                     Coder(part.dictionary, width=self.shape.width_of(part.dictionary.site))
                 part.dictionary.checked(part.index or 0)
+        for named in fitted._named.values():
+            for site in sites_of(named if isinstance(named, Direction) else named.error):
+                if isinstance(site, ModuleOutput) and self.model.outline.layers[site.layer].norms_after:
+                    raise site.refusal("a norm")
         return fitted
 
     def in_sample(self, *samples: Sample) -> bool:

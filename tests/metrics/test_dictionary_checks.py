@@ -119,6 +119,30 @@ def test_every_name_of_the_bridge_for_a_site_is_that_site():
     assert {"blocks.1.attn.hook_out", "blocks.1.mlp.hook_out", "blocks.1.attn.o.hook_in"} <= accepted.keys()
 
 
+@pytest.mark.parametrize("name", ["blocks.1.mlp.hook_out", "blocks.1.attn.hook_out", "layers.1.mlp"])
+@pytest.mark.parametrize(
+    ("family", "settings", "between"),
+    [("gemma2", {}, "a norm"), ("granite", {"residual_multiplier": 0.25}, "a factor"), ("granite", {}, None)],
+)
+@pytest.mark.usefixtures("any_dictionary_fits")
+def test_a_modules_own_output_is_a_site_only_if_it_reaches_the_stream_as_it_is(
+    name, family, settings, between
+):
+    claim = Claim(tiny_model(family, **settings), Task(random_rows(4)), ["0.0"], ablation="resample")
+    sae = Dictionary.load(Path(__file__).parents[1] / "samples/dictionaries/standard", site=name)
+    full = claim.scores(without=[f"{'attn' if 'attn' in name else 'm'}1"])
+    for run in (
+        {"add": Direction(np.ones(32), name)},
+        {"without": Direction(np.eye(32), name)},
+        {"without": sae[:9]},
+    ):
+        if between:
+            with pytest.raises(ClaimError, match=f"{between} stands between"):
+                claim.scores(**run)
+        else:
+            assert claim.scores(**run).shape == full.shape
+
+
 @pytest.mark.real_model
 def test_no_few_tokens_decide_the_unexplained_variance():
     """With no start token, GPT-2's first word has a norm some thirty times the others'."""
