@@ -5,6 +5,8 @@ cache:     the IOI example twice.
 plain:     D01 beside a plain TransformerLens script that computes the same numbers.
 prompts:   D01 with 64 and with 640 prompts.
 long:      D01 with prompts of 200 tokens.
+neurons:   a probe on 300, 1,000 and 3,000 neurons of one MLP, with a budget of 128 MB.
+report:    the tables of 200, 600 and 1,200 claims of one file.
 """
 
 import argparse
@@ -15,8 +17,11 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
+from pytest_circuitlens._report.record import Record, to_json
 from tests.benchmarks.measuring import IOI_CIRCUIT, REFERENCE, machine
+from tests.report.made_up import entry
 
 ROOT = Path(__file__).parents[2]
 FILLER = "It was a quiet day in the old town. " * 18 + "Nothing more was said. "
@@ -98,8 +103,33 @@ def long(folder):
     judge(f"{len(rows)} prompts of about 200 tokens", folder, 'prompts = "long.json"')
 
 
+def neurons(folder):
+    for count in (300, 1000, 3000):
+        claim = f"Claim('gpt2', tasks.ioi(), [f'm0.{{n}}' for n in range({count})], controls=0)"
+        code = f"from pytest_circuitlens import *; {claim}.measure('subnetwork_probe')"
+        with patch.dict(os.environ, CIRCUITLENS_CACHE="off", CIRCUITLENS_MEMORY="128MB"):
+            run(f"{count} neurons", folder, "-c", code)
+
+
+def report(folder):
+    for count in (200, 600, 1200):
+        claims = [
+            entry(key=f"a.py::test[{n}]::output_variants", claim={"prompts_hash": f"{n}"})
+            for n in range(count)
+        ]
+        (folder / "results.json").write_text(to_json(Record(format=3, results=claims)))
+        tables = (
+            f"--{kind}={count}.{suffix}"
+            for kind, suffix in (("csv", "csv"), ("markdown", "md"), ("latex", "tex"))
+        )
+        run(f"{count} claims", folder, "-m", "pytest_circuitlens", "report", "results.json", *tables)
+
+
 if __name__ == "__main__":
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (protocols, cache, plain, prompts, long)}
+    benchmarks = {
+        benchmark.__name__: benchmark
+        for benchmark in (protocols, cache, plain, prompts, long, neurons, report)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("benchmark", choices=benchmarks)
     chosen = benchmarks[parser.parse_args().benchmark]

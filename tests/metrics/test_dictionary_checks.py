@@ -1,6 +1,6 @@
 """A dictionary or a direction gives the right number, or is refused."""
 
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -14,6 +14,7 @@ from pytest_circuitlens import Claim, ClaimError, Dictionary, Direction, Task, d
 from pytest_circuitlens._engines.coder import Coder
 from pytest_circuitlens._metrics import dictionaries
 from pytest_circuitlens._models.workspace import Workspace
+from pytest_circuitlens._runs.readouts import Outputs
 from tests.metrics.planted_parts import SIGNS, TASK, Signs, claim_on, model
 from tests.models import random_rows, tiny_model
 
@@ -86,6 +87,23 @@ def test_features_are_exact_under_another_default_dtype():
         np.testing.assert_allclose(scores(), expected, atol=1e-6)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("parts", [[f"m2.{n}" for n in range(5)], SIGNS[:20]], ids=["neurons", "features"])
+def test_a_unit_that_is_read_holds_no_copy_of_its_whole_site(parts):
+    with claim_on(parts)._opened() as study:
+        members = tuple(study.circuit._members)
+        batch_outputs = []
+        with patch.object(Outputs, "of", partialmethod(_noting, Outputs.of, batch_outputs)):
+            study.sample.read(Outputs(members))
+    assert batch_outputs
+    assert {value.untyped_storage().nbytes() // value.nbytes for value in batch_outputs} == {1}
+
+
+def _noting(readout, original, seen, *arguments):
+    for outputs in original(readout, *arguments):
+        seen += outputs.values()
+        yield outputs
 
 
 def test_labels_that_are_words_need_positive():
