@@ -64,6 +64,11 @@ class Pass:
                 "The model did not pass through every part that is ranked. Either a forward of your own goes "
                 "round a module, or the model inside a bridge was wrapped a second time."
             )
+        if torch.is_grad_enabled() and any(point not in self.probes for point in points):
+            raise ClaimError(
+                "The model runs its blocks with gradients off, so nothing can be ranked. Take any torch.no_grad "
+                "out of its forward pass, or name the circuit yourself."
+            )
         return (logits if self.is_stock else self._last(logits)).to(anatomy.device)
 
     def grid(self, x: Tensor) -> Tensor:

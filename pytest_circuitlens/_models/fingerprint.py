@@ -112,9 +112,10 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
 
 def _packed(module: Module) -> dict[str, torch.Tensor | None]:
     """The weights that torch's quantisation keeps outside a module's parameters."""
-    if type(module).__name__ != "LinearPackedParams":
+    own: Any = module
+    if type(module).__name__ not in ("LinearPackedParams", "EmbeddingPackedParams"):
         return {}
-    weight, bias = module._weight_bias()  # type: ignore[operator]
+    weight, bias = own._weight_bias() if hasattr(own, "_weight_bias") else (own._weight(), None)
     if not weight.is_quantized:
         return {"weight": weight, "bias": bias}
     # With the integers, each row's size fixes its scale.

@@ -18,13 +18,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .._errors import ClaimError, ModelUnavailable, gist
-from .._machine import is_out_of_memory
+from .._errors import ClaimError, ModelUnavailable
 from .._parts.site import SITE_KINDS, Site
 from .._spec.components import Shape
 from .families import family_of, shape_of
-from .point import Point
-from .precision import arithmetic_for
+from .point import Point, Reached
+from .precision import wide_pass
 from .wrappers import checked_core, config_of, device_of, dtype_of, is_bridge, unbridged
 
 # What transformers calls each module. Of two that a block has, the earlier here counts.
@@ -92,10 +91,6 @@ class Layer:
     norms_after: tuple[Module, Module] | None  # of what attention and the MLP write, in Gemma and OLMo
 
 
-class _Reached(Exception):
-    """Ends a forward pass, and carries the activation that was wanted."""
-
-
 class Anatomy:
     """Of a Hugging Face model, with any wrappers around it, or of a TransformerBridge."""
 
@@ -146,7 +141,8 @@ class Anatomy:
         if "attention_mask" in taken and taken["attention_mask"].default is inspect.Parameter.empty:
             options["attention_mask"] = torch.ones_like(tokens)
         if self.dtype.itemsize < 4:
-            output = self._widened(partial(self.model, tokens, **options))
+            with self.eager_attention(only_for="flash"):  # which takes only half precision
+                output = wide_pass(partial(self.model, tokens, **options), self.dtype)
         else:
             output = self.model(tokens, **options)
         return output if isinstance(output, Tensor) else getattr(output, "logits", output[0])
@@ -155,12 +151,12 @@ class Anatomy:
         """The model's own forward pass, cut off at this point."""
 
         def stop(value: Tensor) -> Tensor:
-            raise _Reached(value)
+            raise Reached(value)
 
         try:
             with point.hook(stop):
                 self.logits(tokens)
-        except _Reached as reached:
+        except Reached as reached:
             return reached.args[0]
         raise ClaimError(
             f"The forward pass went round its {type(point.module).__name__}. Give a model that runs every block."
@@ -212,20 +208,6 @@ class Anatomy:
         width = "o" in layer.matrices and _inputs(layer.matrices["o"])
         return width // head if head and width else self.shape.heads
 
-    def _widened(self, forward: Callable[[], Any]) -> Any:
-        """The pass of a model in half precision. A kernel that takes nothing else is refused, with the cure."""
-        try:
-            with arithmetic_for(self.dtype), self.eager_attention(only_for="flash"):
-                return forward()
-        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
-            if isinstance(error, ClaimError) or is_out_of_memory(error) or not _runs(forward):
-                raise
-            raise ClaimError(
-                f"A kernel of this model, or a hook on it, takes only {str(self.dtype).removeprefix('torch.')}, and "
-                f"claims are computed in float32. It raised {gist(error)} Load the model with "
-                "dtype=torch.float32, which leaves quantised weights as they are, or without that kernel."
-            ) from None
-
     @contextmanager
     def eager_attention(self, only_for: str = "") -> Iterator[None]:
         """Inside it attention forms its weights, in any dtype, in place of a library's kernel that has such a name."""
@@ -251,14 +233,13 @@ class Anatomy:
                 return self.core.get_submodule(name.rpartition(".")[0]), module
         raise ModelUnavailable(
             f"The {type(self.core).__name__} has no list of {count} blocks, as its configuration's "
-            "num_hidden_layers says. If you added or removed blocks, set that to their number. A model whose "
-            "blocks each hold several layers cannot be used."
+            "num_hidden_layers says. If you added or removed blocks, set that to their number."
         )
 
     def _layer(self, block: Module) -> Layer:
         attention = _descendant(block, _ATTENTION, ("Attention",))
         mlp, shared = _descendant(block, _MLP, ("MLP", "MoE")), _descendant(block, _SHARED_MLP)
-        if mlp is None or shared in mlp.modules():
+        if mlp is None or (shared is not None and shared in mlp.modules()):
             shared = None
         matrices = self._matrices(
             {name: _descendant(attention, names) for name, names in _MATRICES.items()}
@@ -358,16 +339,6 @@ class Anatomy:
 def _inputs(matrix: Matrix) -> int | None:
     module = unbridged(matrix.module)
     return getattr(module, "in_features", None) or getattr(module, "nx", None)
-
-
-def _runs(forward: Callable[[], Any]) -> bool:
-    try:
-        forward()
-    except _Reached:
-        return True
-    except Exception:
-        return False
-    return True
 
 
 def _adds_stream(module: Module) -> bool:

@@ -22,6 +22,7 @@ class Family:
     fused: Fused | None = None
     norms: tuple[str, ...] = ("before",)  # where they stand: "before" attention and the MLP, or "after" each
     norm_offset: float = 0  # added to each norm's weight
+    refused: str = ""  # why no claim can be run on it, where its configuration does not show that
     sums: bool = True  # False where no sum can vouch for attn and mlp, and they are the modules' own outputs
 
 
@@ -45,13 +46,18 @@ FAMILIES: dict[str, Family] = {
     "cohere": Family(parallel=True),
     "cohere2": Family(parallel=True),
     "cohere2_moe": Family(parallel=True),
+    "cpmant": Family(refused="its tokens also attend to those after them"),
     "doge": Family(sums=False),  # it scales each dimension of the stream
     "falcon": Family(parallel="parallel_attn", fused=_BY_HEAD),
     "gpt_bigcode": Family(fused=_BY_HEAD),
     "gptj": Family(parallel=True),
+    "hrm_text": Family(refused="it runs each block several times"),
+    "longcat_flash": Family(refused="each of its blocks holds several layers"),
     "mpt": Family(fused=_STACKED),
     "persimmon": Family(fused=_BY_HEAD),
     "phi": Family(parallel=True),
+    "prophetnet": Family(refused="it predicts several tokens at once, each in a stream of its own"),
+    "xlnet": Family(refused="its tokens also attend to those after them"),
     "zamba": Family(sums=False),  # its attention feeds a state-space layer, and not the stream
     "zamba2": Family(sums=False),
 }
@@ -69,6 +75,10 @@ def first_layers(config: Any) -> Any:
 
 def shape_of(config: Any) -> Shape:
     """As far as the configuration tells: it does not say which layers lack heads or an MLP."""
+    if cause := family_of(config).refused:
+        raise ModelUnavailable(
+            f"A {config.model_type} model cannot be used, since {cause}. Use another family."
+        )
     parallel, config = family_of(config).parallel, first_layers(config)
     if isinstance(parallel, str):
         parallel = bool(getattr(config, parallel, False))

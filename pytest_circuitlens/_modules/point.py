@@ -14,6 +14,10 @@ from torch.nn import Module
 Change = Callable[[Tensor], Tensor]
 
 
+class Reached(Exception):
+    """Ends a forward pass, and carries the activation that was wanted."""
+
+
 class Point(NamedTuple):
     """A module's first input, or its first output."""
 

@@ -7,12 +7,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from .._errors import ClaimError, gist
+from .._machine import is_out_of_memory
+from .point import Reached
 
 WIDENED_AT_ONCE = 2**22  # weights
 _HALF = (torch.bfloat16, torch.float16)
@@ -48,12 +53,14 @@ def _on_tensor_cores(x: Tensor, weight: Tensor) -> Tensor | None:
     return None
 
 
-def _by_expert(x: Tensor, weights: Tensor, offs: Tensor, bias: None = None, out_dtype: None = None) -> Tensor:
+def _by_expert(
+    x: Tensor, weights: Tensor, offs: Tensor, bias: Tensor | None = None, out_dtype: Any = None
+) -> Tensor:
     """A grouped product, with no more than one expert widened at a time. `weights` is [experts, inputs, outputs]."""
     ends = offs.tolist()
     parts = [
-        wide_linear(x[start:end], weight.T)
-        for start, end, weight in zip([0, *ends], ends, weights, strict=False)
+        wide_linear(x[start:end], weights[expert].T, None if bias is None else bias[expert])
+        for expert, (start, end) in enumerate(pairwise([0, *ends]))
         if end > start
     ]
     return torch.cat([*parts, widened(x).new_zeros(len(x) - ends[-1], weights.shape[2])])
@@ -108,6 +115,29 @@ def arithmetic_for(dtype: torch.dtype) -> AbstractContextManager[Any]:
     return WideArithmetic() if dtype.itemsize < 4 else nullcontext()
 
 
+def wide_pass(forward: Callable[[], Any], dtype: torch.dtype) -> Any:
+    """The pass of a model in half precision. One that runs only in its own arithmetic is refused, with the cure."""
+    try:
+        with WideArithmetic():
+            return forward()
+    except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+        if isinstance(error, ClaimError) or is_out_of_memory(error) or not _runs(forward):
+            raise
+        raise ClaimError(
+            f"A kernel of this model, or a hook on it, takes only {str(dtype).removeprefix('torch.')}, and "
+            f"claims are computed in float32. It raised {gist(error)} Load the model with "
+            "dtype=torch.float32, which leaves quantised weights as they are, or without that kernel."
+        ) from None
+
+
+def _runs(forward: Callable[[], Any]) -> bool:
+    try:
+        forward()
+    except Exception as error:  # the model's code may raise anything
+        return isinstance(error, Reached)
+    return True
+
+
 class WideArithmetic(TorchFunctionMode):
     """Inside it a model's own modules compute in float32, since each weight is widened where it is used."""
 
@@ -119,7 +149,7 @@ class WideArithmetic(TorchFunctionMode):
             return _by_expert(*args, **kwargs)
         if name == "bmm" and args[1].dtype in _HALF and args[1].numel() > WIDENED_AT_ONCE and not kwargs:
             return torch.stack([wide_linear(x, weight.T) for x, weight in zip(*args, strict=True)])
-        if name in _PRODUCTS:
+        if (name in _PRODUCTS or name in _BY_EXPERT) and kwargs.get("out") is None:
             return _product(function, args, kwargs)
 
         def argument(value: Any) -> Any:

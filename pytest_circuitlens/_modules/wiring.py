@@ -107,6 +107,7 @@ class _Watch:
         own = {
             module for part in (layer.attention, *layer.mlps) if part is not None for module in part.modules()
         }
+        own |= {layer.points[kind].module for kind in WRITTEN if kind in layer.points}
         own |= {layer.block, *(matrix.module for matrix in layer.matrices.values())}
         for name, module in layer.block.named_modules():
             if module not in own:

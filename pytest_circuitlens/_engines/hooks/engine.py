@@ -44,8 +44,10 @@ class HooksEngine(Engine):
         # What trials have shown.
         self._shown: Shortcuts | None = None
         self._batchable: dict[str, bool] = {}
-        # The user's code may suit only the user's prompts, so with it the wiring waits for a run that needs it.
-        self._wire(None if self._users else wiring_of(anatomy, probe_tokens(anatomy.config), is_stock=True))
+        # The user's code may suit only the user's prompts, and an engine on offloaded weights serves one call. So
+        # for those the wiring waits for a run that needs it.
+        waits = self._users or any(weight.is_meta for weight in anatomy.core.parameters())
+        self._wire(None if waits else wiring_of(anatomy, probe_tokens(anatomy.config), is_stock=True))
         # Where tokens sway each other, as under dynamic quantisation, each prompt gets a whole pass of its own.
         self._alone = bool(scales_by_batch(anatomy.model)) or not (self._users or same_as_alone(anatomy))
 
@@ -303,7 +305,7 @@ class HooksEngine(Engine):
         """`change` gets the prompts' own tokens, as [prompts, positions, width] whatever shape the module has."""
 
         def on_prompts(live: Tensor) -> Tensor:
-            if live.dim() > 3 and site.kind != "z":
+            if site.kind not in ("z", "neurons") and (live.dim() > 3 or live.shape[-1] != self.d_model):
                 raise ClaimError(
                     f"The site {site} holds {list(live.shape)}, and not one vector a token. Take your own code off "
                     "the model, and name its heads."
