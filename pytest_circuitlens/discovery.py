@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -12,7 +10,9 @@ from ._claim.claim import Claim
 from ._deferred import for_tables
 from ._discovery.choosing import halves, short_prefix
 from ._discovery.ranking import Level, Ranked, checked_steps, ranked, require_corrupt
-from ._errors import ClaimError, Inconclusive, MissingInput, UnknownKey, brief, counted
+from ._errors import ClaimError, Inconclusive, MissingInput, UnknownKey, brief, counted, plain
+from ._metrics.dictionaries import require_reconstruction
+from ._metrics.mechanisms import is_number
 from ._parts.dictionary import Dictionary
 from ._parts.kinds import KINDS
 from ._prompts.task import Task
@@ -38,6 +38,7 @@ def rank(model: Any, task: Task, kind: str | Dictionary = "heads", *, steps: int
     claim = Claim(model, task, level.example(), ablation="resample")
     require_corrupt(claim._study.sample)
     with _as_bad_input(), claim._opened() as study:
+        require_reconstruction(study)
         study.sample.require_behaviour(enough=False)
         return Ranking(ranked(study, study.sample, level, steps), level)
 
@@ -57,11 +58,7 @@ def draft(
     The circuit is chosen on one half of the prompts, and the claim holds the other half.
     """
     level, steps = Level.named(kind), checked_steps(steps)
-    if (
-        isinstance(faithfulness, bool)
-        or not isinstance(faithfulness, numbers.Real)
-        or not 0 < faithfulness < math.inf
-    ):
+    if not is_number(faithfulness := plain(faithfulness)) or faithfulness <= 0:
         raise ClaimError(f"faithfulness is {brief(faithfulness)}. Give a share above 0, such as 0.8.")
     whole = Claim(model, task, level.example(), ablation=ablation or "resample", seed=seed)
     study = whole._study
@@ -69,6 +66,7 @@ def draft(
     first, second = halves(study.sample.prompts, study.rng("halves"))
     choosing = whole.replace(task=task._with_rows(prompt.fields for prompt in first), controls=0)
     with _as_bad_input(), whole._opened(), choosing._opened() as half:
+        require_reconstruction(study)
         study.sample.require_behaviour()
         found = ranked(half, half.sample, level, steps)
         circuit, reached = _faithful_prefix(choosing, found, faithfulness)

@@ -14,8 +14,9 @@ import xxhash
 
 from .._files import CLAIM_FILE, check_output, remove, write_beside
 from .reading import SUFFIX
+from .saved_rows import CHECKSUMS, is_as_saved
 
-_MARK = b"\n# Checksums, by which a later save tells what you have edited: "
+_MARK = CHECKSUMS.encode()
 _SIGNATURE = re.compile(re.escape(_MARK) + rb"([0-9a-f ]+)\n")
 
 
@@ -27,7 +28,7 @@ def signed(text: bytes, companions: Iterable[bytes]) -> bytes:
 def replacing(path: Path, text: bytes, companions: Collection[Path]) -> Iterator[list[str]]:
     """Around the writing of `text` to `path`. Gives what the user must be told."""
     check_output(path, CLAIM_FILE)
-    old, said = path.read_bytes() if path.exists() else b"", []
+    old, said, copy = path.read_bytes() if path.exists() else b"", [], None
     if old and old != text and _has_more(old, text):
         copy = write_beside(path, "previous", old, CLAIM_FILE)
         said.append(f"The earlier {path.name} had content that this one lacks, so it is kept as {copy.name}.")
@@ -38,6 +39,8 @@ def replacing(path: Path, text: bytes, companions: Collection[Path]) -> Iterator
         with suppress(OSError):
             if not any(companion.name.encode() in other.read_bytes() for other in others):
                 remove(companion)
+                if copy:
+                    said[0] += f" Its {companion.name}, which `save` wrote, is deleted."
 
 
 def _has_more(old: bytes, text: bytes) -> bool:
@@ -66,8 +69,7 @@ def _saved_with(path: Path, old: bytes) -> Iterator[Path]:
 
 def _is_as_we_write_rows(data: bytes, claim: bytes) -> bool:
     """A claim file of format 1 or 2 may have no checksums, and its rows may hold every column of the user's table."""
-    task = _parsed(claim).get("task")
-    if not isinstance(task, dict) or list(task)[:4] != ["prompts", "name", "score", "bos"]:
+    if not is_as_saved(_parsed(claim).get("task")):
         return False
     lines = _plain(data).decode().removesuffix("\n").split("\n")
     return all(json.dumps(json.loads(line), ensure_ascii=False) == line for line in lines)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Any
 
 from .._digest import digest
 from .._errors import ClaimError, ModelUnavailable, short_name
-from .._hub import HubName
+from .._hub import HubName, PinnedAdapter
 from .._machine import Machine
 from .._modules.alterations import ambient_code, skeleton
 from .._modules.anatomy import Anatomy
@@ -18,8 +19,10 @@ from .._modules.families import family_of, shape_of
 from .._spec.components import Shape
 from . import fingerprint
 from .intake import bridge_of, choose_device
-from .model import PROBE_TEXT, Model, State
-from .sources import Source, explained
+from .model import Model, State
+from .own_tokenizer import tokenizer_stamp
+from .refusals import explained
+from .sources import Source
 
 
 class NamedModel(Model):
@@ -49,8 +52,12 @@ class NamedModel(Model):
         stated = shape_of(self.config)
         if family_of(self.config).incremental:
             return stated
-        with explained(self.name):  # a hybrid lacks heads in some layers
-            return Anatomy(skeleton(self._whole_config)).shape
+        return self.outline.shape  # a hybrid lacks heads in some layers
+
+    @cached_property
+    def outline(self) -> Anatomy:  # type: ignore[override]
+        with explained(self.name):
+            return Anatomy(skeleton(self._whole_config))
 
     @property
     def outdated(self) -> bool:
@@ -79,11 +86,20 @@ class NamedModel(Model):
 
     def lend(self) -> Any:
         if self.lent() is None:
-            self._bridge = bridge_of(self.subject(), self._tokenizer, self._source.name)
+            if self._own_tokenizer is None and self._no_tokenizer:
+                raise self._no_tokenizer.with_traceback(None)
+            self._bridge = bridge_of(self.subject(), self._own_tokenizer, self._source.name)
             self.lent, self._as_lent = weakref.ref(self._bridge), State.of(self._bridge, self.device)
             self._settings = _settings(self._bridge)
         self.on_loan = True
         return self.lent()
+
+    def forget_failures(self) -> None:
+        """The user may have logged in, or freed memory, since."""
+        self._failure = None
+        if self._no_tokenizer:
+            self._no_tokenizer = None
+            del self._own_tokenizer
 
     def take_back(self) -> None:
         """Retire it if the bridge is not as it was lent."""
@@ -97,11 +113,12 @@ class NamedModel(Model):
         except Exception:  # an edit may leave a model that cannot run
             self.retired = True
 
-    def address(self) -> str | Path:
+    def address(self) -> str | os.PathLike[str]:
         if self._inspect() != self._state_of_files:
             super().address()
         source = self._source
-        return Path(source.name) if source.revision is None else HubName(f"{source.name}@{source.revision}")
+        own = Path(source.name) if source.revision is None else HubName(f"{source.name}@{source.revision}")
+        return PinnedAdapter(own, source.base.revision) if source.base and source.base.revision else own
 
     def release(self) -> bool:
         had, self.loaded, self._bridge = self.loaded is not None, None, None
@@ -109,10 +126,9 @@ class NamedModel(Model):
 
     def _tokenizers(self) -> tuple[Any, Any]:
         bridge = self.lent()
-        return (self._tokenizer if bridge is None else bridge.tokenizer), bridge
+        return (self._own_tokenizer if bridge is None else bridge.tokenizer), bridge
 
-    @cached_property
-    def _tokenizer(self) -> Any:
+    def _load_tokenizer(self) -> Any:
         return self._source.tokenizer()
 
     @cached_property
@@ -143,7 +159,6 @@ def _settings(bridge: Any) -> str:
         [module.training for module in bridge.modules()],
         [parameter.requires_grad for parameter in bridge.parameters()],
         [getattr(bridge.cfg, "default_prepend_bos", None), id(tokenizer)],
-        tokenizer
-        and [len(tokenizer), tokenizer(PROBE_TEXT), tokenizer.special_tokens_map, tokenizer.chat_template],
+        tokenizer_stamp(tokenizer),
         tokenizer and tokenizer.padding_side,
     )

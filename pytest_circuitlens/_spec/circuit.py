@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from .._errors import ClaimError, counted, first_few, suggestion
+from .._errors import ClaimError, counted, first_few, plain, suggestion
 from .._parts.dictionary import Dictionary, Feature
 from .._parts.direction import Direction
 from .._parts.kinds import KINDS
@@ -41,8 +41,8 @@ class Circuit:
         self._shape: Shape | None = None
         self._chosen_on: frozenset[str] = frozenset()  # the identities of the prompts that it was chosen on
         self._scores: Mapping[Any, float] = {}  # of all that was ranked, by component or by name
-        self._notes: tuple[str, ...] = ()  # on how its file was read, for the report
-        if not isinstance(mlps, bool):
+        self._notes: tuple[str, ...] = ()  # on how its claim file was decoded, for the report
+        if not isinstance(mlps := plain(mlps), bool):
             raise ClaimError(f"A circuit's mlps is true or false, not {mlps!r}.")
         if isinstance(components, Circuit):
             self._ranked, self._shape, mlps = components._ranked, components._shape, mlps or components._mlps
@@ -65,19 +65,18 @@ class Circuit:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, top_k: int | None = None) -> Circuit:
-        """Read a list, a mapping from roles to lists, or an EAP-IG or MIB graph.
+        """Read from `path` a list, a mapping from roles to lists or from names to scores, or an EAP-IG or MIB graph.
 
-        `top_k` takes a graph's edges, or nodes, with the largest absolute scores instead of those marked `in_graph`.
+        `top_k` takes the parts with the largest absolute scores. Without it, a graph gives those marked `in_graph`.
         """
         from .circuit_file import read_circuit
 
-        notes: list[str] = []
-        found = read_circuit(path, top_k=top_k, note=notes.append)
+        found = read_circuit(path, top_k=top_k)
         try:
             circuit = cls(found.roles, mlps=found.mlps)
         except ClaimError as error:
             raise ClaimError(f"{path}: {error}") from None
-        circuit._ranked, circuit._scores, circuit._notes = found.ranked, found.scores, tuple(notes)
+        circuit._ranked, circuit._scores = found.ranked, found.scores
         circuit._shape = Shape(**found.shape) if found.shape else None
         if circuit._has_edges and circuit._dangling:
             warnings.warn(f"{path}: {circuit._census()}", stacklevel=2)
@@ -276,6 +275,8 @@ class Circuit:
                 f"The circuit does not fit {model}, which has {shape}, counted from 0: "
                 f"{first_few(faults, separator='; ')}. Correct these, or name the model that has them."
             )
+        for part in self._named.values():
+            _require_no_layer_rows(part, shape)
         if not any(c.kind == "attn" or not sites_of(c) for c in self._components):
             return self
         return self._with({role: list(_spelt_out(members, shape)) for role, members in self._roles.items()})
@@ -399,3 +400,15 @@ def _misplaced(part: Direction | Feature, shape: Shape) -> str | None:
         if holder.width not in (None, shape.width_of(site)):
             return f"{called} has width {holder.width}, and {site} has width {shape.width_of(site)}"
     return None
+
+
+def _require_no_layer_rows(part: Direction | Dictionary, shape: Shape) -> None:
+    """Published vectors have a row for each layer, and the sum of them all at every layer is what nobody means."""
+    if not isinstance(part, Direction) or part.vector.ndim < 2 or 0 < len(sites_of(part)) < shape.layers:
+        return
+    if len(part.vector) > 1 and len(part.vector) - shape.layers in (0, 1):
+        raise ClaimError(
+            f"The direction {part.name} has {len(part.vector)} rows and the model {shape.layers} layers, so it looks "
+            "like one vector a layer. Read it with Direction.load_layers, or take one with row=. If it is a subspace, "
+            "list a Direction for each site."
+        )
