@@ -19,7 +19,7 @@ from tests.tiny_families import FAMILIES, HEADS, tiny_family
 
 PAGE = Path(__file__).parents[1] / "docs" / "families.md"
 ROWS = random_rows(2, lengths=(6,), seed=1)
-TRIED_LAYERS = (2, 3)  # a hybrid's two kinds, and the last
+TRIED_LAYERS = (0, 2, 3)  # the first, a hybrid's two kinds, and the last
 SITES = ("resid", "z", "attn", "neurons", "mlp")
 CHECKS = ("heads", "MLPs", *SITES, "edges")
 

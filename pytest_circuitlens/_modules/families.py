@@ -23,6 +23,7 @@ class Family:
     norms: tuple[str, ...] = ("before",)  # where they stand: "before" attention and the MLP, or "after" each
     norm_offset: float = 0  # added to each norm's weight
     refused: str = ""  # why no claim can be run on it, where its configuration does not show that
+    scales_stream: bool = False  # whether one factor on a site and the stream comes after their sum
     sums: bool = True  # False where no sum can vouch for attn and mlp, and they are the modules' own outputs
 
 
@@ -49,6 +50,9 @@ FAMILIES: dict[str, Family] = {
     "cpmant": Family(refused="its tokens also attend to those after them"),
     "doge": Family(sums=False),  # it scales each dimension of the stream
     "falcon": Family(parallel="parallel_attn", fused=_BY_HEAD),
+    "gemma3n_text": Family(scales_stream=True),
+    "gemma4_text": Family(scales_stream=True),
+    "gemma4_unified_text": Family(scales_stream=True),
     "gpt_bigcode": Family(fused=_BY_HEAD),
     "gptj": Family(parallel=True),
     "hrm_text": Family(refused="it runs each block several times"),
@@ -57,6 +61,7 @@ FAMILIES: dict[str, Family] = {
     "persimmon": Family(fused=_BY_HEAD),
     "phi": Family(parallel=True),
     "prophetnet": Family(refused="it predicts several tokens at once, each in a stream of its own"),
+    "xlm": Family(refused="its layers are not blocks that take the stream and give it back"),
     "xlnet": Family(refused="its tokens also attend to those after them"),
     "zamba": Family(sums=False),  # its attention feeds a state-space layer, and not the stream
     "zamba2": Family(sums=False),

@@ -67,19 +67,20 @@ def wiring_of(anatomy: Anatomy, prompt: Tensor, *, is_stock: bool) -> Wiring:
             anatomy.logits(prompt)
         else:
             anatomy.activation(prompt, Point(anatomy.layers[-1].block, "output"))
-    wiring, checked = Wiring(), family_of(anatomy.config).sums
+    wiring, family = Wiring(), family_of(anatomy.config)
     for number, watch in enumerate(watches):
+        is_users = any(any(users_code_in(module)) for module in watch.layer.block.modules())
         for kind in watch.layer.points.keys() & set(SITE_KINDS):
             site = Site(kind, number)
             if cause := watch.obstacle(kind):
                 wiring.unusable[site] = cause
-            elif kind not in WRITTEN or not checked:
+            elif kind not in WRITTEN or not family.sums:
                 continue
-            elif gain := watch.gain(kind):
+            elif gain := watch.gain(kind, scales_stream=family.scales_stream or is_users):
                 wiring.gains.update({site: gain} if abs(gain - 1) > 1e-4 else {})
             elif kind == "mlp" and (other := watch.other_writer()):
                 wiring.unusable[site] = f"the block's {other} may be a part of its MLP, and would be left out"
-            elif not any(any(users_code_in(module)) for module in watch.layer.block.modules()):
+            elif not is_users:
                 wiring.unscaled.add(site)  # the user's code may add what it likes to the stream
     if cause := watches[-1].obstacle("out"):
         wiring.unusable[Site("resid", len(watches))] = cause
@@ -133,7 +134,7 @@ class _Watch:
             return f"it holds {list(self.shapes[kind])} for {self.tokens} tokens, and not one vector a token"
         return None
 
-    def gain(self, kind: str) -> float | None:
+    def gain(self, kind: str, *, scales_stream: bool) -> float | None:
         """By which the site is multiplied on its way into the stream. None if no sum accounts for it."""
         labels = [reading.label for reading in self.readings]
         if kind not in labels or len({reading.values.shape for reading in self.readings}) > 1:
@@ -163,8 +164,8 @@ class _Watch:
                 floor = self.rounding * sizes[after]
                 if missed <= 1e-3 * min(added, kept) + floor and min(added, kept) > 2 * floor:
                     gain, of_stream = map(float, fitted[:2])
-                    # With one gain on both, it is the stream that is scaled, after the sum.
-                    return 1 if abs(gain - of_stream) * added <= abs(gain) * floor else gain
+                    on_both = abs(gain - of_stream) * added <= abs(gain) * floor
+                    return 1 if on_both and scales_stream else gain
         return None
 
     def other_writer(self) -> str | None:

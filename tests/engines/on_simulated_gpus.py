@@ -18,7 +18,10 @@ from tests.models import tiny_model
 from tests.oracle import answered, own_scores, own_scores_without
 from tests.simulated_gpu import FIRST, HOST, SECOND, moved, simulated, spread
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*group of one prompt")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*group of one prompt"),
+    pytest.mark.usefixtures("any_dictionary_fits"),
+]
 
 
 def over_two(model, second=SECOND):
@@ -43,6 +46,7 @@ def test_the_simulation_refuses_what_cuda_does():
         assert (first + second.to(FIRST) + torch.tensor(1)).tolist() == [3, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("place", "engine"), [(moved, "auto"), (moved, "hooks"), (over_two, "auto")])
 @pytest.mark.parametrize("parts", [*CIRCUITS, "features"])
 def test_every_kind_of_part_gives_what_it_gives_on_a_cpu(parts, place, engine):
@@ -82,7 +86,7 @@ def test_steering_and_attention_over_two_devices():
         np.testing.assert_allclose(read(over_two(untied())), expected, atol=3e-4)
 
 
-@pytest.mark.parametrize("place", [moved, with_the_host])
+@pytest.mark.parametrize("place", [pytest.param(moved, marks=pytest.mark.slow), with_the_host])
 @pytest.mark.parametrize(
     ("architecture", "kind"),
     [("llama", "nodes"), ("llama", "edges"), ("gemma2", "edges"), ("llama", "features")],

@@ -20,7 +20,10 @@ from pytest_circuitlens._spec.run import Run
 from tests.engines.test_parts import ROWS, claim_on, dictionary_at, model_of, vector
 from tests.oracle import own_scores, own_scores_without
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*group of one prompt")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*group of one prompt"),
+    pytest.mark.usefixtures("any_dictionary_fits"),
+]
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=CUDA)])
 DIRECTION = Direction(vector(0), site="resid1", name="random")
@@ -97,11 +100,12 @@ def test_nor_does_a_sweep_or_steering():
     assert set(traffic("gpt2", sweep, summary=False) + traffic("gpt2", steering, summary=False)) == {"copy"}
 
 
-def test_on_simulated_gpus():
+@pytest.mark.parametrize("chosen", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_on_simulated_gpus(chosen):
     """In a process of its own, since torch cannot forget a backend."""
     tests = Path(__file__).with_name("on_simulated_gpus.py")
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests],
+        [sys.executable, "-m", "pytest", "-q", "-m", chosen, "-p", "no:cacheprovider", tests],
         capture_output=True,
         text=True,
     )

@@ -18,7 +18,10 @@ from tests.engines.test_parts import assert_close, claim_on, mixed_circuits
 from tests.models import random_rows, tiny_model
 from tests.oracle import own_scores, own_scores_without, with_lora
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*group of one prompt", "ignore:fan_in_fan_out")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*group of one prompt", "ignore:fan_in_fan_out"),
+    pytest.mark.usefixtures("any_dictionary_fits"),
+]
 ROWS = random_rows(6, lengths=(4, 9))
 MIXED = ["sliding_attention", "full_attention", "sliding_attention"]
 CAPS = {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 4.0, "query_pre_attn_scalar": 4}

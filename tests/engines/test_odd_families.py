@@ -61,6 +61,12 @@ def test_a_block_that_norms_its_stream_after_each_sum_as_in_opt_350m():
     assert refused(outcomes(model)) == {"edges"}
 
 
+def test_a_site_whose_multiplier_equals_the_streams_own():
+    model = tiny_family("minimax", mlp_alpha_factor=0.5, mlp_beta_factor=0.5)
+    found = claim_on(model).scores(add=Direction(vector(0), site="mlp1"))
+    assert_close(found, oracle.steered(model, ROWS, 2, "resid", vector(0)))
+
+
 def test_a_language_model_inside_a_multimodal_one():
     model = tiny_family("mistral3", transformers.AutoModelForImageTextToText)
     assert refused(outcomes(model, [2])) == set()

@@ -86,6 +86,7 @@ class TestAgainstPlainHooks:
         found = claim_on(model, part, engine=engine).scores(only=part)
         assert_close(found, expected(model, model.transformer.h[1], change))
 
+    @pytest.mark.usefixtures("any_dictionary_fits")
     def test_features(self, engine):
         model, sae = model_of("gpt_neox"), Sparse()
 

@@ -14,7 +14,10 @@ from tests.engines.test_agreement import MEMORY, NODE_NAMES, POSITIONS, all_edge
 from tests.models import ARCHITECTURES, random_rows, tiny_model
 from tests.oracle import own_logits, own_scores
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*group of one prompt")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*group of one prompt"),
+    pytest.mark.usefixtures("any_dictionary_fits"),
+]
 ENGINES = pytest.mark.parametrize("engine", ["auto", "hooks"])
 ROWS, WIDTH = random_rows(8), 32
 SITES = ["resid0", "resid1", "resid3", "z1", "attn0", "attn2", "mlp1", "mlp2"]
