@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -68,6 +69,9 @@ class Machine:
 
 
 # Of cgroups 2 and 1. In a container, psutil tells of the host's memory and not of these.
+# Calls take turns across threads. Each changes settings of the whole process, and two models may share modules.
+TURNS = threading.RLock()
+
 CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 

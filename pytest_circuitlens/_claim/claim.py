@@ -15,9 +15,10 @@ from msgspec import UNSET
 
 from .._deferred import np
 from .._errors import ClaimError, Inconclusive, NotApplicable, brief, counted, plain
+from .._machine import TURNS
 from .._metrics import measure
 from .._metrics.dictionaries import require_reconstruction
-from .._models.workspace import TURNS, current_workspace
+from .._models.workspace import current_workspace
 from .._parts.direction import Direction
 from .._prompts.task import Task
 from .._report.record import Description, MethodUsed, Source

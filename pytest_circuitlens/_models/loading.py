@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from .._errors import ClaimError, ModelUnavailable
-from .workspace import TURNS, current_workspace
+from .._machine import TURNS
+from .workspace import current_workspace
 
 if TYPE_CHECKING:
     from transformer_lens.model_bridge import TransformerBridge

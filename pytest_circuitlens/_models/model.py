@@ -18,7 +18,7 @@ from .._engines.hooks.engine import HooksEngine
 from .._engines.incremental.engine import IncrementalEngine
 from .._engines.incremental.network import Network, longest_exact_prompt
 from .._errors import ClaimError, ModelUnavailable
-from .._machine import Machine, free_memory
+from .._machine import TURNS, Machine, free_memory
 from .._modules.alterations import departure, named_modules, users_blocks, users_code
 from .._modules.anatomy import Anatomy
 from .._modules.exactness import exact_arithmetic
@@ -36,7 +36,6 @@ from .intake import choose_device, dtype_name
 from .own_tokenizer import tokenizer_stamp
 from .self_check import fault_of, require_causal
 from .snapshot import Snapshot
-from .workspace import TURNS
 
 CPU_MEMORY = 10**9
 KEPT_TASKS = 16  # tokenised, for the next claim on the same model

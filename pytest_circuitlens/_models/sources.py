@@ -245,7 +245,10 @@ class Source:
         import torch
         from transformers import AutoModelForCausalLM
 
+        from .._modules.admission import require_runnable
+
         config = self.config()
+        require_runnable(config, short_name(self.name), quantised=pickles)
         _check_memory(config, self.name, device, getattr(torch, dtype).itemsize)
         is_plain = self._has_plain_weights(config, pickles=pickles)
         if not is_plain and not pickles:
@@ -304,9 +307,15 @@ def _check_memory(config: Any, name: str, device: str, itemsize: int) -> None:
     """Refuse at once a model that would otherwise get the process killed."""
     from .._modules.alterations import skeleton
 
-    needed, free = skeleton(config).num_parameters() * itemsize, free_memory(device)
-    if needed > free:
-        raise ModelUnavailable(
-            f"The model {name} needs {needed / 1e9:.1f} GB of memory, and {device} has {free / 1e9:.1f} GB "
-            "free. Free some, or use --circuit-dtype bfloat16, another --circuit-device or a smaller model."
-        )
+    needed = skeleton(config).num_parameters() * itemsize
+    for place in dict.fromkeys([device, "cpu"]):  # the weights are loaded on the host, and then moved
+        if needed > (free := free_memory(place)):
+            cure = (
+                "another --circuit-device"
+                if place == device
+                else 'a model that you load with device_map="auto"'
+            )
+            raise ModelUnavailable(
+                f"The model {name} needs {needed / 1e9:.1f} GB of memory, and {place} has {free / 1e9:.1f} GB "
+                f"free. Free some, or use --circuit-dtype bfloat16, {cure} or a smaller model."
+            )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -13,9 +12,6 @@ from .._spec.flags import Strictness
 
 if TYPE_CHECKING:
     from .models import Models
-
-# Calls take turns across threads. Each changes settings of the whole process, and two models may share modules.
-TURNS = threading.RLock()
 
 
 class Workspace(Machine):

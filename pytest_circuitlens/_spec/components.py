@@ -126,8 +126,12 @@ class Shape:
         """Why the model has no such site, if it has none."""
         if site.layer >= self.layers + (site.kind == "resid"):
             return f"the last is {site.kind}{self.layers - (site.kind != 'resid')}"
-        what = {"z": "attention", "attn": "attention", "mlp": "MLP", "neurons": "single MLP, so no neurons"}
-        return f"layer {site.layer} has no {what[site.kind]}" if site in self.absent else None
+        what = {"z": "attention", "attn": "attention", "mlp": "MLP", "neurons": "single MLP with neurons"}
+        return (
+            f"layer {site.layer} has no {what[site.kind]}, or none under a name that is known"
+            if site in self.absent
+            else None
+        )
 
     def require(self, site: Site, model: str) -> None:
         if cause := self.lacks(site):
