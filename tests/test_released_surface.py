@@ -123,7 +123,7 @@ def offered_by_plugin(request):
             if option.dest.startswith("circuit")
         ],
         "ini keys": [
-            f"{key} {kind} {default!r}"
+            f"{key} {kind.replace('linelist', 'args')} {default!r}"  # we split its lines, to keep backslashes
             for key, (_, kind, default) in parser._inidict.items()
             if key.startswith("circuit")
         ],

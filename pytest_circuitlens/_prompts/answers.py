@@ -56,6 +56,8 @@ class Answers:
         The template decides whether a space comes before it, and the tokenizer whose that space is.
         """
         openings = self.openings(fields)
+        if fields["clean"][-1:].isalnum():  # a template that ends in a word leaves the space to the reply
+            return {}
         if not fields["clean"].endswith(" "):
             if spaced := [text for text in openings if isinstance(text, str) and text.startswith(" ")]:
                 option = (

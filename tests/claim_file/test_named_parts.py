@@ -22,6 +22,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.usefixtures("any_dictionary_fits")
 def test_a_saved_claim_is_read_back_with_the_same_scores(folder):
     task = Task([row | {"label": number % 2} for number, row in enumerate(random_rows())])
     mood, sae = (

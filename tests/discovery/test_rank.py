@@ -217,7 +217,8 @@ def test_answers_of_several_tokens_match_autograd(score, has_hook):
     rows = answered(model)
     for row in rows:
         second = int(own_logits(model, [0, *row["clean"], row["answer"]]).argmax())
-        row |= {"answer": [[row["answer"], second]], "wrong": [[row["wrong"], 3, 4], [row["wrong"], 5]]}
+        first, wrong = row["answer"] or 1, row["wrong"] or 1  # no answer may begin with the start token
+        row |= {"answer": [[first, second]], "wrong": [[wrong, 3, 4], [wrong, 5]]}
 
     def phrases(row):
         return row["answer"] + row["wrong"]

@@ -7,6 +7,8 @@ import torch
 from pytest_circuitlens import Dictionary
 from tests.engines.test_parts import ENGINES, Smooth, assert_close, claim_on, hooked_scores, model_of
 
+pytestmark = pytest.mark.usefixtures("any_dictionary_fits")
+
 
 @ENGINES
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -27,7 +27,7 @@ NODES = [str(node) for node in SHAPE.nodes("head") + SHAPE.nodes("mlp")]
 class SimulatedSample(Sample):
     """64 prompts whose figures are drawn, skewed and correlated as real ones are, in place of a model's."""
 
-    origin, _score = 0, "logit_diff"
+    origin, _score, has_answers = 0, "logit_diff", True
     _score_only = _summary = None
 
     def __init__(self, seed):
