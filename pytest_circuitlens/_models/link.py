@@ -16,7 +16,7 @@ class Side:
 
     def __init__(self, model: Any, shared: set[int], tokenizer: Any = None) -> None:
         self._model, self._shared, self._tokenizer = weakref.ref(model), shared, tokenizer
-        self._then = self._now(model)
+        self._then, self._tokens_then = self._now(model), tokenizer_stamp(tokenizer)
 
     @classmethod
     def of_model(cls, model: Any, bridge: Any, tokenizer: Any = None) -> Side:
@@ -30,16 +30,17 @@ class Side:
 
     @property
     def has_changed(self) -> bool:
+        if tokenizer_stamp(self._tokenizer) != self._tokens_then:
+            return True
         return (model := self._model()) is not None and self._now(model) != self._then
 
     def _now(self, model: Any) -> str:
         own = fingerprint.of_modules(model, self._shared)
-        return digest(own, list(users_code(model)), tokenizer_stamp(self._tokenizer))
+        return digest(own, list(users_code(model)))
 
 
-MADE_FROM: weakref.WeakKeyDictionary[Any, Side] = (
-    weakref.WeakKeyDictionary()
-)  # by the bridge that load_model gave
+# By the bridge that load_model gave.
+MADE_FROM: weakref.WeakKeyDictionary[Any, Side] = weakref.WeakKeyDictionary()
 
 
 def _places(tensors: Any) -> set[int]:

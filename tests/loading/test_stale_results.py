@@ -1,5 +1,6 @@
 """No kept result outlives what it was computed from."""
 
+import gc
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -206,6 +207,7 @@ def test_a_changed_chat_template_gives_new_tokens():
     for word in ("ask", "tell"):
         bridge.tokenizer.chat_template = tokenizer.chat_template.replace("ask", word)
         assert list(Claim(bridge, task, []).prompts[0].clean_ids) == tokenizer.encode(f"{word} Ann thank")
+    gc.collect()  # the model itself may be gone
     tokenizer.chat_template = "{{ messages[0].content }}"
     with pytest.raises(ClaimError, match="model or tokenizer that this bridge was made from"):
         Claim(bridge, task, []).scores()
