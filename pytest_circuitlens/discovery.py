@@ -70,7 +70,7 @@ def draft(
         study.sample.require_behaviour()
         found = ranked(half, half.sample, level, steps)
         circuit, reached = _faithful_prefix(choosing, found, faithfulness)
-    held_out = [prompt for prompt in study.resolved(task).held_out if prompt.identity not in found.chosen_on]
+    held_out = [prompt for prompt in study.resolved(task).held_out if not prompt.identities & found.chosen_on]
     dropped = study.resolved(task).dropped
     return whole.replace(
         task=task._with_rows((prompt.fields for prompt in (*second, *held_out)), task.related),

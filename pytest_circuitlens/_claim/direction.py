@@ -52,7 +52,9 @@ class Direction(direction.Direction):
         with study.opened():
             (values,) = study.sample.read(Outputs((Member(where, place),), whole_prompt=True)).values()  # type: ignore[arg-type]
         vector = values[chosen].mean(0) - values[~chosen].mean(0)
-        return cls(vector, site, place, name=name, fitted_on=(prompt.identity for prompt in prompts))
+        return cls(
+            vector, site, place, name=name, fitted_on=(one for prompt in prompts for one in prompt.identities)
+        )
 
 
 def _is_positive(labels: list[Any], positive: Any, field: str, fields: list[str]) -> np.ndarray:

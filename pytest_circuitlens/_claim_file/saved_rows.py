@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .._prompts.columns import ID_NAMES
-from .._prompts.rows import is_text
+from .._prompts.rows import are_numbers, is_text
 
 CHECKSUMS = "\n# Checksums, by which a later save tells what you have edited: "
 # What `save` meant by a row in formats 1 and 2, where it wrote all of the user's columns beside these.
@@ -19,7 +19,7 @@ def id_columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     return {
         id_name: field
         for field, id_name in ID_NAMES.items()
-        if all(type(row.get(field)) is int and is_text(row.get("clean")) for row in rows)
+        if all(are_numbers(row.get(field)) and is_text(row.get("clean")) for row in rows)
     }
 
 

@@ -113,4 +113,6 @@ def ranked(study: Study, sample: Sample, level: Level, steps: int) -> Ranked:
             "smoothly with the logits."
         )
     means = (totals["attribution"] / len(sample.prompts)).tolist()
-    return Ranked(dict(zip(parts, means, strict=True)), frozenset(p.identity for p in sample.prompts))
+    return Ranked(
+        dict(zip(parts, means, strict=True)), frozenset(name for p in sample.prompts for name in p.identities)
+    )

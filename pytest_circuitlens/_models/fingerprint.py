@@ -20,6 +20,7 @@ from .._modules.wrappers import config_of
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WORTH_A_THREAD = 2**20  # bytes
 SUMMED_AT_ONCE = 2**22  # weights, each of which the sum copies into 8 bytes
+_BOOKKEEPING = ("_name_or_path", "architectures", "dtype", "use_cache", "pad_token_id")  # no run reads these
 _FILES = (
     "config.json", "adapter_config.json", "*.safetensors*", "*.bin", "tokenizer*", "*.model", "vocab.*",
     "merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template*",
@@ -29,7 +30,7 @@ _FILES = (
 def of_modules(model: Any, skipped: Container[int] = (), unread: Container[Module] = ()) -> str:
     """Reads every tensor, as a change through `.data` leaves no other trace.
 
-    Left out are the tensors stored at `skipped`, and those of the `unread` modules.
+    A tensor that is stored at `skipped` counts by where it lies, and those of the `unread` modules do not count.
     """
     content, seen, read = xxhash.xxh3_128(), set[int](), list[torch.Tensor]()
     for name, module in named_modules(model):
@@ -44,10 +45,12 @@ def of_modules(model: Any, skipped: Container[int] = (), unread: Container[Modul
             content.update(
                 repr((key, tensor.shape, tensor.dtype, tensor.device.type, id(tensor) in seen)).encode()
             )
-            if id(tensor) not in seen and tensor.untyped_storage().data_ptr() not in skipped:
+            if tensor.untyped_storage().data_ptr() in skipped:
+                content.update(repr((tensor.data_ptr(), tensor.stride())).encode())
+            elif id(tensor) not in seen:
                 read.append(tensor)
             seen.add(id(tensor))
-    config = {key: value for key, value in config_of(model).to_dict().items() if key != "_name_or_path"}
+    config = {key: value for key, value in config_of(model).to_dict().items() if key not in _BOOKKEEPING}
     return digest(content.hexdigest(), _of_tensors(read), config)
 
 

@@ -32,6 +32,7 @@ def tokenizer_stamp(tokenizer: Any) -> object:
     if tokenizer is None:
         return None
     template, specials = getattr(tokenizer, "chat_template", None), tokenizer.special_tokens_map
+    specials = {name: token for name, token in specials.items() if name != "pad_token"}  # no prompt is padded
     return len(tokenizer), tokenizer.encode(PROBE_TEXT), repr(template), repr(specials)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -19,6 +20,10 @@ CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 ALL_WEIGHTS = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+# Masks and rotary tables, which earlier versions of transformers saved beside the weights.
+_OLD_BUFFERS = re.compile(
+    r"\.(masked_bias|causal_mask|inv_freq|position_ids|embed_positions|(attn|attention)\.bias)$"
+)
 _LARGE = [
     "*.safetensors",
     "*.bin",
@@ -271,7 +276,7 @@ class Source:
             raise ModelUnavailable(
                 f"The model {self.name} lacks weights such as {min(missing)}. Save it again, whole."
             )
-        if unused := report["unexpected_keys"]:
+        if unused := [key for key in report["unexpected_keys"] if not _OLD_BUFFERS.search(key)]:
             raise ModelUnavailable(
                 f"The model {self.name} has weights such as {min(unused)}, which {type(model).__name__} would leave "
                 "out. If they take no part, or if you trust its own code, load it with transformers and give the "

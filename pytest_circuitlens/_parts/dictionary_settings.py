@@ -98,8 +98,9 @@ def check_settings(settings: Mapping[str, Any], place: object, *, scale_is_known
     if is_scaled(settings) and not scale_is_known:
         raise ClaimError(
             f"The dictionary {place} was trained on scaled activations, and the factor is neither in its weights nor "
-            "in an activation_scaler.json. Load a published one with Dictionary.from_pretrained(release, sae_id), or "
-            "call SAELens's fold_activation_norm_scaling_factor and save it again."
+            "in an activation_scaler.json that was read. Dictionary.load reads that file, and "
+            "Dictionary.from_pretrained knows the factor of a release in SAELens's list. Otherwise call SAELens's "
+            "fold_activation_norm_scaling_factor and save it again."
         )
 
 

@@ -56,7 +56,7 @@ class Direction:
             position = vector.position if position is None else position
             vector, name, fitted_on = vector.vector, name or vector.name, {*vector.fitted_on, *fitted_on}
         vars(self).update(
-            vector=_checked(vector, "The direction"),
+            vector=_checked(vector, f"The direction {name}" if name else "The direction"),
             sites=_sites(site),
             position=as_position(position),
             name=as_name(name, "direction"),
@@ -89,6 +89,11 @@ class Direction:
         """Of all that a run depends on: the numbers, the sites and the position."""
         place = repr((self.vector.shape, self.site_names, str(self.position or ""))).encode()
         return xxhash.xxh3_128_hexdigest(place + (self.vector.astype("<f8") + 0.0).tobytes())
+
+    def _has_a_row_a_layer(self, layers: int) -> bool:
+        """Whether its rows are as many as a file of one vector a layer has, with or without the stream's two ends."""
+        rows = len(self.vector) if self.vector.ndim == 2 else 1
+        return rows > 1 and (rows - layers in (0, 1) or rows == layers - 1 > 3)
 
     def at(self, position: Place) -> Self:
         """The same direction at one position, or with None at every position."""
@@ -130,16 +135,21 @@ class Direction:
     ) -> list[Self]:
         """A direction at `position` for each layer of the file at `path`, which may also be a GGUF control vector.
 
-        Row l of an array is at `resid{l}`, and a GGUF's `direction.l` at `resid{l+1}`. A row of zeros is left out.
+        Row l of an array is at `resid{l}`, and a GGUF's `direction.l` at `resid{l+1}`.
         `key` picks one of several arrays, and each direction is called `name` and then its layer.
         """
         layers = read_layers(file := _file(path), key)
         stem = as_name(name, file.stem)
-        if not (own := {layer: vector for layer, vector in layers.items() if vector.any()}):
-            raise ClaimError(f"Every vector in {file} is all zeros. Check how they were computed.")
-        return [
-            cls(vector, f"resid{layer}", position, name=f"{stem}_{layer}") for layer, vector in own.items()
-        ]
+        found = []
+        for layer, vector in layers.items():
+            # The first row is often 0. It keeps its place in the list, and is refused only in a circuit.
+            found.append(
+                cls(vector if vector.any() else vector + 1, f"resid{layer}", position, name=f"{stem}_{layer}")
+            )
+            vars(found[-1])["vector"] = (
+                found[-1].vector if vector.any() else _read_only(np.zeros(vector.shape))
+            )
+        return found
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file with the vector, its place and the prompts that it was fitted on."""

@@ -20,6 +20,7 @@ _MARK = "\ue000{}\ue001"  # private-use characters, which no template writes
 _END = _MARK.format("")
 _TODAY = datetime(2025, 1, 1)  # some templates write the date, and a claim must be the same tomorrow
 _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_SWITCHES = ("enable_thinking", "thinking")
 _REASONING = re.compile("think|thought|reason|analysis", re.I)
 # A text that ends in <think>, [THINK] or the name of such a channel, and not in </think> or <|end_of_thought|>.
 _OPEN = re.compile(
@@ -70,12 +71,14 @@ class Chat:
         if messages[-1]["role"] == "assistant":
             return Turn(text, not messages[-1]["content"])
         if _OPEN.search(text[-100:]) or frame.lead.lstrip().startswith("</"):
-            switches = (name for name in ("enable_thinking", "thinking") if self._obeys(messages, name))
+            switches = (name for name in _SWITCHES if self._obeys(messages, name))
             option = next((f"the task chat={{{name!r}: False}}, or " for name in switches), "")
             raise RowFault(
                 f"the chat template opens a reasoning block, {text[-20:]!r}, so the answer would be scored as the "
                 f"first word of the reasoning. Give {option}each row a prefill that begins the reply."
             )
+        if _REASONING.search(frame.lead) and any(self._arguments.get(name) for name in _SWITCHES):
+            return Turn(text, True)  # reasoning was asked for, so the template's empty block is not put in
         return Turn(text + frame.lead if text.endswith(frame.opening) else text, True)
 
     def offset(self, prompt: Any, system: str | None, prefill: str | None) -> int:

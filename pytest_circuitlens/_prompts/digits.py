@@ -39,23 +39,35 @@ def refuse_typed_numbers(rows: Sequence[Row], source: str) -> None:
     """pandas and datasets read a CSV's answer "40" as a number, so in their tables a number shows nothing."""
     for row in rows:
         for field in row.numbers:
-            raise _number(row, field, source, "a token id")
+            if type(row.fields[field]) is int:
+                raise _number(row, field, row.fields[field], source, "a token id")
 
 
-def refuse_unlikely_ids(rows: Sequence[Row], encoder: Encoder, source: str) -> None:
+def refuse_unlikely_ids(rows: Sequence[Row], encoder: Encoder, source: str, *, are_phrases: bool) -> None:
     """Small numbers that, as ids, name no word. The first ids of a vocabulary are bytes and fragments."""
     for field in ID_NAMES:
-        if all(field in row.numbers and row.fields[field] <= _LARGEST_COUNT for row in rows):
-            for number, row in islice({row.fields[field]: row for row in rows}.items(), _TO_DECODE):
-                (piece,) = encoder.pieces([number])
-                if not re.fullmatch(r" \S+|[0-9]+", piece):
-                    raise _number(row, field, source, f"the token {piece!r}")
+        if not all(field in row.numbers for row in rows):
+            continue
+        numbers = {number: row for row in rows for number in as_list(row.fields[field])}
+        if max(numbers, default=0) > _LARGEST_COUNT:
+            continue
+        pieces = {number: encoder.pieces([number])[0] for number in islice(numbers, _TO_DECODE)}
+        # A digit's id is as small as a numeral, so it shows nothing.
+        odd = [
+            n
+            for n, piece in pieces.items()
+            if not re.fullmatch(r" \S+|[0-9]{2,}" + "|[0-9]" * (n > 99), piece)
+        ]
+        # A list of alternatives may well hold a word with no space, and a phrase may be all fragments.
+        has_lists = any(isinstance(row.fields[field], list) for row in rows)
+        if len(odd) > (len(pieces) / 2 if has_lists else 0) and not (has_lists and are_phrases):
+            raise _number(numbers[odd[0]], field, odd[0], source, f"the token {pieces[odd[0]]!r}")
 
 
-def _number(row: Row, field: str, source: str, meaning: str) -> ClaimError:
+def _number(row: Row, field: str, number: int, source: str, meaning: str) -> ClaimError:
     column = row.numbers[field]
     return ClaimError(
-        f"{source}, {row.place}: {column!r} holds the number {row.fields[field]}, which would be read as {meaning}. "
+        f"{source}, {row.place}: {column!r} holds the number {number}, which would be read as {meaning}. "
         f"If it is text, give it as text, as read_csv(..., dtype=str) does. If it is an id, give "
         f"columns={{{ID_NAMES[field]!r}: {column!r}}}."
     )
@@ -74,5 +86,5 @@ def refuse_phrases(rows: Sequence[Row], encoder: Encoder, start: int | None, sou
                 f"{source}: the ids under `{field}` spell one phrase, {brief(''.join(pieces))}, but a list means "
                 f"any one of its tokens: {first_few([repr(piece) for piece in pieces], separator=' or ')}. For a "
                 'phrase, give the task answer_tokens="all". For alternatives, give each as text, or as a list of its '
-                f"own: {brief([[token] for token in phrases[0]])}."
+                f"own: {brief([[token] for token in phrases[0]])}. If they are numerals, give them as text."
             )

@@ -6,6 +6,7 @@ import bisect
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 from .._errors import brief, first_few
@@ -53,6 +54,15 @@ class Encoder:
 
     def text(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def spelling(self, ids: tuple[int, ...]) -> str | None:
+        """The text that has these ids, if one has. A model's vocabulary may be larger than its tokenizer's."""
+        text = self.text(ids) if max(ids) < self._size else ""
+        return next((one for one in (text.lstrip(), text) if one and self.ids(one) == ids), None)
+
+    @cached_property
+    def _size(self) -> int:
+        return len(self._tokenizer)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """Each token's text. Decoded after another token, since SentencePiece drops a first space."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -24,10 +25,19 @@ _IN_CHAT = ("prefill", "system")
 def lookalikes(
     rows: Iterable[Mapping[str, Any]], source: str, *, chat: bool = False, own: Collection[str] = ()
 ) -> list[str]:
-    """A refusal for each absent field that another column may have been meant as."""
+    """A refusal for each absent field that another column may have been meant as, and for one that no side reads."""
     names = dict.fromkeys(name for row in rows for name in row)
     others = [name for name in names if name not in {*own, *OTHER_NAMES, *ID_NAMES.values()}]
-    return [
+    shared = ("attention_mask", *_IN_CHAT * chat)
+    of_one_side = [
+        f"{source} has the column {name!r}, but `{field}` holds for the clean and the corrupt prompt alike. Write what "
+        f"differs into `corrupt`, as a list of messages or as ids with no padding. If the column is not meant so, give "
+        f"own_columns={[name]!r}."
+        for name in others
+        for field in shared
+        if field in normalised(name) and re.search("corrupt|counterfactual|patch", normalised(name))
+    ]
+    return of_one_side + [
         f"{source} has no `{field}` field, and {alike[0]!r} looks like one. If it is, rename it or give "
         f"columns={{{field!r}: {alike[0]!r}}}. If not, give own_columns={alike!r}."
         for field in _STEMS

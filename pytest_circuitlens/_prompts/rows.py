@@ -194,8 +194,12 @@ def lacking(field: str, fields: Iterable[str]) -> str:
 
 
 def _numbers(fields: Mapping[str, Any], names: list[tuple[str, Any]]) -> dict[str, str]:
-    bare = {field: str(key) for field, key in names if field in ID_NAMES and type(fields.get(field)) is int}
+    bare = {field: str(key) for field, key in names if field in ID_NAMES and are_numbers(fields.get(field))}
     return bare if is_text(fields["clean"]) else {}
+
+
+def are_numbers(answer: Any) -> bool:
+    return set(map(type, as_list(answer))) == {int}
 
 
 def is_text(prompt: Any) -> bool:

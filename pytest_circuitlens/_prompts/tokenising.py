@@ -173,9 +173,9 @@ class _Resolver:
             if isinstance(answer, str)
         )
         if self._vocabulary.tokenizer is not None:
-            refuse_unlikely_ids(rows, self._encoder, self._task._source)
-            if self._task._answer_tokens != "all":
+            if not (are_phrases := self._task._answer_tokens == "all"):
                 refuse_phrases(rows, self._encoder, self._start, self._task._source)
+            refuse_unlikely_ids(rows, self._encoder, self._task._source, are_phrases=are_phrases)
 
     def _prompt(self, given: Mapping[str, Any]) -> Prompt:
         fields, opens_turn = self._in_template(given)
@@ -189,6 +189,8 @@ class _Resolver:
         named = self._named_tokens(fields, text, len(ids), starts, shift)
         firsts = (tuple(dict.fromkeys(phrase[0] for phrase in side)) for side in (answers, wrong))
         prompt = Prompt(dict(given), ids, corrupt, next(firsts), next(firsts), named, starts)
+        if text is None and self._vocabulary.tokenizer is not None:
+            prompt = replace(prompt, spelt=self._encoder.spelling(ids[starts:]))
         if self._task._answer_tokens == "all":
             prompt = replace(prompt, answer_phrases=tuple(answers), wrong_phrases=tuple(wrong))
         if (context := self._vocabulary.context) and prompt.longest > context:

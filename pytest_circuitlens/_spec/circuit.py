@@ -406,7 +406,7 @@ def _require_no_layer_rows(part: Direction | Dictionary, shape: Shape) -> None:
     """Published vectors have a row for each layer, and the sum of them all at every layer is what nobody means."""
     if not isinstance(part, Direction) or part.vector.ndim < 2 or 0 < len(sites_of(part)) < shape.layers:
         return
-    if len(part.vector) > 1 and len(part.vector) - shape.layers in (0, 1):
+    if part._has_a_row_a_layer(shape.layers):
         raise ClaimError(
             f"The direction {part.name} has {len(part.vector)} rows and the model {shape.layers} layers, so it looks "
             "like one vector a layer. Read it with Direction.load_layers, or take one with row=. If it is a subspace, "

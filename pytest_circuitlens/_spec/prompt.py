@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -29,6 +29,7 @@ class Prompt:
     answer_phrases: tuple[tuple[int, ...], ...] = ()
     wrong_phrases: tuple[tuple[int, ...], ...] = ()
     continued: int = 0  # in one of `steps`, how many of the last tokens are an answer's
+    spelt: str | None = field(default=None, compare=False)  # if it was given as ids, the text that has them
 
     def __getattr__(self, name: str) -> Any:
         fields = self.__dict__.get("fields", {})
@@ -57,6 +58,11 @@ class Prompt:
         if len(clean) == 1 and isinstance(clean[0], Mapping):  # a lone message is its text
             clean = clean[0]["content"]
         return (digest(clean, prefill) if isinstance(prefill, str) and prefill else digest(clean))[:16]
+
+    @property
+    def identities(self) -> set[str]:
+        """With that of its text, so that a prompt is known again when it comes as ids."""
+        return {self.identity, digest(self.spelt)[:16]} if self.spelt else {self.identity}
 
     @cached_property
     def steps(self) -> tuple[Prompt, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 from .._errors import Inconclusive, counted
 from .._spec.prompt import Prompt
@@ -11,15 +11,15 @@ from .sample import FEWEST_PROMPTS
 Kept = tuple[tuple[Prompt, ...], list[str]]  # the prompts to judge, and a note if any were left out
 
 
-def is_mostly_new(prompts: Sequence[Prompt], seen: Container[str]) -> bool:
+def is_mostly_new(prompts: Sequence[Prompt], seen: frozenset[str]) -> bool:
     """Whether over half of the distinct prompts are not among those that chose the circuit."""
-    identities = {prompt.identity for prompt in prompts}
-    return 2 * sum(identity not in seen for identity in identities) > len(identities)
+    is_new = {prompt.identity: seen.isdisjoint(prompt.identities) for prompt in prompts}
+    return 2 * sum(is_new.values()) > len(is_new)
 
 
 def mostly_new(prompts: tuple[Prompt, ...], seen: frozenset[str], name: str) -> Kept:
     """Two draws can overlap by chance, so a few prompts that chose the circuit go. Half or more stay, flagged."""
-    new = tuple(prompt for prompt in prompts if prompt.identity not in seen) if seen else prompts
+    new = tuple(prompt for prompt in prompts if seen.isdisjoint(prompt.identities)) if seen else prompts
     if len(new) == len(prompts) or not is_mostly_new(prompts, seen):
         return prompts, []
     return new, [

@@ -112,8 +112,9 @@ class Sample:
         return self.has_answers or callable(self._score) or self._score == "top_prob"
 
     def _no_answers(self) -> MissingInput:
+        cure = lacking("answer", self.prompts[0].fields)
         return MissingInput(
-            f"This reads the answers of {self.name}. Of the first row, {lacking('answer', self.prompts[0].fields)}"
+            f"This reads the answers of {self.name}. Of the first row, {cure} The score 'top_prob' needs none."
         )
 
     @property
@@ -300,6 +301,15 @@ class Sample:
                 f"overall_mean averages the tokens after the first, and {self.name} have none. Give longer "
                 "prompts, or use ablation='zero'."
             )
+        named = {
+            m.position for run in runs if run.ablation == "overall_mean" for m in run.members if m.position
+        }
+        for position in sorted(named):
+            if first := [prompt for prompt in self.prompts if prompt._token_at(position) == 0]:
+                raise MissingInput(
+                    f"overall_mean leaves the first token as it is, and @{position} is that token in "
+                    f"{quoted(first[0])}. Give the task bos=True, or use another ablation."
+                )
 
     def check_positions(self, positions: set[Position], error: type[ClaimError]) -> None:
         for position in sorted(positions):

@@ -195,6 +195,16 @@ class Study:
                 raise NotApplicable(
                     f"Only a direction or a feature has a vector to add, and {part} is neither."
                 )
+            # A subspace of a few rows is as likely in a very small model.
+            if (
+                isinstance(part, Direction)
+                and self.shape.layers > 5
+                and part._has_a_row_a_layer(self.shape.layers)
+            ):
+                raise ClaimError(
+                    f"The direction {part.name} seems to have a row for each layer, and their sum would be added. Take "
+                    "one with Direction.load(..., row=), or sum them yourself."
+                )
         return Run("add", frozenset(circuit._members))
 
     @property
@@ -246,7 +256,7 @@ class Study:
     def in_sample(self, *samples: Sample) -> bool:
         """Whether the circuit, or a direction in it, was fitted or chosen on some of these. If so, with a caution."""
         prompts = [prompt for sample in samples for prompt in sample.prompts]
-        if count := sum(prompt.identity in self.seen for prompt in prompts) if self.seen else 0:
+        if count := sum(bool(prompt.identities & self.seen) for prompt in prompts) if self.seen else 0:
             self.caution(
                 f"in_sample: the circuit was fitted or chosen on {count} of these {len(prompts)} prompts, "
                 "which flatters it. Judge it on others."

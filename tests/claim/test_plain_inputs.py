@@ -71,3 +71,13 @@ def test_their_numbers_work_wherever_pythons_do(library, planted_claim):
 
     path = planted_claim._given_model.parent / f"{library.__name__}.claim.toml"
     assert found(library.asarray, library.linspace(0, 1, 5)) == found(lambda n: n, [0, 0.25, 0.5, 0.75, 1])
+
+
+def test_a_prompt_that_chose_the_circuit_is_known_again_as_ids_or_as_text():
+    fields = {"clean": "clean_ids", "corrupt": "corrupt_ids", "answer": "answer_ids", "wrong": "wrong_ids"}
+    as_ids = Task(
+        [{name: list(getattr(p, ids)) for name, ids in fields.items()} for p in claim_on([]).prompts]
+    )
+    for choosing, judging in ((TASK, as_ids), (as_ids, TASK)):
+        (verdict,) = claim_on(discovery.rank(model(), choosing).top(3), judging).judge(q.faithfulness > 0.7)
+        assert (verdict.outcome, "in_sample" in verdict.flags) == ("failed", True)

@@ -157,3 +157,10 @@ def test_a_method_takes_numpys_and_torchs_numbers(number):
     assert repr(method) == repr(Method(controls=3, seed=7, adaptive=True))
     with pytest.raises(ClaimError, match="whole number"):
         Method(controls=torch.tensor(True))
+
+
+def test_a_part_at_the_first_token_is_refused_since_that_is_left_as_it_is():
+    claim = claim_on(model_of("gpt2"), bos=False)
+    with pytest.raises(ClaimError, match=r"leaves the first token.*bos=True"):
+        claim.scores(without="m0@0")
+    assert not np.allclose(claim.scores(without="m0@1"), claim.scores())

@@ -153,8 +153,9 @@ def test_alternatives_are_read_as_such():
     words = vocabulary()
     tom, anna = words.tokenizer(" Tom Anna").input_ids
     digits = words.tokenizer.convert_tokens_to_ids(["3", "2"])
-    for answer, ids in (([" Tom", " Anna"], [tom, anna]), ([[tom], [anna]], [tom, anna]), (digits, digits)):
-        assert list(resolve_task(Task([{"clean": P, "answer": answer}]), words).prompts[0].answer_ids) == ids
+    for row in ({"answer": [" Tom", " Anna"]}, {"answer": [[tom], [anna]]}, {"correct_idx": digits}):
+        found = resolve_task(Task([{"clean": P, **row}]), words).prompts[0].answer_ids
+        assert list(found) == row.get("correct_idx", [tom, anna])
 
 
 def test_blimps_pairs_are_read_with_add_space():

@@ -106,3 +106,14 @@ def test_padded_ids_score_as_the_text_does(own_score):
     assert score == pytest.approx(own_score("gpt2", [50256, *ids], " Anna", " Ben"), rel=1e-3)
     with pytest.raises(ClaimError, match="attention_mask"):
         _ = Claim("gpt2", Task([row]), []).prompts
+
+
+@pytest.mark.parametrize(
+    "answers", [{"answer": 20}, {"answer": list(range(33, 100)), "wrong": list(range(33))}]
+)
+def test_numerals_in_plain_rows_are_not_taken_for_ids(answers):
+    rows = [{"clean": "The war lasted from the year 1732 to the year 17", **answers}]
+    with pytest.raises(ClaimError, match="correct_idx"):
+        _ = Claim("gpt2", Task(rows), []).prompts
+    columns = {"correct_idx": "answer"} | ({"incorrect_idx": "wrong"} if "wrong" in answers else {})
+    assert Claim("gpt2", Task(rows, columns=columns), []).prompts[0].answer_ids[0] in (20, 33)

@@ -212,6 +212,14 @@ def test_weights_that_the_stock_class_would_leave_out_are_refused(hub, code):
         Claim("me/model", Task(ROWS), []).scores()
 
 
+@pytest.mark.parametrize(("family", "key"), [("gpt2", "attn.masked_bias"), ("gptj", "attn.bias")])
+def test_a_mask_that_an_old_checkpoint_holds_is_no_weight(family, key):
+    (model := tiny_model(family, **{"rotary_dim": 4} if family == "gptj" else {})).save_pretrained("old")
+    weights = safetensors.torch.load_file("old/model.safetensors") | {f"transformer.h.0.{key}": torch.ones(1)}
+    safetensors.torch.save_file(weights, "old/model.safetensors", {"format": "pt"})
+    np.testing.assert_allclose(Claim("./old", Task(ROWS), []).scores(), own_scores(model, ROWS), atol=1e-4)
+
+
 def test_a_repository_of_pickles_is_refused_with_no_download_or_conversion(hub):
     (saved("model") / "model.safetensors").unlink()
     torch.save(tiny_model("gpt2").state_dict(), "made/model/pytorch_model.bin")

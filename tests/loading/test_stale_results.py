@@ -173,6 +173,10 @@ def matrix(model, part):
     return next(p for name, p in model.named_parameters() if part in name and p.dim() == 2)
 
 
+def swap(one, other):
+    one.data, other.data = other.data, one.data
+
+
 CHANGES = {
     "hook": lambda model: model.get_input_embeddings().register_forward_hook(lambda *given: 2 * given[2]),
     "assigned": lambda model: model.load_state_dict(
@@ -180,6 +184,13 @@ CHANGES = {
     ),
     "copied": lambda model: model.load_state_dict(tiny_model(model.config.model_type, 1).state_dict()),
     "data": lambda model: setattr(matrix(model, "mlp"), "data", matrix(model, "mlp").data * 3),
+    "swapped": lambda model: swap(
+        *[
+            p
+            for name, p in model.named_parameters()
+            if "mlp" in name and p.shape == matrix(model, "mlp").shape
+        ][:2]
+    ),
     "attention, in place": lambda model: matrix(model, "att").data.mul_(3),
     "MLP, in place": lambda model: matrix(model, "mlp").data.mul_(3),
 }
@@ -197,6 +208,15 @@ def test_a_change_to_the_model_after_load_model_is_followed_or_refused(architect
     except ClaimError as error:
         assert "Call load_model on it again" in str(error)  # noqa: PT017
         assert_scores(load_model(model), model)
+
+
+def test_bookkeeping_after_load_model_is_no_change(tmp_path):
+    model, tokenizer = planted_model(), planted_tokenizer()
+    claim = Claim(load_model(model, tokenizer=tokenizer), Task(ROWS[:1]), [])
+    before = claim.scores()
+    tokenizer.pad_token, model.config.pad_token_id, model.config.use_cache = tokenizer.eos_token, 0, False
+    model.save_pretrained(tmp_path)
+    assert claim.scores() == before
 
 
 def test_a_changed_chat_template_gives_new_tokens():

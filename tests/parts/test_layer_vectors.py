@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from pytest_circuitlens import ClaimError, Direction
+from pytest_circuitlens import Claim, ClaimError, Direction, Task
+from tests.models import random_rows, tiny_model
 
 LAYERS = np.random.default_rng(0).standard_normal((4, 32)).astype(np.float32)
 
@@ -25,11 +26,23 @@ def test_row_takes_one_vector(tmp_path):
 def test_load_layers_puts_row_l_at_resid_l(tmp_path):
     np.save(path := tmp_path / "persona.npy", LAYERS * [[0], [1], [1], [1]])
     found = Direction.load_layers(path, "end")
-    assert [(d.name, *d.site_names) for d in found] == [(f"persona_{n}", f"resid{n}") for n in (1, 2, 3)]
-    np.testing.assert_array_equal([d.vector for d in found], LAYERS[1:])
+    assert [(d.name, *d.site_names) for d in found] == [(f"persona_{n}", f"resid{n}") for n in range(4)]
+    np.testing.assert_array_equal([d.vector for d in found[1:]], LAYERS[1:])
+    claim = Claim(tiny_model("gpt2"), Task(random_rows(4)), [])
+    assert claim.scores(add=found[1:]).shape == (4,)
+    with pytest.raises(ClaimError, match="persona_0 is all zeros"):
+        claim.scores(add=found)
     np.save(path, LAYERS[0])
     with pytest.raises(ClaimError, match="one vector"):
         Direction.load_layers(path)
+
+
+@pytest.mark.parametrize("rows", [5, 6, 7])
+@pytest.mark.parametrize("site", ["all", "resid2"])
+def test_the_sum_of_all_layers_vectors_is_never_added(rows, site):
+    claim = Claim(tiny_model("gpt2", num_hidden_layers=6), Task(random_rows(4)), [])
+    with pytest.raises(ClaimError, match="row="):
+        claim.scores(add=Direction(np.eye(32)[:rows], site))
 
 
 def control_vector(path, tensors):

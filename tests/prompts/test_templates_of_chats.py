@@ -142,3 +142,16 @@ def test_positions_hold_with_a_prefill():
 def test_what_the_template_would_not_write_as_meant_is_refused(text, row, options, message):
     with pytest.raises(ClaimError, match=message):
         ours(words_for(text), row, **options)
+
+
+def test_reasoning_that_is_asked_for_is_not_closed():
+    words = words_for(EMPTY_THOUGHT)
+    assert "think" in words.tokenizer.decode(ours(words, {}))
+    assert "think" not in words.tokenizer.decode(ours(words, {}, chat={"enable_thinking": True}))
+
+
+@pytest.mark.parametrize("column", ["corrupt_system", "prefill_corrupt", "corrupt_attention_mask"])
+def test_a_column_for_the_corrupt_side_alone_is_refused(column):
+    row = {"clean": ASKED, "corrupt": ASKED, "answer": "Mary", "system": "a", "prefill": "b", column: "c"}
+    with pytest.raises(ClaimError, match=f"{column}.*alike"):
+        Task([row], chat=True)
