@@ -10,6 +10,7 @@ from pytest_circuitlens._report.outputs import read_record
 from pytest_circuitlens._report.record import Entry
 from pytest_circuitlens._report.terminal import number, setting
 from pytest_circuitlens._spec.catalogue import shown_name
+from pytest_circuitlens._spec.results import OF_THE_MODEL
 
 ROOT = Path(__file__).parents[1]
 COLUMNS = {
@@ -62,7 +63,7 @@ def section(heading: str, columns: dict[str, str], entries: list[Entry]) -> list
                 continue
             name = entry.nodeid.removesuffix("]").replace("[", "::").rpartition("::")[2]
             if entry.verdict == "reported" and entry.quantities:
-                name = next((own for own in entry.quantities if own != "full_score"), name)
+                name = next((own for own in entry.quantities if own not in OF_THE_MODEL), name)
             value = entry.estimate(name).value
             mark = {"passed": "✓", "known_failure": "✗", "reported": "", "skipped": ""}[entry.verdict]
             flags = "".join(FLAGS[flag] for flag in entry.flags)
