@@ -76,6 +76,7 @@ def assert_close(first, second):
 @settings(max_examples=7)
 @given(data=st.data(), rows=ROWS, ablation=st.sampled_from(ABLATIONS), memory=MEMORY, bos=st.booleans())
 def test_the_engines_agree(architecture, on_edges, data, rows, ablation, memory, bos):
+    bos |= ablation == "overall_mean"  # which refuses a part at the first token
     names = all_edges(architecture) if on_edges else NODE_NAMES
     circuit = Circuit(data.draw(members(names)))
     if on_edges and data.draw(st.booleans()):

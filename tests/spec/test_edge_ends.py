@@ -20,7 +20,7 @@ def claim():
     return Claim(tiny_model("gpt2"), Task(random_rows()), [], ablation="resample")
 
 
-@pytest.mark.parametrize(("sender", "receiver"), product(ENDS, ENDS))
+@pytest.mark.parametrize(("sender", "receiver"), list(product(ENDS, ENDS)))
 def test_an_edge_is_ablated_or_refused(claim, sender, receiver):
     name = f"{sender.format(0)}->{receiver.format(1)}"
     if (sender, receiver) in EDGES:
