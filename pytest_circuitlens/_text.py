@@ -36,7 +36,7 @@ def read_text(
     note: Note | None = None,
 ) -> str:
     """The text of a file, in `encoding` or the one that chardet finds. Every line ends in a newline alone."""
-    content = _read_bytes(Path(path), limit)
+    content = read_bytes(Path(path), limit)
     # The two that are left out are written in ASCII, so a prompt could pass for them.
     found = (
         encoding
@@ -109,7 +109,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _read_bytes(path: Path, limit: int) -> bytes:
+def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
     try:
         status = path.stat()
         # Opening a pipe or a device could wait for ever.

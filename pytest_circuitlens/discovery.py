@@ -10,9 +10,8 @@ from ._claim.claim import Claim
 from ._deferred import for_tables
 from ._discovery.choosing import halves, short_prefix
 from ._discovery.ranking import Level, Ranked, checked_steps, ranked, require_corrupt
-from ._errors import ClaimError, Inconclusive, MissingInput, UnknownKey, brief, counted, plain
+from ._errors import ClaimError, Inconclusive, MissingInput, UnknownKey, brief, counted, is_number, plain
 from ._metrics.dictionaries import require_reconstruction
-from ._metrics.mechanisms import is_number
 from ._parts.dictionary import Dictionary
 from ._parts.kinds import KINDS
 from ._prompts.task import Task

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import UNSET
 
 from .._deferred import np
-from .._errors import ClaimError, Inconclusive, NotApplicable, brief, counted, plain
+from .._errors import ClaimError, Inconclusive, NotApplicable, brief, counted, is_number, plain
 from .._machine import TURNS
 from .._metrics import measure
 from .._metrics.dictionaries import require_reconstruction
@@ -344,11 +342,7 @@ class Claim:
                 run = run_without(study, target)
             else:
                 raise ClaimError(f"A neuron mask can only be ablated. Give it as without=, not as {kind}=.")
-        if (
-            isinstance(strength := plain(strength), bool)
-            or not isinstance(strength, numbers.Real)
-            or not math.isfinite(strength)
-        ):
+        if not is_number(strength := plain(strength)):
             raise ClaimError(
                 f"strength is {brief(strength)}. Give a number, such as 0.5 for half of the change."
             )

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import numbers
 from itertools import compress
 from typing import Any
 
 from .._deferred import np
-from .._errors import ClaimError, Inconclusive, NotApplicable, brief, counted
+from .._errors import ClaimError, Inconclusive, NotApplicable, brief, counted, is_number
 from .._parts.direction import as_position
 from .._spec.circuit import Circuit
 from .._spec.components import Node
@@ -105,10 +104,6 @@ def steering_runs(study: Study) -> list[Run]:
     if not len(vectors(study.circuit)):
         raise NotApplicable("Only a direction or a feature has a vector to add, and the circuit has neither.")
     return [study.add(own) for own in map(vectors, study.circuits) if len(own)]
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
 @metric(

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._deferred import np
 from .._digest import digest
-from .._errors import ClaimError, brief
+from .._errors import ClaimError, brief, is_number
 from .._prompts.task import Task
 from .._spec.method import check_choice
 from .._spec.results import Finding, Quantity
@@ -18,7 +18,7 @@ from .._study.sample import Sample
 from .._study.study import Study
 from ..tasks import plain_text
 from .declaring import metric
-from .mechanisms import is_number, steering_runs
+from .mechanisms import steering_runs
 
 STRENGTHS = {"without": (0, 0.1, 0.2, 0.35, 0.5, 0.75, 1), "add": (0, 0.25, 0.5, 1, 2, 4, 8)}
 MOST_STRENGTHS = 100

@@ -15,7 +15,7 @@ import safetensors
 
 from .._deferred import np
 from .._errors import ClaimError, brief, first_few, plain, suggestion
-from .._text import MAX_BYTES, _read_bytes, parse_json, read_text
+from .._text import parse_json, read_bytes, read_text
 
 MAX_NUMBERS = 2**22  # a subspace of rank 256 in the widest models, or the whole of a stream of width 2,048
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1"}
@@ -120,7 +120,7 @@ def read_layers(path: Path, key: str | int | None) -> dict[int, Any]:
 
 def _control_vector(path: Path) -> dict[int, Any]:
     """llama.cpp adds `direction.l` to the output of block l."""
-    _bytes_of(path)
+    read_bytes(path)
     if find_spec("gguf") is None:
         raise ClaimError(f"Reading {path} needs the gguf package. Install it, or this package's extra [sae].")
     import gguf
@@ -140,10 +140,6 @@ def _may_be_vector(value: object) -> bool:
     return isinstance(value, list | tuple | _Stored) or bool(getattr(value, "ndim", 0))
 
 
-def _bytes_of(path: Path) -> bytes:
-    return _read_bytes(path, MAX_BYTES)
-
-
 def _broken(path: Path, error: object) -> ClaimError:
     return ClaimError(
         f"Cannot read {path} as a {path.suffix} file: {brief(str(error), 200)}. Check that it was saved or "
@@ -156,7 +152,7 @@ def _json(path: Path) -> tuple[Any, dict[str, str]]:
 
 
 def _npy(path: Path) -> tuple[Any, dict[str, str]]:
-    _bytes_of(path)
+    read_bytes(path)
     try:  # mapped, so that a header cannot ask for more memory than the file has; pickles cannot be mapped
         return np.lib.format.open_memmap(path, mode="r"), {}
     except Exception as error:
@@ -179,7 +175,7 @@ class _Stored:
 
 
 def _safetensors(path: Path) -> tuple[Any, dict[str, str]]:
-    content = _bytes_of(path)
+    content = read_bytes(path)
     try:
         tensors = {name: _Stored(path, entry) for name, entry in sorted(safetensors.deserialize(content))}
     except safetensors.SafetensorError as error:
@@ -189,7 +185,7 @@ def _safetensors(path: Path) -> tuple[Any, dict[str, str]]:
 
 
 def _pt(path: Path) -> tuple[Any, dict[str, str]]:
-    _bytes_of(path)
+    read_bytes(path)
     import torch  # the one format that cannot be read without it
 
     try:

@@ -14,7 +14,7 @@ from typing import Any
 
 from .._deferred import for_tables
 from .._errors import ClaimError, brief
-from .._text import MAX_BYTES, MAX_VALUES, _read_bytes, check_count
+from .._text import MAX_BYTES, MAX_VALUES, check_count, read_bytes
 from .rows import MAX_FIELDS, MAX_PROMPTS
 
 Rows = Iterator[tuple[str, Any]]
@@ -24,7 +24,7 @@ _UNPACKED = "bytes when unpacked"
 
 def parquet_rows(path: str | os.PathLike[str]) -> Rows:
     arrow, parquet = (for_tables(name, f"Reading {path}") for name in ("pyarrow", "pyarrow.parquet"))
-    content = _read_bytes(Path(path), MAX_BYTES)
+    content = read_bytes(Path(path), MAX_BYTES)
     rows: list[dict[str, Any]] = []
     try:
         file = parquet.ParquetFile(io.BytesIO(content))

@@ -404,7 +404,7 @@ def _misplaced(part: Direction | Feature, shape: Shape) -> str | None:
 
 def _require_no_layer_rows(part: Direction | Dictionary, shape: Shape) -> None:
     """Published vectors have a row for each layer, and the sum of them all at every layer is what nobody means."""
-    if not isinstance(part, Direction) or part.vector.ndim < 2 or 0 < len(sites_of(part)) < shape.layers:
+    if not isinstance(part, Direction) or 0 < len(sites_of(part)) < shape.layers:
         return
     if part._has_a_row_a_layer(shape.layers):
         raise ClaimError(

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import operator
 import re
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from .._errors import ClaimError, UnknownQuantity, brief, plain
+from .._errors import ClaimError, UnknownQuantity, brief, is_number, plain
 from .catalogue import METRIC_OF, quantity_named
 
 COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
@@ -32,8 +31,7 @@ class Threshold:
         object.__setattr__(self, "_typed", str(self.quantity))
         object.__setattr__(self, "quantity", quantity_named(self.quantity))
         object.__setattr__(self, "bound", plain(self.bound))
-        number = isinstance(self.bound, numbers.Real) and not isinstance(self.bound, bool)
-        if self.comparison not in COMPARISONS or not number or not math.isfinite(self.bound):
+        if self.comparison not in COMPARISONS or not is_number(self.bound):
             raise ClaimError(
                 f"'{self._typed} {self.comparison} {brief(self.bound)}' is not a threshold. Compare the "
                 f"quantity with a finite number by <, <=, > or >=, as in q.{self._typed} > 0.8."
