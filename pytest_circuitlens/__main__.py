@@ -12,10 +12,10 @@ from pathlib import Path
 from . import _draft_command, _run_command
 from ._errors import ClaimError
 from ._files import CSV, LATEX, MARKDOWN, PAGE, RESULTS, write_output
+from ._record.record import merge
 from ._report.latex import render_latex
 from ._report.markdown import render_markdown
 from ._report.outputs import check_writable, read_record, same_file, save_results, stamp
-from ._report.record import merge
 from ._report.tables import render_csv
 from ._report.terminal import printable, tally
 

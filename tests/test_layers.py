@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "pytest_circuitlens"
 LAYERS = [
     "__init__", "__main__", "_draft_command", "_run_command", "_plugin", "discovery", "probing", "strategies",
-    "metrics", "_claim", "_report", "_metrics",
+    "metrics", "_claim", "_report", "_metrics", "_record",
     "_discovery", "_study", "_masks", "_models", "_runs", "_engines", "_modules", "_claim_file", "tasks", "circuits",
     "_prompts", "_spec", "_parts", "_hub", "_machine", "_text", "_files", "_digest", "_deferred", "_errors",
 ]  # fmt: skip

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from pytest_circuitlens import Circuit, Claim, circuits, d, q, tasks
 from pytest_circuitlens._models.workspace import Workspace
+from pytest_circuitlens._record.record import Record, from_json, make_record, to_json
 from pytest_circuitlens._report.baseline import Baseline
-from pytest_circuitlens._report.record import Record, from_json, make_record, to_json
 from tests.models import weakened_gpt2
 
 pytestmark = [pytest.mark.real_model, pytest.mark.slow]

@@ -19,7 +19,7 @@ from .._metrics.dictionaries import require_reconstruction
 from .._models.workspace import current_workspace
 from .._parts.direction import Direction
 from .._prompts.task import Task
-from .._report.record import Description, MethodUsed, Source
+from .._record.record import Description, MethodUsed, Source
 from .._spec.catalogue import metric_named
 from .._spec.circuit import Circuit
 from .._spec.components import sites_of

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._errors import Inconclusive
 from .._metrics import measure
-from .._report.record import Description
+from .._record.record import Description
 from .._spec.catalogue import metric_named, shown_name
 from .._spec.circuit import Circuit
 from .._spec.threshold import Threshold

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._errors import ClaimError, NotANumber, UnknownKey
+from .._record.record import NUMBERS, Description, Entry, Estimate, json_safe
 from .._report import doubts, tables, terminal
-from .._report.record import NUMBERS, Description, Entry, Estimate, json_safe
 from .._spec.catalogue import quantity_named
 from .._spec.results import Finding, Quantity
 

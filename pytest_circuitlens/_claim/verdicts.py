@@ -10,8 +10,8 @@ from msgspec import structs
 
 from .._errors import ClaimError, first_few
 from .._models.workspace import current_workspace
+from .._record.record import Doubt, Entry, JudgedThreshold
 from .._report import doubts, tables, terminal
-from .._report.record import Doubt, Entry, JudgedThreshold
 from .._spec.catalogue import HIGH, LOW, METRIC_OF, METRICS
 from .._spec.threshold import Threshold, meets
 from .measurement import Measurement

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from .._deferred import np
-from .._engines.prompt_set import group_key
 from .._errors import MissingInput
+from .._prompts.prompt_set import group_key
 from .._spec.prompt import Prompt
 from .._study.sample import FEWEST_PROMPTS
 

@@ -14,9 +14,9 @@ import numpy as np
 
 from .._digest import digest
 from .._parts.position import END, Position
+from .._prompts.prompt_set import Group, Groups, group_key, grouped, shared_length, token_ids
 from .._spec.prompt import Prompt
 from .._spec.run import Run
-from .prompt_set import Group, Groups, group_key, grouped, shared_length, token_ids
 
 MOST_PADDING, SPARE_TOKENS = (
     1.5,

@@ -17,8 +17,8 @@ from torch import Tensor
 from .._errors import ClaimError, gist
 from .._modules.precision import WideArithmetic
 from .._parts.dictionary import Dictionary
-from .._parts.dictionary_settings import SCALES, Design
-from .._parts.wrapped import tensors_of
+from .._parts.files.dictionary_settings import SCALES, Design
+from .._parts.files.wrapped import tensors_of
 from .transfer import sent
 
 DEFAULT_MEMORY = 2**28

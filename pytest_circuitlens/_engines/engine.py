@@ -16,13 +16,13 @@ from .._modules.families import first_layers
 from .._modules.point import Point
 from .._parts.dictionary import Dictionary
 from .._parts.site import Site
+from .._prompts.prompt_set import Group
 from .._spec.components import Shape
 from .._spec.prompt import Prompt
 from .._spec.run import Run
 from .activations import Activations, Features, Key, keys_of
 from .batch import SOURCES, Batch, split
 from .coder import Coder
-from .prompt_set import Group
 from .transfer import sent
 
 # The budget's parts: the clean and the corrupt run of a batch, the group means, and the pass in progress.

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from .._deferred import np, scipy
-from .._engines.prompt_set import group_key
 from .._errors import Inconclusive, counted
+from .._prompts.prompt_set import group_key
 from .._spec.circuit import Circuit
 from .._spec.results import Finding, Quantity
 from .._spec.run import Run

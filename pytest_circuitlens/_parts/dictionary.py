@@ -14,10 +14,11 @@ import safetensors
 import xxhash
 
 from .._errors import ClaimError, brief, counted
-from . import wrapped
-from .dictionary_files import Files
-from .dictionary_releases import load_release
-from .dictionary_settings import (
+from .direction import Place, as_name, as_position
+from .files import wrapped
+from .files.dictionary_folders import Files
+from .files.dictionary_releases import load_release
+from .files.dictionary_settings import (
     Design,
     check_settings,
     design_of,
@@ -25,7 +26,6 @@ from .dictionary_settings import (
     processing,
     require_stated_centring,
 )
-from .direction import Place, as_name, as_position
 from .position import Position
 from .site import Site, parse_site
 

@@ -16,9 +16,9 @@ import xxhash
 from .._deferred import np
 from .._errors import ClaimError, brief, plain
 from .._files import DIRECTION, write_output
+from .files.vectors import as_array, read_layers, read_vector, row_of
 from .position import Position, parse_position
 from .site import SITE_KINDS, Site, parse_site
-from .vectors import as_array, read_layers, read_vector, row_of
 
 FORMAT = 1
 _KEY = "circuitlens_direction"

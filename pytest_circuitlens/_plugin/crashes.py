@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from .._record.record import Entry
 from .._report.publishing import Scrubber
-from .._report.record import Entry
 from .naming import file_names, model_ids, without_model
 from .options import SETTINGS
 

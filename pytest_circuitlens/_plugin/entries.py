@@ -14,10 +14,10 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from .._errors import ClaimFailed, Inconclusive, ModelUnavailable, NotApplicable
+from .._record.record import Entry, Estimate, JudgedThreshold, Outcome, json_safe
 from .._report import terminal
 from .._report.baseline import Baseline, Damage, damage_in
 from .._report.publishing import Scrubber
-from .._report.record import Entry, Estimate, JudgedThreshold, Outcome, json_safe
 from .._spec.results import listed
 from .._study.predictions import quoted
 from . import sources

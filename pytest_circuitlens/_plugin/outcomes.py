@@ -81,8 +81,8 @@ class Outcomes:
         return report
 
     def _settle(self, test: RunningTest, report: pytest.TestReport, error: BaseException | None) -> None:
+        from .._record.record import to_json
         from .._report.publishing import Scrubber
-        from .._report.record import to_json
         from .entries import Ending, properties
 
         item, scrubber = test.item, Scrubber(test.item.config.rootpath)

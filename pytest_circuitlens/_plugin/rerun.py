@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from .. import _metrics  # noqa: F401 - declares the built-in metrics
+from .._record.record import Entry
 from .._report.publishing import Scrubber
-from .._report.record import Entry
 from .._spec.catalogue import METRICS
 from .._spec.run_options import flag_of
 from .._spec.threshold import TOLERANCE

@@ -15,8 +15,8 @@ from .options import SETTINGS, Settings, is_typed
 from .selection import LEFT_OUT
 
 if TYPE_CHECKING:
+    from .._record.record import Entry, Record
     from .._report.baseline import Baseline
-    from .._report.record import Entry, Record
     from .outputs import Outputs
 
 
@@ -49,8 +49,8 @@ def sent_baseline(told: dict[str, Any]) -> Baseline | None:
     """The baseline in an xdist worker."""
     if "baseline" not in told:
         return None
+    from .._record.record import Record, from_json
     from .._report.baseline import Baseline
-    from .._report.record import Record, from_json
 
     return Baseline(from_json(told["baseline"], Record), told["tolerance"])
 
@@ -86,7 +86,7 @@ class Results:
     def pytest_configure_node(self, node: Any) -> None:
         # A remote worker does not have the file.
         if self._baseline:
-            from .._report.record import to_json
+            from .._record.record import to_json
 
             to_worker(node)["baseline"] = to_json(self._baseline.record, indent=None)
             to_worker(node)["tolerance"] = self._baseline.tolerance
@@ -116,7 +116,7 @@ class Results:
         sent = getattr(report, "circuitlens", None)
         if not sent or str(report.outcome) == "rerun":
             return
-        from .._report.record import Entry, from_json
+        from .._record.record import Entry, from_json
 
         attempt = self._tests.get(sent["test"])
         if attempt is None or attempt.number != sent["attempt"]:
@@ -180,8 +180,8 @@ class Results:
         return bool(has_claims or self._outputs or self._baseline or is_typed(self._config, "model"))
 
     def _record(self, session: pytest.Session) -> Record:
+        from .._record.record import make_record
         from .._report.publishing import Scrubber
-        from .._report.record import make_record
         from .crashes import crash_entry
         from .rerun import rerun_command
 

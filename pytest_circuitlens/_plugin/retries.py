@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .._report.record import Entry
+    from .._record.record import Entry
 
 _NOTE = "An earlier attempt at this test ended so. A retry can cure a crash, but not a verdict."
 

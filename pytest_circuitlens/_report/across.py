@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from .._record.record import Record
 from . import terminal
-from .record import Record
 from .rows import Cell
 from .tables import Table, tables
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
+from .._record.record import Description, Entry, Estimate, Overview, Record, by_claim
 from .._spec.catalogue import HIGH, LOW, shown_name
 from .._spec.results import OF_THE_MODEL
 from .._spec.threshold import TOLERANCE, is_p_value
 from . import pairing
 from .matching import Matcher, model_of
-from .record import Description, Entry, Estimate, Overview, Record, by_claim
 from .terminal import estimate, number
 
 # Batching, threads and devices move a value by about this much, absolutely and in proportion.

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from .._errors import first_few
+from .._record.record import Doubt, Entry, Estimate
 from .._spec.flags import BARS, EFFECT_SIZES, FLAGS, LEAST_SUPERIORITY
 from .._spec.threshold import COMPARISONS
-from .record import Doubt, Entry, Estimate
 from .terminal import number
 
 CHANCE = 0.05  # a larger permutation p-value could be chance

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .._errors import counted
+from .._record.record import Description, Doubt, Entry, JudgedThreshold
 from .._spec.catalogue import shown_name
 from .._spec.flags import BARS
 from .._spec.threshold import COMPARISONS
-from .record import Description, Doubt, Entry, JudgedThreshold
 
 SHOWN, NOT_SHOWN, UNTESTED = "shown", "not shown", "untested"
 _ON_THE_CIRCUIT = ("uninformative", "padded", "in_sample")

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from .._errors import counted
+from .._record.record import Estimate, Record
 from . import across, terminal
-from .record import Estimate, Record
 from .rows import Cell
 from .tables import Table, tables
 

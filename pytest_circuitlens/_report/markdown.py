@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
+from .._record.record import Record, by_claim
 from . import across, evidence, terminal
-from .record import Record, by_claim
 
 # What opens markup anywhere in a line, and on GitHub a formula, mention, issue number, emoji or bare link.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~$&#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
-from .record import Entry, not_run
+from .._record.record import Entry, not_run
 
 
 class Matcher:

@@ -14,10 +14,10 @@ import msgspec
 
 from .._errors import ClaimError
 from .._files import MAX_RESULTS_BYTES, RESULTS, Kind, check_output, write_beside, write_output, writing
+from .._record.record import FORMAT, Record, to_json
 from .._text import check_json_size
 from . import doubts
 from .matching import model_of
-from .record import FORMAT, Record, to_json
 
 
 def read_record(path: Path) -> Record:

@@ -16,12 +16,12 @@ from msgspec.structs import asdict, replace
 
 from .. import _metrics  # noqa: F401 - declares the built-in metrics
 from .._errors import ClaimError
+from .._record.record import Description, Entry, Estimate, Record, Source, by_claim, grouped
 from .._spec.catalogue import METRICS, shown_name
 from .._spec.circuit import NO_ROLE
 from . import across, evidence, plots, terminal
 from .charts.chart import HEIGHT
 from .charts.models import CAPTION
-from .record import Description, Entry, Estimate, Record, Source, by_claim, grouped
 from .rows import rows
 
 MAX_NAMES = 60  # of one role; the results file has the rest

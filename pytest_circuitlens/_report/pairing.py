@@ -8,7 +8,7 @@ from itertools import zip_longest
 
 from .._deferred import scipy
 from .._errors import counted
-from .record import Estimate
+from .._record.record import Estimate
 
 FALSE_ALARMS = 0.05  # in a whole run
 ROUNDING = 1e-4  # of the values' mean size

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from .._errors import ClaimError
 from .._files import PLOT, check_output, write_output
+from .._record.record import Description, Entry, Record, by_claim
 from . import across
 from .charts import circuits as circuit_charts
 from .charts import mechanisms as mechanism_charts
@@ -19,7 +20,6 @@ from .charts import metrics as metric_charts
 from .charts import rankings as ranking_charts
 from .charts.chart import Chart, Plot, look, short, to_svg
 from .charts.models import across_models
-from .record import Description, Entry, Record, by_claim
 from .tables import Table
 
 _BY_METRIC = metric_charts.BY_METRIC | mechanism_charts.BY_METRIC | ranking_charts.BY_METRIC

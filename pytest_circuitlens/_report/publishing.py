@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from .._digest import digest
-from .record import Entry
+from .._record.record import Entry
 
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|(^|_)(API_?)?KEY($|_)", re.IGNORECASE)
 _SHORTEST_SECRET = 8  # a shorter value, such as TOKENIZERS_PARALLELISM's, is a setting

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from .._record.record import Entry, Estimate, JudgedThreshold
 from .._spec.catalogue import shown_name
 from .._spec.results import OF_THE_MODEL
-from .record import Entry, Estimate, JudgedThreshold
 
 # The quantities that come with every metric, each with the metric that it belongs to.
 OF_EVERY_METRIC = dict.fromkeys(OF_THE_MODEL, "full_score") | {"unexplained_variance": "unexplained_variance"}

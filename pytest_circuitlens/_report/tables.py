@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._deferred import for_tables
+from .._record.record import NUMBERS, Description, Entry, Record, by_claim, grouped
 from .._spec.results import OF_THE_MODEL
 from .evidence import model_name
-from .record import NUMBERS, Description, Entry, Record, by_claim, grouped
 from .rows import Cell, Line, rows, sheets
 from .terminal import _shared_test, visible
 

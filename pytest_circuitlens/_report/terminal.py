@@ -13,8 +13,17 @@ from typing import NamedTuple
 from msgspec.structs import asdict
 
 from .._errors import counted, first_few
+from .._record.record import (
+    VERDICTS,
+    Description,
+    Entry,
+    Estimate,
+    JudgedThreshold,
+    Record,
+    by_claim,
+    grouped,
+)
 from .evidence import model_name, only_probes, parts, summarise
-from .record import VERDICTS, Description, Entry, Estimate, JudgedThreshold, Record, by_claim, grouped
 from .rows import Cell, Line, rows
 
 WIDTH = 100

@@ -14,7 +14,7 @@ from scipy.special import logsumexp
 
 from .._engines.batch import Batch
 from .._engines.engine import Engine
-from .._engines.prompt_set import PromptSet
+from .._prompts.prompt_set import PromptSet
 from .._prompts.task import Score
 from .._spec.prompt import Prompt
 from .._spec.run import Run

@@ -16,12 +16,12 @@ from torch import Tensor
 from .._engines.activations import Features
 from .._engines.batch import Batch
 from .._engines.engine import Engine
-from .._engines.prompt_set import PromptSet
 from .._modules.patterns import attention_weights
 from .._parts.dictionary import Dictionary, Feature
 from .._parts.direction import Direction
 from .._parts.position import END, Position
 from .._parts.site import Site
+from .._prompts.prompt_set import PromptSet
 from .._prompts.task import Score
 from .._spec.components import Member, Node, sites_of
 from .._spec.prompt import Prompt

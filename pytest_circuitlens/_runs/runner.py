@@ -12,10 +12,10 @@ import torch
 from .._digest import digest
 from .._engines.batch import Batch
 from .._engines.engine import Engine
-from .._engines.prompt_set import PromptSet
 from .._errors import ClaimError, counted
 from .._machine import Machine, is_out_of_memory
 from .._parts.dictionary import Dictionary
+from .._prompts.prompt_set import PromptSet
 from .._spec.components import Shape
 from .._spec.run import Run
 from .readouts import Readout

@@ -8,9 +8,9 @@ from itertools import combinations, compress
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._deferred import np
-from .._engines.prompt_set import Groups, PromptSet, group_key
 from .._errors import ClaimError, Inconclusive, MissingInput, first_few, suggestion
 from .._parts.position import Position
+from .._prompts.prompt_set import Groups, PromptSet, group_key
 from .._prompts.rows import lacking
 from .._prompts.task import Score
 from .._prompts.tokenising import Vocabulary

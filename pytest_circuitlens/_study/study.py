@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 from .._deferred import np
 from .._digest import digest
-from .._engines.prompt_set import Groups, PromptSet, grouped
 from .._errors import ClaimError, Inconclusive, NotApplicable, counted
 from .._parts.dictionary import Feature
 from .._parts.direction import Direction
 from .._parts.kinds import KINDS
 from .._parts.site import ModuleOutput, Site
+from .._prompts.prompt_set import Groups, PromptSet, grouped
 from .._prompts.task import Task
 from .._prompts.tokenising import resolve_rows
 from .._spec.circuit import Circuit

@@ -18,8 +18,8 @@ from pytest_circuitlens._claim.measurement import Measurement
 from pytest_circuitlens._claim.verdicts import verdict_on
 from pytest_circuitlens._metrics import effect
 from pytest_circuitlens._models.workspace import Workspace
+from pytest_circuitlens._record.record import Estimate, Record
 from pytest_circuitlens._report.baseline import Baseline
-from pytest_circuitlens._report.record import Estimate, Record
 from pytest_circuitlens._spec.catalogue import shown_name
 from pytest_circuitlens._spec.components import Member, Shape
 from pytest_circuitlens._spec.results import Finding

@@ -4,9 +4,9 @@ import pytest
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from pytest_circuitlens._record.record import by_claim, make_record
 from pytest_circuitlens._report.baseline import Baseline
 from pytest_circuitlens._report.page import _method
-from pytest_circuitlens._report.record import by_claim, make_record
 from tests.report.made_up import changes
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from pytest_circuitlens.__main__ import main
+from pytest_circuitlens._record.record import make_record
 from pytest_circuitlens._report import terminal
 from pytest_circuitlens._report.publishing import Scrubber
-from pytest_circuitlens._report.record import make_record
 from pytest_circuitlens._report.tables import render_csv
 from tests.report.made_up import entry
 

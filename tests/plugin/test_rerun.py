@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pytest_circuitlens.__main__ import main
-from pytest_circuitlens._report.record import make_record, to_json
+from pytest_circuitlens._record.record import make_record, to_json
 
 
 def command_of(pytester, *arguments):

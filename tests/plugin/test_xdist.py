@@ -8,7 +8,7 @@ import pytest
 
 from pytest_circuitlens._plugin import machine
 from pytest_circuitlens._plugin.crashes import crash_entry
-from pytest_circuitlens._report.record import make_record, to_json
+from pytest_circuitlens._record.record import make_record, to_json
 from tests.report.made_up import entry
 
 pytest.importorskip("xdist")

@@ -2,8 +2,8 @@
 
 import msgspec
 
+from pytest_circuitlens._record.record import Entry, json_safe
 from pytest_circuitlens._report import doubts
-from pytest_circuitlens._report.record import Entry, json_safe
 
 CLAIM = {
     "title": "Names",

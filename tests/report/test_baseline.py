@@ -1,7 +1,7 @@
 import pytest
 
+from pytest_circuitlens._record.record import Estimate, Overview, make_record
 from pytest_circuitlens._report.baseline import Baseline
-from pytest_circuitlens._report.record import Estimate, Overview, make_record
 from tests.report import made_up
 from tests.report.made_up import CLAIM, blank_entry, entry, quantity, threshold
 

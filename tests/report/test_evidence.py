@@ -2,11 +2,11 @@
 
 import pytest
 
+from pytest_circuitlens._record.record import make_record
 from pytest_circuitlens._report import terminal
 from pytest_circuitlens._report.evidence import ASPECTS, summarise
 from pytest_circuitlens._report.markdown import render_markdown
 from pytest_circuitlens._report.page import render_page
-from pytest_circuitlens._report.record import make_record
 from pytest_circuitlens._spec.catalogue import METRIC_OF
 from pytest_circuitlens._spec.threshold import as_threshold
 from tests.report.made_up import entry, quantity, threshold

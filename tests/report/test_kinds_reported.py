@@ -4,10 +4,10 @@ import pytest
 from msgspec.structs import replace
 
 from pytest_circuitlens import Dictionary, Direction
+from pytest_circuitlens._record.record import Record, from_json, make_record, to_json
 from pytest_circuitlens._report import plots
 from pytest_circuitlens._report.baseline import Baseline
 from pytest_circuitlens._report.page import render_page
-from pytest_circuitlens._report.record import Record, from_json, make_record, to_json
 from tests.metrics.planted_parts import NEURONS, PET_TASK, RANDOM, WHO, Signs, claim_on, task
 
 

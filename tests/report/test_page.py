@@ -10,8 +10,8 @@ import subprocess
 import pytest
 from msgspec.structs import replace
 
+from pytest_circuitlens._record.record import VERDICTS, Overview, make_record
 from pytest_circuitlens._report.page import render_page
-from pytest_circuitlens._report.record import VERDICTS, Overview, make_record
 from pytest_circuitlens._spec.catalogue import METRICS
 from tests.report.drawn import DETAILS, HOSTILE, HOSTILE_AS_TEXT, claim, edge_claim, entry
 from tests.report.made_up import blank_entry

@@ -12,9 +12,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pytest_circuitlens import ClaimError
+from pytest_circuitlens._record.record import Estimate, make_record
 from pytest_circuitlens._report import plots
 from pytest_circuitlens._report.charts import metrics as metric_charts
-from pytest_circuitlens._report.record import Estimate, make_record
 from tests.report.drawn import DETAILS, HOSTILE, claim, edge_claim, entry
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -193,7 +193,7 @@ def test_saved_plots_have_safe_distinct_names(tmp_path):
 
 def test_drawing_imports_neither_torch_nor_pyplot(pytestconfig):
     program = (
-        "import sys; from pytest_circuitlens._report import page, record; from tests.report import drawn;"
+        "import sys; from pytest_circuitlens._report import page; from pytest_circuitlens._record import record; from tests.report import drawn;"
         "page.render_page(record.make_record([drawn.entry('effect_size')]));"
         "print({'torch', 'matplotlib.pyplot'} & sys.modules.keys())"
     )

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_circuitlens import ClaimError
+from pytest_circuitlens._record.record import Overview, json_safe, make_record, merge, to_json
 from pytest_circuitlens._report import terminal
 from pytest_circuitlens._report.baseline import Baseline
 from pytest_circuitlens._report.markdown import render_markdown
 from pytest_circuitlens._report.outputs import read_record
-from pytest_circuitlens._report.record import Overview, json_safe, make_record, merge, to_json
 from tests.report.made_up import changes, entry
 
 SAMPLES = [Path(__file__).parents[1] / "samples" / f"results-format-{version}.json" for version in (1, 2, 3)]

@@ -12,12 +12,12 @@ import pytest
 
 from pytest_circuitlens import ClaimError, q
 from pytest_circuitlens.__main__ import main
+from pytest_circuitlens._record.record import make_record, to_json
 from pytest_circuitlens._report import across
 from pytest_circuitlens._report.charts.models import across_models
 from pytest_circuitlens._report.latex import escaped, render_latex
 from pytest_circuitlens._report.markdown import render_markdown
 from pytest_circuitlens._report.page import render_page
-from pytest_circuitlens._report.record import make_record, to_json
 from pytest_circuitlens._report.tables import render_csv
 from tests.report.drawn import HOSTILE
 from tests.report.made_up import blank_entry, entry, quantity, threshold

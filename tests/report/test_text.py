@@ -1,8 +1,8 @@
 from markdown_it import MarkdownIt
 
+from pytest_circuitlens._record.record import make_record
 from pytest_circuitlens._report import terminal
 from pytest_circuitlens._report.markdown import render_markdown
-from pytest_circuitlens._report.record import make_record
 from tests.report.made_up import entry, quantity, threshold
 
 HOSTILE = "</script><b>$x$ | [a](b) `c` *d* _e_ \x1b[2J\u202e\n# f"

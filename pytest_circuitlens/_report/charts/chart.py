@@ -15,7 +15,7 @@ from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..record import Description, Entry
+from ..._record.record import Description, Entry
 from ..terminal import visible
 
 # Colour only repeats what a marker, a dash or a label already says.

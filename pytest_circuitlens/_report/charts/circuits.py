@@ -20,8 +20,8 @@ from matplotlib.ticker import MaxNLocator
 
 from ..._errors import counted
 from ..._parts.kinds import KINDS
+from ..._record.record import Description, Entry
 from ..._spec.components import Edge, Node, parse
-from ..record import Description, Entry
 from .chart import BLUE, FILL, GREEN, GREY, HEIGHT, INK, ORANGE, PALE, WIDTH, Chart, chart, claim_of, legend
 from .mechanisms import direction_damage
 from .metrics import MAX_BARS, bars

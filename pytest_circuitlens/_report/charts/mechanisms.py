@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from ..record import Entry
+from ..._record.record import Entry
 from .chart import BLUE, GREEN, GREY, INK, ORANGE, PALE, WIDTH, chart, floats, legend, short
 from .metrics import MAX_BARS, MAX_CONTROL_CURVES, MAX_VECTOR_POINTS, bars
 

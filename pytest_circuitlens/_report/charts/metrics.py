@@ -10,8 +10,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from ..._record.record import Entry, Estimate
 from ..._spec.results import OF_THE_MODEL
-from ..record import Entry, Estimate
 from ..terminal import estimate, number
 from .chart import BLUE, FILL, GREY, INK, ORANGE, PALE, WIDTH, chart, floats, legend, short
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..record import Entry
+from ..._record.record import Entry
 from .chart import BLUE, GREY, ORANGE, WIDTH, Plot, chart, floats, legend, look, short
 
 

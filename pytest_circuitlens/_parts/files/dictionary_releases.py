@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
-from .._errors import ClaimError, brief, gist
+from ..._errors import ClaimError, brief, gist
 from .dictionary_settings import check_settings, check_size, flatten
 
 # Several of its loaders call torch.load, which with this reads tensors only, whatever else is set.

@@ -12,9 +12,9 @@ from typing import Any
 import safetensors
 import xxhash
 
-from .._errors import ClaimError, brief, first_few
-from .._hub import HubName, hub_file
-from .._text import parse_json, read_text
+from ..._errors import ClaimError, brief, first_few
+from ..._hub import HubName, hub_file
+from ..._text import parse_json, read_text
 from .dictionary_settings import CONFIG, SCALES, Design, check_known, flatten
 
 _OTHER_LAYOUTS = "For another layout, such as Gemma Scope's, use Dictionary.from_pretrained(release, sae_id)."

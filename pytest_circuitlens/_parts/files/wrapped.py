@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from .._deferred import np
+from ..._deferred import np
 from .dictionary_settings import flatten
 
 _MOST_OBJECTS = 20_000  # past this it holds something else, such as the model

@@ -13,9 +13,9 @@ from typing import Any
 
 import safetensors
 
-from .._deferred import np
-from .._errors import ClaimError, brief, first_few, plain, suggestion
-from .._text import parse_json, read_bytes, read_text
+from ..._deferred import np
+from ..._errors import ClaimError, brief, first_few, plain, suggestion
+from ..._text import parse_json, read_bytes, read_text
 
 MAX_NUMBERS = 2**22  # a subspace of rank 256 in the widest models, or the whole of a stream of width 2,048
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .._errors import ClaimError, brief
+from ..._errors import ClaimError, brief
 
 CONFIG = "cfg.json"
 # An architecture, and its vectors of one number a feature. The coder has a row for each.

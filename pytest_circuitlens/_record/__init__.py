@@ -1,0 +1,1 @@
+"""The results record: what a run stores, and every report is drawn from."""
