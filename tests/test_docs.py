@@ -14,10 +14,7 @@ from pytest_circuitlens import q
 from pytest_circuitlens._models.workspace import Workspace
 from pytest_circuitlens._spec.catalogue import PROTOCOLS
 from tests.forked import needs_fork, run
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(\w+)([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+from tests.pages import BLOCK, PAGES, ROOT
 
 
 def cases():

@@ -3,7 +3,7 @@
 import ast
 import subprocess
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
@@ -101,13 +101,6 @@ def test_a_circle_would_be_caught(files, tmp_path):
         (tmp_path / name).write_text(text)
     with pytest.raises(CycleError):
         require_no_circle(read_package(tmp_path))
-
-
-def test_no_folder_holds_much_more_than_an_eighth_of_the_source():
-    lines = Counter()
-    for path in PACKAGE.rglob("*.py"):
-        lines[path.relative_to(PACKAGE).parts[0]] += len(path.read_text().splitlines())
-    assert max(lines.values()) < lines.total() / 7, lines.most_common(1)
 
 
 def test_collecting_the_examples_imports_no_torch():

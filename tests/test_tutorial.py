@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.forked import needs_fork, run
-from tests.test_docs import BLOCK, ROOT
+from tests.pages import BLOCK, ROOT
 
 NUMBER = re.compile(r"-?\d+\.\d{2,}")  # not a head, such as 4.5
 STATUSES = [0, 0, 1, 0, 0, 1, 1, 1]  # of each command

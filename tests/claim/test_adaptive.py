@@ -7,19 +7,18 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pytest_circuitlens import Claim, q
-from pytest_circuitlens._models.workspace import Workspace
+from pytest_circuitlens import q
 from pytest_circuitlens._runs.runner import Runner
 from pytest_circuitlens._study.bootstrap import Bootstrap, quantity, ratio
 from pytest_circuitlens._study.looks import is_clear, looks_of
+from tests.claims import claim_on
 from tests.models import IDLE, PLANTED, planted_task
 
 
 @pytest.fixture
-def claim_on(planted_folder):
+def long_claim(planted_folder):
     def build(circuit=PLANTED, **method):
-        with Workspace(cache=None).active():
-            return Claim(planted_folder, planted_task(n=96), circuit, controls=2, **method)
+        return claim_on(planted_folder, circuit, planted_task(n=96), controls=2, **method)
 
     return build
 
@@ -38,17 +37,17 @@ def work(monkeypatch):
 
 
 @pytest.mark.parametrize(("circuit", "outcome"), [(PLANTED, "passed"), (["0.1", "0.3"], "failed")])
-def test_a_clear_verdict_takes_sixteen_prompts_and_says_so(claim_on, work, circuit, outcome):
-    (verdict,) = claim_on(circuit, adaptive=True).judge(q.recovery < 0.3)
+def test_a_clear_verdict_takes_sixteen_prompts_and_says_so(long_claim, work, circuit, outcome):
+    (verdict,) = long_claim(circuit, adaptive=True).judge(q.recovery < 0.3)
     assert verdict.outcome == outcome
     assert set(work.values()) == {verdict.measurement.details["prompts_used"]} == {16}
     assert "after 16 of the 96 prompts" in repr(verdict)
 
 
-def test_a_close_verdict_is_the_full_one_and_no_run_is_repeated(claim_on, work):
-    expected = claim_on(["0.1"]).measure("knockout")["recovery"]
+def test_a_close_verdict_is_the_full_one_and_no_run_is_repeated(long_claim, work):
+    expected = long_claim(["0.1"]).measure("knockout")["recovery"]
     work.clear()
-    (verdict,) = claim_on(["0.1"], adaptive=True).judge(q.recovery < expected.value + 1e-5)
+    (verdict,) = long_claim(["0.1"], adaptive=True).judge(q.recovery < expected.value + 1e-5)
     found = verdict.measurement["recovery"]
     assert (found.value, found.low, found.high) == pytest.approx(
         (expected.value, expected.low, expected.high), abs=1e-6
@@ -56,9 +55,9 @@ def test_a_close_verdict_is_the_full_one_and_no_run_is_repeated(claim_on, work):
     assert set(work.values()) == {96}
 
 
-def test_an_early_look_ablates_with_the_means_of_all_prompts(claim_on):
-    whole = claim_on().scores(without=PLANTED)
-    with claim_on(adaptive=True)._opened() as study:
+def test_an_early_look_ablates_with_the_means_of_all_prompts(long_claim):
+    whole = long_claim().scores(without=PLANTED)
+    with long_claim(adaptive=True)._opened() as study:
         rows = study.sample.pieces[0]
         with study.looking(1):
             np.testing.assert_allclose(
@@ -69,13 +68,13 @@ def test_an_early_look_ablates_with_the_means_of_all_prompts(claim_on):
 @pytest.mark.parametrize(
     ("circuit", "threshold"), [(PLANTED, q.monotonicity >= 0.8), (IDLE, q.recovery < 0.3)]
 )
-def test_no_interval_or_no_spread_never_stops(claim_on, circuit, threshold):
-    (verdict,) = claim_on(circuit, adaptive=True).judge(threshold)
+def test_no_interval_or_no_spread_never_stops(long_claim, circuit, threshold):
+    (verdict,) = long_claim(circuit, adaptive=True).judge(threshold)
     assert "prompts_used" not in verdict.measurement.details
 
 
-def test_looks_double_and_are_balanced_over_groups(claim_on):
-    prompts = claim_on().prompts
+def test_looks_double_and_are_balanced_over_groups(long_claim):
+    prompts = long_claim().prompts
     looks = looks_of(prompts, np.random.default_rng(0))
     assert list(map(len, looks)) == [16, 16, 32, 32]
     assert set(Counter(prompts[row].group for row in looks[0]).values()) == {8}
@@ -130,14 +129,14 @@ def test_noise_in_the_damage_does_not_settle_cohens_d(noisy):
     assert wrong[True] <= 1 < wrong[False], wrong
 
 
-def test_cohens_d_stops_only_above_its_bound(claim_on):
-    low, high = claim_on(adaptive=True).judge(q.cohens_d > 0.8, q.cohens_d > 1e4)
+def test_cohens_d_stops_only_above_its_bound(long_claim):
+    low, high = long_claim(adaptive=True).judge(q.cohens_d > 0.8, q.cohens_d > 1e4)
     assert "likely to be higher" in repr(low)
     assert (high.outcome, high.measurement.details.get("prompts_used")) == ("failed", None)
 
 
-def test_the_report_gives_each_figure_once(claim_on):
-    text = repr(claim_on(adaptive=True).judge("D01"))
+def test_the_report_gives_each_figure_once(long_claim):
+    text = repr(long_claim(adaptive=True).judge("D01"))
     assert "selectivity was judged after 16 of the 96 prompts" in text
     assert "monotonicity was judged after" not in text
     assert text.count("  full_score ") == 1

@@ -112,12 +112,12 @@ class TestOverlap:
     def rows(self, planted_claim):
         return list({prompt.clean: dict(prompt.fields) for prompt in planted_claim.prompts}.values())[:40]
 
-    def claim_on(self, planted_claim, rows, chosen_on):
+    def drafted(self, planted_claim, rows, chosen_on):
         circuit = discovery.rank(planted_claim._given_model, Task(rows[:chosen_on])).top(2)
         return planted_claim.replace(task=Task(rows), circuit=circuit, controls=2, ablation="resample")
 
     def test_with_most_prompts_new_it_is_judged_on_those(self, planted_claim, rows):
-        claim = self.claim_on(planted_claim, rows, 19)
+        claim = self.drafted(planted_claim, rows, 19)
         (verdict,) = claim.judge(q.faithfulness > 0.5)
         full, only, empty = claim.scores(), claim.scores(only=claim.circuit), claim.scores(only=[])
         assert len(full) == len(claim.prompts) == 40
@@ -129,7 +129,7 @@ class TestOverlap:
         assert "judged on the 21 new prompts alone" in " ".join(verdict.measurement.notes)
 
     def test_with_half_of_them_new_it_is_in_sample(self, planted_claim, rows):
-        (verdict,) = self.claim_on(planted_claim, rows, 20).judge(q.faithfulness > 0.5)
+        (verdict,) = self.drafted(planted_claim, rows, 20).judge(q.faithfulness > 0.5)
         assert (verdict.outcome, verdict.flags) == ("failed", ("in_sample",))
 
     @pytest.mark.usefixtures("own_metrics")
@@ -138,7 +138,7 @@ class TestOverlap:
         def kept(claim):
             return claim.scores(only=claim.circuit) - claim.replace(circuit=[]).scores()
 
-        claim = self.claim_on(planted_claim, rows, 10)
+        claim = self.drafted(planted_claim, rows, 10)
         expected = (claim.scores(only=claim.circuit) - claim.scores())[10:].mean()
         assert claim.measure("kept")["kept"].value == pytest.approx(expected)
 

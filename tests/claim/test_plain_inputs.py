@@ -8,17 +8,17 @@ import torch
 
 from pytest_circuitlens import ClaimError, Direction, Task, discovery, q
 from pytest_circuitlens._claim_file import read_claim_file
-from tests.metrics.planted_parts import PET_TASK, TASK, claim_on, model, network
+from tests.metrics.planted_parts import PET_TASK, TASK, model, network, two_name_claim
 from tests.oracle import own_logits
 
 
 def statements(**options):
     return Task([{name: row[name] for name in ("clean", "corrupt", "label", "group", "positions")}
-                 for row in claim_on([]).prompts], **options)  # fmt: skip
+                 for row in two_name_claim([]).prompts], **options)  # fmt: skip
 
 
 def test_what_reads_no_answer_needs_none():
-    bare, whole = claim_on(["0.1"], statements()), claim_on(["0.1"])
+    bare, whole = two_name_claim(["0.1"], statements()), two_name_claim(["0.1"])
     assert bare.measure("attention", key="X")["attention"] == whole.measure("attention", key="X")["attention"]
     fitted = (
         Direction.from_means(model(), c.task, "resid3", "end", positive="Ann").vector for c in (bare, whole)
@@ -27,7 +27,7 @@ def test_what_reads_no_answer_needs_none():
 
 
 def test_what_reads_an_answer_says_that_there_is_none():
-    claim = claim_on(["0.1"], statements())
+    claim = two_name_claim(["0.1"], statements())
     for call in (
         claim.scores,
         lambda: discovery.rank(model(), claim.task),
@@ -39,7 +39,7 @@ def test_what_reads_an_answer_says_that_there_is_none():
 
 
 def test_a_score_that_reads_no_answer_is_judged():
-    claim = claim_on(["0.1", "1.2", "2.0"], statements(score="top_prob"))
+    claim = two_name_claim(["0.1", "1.2", "2.0"], statements(score="top_prob"))
     expected = [own_logits(network(), prompt.clean_ids).softmax(0).max() for prompt in claim.prompts]
     np.testing.assert_allclose(claim.scores(), expected, atol=1e-5)
     assert claim.judge(q.full_score > 0.5, q.faithfulness > 0.7)
@@ -49,7 +49,7 @@ def test_a_score_that_reads_no_answer_is_judged():
 @pytest.mark.parametrize("library", [np, torch], ids=["numpy", "torch"])
 def test_their_numbers_work_wherever_pythons_do(library, planted_claim):
     def found(number, strengths):
-        claim = claim_on([(number(0), number(1))], seed=number(3), controls=number(2))
+        claim = two_name_claim([(number(0), number(1))], seed=number(3), controls=number(2))
         curve = claim.measure("strength_response", strengths=strengths, off_target=PET_TASK)
         (verdict,) = claim.judge(q.recovery < number(0.875))
         json.dumps(curve._entry().options)
@@ -76,8 +76,10 @@ def test_their_numbers_work_wherever_pythons_do(library, planted_claim):
 def test_a_prompt_that_chose_the_circuit_is_known_again_as_ids_or_as_text():
     fields = {"clean": "clean_ids", "corrupt": "corrupt_ids", "answer": "answer_ids", "wrong": "wrong_ids"}
     as_ids = Task(
-        [{name: list(getattr(p, ids)) for name, ids in fields.items()} for p in claim_on([]).prompts]
+        [{name: list(getattr(p, ids)) for name, ids in fields.items()} for p in two_name_claim([]).prompts]
     )
     for choosing, judging in ((TASK, as_ids), (as_ids, TASK)):
-        (verdict,) = claim_on(discovery.rank(model(), choosing).top(3), judging).judge(q.faithfulness > 0.7)
+        (verdict,) = two_name_claim(discovery.rank(model(), choosing).top(3), judging).judge(
+            q.faithfulness > 0.7
+        )
         assert (verdict.outcome, "in_sample" in verdict.flags) == ("failed", True)

@@ -9,8 +9,8 @@ import pytest
 
 from pytest_circuitlens import Circuit, Claim, ClaimError, Dictionary, Direction, Task
 from pytest_circuitlens._claim_file import read_claim_file
-from tests.engines.test_parts import Smooth
 from tests.models import random_rows, tiny_model
+from tests.tiny_parts import Smooth
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 

@@ -9,7 +9,7 @@ import pytest
 from pytest_circuitlens import Circuit, ClaimError, Task
 from pytest_circuitlens._claim_file import read_claim_file, write_claim_file
 from pytest_circuitlens._prompts.tokenising import resolve_task
-from tests.prompts.test_templates_of_chats import ASKED, MAY_THINK, said, words_for
+from tests.prompts.chats import ASKED, MAY_THINK, said, words_for
 
 ROW = {"clean": ASKED, "answer": " Mary"}
 BEGUN = ROW | {"prefill": "It was"}

@@ -11,8 +11,8 @@ import pytest
 from pytest_circuitlens import Circuit, Claim, ClaimError, Task, discovery
 from pytest_circuitlens.__main__ import main
 from pytest_circuitlens._discovery.choosing import halves
-from tests.discovery.test_rank import answered
-from tests.models import PLANTED, planted_task, tiny_model
+from tests.models import PLANTED, planted_task, random_rows, tiny_model
+from tests.oracle import answered
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def test_a_draft_of_edges_has_none_dangling(planted_folder):
 @pytest.mark.parametrize("kind", ["nodes", "neurons"])
 def test_a_draft_reaches_the_target_where_it_was_chosen(kind):
     model = tiny_model("llama")
-    given = answered(model, 24)
+    given = answered(model, random_rows(24))
     claim = discovery.draft(model, Task(given), kind, faithfulness=0.6)
     judged = [prompt.clean for prompt in claim.prompts]
     chosen_on = claim.replace(task=Task([row for row in given if row["clean"] not in judged]))
@@ -168,7 +168,7 @@ def test_an_interruption_is_one_line(command, tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize("kind", ["nodes", "edges", "neurons"])
 def test_the_areas_follow_the_trapezoid_rule(kind):
     model = tiny_model("llama")
-    task = Task(answered(model, 24))
+    task = Task(answered(model, random_rows(24)))
     ranking = discovery.rank(model, task, kind)
     scores, shares = ranking.scores, [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1]
     whole = Claim(model, task, ranking.top(len(scores)), ablation="resample")

@@ -11,19 +11,10 @@ import torch
 from pytest_circuitlens import Claim, ClaimError, Dictionary, Task, discovery, load_model
 from pytest_circuitlens._models.workspace import Workspace
 from tests.models import ARCHITECTURES, HEADS, LAYERS, PLANTED, planted_task, random_rows, tiny_model
-from tests.oracle import output_matrix, own_logits, own_scores, with_lora
+from tests.oracle import answered, output_matrix, own_logits, own_scores, with_lora
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 MLP_MATRICES = ("mlp.c_proj", "mlp.dense_4h_to_h", "mlp.down_proj")
-
-
-def answered(model, count=6):
-    """Rows that the model gets right, of two lengths."""
-    rows = random_rows(count)
-    for row in rows:
-        logits = own_logits(model, [0, *row["clean"]])
-        row |= {"answer": int(logits.argmax()), "wrong": int(logits.argmin())}
-    return rows
 
 
 def mlp_matrix(model, layer):
@@ -94,7 +85,7 @@ def assert_scores(ranking, expected, tolerance=2e-4):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_heads_mlps_and_neurons_match_autograd(architecture, steps):
     model = tiny_model(architecture)
-    rows = answered(model)
+    rows = answered(model, random_rows(6))
     heads, neurons = head_scores(model, rows, steps), unit_scores(model, rows, mlp_matrix, steps)
     expected = {
         "heads": heads,
@@ -129,7 +120,7 @@ MODELS |= {"lora": adapted, "hooked": hooked}
 @pytest.mark.parametrize("name", MODELS)
 def test_the_edges_out_of_a_head_add_up_to_its_score(name):
     model = MODELS[name]()
-    rows = answered(model, 4)
+    rows = answered(model, random_rows(4))
     edges = discovery.rank(model, Task(rows), "edges", steps=2).scores
     for head, score in head_scores(model, rows, 2).items():
         assert sum(edges[edge] for edge in edges if edge.startswith(f"{head}->")) == pytest.approx(
@@ -140,7 +131,7 @@ def test_the_edges_out_of_a_head_add_up_to_its_score(name):
 @pytest.mark.parametrize("name", ["gpt_neox", "llama", "lora"])
 def test_an_edges_score_is_the_slope_of_cutting_it(name):
     model = MODELS[name]().double()
-    task = Task(answered(model, 4))
+    task = Task(answered(model, random_rows(4)))
     edges, claim = (
         discovery.rank(model, task, "edges", steps=1).scores,
         Claim(model, task, [], ablation="resample"),
@@ -165,7 +156,7 @@ def test_edges_pass_through_a_norm_after_attention():
     ):  # a head is swapped whole inside the norm, which is a slope only if it writes little
         for layer, head in ((0, 2), (1, 3), (2, 1)):
             output_matrix(model, layer).weight[:, 8 * head : 8 * head + 8] *= 0.01
-    task = Task(answered(model, 4))
+    task = Task(answered(model, random_rows(4)))
     edges, claim = (
         discovery.rank(model, task, "edges", steps=1).scores,
         Claim(model, task, [], ablation="resample"),
@@ -194,7 +185,7 @@ class Autoencoder:
 @pytest.mark.usefixtures("any_dictionary_fits")
 def test_features_and_the_error_match_autograd(memory):
     model, sae = tiny_model("gpt2"), Autoencoder()
-    rows, features, whole = answered(model), 0, 0
+    rows, features, whole = answered(model, random_rows(6)), 0, 0
     for ((x, y, gradient),) in by_autograd(model, rows, [model.transformer.h[1]], 3):
         features += ((sae.encode(x) - sae.encode(y)) * (gradient @ sae.decoder.T)).sum(0) / len(rows)
         whole += ((x - y) * gradient).sum() / len(rows)
@@ -214,7 +205,7 @@ def test_features_and_the_error_match_autograd(memory):
 )
 def test_answers_of_several_tokens_match_autograd(score, has_hook):
     model = hooked() if has_hook else tiny_model("llama")
-    rows = answered(model)
+    rows = answered(model, random_rows(6))
     for row in rows:
         second = int(own_logits(model, [0, *row["clean"], row["answer"]]).argmax())
         first, wrong = row["answer"] or 1, row["wrong"] or 1  # no answer may begin with the start token
@@ -245,7 +236,7 @@ def test_answers_of_several_tokens_match_autograd(score, has_hook):
 @pytest.mark.parametrize("score", ["prob", "top_prob", lambda logits, _: logits.softmax(1)[:, 7]])
 def test_other_scores_match_autograd(score):
     model = tiny_model("gpt2")
-    rows = answered(model, 12)
+    rows = answered(model, random_rows(12))
 
     def probability(logits, row):
         return logits[0][-1].softmax(0)[7 if callable(score) else row["answer"]]
@@ -256,7 +247,7 @@ def test_other_scores_match_autograd(score):
 
 def test_a_bridge_and_a_small_budget_change_nothing():
     model = tiny_model("gpt2")
-    task = Task(answered(model))
+    task = Task(answered(model, random_rows(6)))
     expected = dict(discovery.rank(model, task, "edges").scores)
     with Workspace(memory=2**16).active():
         assert_scores(discovery.rank(model, task, "edges"), expected)
@@ -267,7 +258,7 @@ def test_a_bridge_and_a_small_budget_change_nothing():
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_half_precision_and_inference_mode_change_nothing(architecture, kind):
     wide = tiny_model(architecture).bfloat16().float()
-    task = Task(answered(wide))
+    task = Task(answered(wide, random_rows(6)))
     expected = dict(discovery.rank(wide, task, kind, steps=2).scores)
     with torch.inference_mode():
         model = tiny_model(architecture).bfloat16()
@@ -276,7 +267,7 @@ def test_half_precision_and_inference_mode_change_nothing(architecture, kind):
 
 def test_the_model_is_left_as_it_was_and_a_ranking_is_kept(monkeypatch):
     model = tiny_model("gpt2")
-    rows = answered(model)
+    rows = answered(model, random_rows(6))
     model.transformer.h[0].requires_grad_(False)
     flags, scores = [p.requires_grad for p in model.parameters()], own_scores(model, rows)
     with Workspace().active(), torch.no_grad():
@@ -326,12 +317,12 @@ def picked(logits, prompts):
 def test_what_cannot_be_ranked_is_refused(function, change, options, message):
     model = tiny_model("gpt2")
     with pytest.raises(ClaimError, match=message):
-        function(model, Task([row | change(row) for row in answered(model, 12)], **options))
+        function(model, Task([row | change(row) for row in answered(model, random_rows(12))], **options))
 
 
 def test_bad_arguments_are_refused():
     model = tiny_model("olmo2")
-    task = Task(answered(model))
+    task = Task(answered(model, random_rows(6)))
     for kind, steps, message in [
         ("head", 5, "mean 'heads'"),
         ("heads", 0, "steps is 0"),

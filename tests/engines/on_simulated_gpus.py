@@ -12,11 +12,11 @@ from pytest_circuitlens._parts.position import END, Position
 from pytest_circuitlens._runs.readouts import Attention
 from pytest_circuitlens._spec.components import Node
 from pytest_circuitlens.discovery import rank
-from tests.engines.test_devices import CIRCUITS
-from tests.engines.test_parts import ROWS, claim_on, dictionary_at, vector
+from tests.claims import ROWS, claim_on
 from tests.models import tiny_model
 from tests.oracle import answered, own_scores, own_scores_without
 from tests.simulated_gpu import FIRST, HOST, SECOND, moved, simulated, spread
+from tests.tiny_parts import CIRCUITS, dictionary_at, vector
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*group of one prompt"),

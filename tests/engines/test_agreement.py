@@ -2,7 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -10,19 +10,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_circuitlens import Circuit, Claim, ClaimError, Task, load_model
+from pytest_circuitlens import Circuit, ClaimError, load_model
 from pytest_circuitlens._engines.incremental.network import Network
-from pytest_circuitlens._models.workspace import Workspace
 from pytest_circuitlens._modules.anatomy import Anatomy
-from pytest_circuitlens._spec.components import Edge, Shape
 from pytest_circuitlens._spec.method import ABLATIONS
-from tests.models import ARCHITECTURES, HEADS, LAYERS, random_rows, tiny_model
+from tests.claims import assert_close, claim_on
+from tests.models import ARCHITECTURES, random_rows, tiny_model
+from tests.tiny_parts import HEAD_NAMES, MEMORY, NODE_NAMES, POSITIONS, all_edges
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*group of one prompt")
-HEAD_NAMES = [f"{layer}.{head}" for layer in range(LAYERS) for head in range(HEADS)]
-NODE_NAMES = HEAD_NAMES + [f"m{layer}" for layer in range(LAYERS)]
-POSITIONS = st.sampled_from(["", "", "@end", "@end-1", "@0", "@2"])
-MEMORY = st.sampled_from([10**9, 300_000, 60_000, 1])
 ROWS = st.builds(
     random_rows,
     count=st.sampled_from([2, 6, 10]),
@@ -30,7 +26,7 @@ ROWS = st.builds(
     seed=st.integers(0, 99),
     tokens=st.sampled_from([3, 48]),
 )
-SHARED = {}
+random_claim = partial(claim_on, rows=random_rows())
 
 
 @cache
@@ -43,32 +39,8 @@ def plain(architecture):
     return tiny_model(architecture)
 
 
-def all_edges(architecture):
-    shape = Shape(LAYERS, HEADS, parallel=architecture == "gpt_neox")
-    return [
-        str(Edge(sender, *key))
-        for key in shape.inputs()
-        for sender in shape.senders()[: shape.fan_in(key[0])]
-    ]
-
-
-def claim_on(model, rows=None, circuit=(), memory=None, bos=True, shared=False, **method):
-    with workspace_for(memory, method.get("engine"), shared).active():
-        return Claim(model, Task(rows or random_rows(), bos=bos), circuit, **method)
-
-
-def workspace_for(memory, engine, shared):
-    """A property's examples share one, so that the engine is checked against the model once."""
-    new = Workspace(memory=memory, cache=None)
-    return SHARED.setdefault((memory, engine), new) if shared else new
-
-
 def members(names):
     return st.lists(st.builds(str.__add__, st.sampled_from(names), POSITIONS), max_size=12)
-
-
-def assert_close(first, second):
-    np.testing.assert_allclose(first, second, atol=2e-4)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -81,9 +53,17 @@ def test_the_engines_agree(architecture, on_edges, data, rows, ablation, memory,
     circuit = Circuit(data.draw(members(names)))
     if on_edges and data.draw(st.booleans()):
         circuit |= names[data.draw(st.integers(0, 2)) :: 3] + names[-16:]
-    fast = claim_on(plain(architecture), rows, circuit, memory, bos, shared=True, ablation=ablation)
-    oracle = claim_on(
-        plain(architecture), rows, circuit, bos=bos, shared=True, ablation=ablation, engine="hooks"
+    fast = random_claim(
+        plain(architecture), circuit, rows=rows, memory=memory, bos=bos, workspace="shared", ablation=ablation
+    )
+    oracle = random_claim(
+        plain(architecture),
+        circuit,
+        rows=rows,
+        bos=bos,
+        workspace="shared",
+        ablation=ablation,
+        engine="hooks",
     )
     assert (fast.engine_name, oracle.engine_name) == ("incremental", "hooks")
     for kind in ("only", "without", "restore"):
@@ -95,7 +75,7 @@ def test_the_engines_agree(architecture, on_edges, data, rows, ablation, memory,
 def test_the_engines_agree_on_every_readout(architecture, circuit):
     found = []
     for engine in ("auto", "hooks"):
-        with claim_on(bridge(architecture), circuit=circuit, engine=engine)._opened() as study:
+        with random_claim(bridge(architecture), circuit=circuit, engine=engine)._opened() as study:
             runs = [study.without(study.circuit), study.only(study.circuit), study.without(Circuit())]
             outputs = study.sample.outputs(study.shape.senders())
             found.append(
@@ -108,8 +88,8 @@ def test_the_engines_agree_on_every_readout(architecture, circuit):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_runs_that_share_a_pass_give_what_they_give_alone(architecture):
     circuits = [Circuit(name + place) for name in NODE_NAMES for place in ("", "@end", "@1")]
-    alone = claim_on(plain(architecture))
-    with claim_on(plain(architecture))._opened() as study:
+    alone = random_claim(plain(architecture))
+    with random_claim(plain(architecture))._opened() as study:
         study.runner.engine().pass_rows = float("inf")  # as on a GPU
         together = study.sample.scores([study.without(circuit) for circuit in circuits])
     assert_close(together, [alone.scores(without=circuit) for circuit in circuits])
@@ -122,7 +102,7 @@ def test_runs_in_workers_give_what_the_hooks_give(architecture, threads, use_thr
     circuits = [Circuit(name + place) for name in NODE_NAMES for place in ("", "@1")]
     found = []
     for engine in ("auto", "hooks"):
-        with claim_on(plain(architecture), engine=engine)._opened() as study:
+        with random_claim(plain(architecture), engine=engine)._opened() as study:
             vars(study.runner.engine()).update(most_workers=threads, pass_rows=1)
             runs = [run(circuit) for run in (study.without, study.only) for circuit in circuits]
             found.append(study.sample.scores(runs))
@@ -131,7 +111,7 @@ def test_runs_in_workers_give_what_the_hooks_give(architecture, threads, use_thr
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_users_threads_can_share_a_claim(architecture):
-    claim, oracle = (claim_on(bridge(architecture), engine=engine) for engine in ("auto", "hooks"))
+    claim, oracle = (random_claim(bridge(architecture), engine=engine) for engine in ("auto", "hooks"))
     claim.scores()
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda name: claim.scores(without=name), NODE_NAMES))
@@ -140,7 +120,7 @@ def test_a_users_threads_can_share_a_claim(architecture):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_runs_inside_and_outside_inference_mode_mix(architecture):
-    claim, oracle = (claim_on(bridge(architecture), engine=engine) for engine in ("auto", "hooks"))
+    claim, oracle = (random_claim(bridge(architecture), engine=engine) for engine in ("auto", "hooks"))
     with torch.inference_mode():
         inside = claim.scores(without="0.1")
     assert_close([inside, claim.scores(without="0.2")], [oracle.scores(without=h) for h in ("0.1", "0.2")])
@@ -150,10 +130,10 @@ def test_runs_inside_and_outside_inference_mode_mix(architecture):
 def test_weights_packed_for_onednn_give_the_same_scores(architecture):
     if not torch.backends.mkldnn.is_available():
         pytest.skip("this build of torch has no oneDNN")
-    with claim_on(bridge(architecture))._opened() as study:
+    with random_claim(bridge(architecture))._opened() as study:
         study.runner.engine().network = Network(Anatomy(bridge(architecture)), packed=True)
         packed = study.sample.scores([study.only(Circuit("1.1"))])[0]
-    assert_close(packed, claim_on(bridge(architecture), engine="hooks").scores(only="1.1"))
+    assert_close(packed, random_claim(bridge(architecture), engine="hooks").scores(only="1.1"))
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -163,7 +143,7 @@ class TestLaws:
         rows, stock = random_rows(), tiny_model(architecture)
         logits = [stock(torch.tensor([[0, *row["clean"]]])).logits[0, -1].detach() for row in rows]
         expected = [own[row["answer"]] - own[row["wrong"]] for own, row in zip(logits, rows, strict=True)]
-        assert_close(claim_on(bridge(architecture), engine=engine).scores(), expected)
+        assert_close(random_claim(bridge(architecture), engine=engine).scores(), expected)
 
     def test_zeroing_a_head_zeroes_its_slice_of_the_output_weights(self, architecture, engine):
         edited = tiny_model(architecture)
@@ -174,20 +154,20 @@ class TestLaws:
         }
         weight = edited.get_submodule(name[architecture]).weight.data
         (weight if architecture == "gpt2" else weight.T)[24:32] = 0
-        zeroed = claim_on(bridge(architecture), ablation="zero", engine=engine).scores(without="1.3")
-        assert_close(zeroed, claim_on(edited, engine=engine).scores())
+        zeroed = random_claim(bridge(architecture), ablation="zero", engine=engine).scores(without="1.3")
+        assert_close(zeroed, random_claim(edited, engine=engine).scores())
 
     @pytest.mark.parametrize("ablation", ABLATIONS)
     def test_keeping_everything_is_the_full_run(self, architecture, engine, ablation):
         for everything in (HEAD_NAMES, NODE_NAMES, all_edges(architecture)):
-            claim = claim_on(
-                plain(architecture), circuit=everything, shared=True, ablation=ablation, engine=engine
+            claim = random_claim(
+                plain(architecture), circuit=everything, workspace="shared", ablation=ablation, engine=engine
             )
             assert_close(claim.scores(only=everything), claim.scores())
 
     def test_keeping_no_edge_is_the_corrupt_run(self, architecture, engine):
         edges = all_edges(architecture)
-        claim = claim_on(bridge(architecture), circuit=edges, ablation="resample", engine=engine)
+        claim = random_claim(bridge(architecture), circuit=edges, ablation="resample", engine=engine)
         assert_close(claim.scores(only=[]), claim.scores(restore=[]))
         assert_close(claim.scores(without=edges), claim.scores(restore=[]))
         assert_close(claim.scores(restore=edges), claim.scores())
@@ -197,19 +177,22 @@ class TestLaws:
     def test_cutting_every_edge_out_of_a_component_ablates_it(
         self, architecture, engine, head, ablation, position
     ):
-        claim = claim_on(bridge(architecture), shared=True, ablation=ablation, engine=engine)
+        claim = random_claim(bridge(architecture), workspace="shared", ablation=ablation, engine=engine)
         edges = [edge + position for edge in all_edges(architecture) if edge.startswith(f"{head}->")]
         assert_close(claim.scores(without=edges), claim.scores(without=head + position))
 
     def test_order_and_company_of_prompts_change_nothing(self, architecture, engine):
         rows = random_rows(lengths=(3, 9))
-        scores = claim_on(bridge(architecture), rows, engine=engine).scores(without="0.2")
+        scores = random_claim(bridge(architecture), rows=rows, engine=engine).scores(without="0.2")
         assert_close(
-            claim_on(bridge(architecture), rows[::-1], engine=engine).scores(without="0.2")[::-1], scores
+            random_claim(bridge(architecture), rows=rows[::-1], engine=engine).scores(without="0.2")[::-1],
+            scores,
         )
         short = [len(row["clean"]) == 3 for row in rows]
         few = [row for row in rows if len(row["clean"]) == 3]
-        assert_close(claim_on(bridge(architecture), few, engine=engine).scores(without="0.2"), scores[short])
+        assert_close(
+            random_claim(bridge(architecture), rows=few, engine=engine).scores(without="0.2"), scores[short]
+        )
 
 
 @pytest.mark.parametrize(
@@ -225,7 +208,7 @@ class TestLaws:
 )
 def test_the_incremental_engine_runs_these_variants(architecture, changes):
     model = load_model(tiny_model(architecture, **changes))
-    fast, oracle = claim_on(model), claim_on(model, engine="hooks")
+    fast, oracle = random_claim(model), random_claim(model, engine="hooks")
     assert fast.engine_name == "incremental"
     for circuit in (["1.2@end", "m0"], ["0.1->1.2", "embed->1.3:k", "1.0->m1"]):
         assert_close(fast.scores(without=circuit), oracle.scores(without=circuit))
@@ -239,20 +222,20 @@ def test_an_unknown_architecture_runs_on_the_hooks_engine(architecture, output):
     model = tiny_model(architecture, rotary_dim=4)
     edited = copy.deepcopy(model)
     edited.get_submodule(output).weight.data[:, 8:16] = 0
-    claim = claim_on(model, ablation="zero")
+    claim = random_claim(model, ablation="zero")
     assert claim.engine_name == "hooks"
     assert architecture in claim.measure("full_score")._claim.engine_note
-    assert_close(claim.scores(without="1.1"), claim_on(edited).scores())
+    assert_close(claim.scores(without="1.1"), random_claim(edited).scores())
     assert not np.allclose(claim.scores(without="1.1"), claim.scores())
 
 
 def test_edges_are_refused_where_the_stream_is_not_a_plain_sum():
     with pytest.raises(ClaimError, match="Edges are not defined in this model"):
-        claim_on(tiny_model("olmo2")).scores(without="0.0->logits")
+        random_claim(tiny_model("olmo2")).scores(without="0.0->logits")
 
 
 def test_a_variant_that_fails_the_self_check_runs_on_the_hooks_engine():
-    claim = claim_on(tiny_model("gpt2"))
+    claim = random_claim(tiny_model("gpt2"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("pytest_circuitlens._engines.incremental.network._tanh_gelu", torch.tanh)
         assert claim.engine_name == "hooks"
@@ -262,13 +245,16 @@ def test_a_variant_that_fails_the_self_check_runs_on_the_hooks_engine():
 def test_a_module_that_is_not_the_stock_one_is_named():
     model = tiny_model("gpt2")
     model.transformer.h[1].mlp.act = torch.nn.Tanh()
-    assert "transformer.h.1.mlp.act is a" in claim_on(model).measure("full_score")._claim.engine_note
+    assert "transformer.h.1.mlp.act is a" in random_claim(model).measure("full_score")._claim.engine_note
 
 
 @pytest.mark.parametrize("name", ["1.1", "1.1->logits", "0.1->2.3:v"])
 @pytest.mark.parametrize("kind", ["only", "without", "restore"])
 def test_two_positions_on_one_token_count_once(name, kind):
-    claim, rest = claim_on(bridge("gpt2"), random_rows(lengths=(4,))), ["2.3->logits"] * ("->" in name)
+    claim, rest = (
+        random_claim(bridge("gpt2"), rows=random_rows(lengths=(4,))),
+        ["2.3->logits"] * ("->" in name),
+    )
     assert_close(
         claim.scores(**{kind: [f"{name}@end", f"{name}@3", *rest]}),
         claim.scores(**{kind: [f"{name}@end", *rest]}),

@@ -11,14 +11,15 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from pytest_circuitlens import Circuit, Direction
+from pytest_circuitlens import Circuit
 from pytest_circuitlens._engines.batch import Batch
 from pytest_circuitlens._engines.incremental.engine import IncrementalEngine
 from pytest_circuitlens._modules.anatomy import Anatomy
 from pytest_circuitlens._runs.readouts import Scores
 from pytest_circuitlens._spec.run import Run
-from tests.engines.test_parts import ROWS, claim_on, dictionary_at, model_of, vector
+from tests.claims import ROWS, claim_on
 from tests.oracle import own_scores, own_scores_without
+from tests.tiny_parts import CIRCUITS, DIRECTION, dictionary_at, model_of
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*group of one prompt"),
@@ -26,13 +27,6 @@ pytestmark = [
 ]
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=CUDA)])
-DIRECTION = Direction(vector(0), site="resid1", name="random")
-CIRCUITS = {
-    "heads": ["0.1", "1.2@end", "m1"],
-    "neurons": ["m1.3", "m2.7@end"],
-    "direction": [DIRECTION],
-    "edges": ["a0.h1->a1.h2<q>", "a1.h2->logits", "input->a0.h1<v>"],
-}
 
 
 class OnMeta(Anatomy):

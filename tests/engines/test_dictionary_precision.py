@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from pytest_circuitlens import Dictionary
-from tests.engines.test_parts import ENGINES, Smooth, assert_close, claim_on, hooked_scores, model_of
+from tests.claims import ENGINES, assert_close, claim_on
+from tests.engines.plain_hooks import hooked_scores
+from tests.tiny_parts import Smooth, model_of
 
 pytestmark = pytest.mark.usefixtures("any_dictionary_fits")
 

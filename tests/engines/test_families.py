@@ -13,10 +13,10 @@ from pytest_circuitlens import Circuit, load_model
 from pytest_circuitlens._engines.batch import split
 from pytest_circuitlens._modules.precision import halves
 from pytest_circuitlens._spec.method import ABLATIONS
-from tests.engines.test_agreement import all_edges
-from tests.engines.test_parts import assert_close, claim_on, mixed_circuits
+from tests.claims import assert_close, claim_on
 from tests.models import random_rows, tiny_model
 from tests.oracle import own_scores, own_scores_without, with_lora
+from tests.tiny_parts import all_edges, mixed_circuits
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*group of one prompt", "ignore:fan_in_fan_out"),
@@ -61,7 +61,7 @@ def test_the_fast_engine_gives_the_models_own_scores(family):
 @given(circuit=mixed_circuits(), ablation=st.sampled_from(ABLATIONS[:3]))
 def test_the_engines_agree_on_every_kind_of_part(family, circuit, ablation):
     fast, oracle = (
-        claim_on(model_of(family), circuit, ROWS, shared=True, ablation=ablation, engine=e)
+        claim_on(model_of(family), circuit, ROWS, workspace="shared", ablation=ablation, engine=e)
         for e in ("auto", "hooks")
     )
     for kind in ("only", "without", "restore"):

@@ -15,7 +15,7 @@ from pytest_circuitlens._models import fingerprint
 from pytest_circuitlens._modules import precision
 from pytest_circuitlens._modules.exactness import exact_arithmetic
 from pytest_circuitlens.discovery import rank
-from tests.engines.test_parts import assert_close, claim_on
+from tests.claims import assert_close, claim_on
 from tests.models import random_rows, tiny_model
 from tests.oracle import answered, own_scores, own_scores_without
 from tests.tiny_families import tiny_family

@@ -1,5 +1,6 @@
 """The ablation overall_mean: one vector a site, over all clean prompts and all their tokens but the first."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,10 @@ import torch
 from pytest_circuitlens import Claim, ClaimError, Dictionary, Direction, Task
 from pytest_circuitlens._models.workspace import Workspace
 from pytest_circuitlens._spec.method import Method
-from tests.engines.test_agreement import all_edges
-from tests.engines.test_parts import ENGINES, Sparse, assert_close, model_of, vector
+from tests.claims import ENGINES, assert_close, claim_on
 from tests.models import PLANTED, planted_task, random_rows
 from tests.oracle import own_logits, own_scores
+from tests.tiny_parts import Sparse, all_edges, model_of, vector
 
 # No two have the same group and length.
 ROWS = [
@@ -20,6 +21,7 @@ ROWS = [
     for length in range(2, 8)
     for row in random_rows(1, lengths=(length,), seed=length)
 ]
+ungrouped_claim = partial(claim_on, rows=ROWS)
 
 
 def expected(model, module, change, rows=ROWS, pool=ROWS, start=(0,)):
@@ -46,34 +48,29 @@ def units(chosen):
     return change
 
 
-def claim_on(model, circuit=(), rows=ROWS, bos=True, memory=None, **method):
-    with Workspace(cache=None, memory=memory).active():
-        return Claim(model, Task(rows, bos=bos), circuit, **method)
-
-
 @ENGINES
 class TestAgainstPlainHooks:
     @pytest.mark.parametrize(("bos", "memory"), [(True, None), (False, None), (True, 60_000)])
     def test_a_head(self, engine, bos, memory):
         model = model_of("llama")
-        found = claim_on(model, bos=bos, memory=memory, engine=engine).scores(without="1.2")
+        found = ungrouped_claim(model, bos=bos, memory=memory, engine=engine).scores(without="1.2")
         matrix = model.model.layers[1].self_attn.o_proj
         assert_close(found, expected(model, matrix, units(slice(16, 24)), start=(0,) * bos))
 
     def test_an_mlp_and_its_neurons(self, engine):
         model = model_of("llama")
-        claim, matrix = claim_on(model, engine=engine), model.model.layers[1].mlp.down_proj
+        claim, matrix = ungrouped_claim(model, engine=engine), model.model.layers[1].mlp.down_proj
         assert_close(claim.scores(without="m1"), expected(model, matrix, units(slice(None))))
         assert_close(claim.scores(without=["m1.3", "m1.7"]), expected(model, matrix, units([3, 7])))
 
     def test_the_edges_out_of_a_head(self, engine):
         model, edges = model_of("llama"), [edge for edge in all_edges("llama") if edge.startswith("1.2->")]
-        found = claim_on(model, engine=engine).scores(without=edges)
+        found = ungrouped_claim(model, engine=engine).scores(without=edges)
         assert_close(found, expected(model, model.model.layers[1].self_attn.o_proj, units(slice(16, 24))))
 
     def test_no_edge_at_all(self, engine):
         model = model_of("llama")
-        found = claim_on(model, ["embed->logits"], engine=engine).scores(only=[])
+        found = ungrouped_claim(model, ["embed->logits"], engine=engine).scores(only=[])
         assert_close(found, expected(model, model.model.norm, units(slice(None))))
 
     def test_a_direction_alone(self, engine):
@@ -83,7 +80,7 @@ class TestAgainstPlainHooks:
         def change(x, tokens):
             return tokens.mean(0) + ((x - tokens.mean(0)) @ unit)[:, None] * unit
 
-        found = claim_on(model, part, engine=engine).scores(only=part)
+        found = ungrouped_claim(model, part, engine=engine).scores(only=part)
         assert_close(found, expected(model, model.transformer.h[1], change))
 
     @pytest.mark.usefixtures("any_dictionary_fits")
@@ -93,7 +90,7 @@ class TestAgainstPlainHooks:
         def change(x, tokens):
             return x + (sae.encode(tokens).mean(0) - sae.encode(x))[:, [2, 5]] @ sae.w_out[[2, 5]]
 
-        found = claim_on(model, engine=engine).scores(without=Dictionary(sae, "resid2")[2, 5])
+        found = ungrouped_claim(model, engine=engine).scores(without=Dictionary(sae, "resid2")[2, 5])
         assert_close(found, expected(model, model.gpt_neox.layers[2], change))
 
 
@@ -111,15 +108,15 @@ def test_other_prompts_get_the_tasks_mean_and_two_tasks_share_no_run(tmp_path):
 
 def test_it_is_the_default_only_where_a_prompt_is_alone():
     model, twins = model_of("llama"), [row | {"clean": [*row["clean"][:-1], 40]} for row in ROWS]
-    assert claim_on(model, rows=[*ROWS, *twins]).ablation == "clean_mean"
-    assert claim_on(model, rows=[*ROWS, *twins[1:]]).ablation == "overall_mean"
+    assert ungrouped_claim(model, rows=[*ROWS, *twins]).ablation == "clean_mean"
+    assert ungrouped_claim(model, rows=[*ROWS, *twins[1:]]).ablation == "overall_mean"
     with pytest.raises(ClaimError, match="ablation='overall_mean'"):
-        claim_on(model, ablation="clean_mean").scores(without="1.1")
+        ungrouped_claim(model, ablation="clean_mean").scores(without="1.1")
 
 
 def test_prompts_of_one_token_are_refused():
     with pytest.raises(ClaimError, match="tokens after the first"):
-        claim_on(model_of("llama"), rows=[{"clean": [3], "answer": 1, "wrong": 2}], bos=False).scores(
+        ungrouped_claim(model_of("llama"), rows=[{"clean": [3], "answer": 1, "wrong": 2}], bos=False).scores(
             without="m0"
         )
 
@@ -160,7 +157,7 @@ def test_a_method_takes_numpys_and_torchs_numbers(number):
 
 
 def test_a_part_at_the_first_token_is_refused_since_that_is_left_as_it_is():
-    claim = claim_on(model_of("gpt2"), bos=False)
+    claim = ungrouped_claim(model_of("gpt2"), bos=False)
     with pytest.raises(ClaimError, match=r"leaves the first token.*bos=True"):
         claim.scores(without="m0@0")
     assert not np.allclose(claim.scores(without="m0@1"), claim.scores())

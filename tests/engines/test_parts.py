@@ -1,94 +1,37 @@
 """Neurons, directions, features, strength and steering: against plain PyTorch hooks, laws, and the other engine."""
 
-from functools import cache
-
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_circuitlens import Circuit, Claim, ClaimError, Dictionary, Direction, Task, load_model
+from pytest_circuitlens import Circuit, ClaimError, Dictionary, Direction, Task, load_model
 from pytest_circuitlens._spec.method import ABLATIONS
-from tests.engines.test_agreement import MEMORY, NODE_NAMES, POSITIONS, all_edges, workspace_for
+from tests.claims import ENGINES, ROWS, assert_close, claim_on
+from tests.engines.plain_hooks import hooked_scores
 from tests.models import ARCHITECTURES, random_rows, tiny_model
-from tests.oracle import own_logits, own_scores
+from tests.oracle import own_scores
+from tests.tiny_parts import (
+    MEMORY,
+    NODE_NAMES,
+    POSITIONS,
+    SITES,
+    WIDTH,
+    Smooth,
+    Sparse,
+    all_edges,
+    dictionary_at,
+    mixed_circuits,
+    model_of,
+    vector,
+)
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*group of one prompt"),
     pytest.mark.usefixtures("any_dictionary_fits"),
 ]
-ENGINES = pytest.mark.parametrize("engine", ["auto", "hooks"])
-ROWS, WIDTH = random_rows(8), 32
-SITES = ["resid0", "resid1", "resid3", "z1", "attn0", "attn2", "mlp1", "mlp2"]
 STRENGTHS = st.sampled_from([1, 1, 0.4, 1.5])
-model_of = cache(tiny_model)
-
-
-class Sparse(torch.nn.Module):
-    """Keeps the five largest of 24 features."""
-
-    def __init__(self, seed=0):
-        super().__init__()
-        rng = torch.Generator().manual_seed(seed)
-        self.w_in, self.w_out, self.bias = (
-            torch.nn.Parameter(torch.randn(*shape, generator=rng) / 4)
-            for shape in ((WIDTH, 24), (24, WIDTH), (WIDTH,))
-        )
-
-    def encode(self, x):
-        z = (x @ self.w_in).relu()
-        return z * (z >= z.topk(5).values[..., -1:])
-
-    def decode(self, features):
-        return features @ self.w_out + self.bias
-
-
-class Smooth(Sparse):
-    """Rounding cannot change which features are kept, so engines can be compared closely."""
-
-    def encode(self, x):
-        return (x @ self.w_in).relu()
-
-
-@cache
-def dictionary_at(site):
-    return Dictionary(Smooth(), site=site, name=f"sae_{site}")
-
-
-def vector(seed, *shape):
-    return np.random.default_rng(seed).standard_normal((*shape, WIDTH)).astype(np.float32)
-
-
-def claim_on(model, circuit=(), rows=ROWS, memory=None, shared=False, **method):
-    with workspace_for(memory, method.get("engine"), shared).active():
-        return Claim(model, Task(rows), circuit, **method)
-
-
-def assert_close(first, second):
-    np.testing.assert_allclose(first, second, atol=3e-4)
-
-
-def hooked_scores(model, module, change, ablation):
-    """`change(live, source)` edits the module's input. Means are over the prompts of one group and length."""
-    seen, scores = [], []
-    with module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0].clone())):
-        for row in ROWS:
-            own_logits(model, [0, *row["corrupt"]])
-    for row, own in zip(ROWS, seen, strict=True):
-        alike = [
-            x
-            for other, x in zip(ROWS, seen, strict=True)
-            if (other["group"], len(x)) == (row["group"], len(own))
-        ]
-        sources = {"resample": own[None], "mean": torch.stack(alike)}[ablation]
-
-        def edit(_, inputs, sources=sources):
-            return (change(inputs[0][0].clone(), sources)[None], *inputs[1:])
-
-        with module.register_forward_pre_hook(edit):
-            scores += list(own_scores(model, [row]))
-    return scores
 
 
 @ENGINES
@@ -139,30 +82,12 @@ class TestAgainstPlainHooks:
         assert_close(found, hooked_scores(model, model.transformer.ln_f, change, ablation))
 
 
-@st.composite
-def mixed_circuits(draw):
-    def position():
-        return draw(POSITIONS).removeprefix("@") or None
-
-    parts = [name + draw(POSITIONS) for name in draw(st.lists(st.sampled_from(NODE_NAMES), max_size=2))]
-    parts += [
-        f"m{draw(st.integers(0, 2))}.{n}{draw(POSITIONS)}"
-        for n in draw(st.lists(st.integers(0, 47), max_size=3))
-    ]
-    for seed, site in enumerate(draw(st.lists(st.sampled_from(SITES), max_size=2))):
-        parts.append(Direction(vector(seed, draw(st.integers(1, 3))), site, position()))
-    for site in draw(st.lists(st.sampled_from(SITES), max_size=2)):
-        sae = dictionary_at(site)
-        parts.append(draw(st.sampled_from([sae[0], sae[9], sae.error])).at(position()))
-    return Circuit(parts)
-
-
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @settings(max_examples=8)
 @given(circuit=mixed_circuits(), ablation=st.sampled_from(ABLATIONS), memory=MEMORY, strength=STRENGTHS)
 def test_the_engines_agree_on_any_mix(architecture, circuit, ablation, memory, strength):
-    fast = claim_on(model_of(architecture), circuit, memory=memory, shared=True, ablation=ablation)
-    oracle = claim_on(model_of(architecture), circuit, shared=True, ablation=ablation, engine="hooks")
+    fast = claim_on(model_of(architecture), circuit, memory=memory, workspace="shared", ablation=ablation)
+    oracle = claim_on(model_of(architecture), circuit, workspace="shared", ablation=ablation, engine="hooks")
     assert fast.engine_name == "incremental"
     runs = [{kind: circuit} for kind in ("only", "without", "restore")]
     runs.append({"add": [part for part in circuit._members if isinstance(part.component, Direction)]})
@@ -222,7 +147,9 @@ class TestLaws:
     @LAW
     @given(circuit=mixed_circuits(), **ANY)
     def test_strength_0_is_the_full_run_and_1_the_default(self, engine, architecture, ablation, circuit):
-        claim = claim_on(model_of(architecture), circuit, shared=True, ablation=ablation, engine=engine)
+        claim = claim_on(
+            model_of(architecture), circuit, workspace="shared", ablation=ablation, engine=engine
+        )
         for kind in ("only", "without"):
             assert_close(
                 claim.scores(**{kind: circuit}, strength=0), own_scores(model_of(architecture), ROWS)
@@ -247,7 +174,7 @@ class TestLaws:
     @given(site=st.sampled_from(SITES), **ANY)
     def test_a_full_rank_subspace_is_the_whole_stream(self, engine, architecture, ablation, site):
         whole = Direction(vector(0, WIDTH), site)
-        claim = claim_on(model_of(architecture), whole, shared=True, ablation=ablation, engine=engine)
+        claim = claim_on(model_of(architecture), whole, workspace="shared", ablation=ablation, engine=engine)
         assert_close(claim.scores(without=whole), claim.scores(only=[]))
         assert_close(claim.scores(only=whole), claim.scores())
         if site.startswith("resid") and ablation == "resample":
@@ -258,7 +185,9 @@ class TestLaws:
     def test_all_features_with_the_error_are_the_whole_stream(self, engine, architecture, ablation, site):
         sae, whole = dictionary_at(site), Direction(np.eye(WIDTH), site)
         everything = [*sae[:24], sae.error]
-        claim = claim_on(model_of(architecture), everything, shared=True, ablation=ablation, engine=engine)
+        claim = claim_on(
+            model_of(architecture), everything, workspace="shared", ablation=ablation, engine=engine
+        )
         assert_close(claim.scores(only=everything), claim.scores())
         assert_close(claim.scores(without=everything), claim.scores(only=[]))
         if ablation != "zero":

@@ -14,7 +14,8 @@ from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 from pytest_circuitlens import Claim, ClaimError, Task, load_model
 from pytest_circuitlens._models.workspace import Workspace
-from tests.loading.test_own_model import FUSED, ROUTES, ROWS, assert_close, assert_judged_as, claim_on
+from tests.claims import assert_close
+from tests.loading.own_model import FUSED, ROUTES, ROWS, assert_judged_as, resampling_claim
 from tests.models import tiny_model
 from tests.oracle import own_logits, own_scores, own_scores_without, with_lora
 
@@ -43,13 +44,14 @@ def test_edges_of_a_lora_are_those_of_the_merged_model(architecture, route):
     model, twin = (with_lora(tiny_model(architecture), FUSED[architecture], output) for _ in range(2))
     edges = ["0.1->1.2", "embed->1.3:k", "1.0->m2", "2.1->logits"]
     assert_close(
-        claim_on(route(model)).scores(without=edges), claim_on(twin.merge_and_unload()).scores(without=edges)
+        resampling_claim(route(model)).scores(without=edges),
+        resampling_claim(twin.merge_and_unload()).scores(without=edges),
     )
 
 
 def test_the_model_fixture_of_a_lora_is_a_bridge_with_its_logits():
     model = with_lora(tiny_model("gpt2"), "c_attn")
-    claim = claim_on(model, ablation="zero")
+    claim = resampling_claim(model, ablation="zero")
     assert isinstance(claim.model, TransformerBridge)
     assert_close(own_logits(claim.model, [1, 2, 3]), own_logits(model, [1, 2, 3]))
     claim.model.add_hook("blocks.1.attn.hook_z", lambda z, hook: z * torch.tensor([1, 0, 1, 1])[:, None])
@@ -71,9 +73,11 @@ def test_an_adapter_folder_is_judged_by_every_route(adapter_folder, monkeypatch,
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: pytest.fail("the hub was asked"))
     if dtype == "bfloat16":  # where merging would round the adapter away
         with Workspace(cache=None, dtype=dtype).active():
-            np.testing.assert_allclose(claim_on("adapter").scores(), own_scores(model, ROWS), atol=0.1)
+            np.testing.assert_allclose(
+                resampling_claim("adapter").scores(), own_scores(model, ROWS), atol=0.1
+            )
         return
-    assert claim_on("adapter").engine_name == "incremental"
+    assert resampling_claim("adapter").engine_name == "incremental"
     for given in (
         "adapter",
         load_model("adapter"),
@@ -83,7 +87,7 @@ def test_an_adapter_folder_is_judged_by_every_route(adapter_folder, monkeypatch,
 
 
 def test_an_adapter_folder_follows_its_base(adapter_folder):
-    claim = claim_on(adapter_folder)
+    claim = resampling_claim(adapter_folder)
     claim.scores()
     tiny_model("gpt2", seed=1).save_pretrained(adapter_folder.parent / "base")
     assert_close(claim.scores(), own_scores(with_lora(tiny_model("gpt2", seed=1), "c_attn"), ROWS))
@@ -102,13 +106,13 @@ def test_a_bad_adapter_folder_is_refused(adapter_folder, settings, message):
     path = adapter_folder / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))
     with pytest.raises(ClaimError, match=message):
-        claim_on(adapter_folder).scores()
+        resampling_claim(adapter_folder).scores()
 
 
 def test_an_adapter_without_peft_names_the_extra(adapter_folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(ClaimError, match=r"needs the peft package.*\[peft\]"):
-        claim_on(adapter_folder).scores()
+        resampling_claim(adapter_folder).scores()
 
 
 @pytest.mark.parametrize(
@@ -132,7 +136,7 @@ def test_a_bridge_that_passes_by_an_adapter_is_refused():
     model = with_lora(tiny_model("gpt2"), "c_attn").get_base_model()
     bridge = build_bridge_from_module(model, "GPT2LMHeadModel", hf_config=model.config)
     with pytest.raises(ClaimError, match=r"computes blocks\.0\.attn anew.*an adapter"):
-        claim_on(bridge).scores()
+        resampling_claim(bridge).scores()
 
 
 @pytest.mark.parametrize("size", [47, 56])
@@ -151,7 +155,7 @@ def test_attention_that_peft_trains_whole_is_ablated_in_its_active_copy():
         own_scores(model, ROWS)
     except TypeError:
         pytest.skip("this version of peft cannot run such a model")
-    zeroed = claim_on(model, ablation="zero").scores(without="1.1")
+    zeroed = resampling_claim(model, ablation="zero").scores(without="1.1")
     model.get_base_model().model.layers[1].self_attn.modules_to_save["default"].o_proj.weight.data[
         :, 8:16
     ] = 0

@@ -16,6 +16,7 @@ from pytest_circuitlens import Claim, ClaimError, Task, load_model
 from pytest_circuitlens._engines.incremental.engine import IncrementalEngine
 from pytest_circuitlens._models.sources import Source
 from pytest_circuitlens._models.workspace import Workspace
+from tests.claims import ENGINES, claim_on
 from tests.models import (
     ARCHITECTURES,
     PLANTED,
@@ -27,17 +28,13 @@ from tests.models import (
 )
 from tests.oracle import own_scores
 
-ENGINES = pytest.mark.parametrize("engine", ["auto", "hooks"])
+cached_claim = functools.partial(claim_on, rows=random_rows(), workspace="active")
 
 
 @pytest.fixture(autouse=True)
 def workspace(tmp_path):
     with (own := Workspace(cache=tmp_path / "cache")).active():
         yield own
-
-
-def claim_on(model, circuit=(), **method):
-    return Claim(model, Task(random_rows()), circuit, **method)
 
 
 def assert_differ(first, second):
@@ -49,22 +46,22 @@ def test_a_hugging_face_model_is_left_as_it_was(architecture):
     model, tokens = tiny_model(architecture), torch.tensor([[1, 2, 3]])
     before, structure, random_state = model(tokens).logits, repr(model), torch.get_rng_state()
     first, second = load_model(model), load_model(model, dtype="bfloat16")
-    scores = claim_on(first, engine="hooks").scores(without="0.0")
+    scores = cached_claim(first, engine="hooks").scores(without="0.0")
     assert (repr(model), model.dtype) == (structure, torch.float32)
     assert torch.equal(model(tokens).logits, before)
     assert torch.equal(torch.get_rng_state(), random_state)
     assert next(second.parameters()).dtype == torch.bfloat16
-    np.testing.assert_allclose(claim_on(model).scores(without="0.0"), scores, atol=1e-4)
+    np.testing.assert_allclose(cached_claim(model).scores(without="0.0"), scores, atol=1e-4)
 
 
 @ENGINES
 def test_a_model_in_training_mode_runs_without_dropout_and_stays_in_it(engine):
     expected, model = (
-        claim_on(tiny_model("gpt2"), engine="hooks").scores(without="1.1"),
+        cached_claim(tiny_model("gpt2"), engine="hooks").scores(without="1.1"),
         load_model(tiny_model("gpt2")).train(),
     )
     with Workspace(cache=None).active():
-        claim = claim_on(model, engine=engine)
+        claim = cached_claim(model, engine=engine)
     np.testing.assert_allclose(claim.scores(without="1.1"), expected, atol=1e-4)
     assert claim.engine_name == ("hooks" if engine == "hooks" else "incremental")
     assert all(module.training for module in model.modules())
@@ -72,7 +69,7 @@ def test_a_model_in_training_mode_runs_without_dropout_and_stays_in_it(engine):
 
 def test_the_users_hook_is_honoured_and_stays():
     model, gain = load_model(tiny_model("gpt2")), [0.0]
-    claim = claim_on(model, ablation="zero")
+    claim = cached_claim(model, ablation="zero")
     plain, zeroed = claim.scores(), claim.scores(without="m1")
     model.add_hook("blocks.1.hook_mlp_out", lambda output, hook: output * gain[0])
     assert claim.engine_name == "hooks"
@@ -86,7 +83,7 @@ def test_the_users_hook_is_honoured_and_stays():
 
 def test_a_torch_hook_on_a_hugging_face_model_is_honoured():
     model = tiny_model("llama")
-    claim = claim_on(model, ablation="zero")
+    claim = cached_claim(model, ablation="zero")
     zeroed = claim.scores(without="m1")
     model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: output * 0)
     np.testing.assert_allclose(claim.scores(), zeroed, atol=1e-4)
@@ -95,7 +92,7 @@ def test_a_torch_hook_on_a_hugging_face_model_is_honoured():
 @pytest.mark.parametrize("circuit", ["0.1", "0.1->2.2"])
 def test_an_error_in_mid_ablation_leaves_no_hook_behind(circuit):
     model = load_model(tiny_model("gpt2"))
-    expected, broken = claim_on(model).scores(), True
+    expected, broken = cached_claim(model).scores(), True
 
     def fail_while_broken(stream, hook):
         if broken:
@@ -103,11 +100,11 @@ def test_an_error_in_mid_ablation_leaves_no_hook_behind(circuit):
 
     model.add_hook("blocks.2.hook_resid_pre", fail_while_broken)
     with pytest.raises(KeyError, match="mid-ablation"):
-        claim_on(model, ablation="zero").scores(without=circuit)
+        cached_claim(model, ablation="zero").scores(without=circuit)
     broken = False
-    np.testing.assert_allclose(claim_on(model).scores(), expected, atol=1e-4)
+    np.testing.assert_allclose(cached_claim(model).scores(), expected, atol=1e-4)
     model.reset_hooks()
-    assert claim_on(model).engine_name == "incremental"
+    assert cached_claim(model).engine_name == "incremental"
 
 
 def test_a_bridge_whose_hooks_are_dead_is_refused():
@@ -117,7 +114,7 @@ def test_a_bridge_whose_hooks_are_dead_is_refused():
         load_model(model)
     build_bridge_from_module(model, "GPT2LMHeadModel", hf_config=model.config)
     with pytest.raises(ClaimError, match="wrapped a second time"):
-        claim_on(first, engine="hooks").scores(without="0.0")
+        cached_claim(first, engine="hooks").scores(without="0.0")
 
 
 @ENGINES
@@ -127,7 +124,7 @@ def test_weights_changed_in_memory_meet_no_stale_result(architecture, engine):
     bridge = load_model(tiny_model(architecture, seed=1))
     first_matrix = next(p for name, p in model.named_parameters() if "att" in name and p.dim() == 2)
     for given, weight in ((model, first_matrix), (bridge, bridge.blocks[1].attn.v.original_component.weight)):
-        claim = claim_on(given, engine=engine)
+        claim = cached_claim(given, engine=engine)
         before = claim.scores(without="0.0")
         weight.data.mul_(2)
         assert_differ(claim.scores(without="0.0"), before)
@@ -149,14 +146,14 @@ def test_one_changed_row_of_a_large_matrix_meets_no_stale_result():
 
 def test_a_module_that_holds_two_models_is_refused():
     with pytest.raises(ClaimError, match="holds two models"):
-        claim_on(torch.nn.Sequential(tiny_model("gpt2"), tiny_model("gpt2"))).scores()
+        cached_claim(torch.nn.Sequential(tiny_model("gpt2"), tiny_model("gpt2"))).scores()
 
 
 def test_weights_changed_through_the_claims_model_are_seen(planted_folder, tmp_path):
     claim = Claim(planted_folder, planted_task(), PLANTED)
     before = claim.measure("full_score")["full_score"].value
     claim.model.blocks[0].attn.o.original_component.weight.data.zero_()
-    claim_on(tiny_model("gpt2")).scores()  # another model comes in between
+    cached_claim(tiny_model("gpt2")).scores()  # another model comes in between
     assert claim.measure("full_score")["full_score"].value == pytest.approx(0.6 * before, rel=0.05)
     with pytest.raises(ClaimError, match="only in memory"):
         claim.save(tmp_path / "changed.claim.toml")
@@ -201,12 +198,12 @@ def test_nan_in_the_logits_is_an_error(engine):
     model = tiny_model("llama")
     model.lm_head.weight.data[0, 0] = float("nan")  # a token that is no prompt's answer
     with pytest.raises(ClaimError, match="NaN"):
-        claim_on(model, engine=engine).measure("knockout")
+        cached_claim(model, engine=engine).measure("knockout")
 
 
 def test_running_out_of_memory_halves_the_batch(monkeypatch):
     model, real, sizes = load_model(tiny_model("gpt2")), IncrementalEngine._record, []
-    expected = claim_on(model, engine="hooks").scores(without="0.1")
+    expected = cached_claim(model, engine="hooks").scores(without="0.1")
 
     def record_few(self, batch, *rest):
         sizes.append(len(batch))
@@ -216,11 +213,11 @@ def test_running_out_of_memory_halves_the_batch(monkeypatch):
 
     monkeypatch.setattr(IncrementalEngine, "_record", record_few)
     monkeypatch.setattr("pytest_circuitlens._runs.runner.SMALLEST_MEMORY", 1000)
-    np.testing.assert_allclose(claim_on(model).scores(without="0.1"), expected, atol=1e-4)
+    np.testing.assert_allclose(cached_claim(model).scores(without="0.1"), expected, atol=1e-4)
     assert max(sizes) == 12
     monkeypatch.setattr(IncrementalEngine, "_record", lambda *_: (_ for _ in ()).throw(MemoryError()))
     with pytest.raises(ClaimError, match="too little memory"):
-        claim_on(model).scores(without="0.2", prompts=random_rows()[:1])
+        cached_claim(model).scores(without="0.2", prompts=random_rows()[:1])
 
 
 def test_a_model_too_large_for_memory_is_refused_before_it_loads(planted_folder, monkeypatch):
@@ -237,7 +234,7 @@ def test_no_network_gives_one_message(monkeypatch):
         raise ConnectionError("no route")
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
-    claim = claim_on("some/model@v2")
+    claim = cached_claim("some/model@v2")
     for _ in range(2):
         with pytest.raises(ClaimError, match=r"Cannot load the model 'some/model@v2'.*network"):
             claim.scores()
@@ -302,7 +299,7 @@ def test_a_bad_device_or_dtype_is_named(planted_folder, option, message):
 
 def test_an_engine_never_reads_weights_that_were_swapped_out():
     model = load_model(tiny_model("gpt2"))
-    claim, weight = claim_on(model), model.blocks[1].mlp.out.original_component.weight
+    claim, weight = cached_claim(model), model.blocks[1].mlp.out.original_component.weight
     claim.scores()
     kept = weight.data.clone()
     weight.data.zero_()
@@ -314,7 +311,10 @@ def test_an_engine_never_reads_weights_that_were_swapped_out():
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_bridge_of_a_hugging_face_model_keeps_what_the_user_does_to_it(architecture):
     model = tiny_model(architecture)
-    claim, zeroed = claim_on(model), claim_on(tiny_model(architecture), ablation="zero").scores(without="m1")
+    claim, zeroed = (
+        cached_claim(model),
+        cached_claim(tiny_model(architecture), ablation="zero").scores(without="m1"),
+    )
     claim.model.add_hook("blocks.1.hook_mlp_out", lambda output, hook: output * 0)
     gc.collect()
     claim.model.blocks[0].attn.o.original_component.weight.data.add_(1e-7)
@@ -326,17 +326,17 @@ def test_the_bridge_of_a_hugging_face_model_keeps_what_the_user_does_to_it(archi
 
 def test_a_replaced_forward_counts_as_a_hook():
     model = load_model(tiny_model("llama"))
-    claim, mlp = claim_on(model), model.blocks[1].mlp.original_component
+    claim, mlp = cached_claim(model), model.blocks[1].mlp.original_component
     before, forward = claim.scores(), mlp.forward
     mlp.forward = functools.wraps(forward)(lambda x: 2 * forward(x))
     assert_differ(claim.scores(), before)
 
 
 def test_the_precision_settings_of_the_process_do_not_reach_a_run():
-    expected = claim_on(tiny_model("gpt2"), engine="hooks").scores()
+    expected = cached_claim(tiny_model("gpt2"), engine="hooks").scores()
     torch.set_float32_matmul_precision("medium")
     try:
-        with torch.autocast("cpu", torch.bfloat16), claim_on(tiny_model("gpt2"))._opened() as study:
+        with torch.autocast("cpu", torch.bfloat16), cached_claim(tiny_model("gpt2"))._opened() as study:
             assert torch.get_float32_matmul_precision() == "highest"
             np.testing.assert_allclose(study.sample.full, expected, atol=1e-4)
         assert torch.get_float32_matmul_precision() == "medium"

@@ -15,13 +15,12 @@ from transformer_lens.model_bridge import TransformerBridge
 from pytest_circuitlens import Circuit, Claim, ClaimError, Task, load_model
 from pytest_circuitlens._models.workspace import Workspace
 from pytest_circuitlens._spec.components import Edge, Shape
-from tests.models import PLANTED, planted_model, planted_task, planted_tokenizer, random_rows, tiny_model
+from tests.claims import assert_close
+from tests.loading.own_model import ROUTES, ROWS, assert_judged_as, resampling_claim
+from tests.models import PLANTED, planted_model, planted_task, planted_tokenizer, tiny_model
 from tests.oracle import own_scores, own_scores_without, with_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:Could not find a config file")
-ROWS = random_rows(6)
-FUSED = {"gpt2": "c_attn", "gpt_neox": "query_key_value", "llama": "v_proj", "phi3": "qkv_proj"}
-ROUTES = pytest.mark.parametrize("route", [lambda model: model, load_model], ids=["given", "load_model"])
 DEEPSEEK = {
     "num_key_value_heads": 4, "q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4,
     "v_head_dim": 6, "head_dim": 4, "first_k_dense_replace": 3,
@@ -32,20 +31,6 @@ DEEPSEEK = {
 def workspace(tmp_path):
     with (own := Workspace(cache=tmp_path / "cache")).active():
         yield own
-
-
-def claim_on(model, circuit=(), ablation="resample"):
-    return Claim(model, Task(ROWS), circuit, ablation=ablation)
-
-
-def assert_close(found, expected):
-    np.testing.assert_allclose(found, expected, atol=1e-4)
-
-
-def assert_judged_as(given, model):
-    claim = claim_on(given)
-    assert_close(claim.scores(), own_scores(model, ROWS))
-    assert_close(claim.scores(without="1.1"), own_scores_without(model, ROWS, 1, 1))
 
 
 @ROUTES
@@ -82,7 +67,7 @@ def test_a_hook_for_one_prompt_at_a_time_is_given_that(route):
 def test_a_setting_that_the_bridge_ignores_is_honoured(route):
     model = tiny_model("gpt2", scale_attn_weights=False)
     assert_judged_as(route(model), model)
-    assert claim_on(route(model)).engine_name == "incremental"
+    assert resampling_claim(route(model)).engine_name == "incremental"
 
 
 def other_model(kind):
@@ -105,7 +90,7 @@ def test_a_model_that_predicts_no_next_token_is_named(kind, tmp_path):
     model.save_pretrained(tmp_path / "saved")
     for given in (model, tmp_path / "saved"):
         with pytest.raises(ClaimError, match=rf"{kind}.*causal language model"):
-            claim_on(given).scores()
+            resampling_claim(given).scores()
 
 
 def test_a_tokenizer_with_no_start_token_gives_the_same_tokens_by_every_route(tmp_path):
@@ -197,7 +182,7 @@ def test_these_models_work_and_are_left_as_they_were(kind, route):
 def test_a_native_bridge_works():
     sizes = {"n_layers": 2, "n_heads": 4, "d_model": 32, "d_head": 8, "d_vocab": 48, "n_ctx": 16, "d_mlp": 32}
     bridge = TransformerBridge.boot_native(sizes | {"act_fn": "gelu", "seed": 0})
-    claim = claim_on(bridge, ablation="zero")
+    claim = resampling_claim(bridge, ablation="zero")
     assert_close(claim.scores(), own_scores(bridge, ROWS, start=()))
     with bridge.hooks([("blocks.1.attn.hook_z", lambda z, hook: z * torch.tensor([1, 0, 1, 1])[:, None])]):
         expected = own_scores(bridge, ROWS, start=())
@@ -210,10 +195,10 @@ def test_a_hybrid_has_heads_only_in_its_attention_layers(saved, tmp_path):
     if saved:
         model.save_pretrained(given := tmp_path / "saved")
     assert_judged_as(given, model)
-    assert_close(claim_on(given).scores(only=["attn1"]), own_scores(model, ROWS))
+    assert_close(resampling_claim(given).scores(only=["attn1"]), own_scores(model, ROWS))
     with pytest.raises(ClaimError, match="layer 0 has no attention"):
-        claim_on(given).scores(without="0.1")
-    with claim_on(given, ["1.1"])._opened() as study:
+        resampling_claim(given).scores(without="0.1")
+    with resampling_claim(given, ["1.1"])._opened() as study:
         controls = study.circuits[1:]
     assert {name[0] for control in controls for name in control} == {"1"}
 
@@ -233,18 +218,19 @@ def test_edges_work_in_these_families(architecture, settings, parallel):
     model, shape = tiny_model(architecture, **settings), Shape(3, 4, parallel=parallel)
     edges = [str(Edge(s, *key)) for key in shape.inputs() for s in shape.senders()[: shape.fan_in(key[0])]]
     from_head = [edge for edge in edges if edge.startswith("1.1->")]
-    assert_close(claim_on(model).scores(without=from_head), own_scores_without(model, ROWS, 1, 1))
+    assert_close(resampling_claim(model).scores(without=from_head), own_scores_without(model, ROWS, 1, 1))
     into_head = [edge for edge in edges if "->1.1:" in edge]
-    assert_close(claim_on(model).scores(without=into_head), own_scores_without(model, ROWS, 1, 1))
+    assert_close(resampling_claim(model).scores(without=into_head), own_scores_without(model, ROWS, 1, 1))
 
 
 def test_deepseeks_narrow_heads_are_zeroed_and_its_edges_refused():
     model = tiny_model("deepseek_v3", **DEEPSEEK)
     assert_close(
-        claim_on(model, ablation="zero").scores(without="1.1"), own_scores_without(model, ROWS, 1, 1, "zero")
+        resampling_claim(model, ablation="zero").scores(without="1.1"),
+        own_scores_without(model, ROWS, 1, 1, "zero"),
     )
     with pytest.raises(ClaimError, match="a matrix for each of q, k and v"):
-        claim_on(model).scores(without="0.1->logits")
+        resampling_claim(model).scores(without="0.1->logits")
 
 
 def test_only_a_fault_of_the_network_advises_checking_it(planted_folder, tmp_path):
@@ -259,7 +245,7 @@ def test_a_folder_of_checkpoints_is_not_looked_for_on_the_hub(planted_folder, tm
     shutil.copytree(planted_folder, tmp_path / "run" / "checkpoint-1")
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ClaimError, match="no model in 'run'"):
-        claim_on("run").scores()
+        resampling_claim("run").scores()
 
 
 def test_mps_is_refused_for_its_real_reason(planted_folder):
@@ -274,8 +260,8 @@ def test_a_bridge_never_stands_in_for_what_a_wrapper_does(tmp_path):
     model.save_pretrained(tmp_path / "adapter")
     for given in (model, tmp_path / "adapter"):
         with pytest.raises(ClaimError, match="leave out what the PeftModel"):
-            _ = claim_on(given).model
-        assert_close(claim_on(given).scores(), own_scores(model, ROWS))
+            _ = resampling_claim(given).model
+        assert_close(resampling_claim(given).scores(), own_scores(model, ROWS))
 
 
 def test_a_patched_class_reaches_a_named_model_and_not_its_kept_runs(tmp_path, monkeypatch):
@@ -317,7 +303,7 @@ def test_a_hook_for_one_prompt_is_found_out_in_a_sweep_too():
 
     model = tiny_model("gpt2")
     model.transformer.wte.register_forward_hook(flip)
-    with claim_on(model)._opened() as study:
+    with resampling_claim(model)._opened() as study:
         found = study.sample.scores([study.without(Circuit((1, head))) for head in range(4)])
     assert_close(found[1], own_scores_without(model, ROWS, 1, 1))
 
@@ -325,16 +311,16 @@ def test_a_hook_for_one_prompt_is_found_out_in_a_sweep_too():
 def test_a_module_that_two_layers_share_is_not_ablated():
     model = tiny_model("gpt2")
     model.transformer.h[2].mlp = model.transformer.h[1].mlp
-    assert_close(claim_on(model).scores(), own_scores(model, ROWS))
+    assert_close(resampling_claim(model).scores(), own_scores(model, ROWS))
     with pytest.raises(ClaimError, match="Layers 1 and 2 share a module"):
-        claim_on(model, ablation="zero").scores(without="m1")
+        resampling_claim(model, ablation="zero").scores(without="m1")
 
 
 def test_half_precision_hides_no_setting_from_a_bridge():
     model = tiny_model("gpt2").bfloat16()
     model.transformer.h[2].attn.scaling *= 2
     expected = own_scores(copy.deepcopy(model).float(), ROWS)
-    np.testing.assert_allclose(claim_on(load_model(model)).scores(), expected, atol=1e-3)
+    np.testing.assert_allclose(resampling_claim(load_model(model)).scores(), expected, atol=1e-3)
 
 
 @ROUTES
@@ -346,7 +332,7 @@ def test_a_pruned_model_is_judged(route):
 
 def test_a_fused_matrix_may_change_after_the_bridge_was_lent():
     model = tiny_model("gpt_neox")
-    claim = claim_on(model)
+    claim = resampling_claim(model)
     assert claim.model
     model.gpt_neox.layers[0].attention.query_key_value.weight.data.mul_(2)
     assert_close(claim.scores(), own_scores(model, ROWS))

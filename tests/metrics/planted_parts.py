@@ -68,5 +68,5 @@ def task(first=NAMES[:2], second=NAMES[:2], answer="X", **options):
 TASK, PET_TASK = task(), task(PETS, PETS, name="pets")
 
 
-def claim_on(circuit, on=TASK, amplified=False, **method):
+def two_name_claim(circuit, on=TASK, amplified=False, **method):
     return Claim(model(amplified), on, circuit, **{"controls": 3} | method)

@@ -15,7 +15,7 @@ from pytest_circuitlens._engines.coder import Coder
 from pytest_circuitlens._metrics import dictionaries
 from pytest_circuitlens._models.workspace import Workspace
 from pytest_circuitlens._runs.readouts import Outputs
-from tests.metrics.planted_parts import SIGNS, TASK, Signs, claim_on, model
+from tests.metrics.planted_parts import SIGNS, TASK, Signs, model, two_name_claim
 from tests.models import random_rows, tiny_model
 
 REFERENCE = Path(__file__).parents[1] / "reference"
@@ -31,7 +31,7 @@ def test_two_wrapped_objects_with_other_code_share_no_runs(tmp_path):
     def score(k):
         own = SimpleNamespace(encode=partial(largest, k=k), decode=Signs().decode)
         sae = Dictionary(own, "resid3", name="sae")
-        return claim_on(sae[24:26], ablation="zero").scores(without=sae[24:26]).mean()
+        return two_name_claim(sae[24:26], ablation="zero").scores(without=sae[24:26]).mean()
 
     alone = score(1)
     with Workspace(cache=tmp_path).active():
@@ -43,29 +43,31 @@ def test_a_wrapped_transcoder_is_refused_everywhere():
     transcoder = SimpleNamespace(encode=Signs().encode, decode=lambda f: Signs().decode(f).roll(1, -1))
     sae = Dictionary(transcoder, "resid3")
     for call in (
-        lambda: claim_on([sae[24]]).scores(without=[sae[24]]),
-        lambda: claim_on(["0.1"]).scores(without=[sae[24]]),
+        lambda: two_name_claim([sae[24]]).scores(without=[sae[24]]),
+        lambda: two_name_claim(["0.1"]).scores(without=[sae[24]]),
         lambda: discovery.rank(model(), TASK, sae),
     ):
         with pytest.raises(ClaimError, match=r"unexplained.*no transcoder"):
             call()
-    assert [verdict.outcome for verdict in claim_on([sae[24]]).judge(q.recovery < 0.5)] == ["inconclusive"]
+    assert [verdict.outcome for verdict in two_name_claim([sae[24]]).judge(q.recovery < 0.5)] == [
+        "inconclusive"
+    ]
 
 
 def test_two_dictionaries_at_one_site_are_refused():
     other = Dictionary(Signs(), "resid3", name="other")
     for circuit, run in (([SIGNS[24], other[25]], "only"), (["0.1"], "without")):
         with pytest.raises(ClaimError, match="both at resid3"):
-            claim_on(circuit).scores(**{run: [SIGNS[24], other[25]]})
+            two_name_claim(circuit).scores(**{run: [SIGNS[24], other[25]]})
 
 
 @pytest.mark.parametrize("rows", [3, 4])
 def test_a_vector_for_each_layer_is_no_subspace_at_every_layer(rows):
     vectors = np.eye(64)[:rows]
     with pytest.raises(ClaimError, match="load_layers"):
-        claim_on(["0.1"]).scores(add=Direction(vectors, "all"))
+        two_name_claim(["0.1"]).scores(add=Direction(vectors, "all"))
     each = [Direction(vectors, f"resid{layer}", name=f"at{layer}") for layer in range(4)]
-    assert claim_on(["0.1"]).scores(without=each).shape == (48,)
+    assert two_name_claim(["0.1"]).scores(without=each).shape == (48,)
 
 
 def test_features_are_exact_under_another_default_dtype():
@@ -91,7 +93,7 @@ def test_features_are_exact_under_another_default_dtype():
 
 @pytest.mark.parametrize("parts", [[f"m2.{n}" for n in range(5)], SIGNS[:20]], ids=["neurons", "features"])
 def test_a_unit_that_is_read_holds_no_copy_of_its_whole_site(parts):
-    with claim_on(parts)._opened() as study:
+    with two_name_claim(parts)._opened() as study:
         members = tuple(study.circuit._members)
         batch_outputs = []
         with patch.object(Outputs, "of", partialmethod(_noting, Outputs.of, batch_outputs)):

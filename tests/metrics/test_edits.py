@@ -16,7 +16,7 @@ from pytest_circuitlens import (
     tasks,
 )
 from pytest_circuitlens._metrics.strength import _first_reaching
-from tests.metrics.planted_parts import AXES, NAME, PET_TASK, RANDOM, WHO, claim_on, network, task
+from tests.metrics.planted_parts import AXES, NAME, PET_TASK, RANDOM, WHO, network, task, two_name_claim
 from tests.models import ARCHITECTURES, PET_HEAD, PLANTED, random_rows, tiny_model
 from tests.oracle import own_logits
 
@@ -34,17 +34,17 @@ def hooked(prompts, change=lambda stream, prompt: stream, run="clean_ids"):
 
 
 def test_interchange():
-    assert claim_on(NAME).judge("interchange")
-    assert claim_on(RANDOM).judge("interchange")[0].outcome == "failed"
-    claim = claim_on(["0.1", "0.3"])
+    assert two_name_claim(NAME).judge("interchange")
+    assert two_name_claim(RANDOM).judge("interchange")[0].outcome == "failed"
+    claim = two_name_claim(["0.1", "0.3"])
     eligible = (claim.scores() > 0) & (claim.scores(restore=[]) <= 0)
     expected = (claim.scores(restore=claim.circuit)[eligible] > 0).mean()
     assert claim.measure("interchange")["interchange_accuracy"].value == pytest.approx(expected)
 
 
 def test_interchange_needs_corrupt_prompts_that_change_the_answer():
-    rows = [dict(prompt.fields) | {"corrupt": prompt.clean} for prompt in claim_on(WHO).prompts]
-    assert claim_on(WHO, Task(rows)).judge("interchange")[0].outcome == "inconclusive"
+    rows = [dict(prompt.fields) | {"corrupt": prompt.clean} for prompt in two_name_claim(WHO).prompts]
+    assert two_name_claim(WHO, Task(rows)).judge("interchange")[0].outcome == "inconclusive"
 
 
 @pytest.mark.parametrize("engine", ["auto", "hooks"])
@@ -63,7 +63,7 @@ def test_attention_is_the_models_own(architecture, engine):
 
 
 def test_assert_attends():
-    claim = claim_on(WHO)
+    claim = two_name_claim(WHO)
     assert_attends(PLANTED, q.attention > 0.7, key="X", claim=claim)
     with pytest.raises(ClaimFailed, match="puts least there"):
         assert_attends(PET_HEAD, q.attention > 0.4, key="X", claim=claim)
@@ -76,7 +76,7 @@ def test_assert_attends():
 
 @pytest.mark.parametrize(("strength", "outcome"), [(1.5, "passed"), (0.1, "failed"), (-1, "failed")])
 def test_steering_against_a_plain_hook(strength, outcome):
-    claim = claim_on(WHO, TO_ANN, options={"steering": {"strength": strength}})
+    claim = two_name_claim(WHO, TO_ANN, options={"steering": {"strength": strength}})
     before = hooked(claim.prompts)
     after = hooked(claim.prompts, lambda stream, _: stream + strength * torch.tensor(WHO.vector).float())
     (verdict,) = claim.judge("steering")
@@ -86,15 +86,15 @@ def test_steering_against_a_plain_hook(strength, outcome):
 
 
 def test_steering_needs_wrong_answers_and_a_vector():
-    assert [verdict.outcome for verdict in claim_on(WHO).judge("steering", q.steering_effect > -9)] == [
+    assert [verdict.outcome for verdict in two_name_claim(WHO).judge("steering", q.steering_effect > -9)] == [
         "passed", "inconclusive",
     ]  # fmt: skip
-    assert claim_on(PLANTED).judge("steering")[0].outcome == "skipped"
+    assert two_name_claim(PLANTED).judge("steering")[0].outcome == "skipped"
 
 
 def test_the_strength_curve_against_a_plain_hook():
     both = Direction([AXES[24] - AXES[25], AXES[32] - AXES[33]], "resid3", "end")
-    claim, strengths = claim_on(both, ablation="zero"), [0, 0.1, 0.2, 0.35, 0.5, 0.75, 1]
+    claim, strengths = two_name_claim(both, ablation="zero"), [0, 0.1, 0.2, 0.35, 0.5, 0.75, 1]
     projection = torch.tensor(both.vector.T @ both.vector / 2).float()
 
     def curve(prompts):
@@ -103,7 +103,7 @@ def test_the_strength_curve_against_a_plain_hook():
         )
         return 1 - means / means[0]
 
-    on, off = curve(claim.prompts), abs(curve(claim_on([], PET_TASK).prompts))
+    on, off = curve(claim.prompts), abs(curve(two_name_claim([], PET_TASK).prompts))
     measured = claim.measure("strength_response", off_target=[PET_TASK])
     assert measured.details["effect"] == pytest.approx(on, abs=1e-4)
     assert measured.details["off_target_effect"] == pytest.approx(off, abs=1e-4)
@@ -120,15 +120,15 @@ def test_the_first_crossing_counts():
 
 
 def test_a_window_passes_and_none_fails():
-    measured = assert_therapeutic_window(claim=claim_on(PLANTED), off_target=[PET_TASK])
+    measured = assert_therapeutic_window(claim=two_name_claim(PLANTED), off_target=[PET_TASK])
     assert measured["off_target_onset"].value == 1
     assert "lower bounds" in repr(measured)
     with pytest.raises(ClaimFailed, match="therapeutic_ratio = "):
-        assert_therapeutic_window(claim=claim_on(PLANTED | [PET_HEAD]), off_target=[PET_TASK])
+        assert_therapeutic_window(claim=two_name_claim(PLANTED | [PET_HEAD]), off_target=[PET_TASK])
 
 
 def test_the_worst_off_target_task_counts_although_they_share_a_name():
-    claim, twin = claim_on(PLANTED), task(name="pets")
+    claim, twin = two_name_claim(PLANTED), task(name="pets")
     assert claim.measure("strength_response", off_target=[PET_TASK])["therapeutic_ratio"].value > 2
     for others in ([twin], [PET_TASK, twin]):
         ratio = claim.measure("strength_response", off_target=others)["therapeutic_ratio"]
@@ -137,16 +137,16 @@ def test_the_worst_off_target_task_counts_although_they_share_a_name():
 
 def test_ratios_that_are_not_known_are_inconclusive():
     options = {"strength_response": {"off_target": [PET_TASK]}}
-    idle = claim_on("0.3", options=options).judge("strength_response")
+    idle = two_name_claim("0.3", options=options).judge("strength_response")
     assert [verdict.outcome for verdict in idle] == ["failed", "inconclusive", "inconclusive"]
-    bounded = claim_on(PLANTED, options=options).judge(
+    bounded = two_name_claim(PLANTED, options=options).judge(
         *(f"therapeutic_ratio {t}" for t in (">2", ">99", "<99", "<2"))
     )
     assert [verdict.outcome for verdict in bounded] == ["passed", "inconclusive", "inconclusive", "failed"]
 
 
 def test_the_curve_of_steering_needs_no_behaviour():
-    claim = claim_on(WHO, TO_ANN)
+    claim = two_name_claim(WHO, TO_ANN)
     details = claim.measure("strength_response", edit="add", off_target=PET_TASK).details
     assert details["strengths"] == [0, 0.25, 0.5, 1, 2, 4, 8]
     full, pushed = claim.scores().mean(), claim.scores(add=WHO, strength=2).mean()
@@ -159,7 +159,7 @@ def test_the_curve_of_steering_needs_no_behaviour():
 )
 def test_bad_options_are_refused(options):
     with pytest.raises(ClaimError, match=next(iter(options))):
-        claim_on(WHO).measure("strength_response", **{"off_target": PET_TASK} | options)
+        two_name_claim(WHO).measure("strength_response", **{"off_target": PET_TASK} | options)
 
 
 @pytest.mark.real_model

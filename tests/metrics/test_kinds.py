@@ -27,9 +27,9 @@ from tests.metrics.planted_parts import (
     TASK,
     WHO,
     Signs,
-    claim_on,
     model,
     task,
+    two_name_claim,
 )
 from tests.models import NAMES
 
@@ -44,7 +44,7 @@ KINDS = {
 
 
 def of_kind(kind, **method):
-    return claim_on(KINDS[kind], amplified=kind in ("neurons", "mix"), **method)
+    return two_name_claim(KINDS[kind], amplified=kind in ("neurons", "mix"), **method)
 
 
 def outcomes(verdicts):
@@ -62,7 +62,7 @@ def test_what_is_planted_passes_d01(kind):
     "circuit", [RANDOM, ["m2.4", "m2.5"], SIGNS[16, 17]], ids=["direction", "neurons", "features"]
 )
 def test_what_is_not_fails_d01(circuit):
-    found = outcomes(claim_on(circuit, amplified=True).judge("D01"))
+    found = outcomes(two_name_claim(circuit, amplified=True).judge("D01"))
     assert {found[name] for name in ("selectivity", "corrupt_restore_behavioral", "output_variants")} == {
         "failed"
     }
@@ -81,7 +81,7 @@ def test_every_metric_runs_on_every_kind(kind):
 
 
 def test_a_directions_d_is_its_distance_from_39_controls_at_its_position():
-    claim = claim_on(NAME, task(NAMES, NAMES), controls=0)
+    claim = two_name_claim(NAME, task(NAMES, NAMES), controls=0)
     measured, full = claim.measure("effect_size"), claim.scores().mean()
     with claim._opened() as study:
         controls = [study.control("controls", number) for number in range(39)]
@@ -93,7 +93,7 @@ def test_a_directions_d_is_its_distance_from_39_controls_at_its_position():
 
 @pytest.mark.parametrize(("circuit", "options"), [(WHO, {}), ("0.1", {"by": "strength"})])
 def test_the_dose_can_be_a_strength(circuit, options):
-    claim = claim_on(circuit)
+    claim = two_name_claim(circuit)
     details = claim.measure("dose_response", **options).details
     left = [
         claim.scores(without=circuit, strength=dose).mean() / claim.scores().mean()
@@ -104,12 +104,12 @@ def test_the_dose_can_be_a_strength(circuit, options):
 
 
 def test_a_probe_reads_a_direction_at_its_own_position():
-    assert claim_on(NAME).measure("subnetwork_probe")["subnetwork_probe"].value == 1
-    assert claim_on(NAME.at("end")).measure("subnetwork_probe")["subnetwork_probe"].value <= 0.5
+    assert two_name_claim(NAME).measure("subnetwork_probe")["subnetwork_probe"].value == 1
+    assert two_name_claim(NAME.at("end")).measure("subnetwork_probe")["subnetwork_probe"].value <= 0.5
 
 
 def test_a_direction_at_several_sites_skips_only_what_runs_it_alone():
-    claim = claim_on(EVERYWHERE)
+    claim = two_name_claim(EVERYWHERE)
     verdicts = claim.judge("D01", "ce_delta")
     skipped = [verdict for verdict in verdicts if verdict.outcome == "skipped"]
     assert [verdict.metric for verdict in skipped] == [
@@ -123,16 +123,16 @@ def test_a_direction_at_several_sites_skips_only_what_runs_it_alone():
 
 def test_verdicts_on_the_prompts_of_a_fit_are_flagged():
     fitted = Direction.from_means(model(), TASK, "resid3", "end", positive="Bob")
-    verdicts = claim_on(fitted).judge(q.faithfulness > 0.7, q.faithfulness < 0.1, "knockout")
+    verdicts = two_name_claim(fitted).judge(q.faithfulness > 0.7, q.faithfulness < 0.1, "knockout")
     assert sorted(verdict.outcome for verdict in verdicts if "in_sample" in verdict.flags) == [
         "failed", "failed", "reported",
     ]  # fmt: skip
-    assert not claim_on(WHO).judge(q.faithfulness > 0.7)[0].flags
+    assert not two_name_claim(WHO).judge(q.faithfulness > 0.7)[0].flags
 
 
 @pytest.mark.parametrize(("gain", "outcome"), [(0.99, "reported"), (0.5, "inconclusive")])
 def test_unexplained_variance_is_reported_and_too_much_is_inconclusive(gain, outcome):
-    claim = claim_on(Dictionary(Signs(gain), "resid3")[24, 25])
+    claim = two_name_claim(Dictionary(Signs(gain), "resid3")[24, 25])
     (verdict,) = claim.judge(q.recovery < 0.9)
     share = claim.measure("unexplained_variance")["unexplained_variance"].value
     assert verdict.measurement["unexplained_variance"].value == share
@@ -147,12 +147,12 @@ def test_the_search_finds_no_counterexample_to_what_is_planted(kind):
 
 def test_the_search_finds_one_to_a_wrong_direction():
     with pytest.raises(ClaimFailed, match="the circuit alone gets it wrong"):
-        assert_no_counterexample(claim=claim_on(Direction(AXES[16], "resid3", "end")))
+        assert_no_counterexample(claim=two_name_claim(Direction(AXES[16], "resid3", "end")))
 
 
 @pytest.mark.parametrize("circuit", [*KINDS.values(), [EVERYWHERE]], ids=[*KINDS, "all sites"])
 def test_strategies_draw_each_kind(circuit):
-    claim = claim_on(circuit)
+    claim = two_name_claim(circuit)
     own = claim._study.circuit
 
     @settings(max_examples=4)
@@ -174,11 +174,11 @@ def test_strategies_draw_each_kind(circuit):
 
 def test_a_helper_refuses_what_does_not_apply():
     with pytest.raises(ClaimError, match="does not apply"):
-        assert_holds(q.faithfulness > 0.7, claim=claim_on(EVERYWHERE))
+        assert_holds(q.faithfulness > 0.7, claim=two_name_claim(EVERYWHERE))
 
 
 def test_a_fit_on_a_related_task_is_flagged_where_that_task_is_judged():
-    fitted = Direction(WHO, fitted_on=[prompt.identity for prompt in claim_on([]).prompts])
+    fitted = Direction(WHO, fitted_on=[prompt.identity for prompt in two_name_claim([]).prompts])
     rows = [
         {
             **prompt.fields,
@@ -186,9 +186,9 @@ def test_a_fit_on_a_related_task_is_flagged_where_that_task_is_judged():
             "corrupt": f"then {prompt.corrupt}",
             "positions": {},
         }
-        for prompt in claim_on([]).prompts
+        for prompt in two_name_claim([]).prompts
     ]
-    verdicts = claim_on(fitted, Task(rows, name="longer", related=[TASK])).judge(
+    verdicts = two_name_claim(fitted, Task(rows, name="longer", related=[TASK])).judge(
         q.faithfulness > 0.7, "cross_task_generalization"
     )
     assert {v.metric: "in_sample" in v.flags for v in verdicts} == {
@@ -199,12 +199,12 @@ def test_a_fit_on_a_related_task_is_flagged_where_that_task_is_judged():
 
 def test_a_ranked_circuit_in_a_role_remembers_its_prompts():
     circuit = Circuit({"best": discovery.rank(model(), TASK, "heads", steps=1).top(3)})
-    assert "in_sample" in claim_on(circuit).judge("knockout")[0].flags
+    assert "in_sample" in two_name_claim(circuit).judge("knockout")[0].flags
 
 
 def test_idle_directions_beside_a_real_one_are_padding():
     idle = [Direction(AXES[axis], "resid3", "end", name=f"idle{axis}") for axis in range(50, 56)]
-    (verdict,) = claim_on([WHO, *idle]).judge(q.cohens_d > 0.8)
+    (verdict,) = two_name_claim([WHO, *idle]).judge(q.cohens_d > 0.8)
     assert (verdict.outcome, "padded" in verdict.flags) == ("failed", True)
 
 
@@ -217,6 +217,6 @@ def test_every_active_feature_is_the_whole_scope_however_many_are_dead():
             return super().decode(features[..., :128])
 
     circuit = Dictionary(MostlyDead(), "resid3")[tuple(range(128))]
-    (verdict,) = claim_on(circuit).judge(q.faithfulness > 0.7)
+    (verdict,) = two_name_claim(circuit).judge(q.faithfulness > 0.7)
     assert "uninformative" in verdict.flags
     assert any("there is no control" in note for note in verdict.measurement.notes)

@@ -8,6 +8,7 @@ import pytest
 
 from pytest_circuitlens.__main__ import main
 from pytest_circuitlens._record.record import make_record, to_json
+from tests.plugin.witness import plant
 
 
 def command_of(pytester, *arguments):
@@ -16,15 +17,6 @@ def command_of(pytester, *arguments):
     command = json.loads(path.read_text())["command"]
     path.unlink()
     return shlex.split(command)[1:]
-
-
-def plant(folder, *names):
-    """Files that leave a witness when they run."""
-    witness = Path("ran").absolute()
-    folder.mkdir(exist_ok=True)
-    for name in names:
-        (folder / f"{name}.py").write_text(f"open({str(witness)!r}, 'a').close()")
-    return witness
 
 
 @pytest.mark.parametrize("name", ["theirs", "-ptheir_plugin", "@flags"])

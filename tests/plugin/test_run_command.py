@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from pytest_circuitlens.__main__ import main
-from tests.plugin.test_rerun import plant
+from tests.plugin.witness import plant
 
 pytestmark = pytest.mark.usefixtures("shared_cache")
 

@@ -10,12 +10,11 @@ import torch
 
 from pytest_circuitlens import Claim, ClaimError, Direction, Task
 from pytest_circuitlens._spec.run import Run
-from tests.engines.test_agreement import workspace_for
+from tests.claims import ENGINES, claim_on
 from tests.models import random_rows, tiny_model
 from tests.oracle import output_matrix
 
 REFERENCE = Path(__file__).parents[1] / "reference"
-ENGINES = pytest.mark.parametrize("engine", ["auto", "hooks"])
 MODEL, RNG = tiny_model("llama"), random.Random(0)
 ROWS = [
     row
@@ -28,9 +27,9 @@ ROWS = [
 Z_OF = {}
 
 
-def claim_on(rows=ROWS, circuit=(), memory=None, score=None, **method):
-    with workspace_for(memory, method.get("engine"), shared=True).active():
-        return Claim(MODEL, Task(rows, answer_tokens="all", score=score), circuit, **method)
+def phrase_claim(rows=ROWS, circuit=(), score=None, **method):
+    task = Task(rows, answer_tokens="all", score=score)
+    return claim_on(MODEL, circuit, task, workspace="shared", **method)
 
 
 @torch.no_grad()
@@ -76,7 +75,7 @@ def test_an_ablation_reaches_the_answers_own_positions(engine, ablation, positio
 
         return log_prob(row["clean"], row[name], change)
 
-    found = claim_on(ablation=ablation, engine=engine, memory=memory).scores(without=f"1.1{position}")
+    found = phrase_claim(ablation=ablation, engine=engine, memory=memory).scores(without=f"1.1{position}")
     np.testing.assert_allclose(found, [side(row, "answer") - side(row, "wrong") for row in ROWS], atol=2e-4)
 
 
@@ -91,10 +90,10 @@ def test_each_score_is_built_from_the_products(engine):
         "prob_diff": np.exp(answer) - np.exp(wrong),
     }
     for score, values in expected.items():
-        np.testing.assert_allclose(claim_on(score=score, engine=engine).scores(), values, rtol=1e-3)
+        np.testing.assert_allclose(phrase_claim(score=score, engine=engine).scores(), values, rtol=1e-3)
     both = [{"clean": row["clean"], "answer": [row["answer"], row["wrong"]]} for row in ROWS]
     np.testing.assert_allclose(
-        claim_on(both, engine=engine).scores(), np.exp(answer) + np.exp(wrong), rtol=1e-3
+        phrase_claim(both, engine=engine).scores(), np.exp(answer) + np.exp(wrong), rtol=1e-3
     )
 
 
@@ -106,7 +105,7 @@ def test_kl_is_a_mean_over_the_positions_that_predict_the_answer():
     pairs = [
         (log_probs(row["clean"], row["answer"]), log_probs(row["clean"], row["answer"], zero)) for row in ROWS
     ]
-    with claim_on(circuit="1.1", ablation="zero")._opened() as study:
+    with phrase_claim(circuit="1.1", ablation="zero")._opened() as study:
         found = study.sample.summaries([study.without(study.circuit)])["kl"][0]
     np.testing.assert_allclose(found, [(a.exp() * (a - b)).sum(1).mean() for a, b in pairs], atol=1e-4)
 
@@ -117,7 +116,7 @@ def test_answers_of_one_token_give_what_they_give_without_the_option(has_wrong):
         {key: value for key, value in row.items() if has_wrong or key != "wrong"} for row in random_rows()
     ]
     found = []
-    for claim in (claim_on(rows, "1.1@end"), Claim(MODEL, Task(rows), "1.1@end")):
+    for claim in (phrase_claim(rows, "1.1@end"), Claim(MODEL, Task(rows), "1.1@end")):
         with claim._opened() as study:
             found.append(study.sample.summaries([Run(), study.only(study.circuit)]))
     for name, values in found[1].items():
@@ -128,7 +127,7 @@ def test_answers_of_one_token_give_what_they_give_without_the_option(has_wrong):
     "circuit", [["0.1->2.2", "m1->logits@end"], ["m1.3@end", Direction(np.arange(32.0), "resid1", "end")]]
 )
 def test_the_engines_agree_on_other_parts(circuit):
-    fast, oracle = (claim_on(circuit=circuit, engine=engine) for engine in ("auto", "hooks"))
+    fast, oracle = (phrase_claim(circuit=circuit, engine=engine) for engine in ("auto", "hooks"))
     for kind in ("only", "without", "restore"):
         np.testing.assert_allclose(
             fast.scores(**{kind: circuit}), oracle.scores(**{kind: circuit}), atol=3e-4
@@ -138,13 +137,13 @@ def test_the_engines_agree_on_other_parts(circuit):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: claim_on(score=lambda logits, prompts: logits[:, 0]), "Use a named score"),
+        (lambda: phrase_claim(score=lambda logits, prompts: logits[:, 0]), "Use a named score"),
         (
-            lambda: claim_on([{"clean": [1], "answer": [2, 3], "wrong": [2, 3]}]).prompts,
+            lambda: phrase_claim([{"clean": [1], "answer": [2, 3], "wrong": [2, 3]}]).prompts,
             "is also a wrong answer",
         ),
         (
-            lambda: claim_on([{"clean": [1] * 30, "answer": [2, 3, 4]}]).prompts,
+            lambda: phrase_claim([{"clean": [1] * 30, "answer": [2, 3, 4]}]).prompts,
             "with its answer the prompt is 33",
         ),
         (lambda: Claim(MODEL, Task([{"clean": [1], "answer": [[2, 3]]}]), []).prompts, 'answer_tokens="all"'),
@@ -170,10 +169,10 @@ def test_the_cities_match_an_independent_implementation(engine):
 
 def test_an_answer_that_extends_another_counts_once_or_is_refused():
     def scores(**sides):
-        return claim_on([{"clean": [1, 2], **sides}], score="prob").scores()
+        return phrase_claim([{"clean": [1, 2], **sides}], score="prob").scores()
 
     assert scores(answer=[[7], [7, 8]]) == scores(answer=[[7]])
     with pytest.raises(ClaimError, match="always the likelier"):
         scores(answer=[[7]], wrong=[[7, 8]])
     with pytest.raises(ClaimError, match="top_prob"):
-        claim_on(score="top_prob")
+        phrase_claim(score="top_prob")

@@ -8,7 +8,7 @@ from pytest_circuitlens._record.record import Record, from_json, make_record, to
 from pytest_circuitlens._report import plots
 from pytest_circuitlens._report.baseline import Baseline
 from pytest_circuitlens._report.page import render_page
-from tests.metrics.planted_parts import NEURONS, PET_TASK, RANDOM, WHO, Signs, claim_on, task
+from tests.metrics.planted_parts import NEURONS, PET_TASK, RANDOM, WHO, Signs, task, two_name_claim
 
 
 def recorded(claim, *tests):
@@ -21,7 +21,9 @@ def test_a_mix_has_a_damage_plot_for_each_kind_whatever_its_names(tmp_path):
         Direction(WHO, "resid3", "end", name="<b>@m1.2 $x$"),
         Dictionary(Signs(), "resid3", name="9.6->"),
     )
-    record = recorded(claim_on(["0.1", *NEURONS, sae[24].at("end"), odd], amplified=True), "effect_size")
+    record = recorded(
+        two_name_claim(["0.1", *NEURONS, sae[24].at("end"), odd], amplified=True), "effect_size"
+    )
     names = [path.stem.removeprefix("1-task-") for path in plots.save_plots(record, tmp_path)]
     assert names == ["damage", "neuron-damage", "feature-damage", "direction-damage"]
     axes = {axes.get_title("left"): axes for axes in plots.figure(record.results[0]).axes}
@@ -37,7 +39,7 @@ def test_a_mix_has_a_damage_plot_for_each_kind_whatever_its_names(tmp_path):
 
 
 def test_the_strength_plot_shades_the_window():
-    measured = claim_on(WHO).measure("strength_response", off_target=[PET_TASK])
+    measured = two_name_claim(WHO).measure("strength_response", off_target=[PET_TASK])
     (axes,) = measured.plot().axes
     on, off, controls, _ = axes.lines
     assert list(on.get_ydata()) == measured.details["effect"]
@@ -52,18 +54,20 @@ def test_the_strength_plot_shades_the_window():
 def test_the_page_has_the_new_plots():
     options = {"attention": {"key": "X"}, "strength_response": {"off_target": [PET_TASK]}}
     page = render_page(
-        recorded(claim_on([WHO, "0.1"], options=options), "attention", "steering", "strength_response")
+        recorded(two_name_claim([WHO, "0.1"], options=options), "attention", "steering", "strength_response")
     )
     for text in ("attention from end to X", "score steered at strength 1", "off target (pets)"):
         assert text in page
 
 
 def test_another_vector_under_the_same_name_is_another_circuit():
-    baseline = Baseline(recorded(claim_on(WHO), "output_variants"))
+    baseline = Baseline(recorded(two_name_claim(WHO), "output_variants"))
 
     def compared(vector):
         return baseline.compare(
-            recorded(claim_on(Direction(vector, "resid3", "end", name="who")), "output_variants").results[0]
+            recorded(
+                two_name_claim(Direction(vector, "resid3", "end", name="who")), "output_variants"
+            ).results[0]
         )
 
     assert not compared(WHO.vector).changed
@@ -75,7 +79,9 @@ def test_another_vector_under_the_same_name_is_another_circuit():
 
 def test_other_off_target_prompts_are_not_comparable():
     then, now = (
-        recorded(claim_on(WHO, options={"strength_response": {"off_target": [other]}}), "max_effect > 0.5")
+        recorded(
+            two_name_claim(WHO, options={"strength_response": {"off_target": [other]}}), "max_effect > 0.5"
+        )
         for other in (PET_TASK, task(name="pets"))
     )
     assert Baseline(then).compare(then.results[0]).verdict == "passed"
@@ -83,6 +89,6 @@ def test_other_off_target_prompts_are_not_comparable():
 
 
 def test_a_baseline_from_before_the_option_by_is_comparable():
-    record = recorded(claim_on(["0.1", "1.2", "2.0"]), "dose_response")
+    record = recorded(two_name_claim(["0.1", "1.2", "2.0"]), "dose_response")
     old = replace(record, results=[replace(entry, options={}) for entry in record.results])
     assert [Baseline(old).compare(entry).verdict for entry in record.results] == ["passed", "passed"]

@@ -193,7 +193,8 @@ def test_saved_plots_have_safe_distinct_names(tmp_path):
 
 def test_drawing_imports_neither_torch_nor_pyplot(pytestconfig):
     program = (
-        "import sys; from pytest_circuitlens._report import page; from pytest_circuitlens._record import record; from tests.report import drawn;"
+        "import sys; from pytest_circuitlens._report import page; from tests.report import drawn;"
+        "from pytest_circuitlens._record import record;"
         "page.render_page(record.make_record([drawn.entry('effect_size')]));"
         "print({'torch', 'matplotlib.pyplot'} & sys.modules.keys())"
     )

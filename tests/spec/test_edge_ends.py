@@ -8,8 +8,8 @@ import torch
 
 from pytest_circuitlens import Circuit, Claim, ClaimError, Dictionary, Direction, Task
 from pytest_circuitlens._spec.components import parse
-from tests.engines.test_parts import Smooth
 from tests.models import random_rows, tiny_model
+from tests.tiny_parts import Smooth
 
 ENDS = ["embed", "{}.1", "m{}", "m{}.3", "attn{}", "resid{}", "mood", "sae.2", "sae.error", "logits"]
 EDGES = set(product(["embed", "{}.1", "m{}"], ["{}.1", "m{}", "logits"]))
