@@ -11,26 +11,26 @@ import shlex
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 from ._discovery.ranking import LEVELS
 from ._errors import ClaimError, Inconclusive, brief, counted, first_few
 from ._machine import parse_size
-from ._prompts.task import SCORES, Task
+from ._prompts.options import OPTIONS, Option
+from ._prompts.task import Task
 from ._report.terminal import printable
 from ._spec.method import ABLATIONS, DTYPES
 
 ABOUT = (
-    "Rank a model's parts on half of the prompts, take the best that reach the faithfulness, and write a claim "
-    "on the other half. The exit status is 0 if the file was written, whatever its verdicts, and 2 for bad input."
+    "Find a circuit for a table of prompts, and write it as a claim file. The command ranks the model's parts on "
+    "half of the prompts, keeps the best ones until they reach the target faithfulness, and writes a claim that is "
+    "tested on the other half. It exits with 0 if the file was written, whatever the verdicts, and 2 for bad input. "
+    "Example: circuitlens draft prompts.csv --model gpt2 --output claims/mine.claim.toml"
 )
-_FLAGS = {
-    r"\badd_space=True": "--add-space",
-    r"\bchat=True": "--chat",
-    r"\bchat=False": "no --chat",
-    r"\bbos=False": "--no-bos",
-    r"\bquoted=True": "--quoted",
-    r"\bquoted=False": "--no-quoted",
+_TASK_FLAGS = {name: option for name, option in OPTIONS.items() if option.help}
+_LIST: dict[str, Any] = {"nargs": "+", "action": "extend"}
+# How to respell a Python message for the command line, for what the options' declarations do not cover.
+_RESPELLINGS = {
     r"--circuit-(device|dtype|memory)\b": r"--\1",
     r"\A(faithfulness|steps|seed)(?= is )": r"--\1",
     r"\AA task's system is text, and": "--system",
@@ -41,60 +41,79 @@ _FLAGS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("prompts", type=Path, metavar="PROMPTS", help="a table with clean, corrupt, answer and wrong")
-    add("--model", required=True, help="a hub name, or a folder inside the output's folder")
-    add("--output", required=True, type=Path, metavar="FILE", help="a new *.claim.toml file")
-    add("--title", help="the claim's title in reports")
-    add = parser.add_argument_group("the circuit").add_argument
-    kinds = parser.add_mutually_exclusive_group()
-    kinds.add_argument("--kind", choices=LEVELS, default="heads", help="what to rank (default: heads)")
-    kinds.add_argument("--dictionary", metavar="FOLDER", help="rank this dictionary's features")
-    add("--faithfulness", type=float, default=0.8, metavar="F", help="the target (default: 0.8)")
-    add("--ablation", choices=ABLATIONS, default="resample", help="default: resample")
-    add("--steps", type=int, default=5, metavar="N", help="inputs to average the gradient over (default: 5)")
-    add("--seed", type=int, default=0, metavar="N", help="of the split and the controls (default: 0)")
-    add = parser.add_argument_group("the prompts").add_argument
     add(
-        "--columns", nargs="+", action="extend", default=[], metavar="FIELD=COLUMN", help="as in clean=prompt"
+        "prompts",
+        type=Path,
+        metavar="PROMPTS",
+        help="a file with the columns clean, corrupt, answer and wrong",
+    )
+    add(
+        "--model",
+        required=True,
+        help="a name on the Hugging Face hub, or a folder inside the output's folder",
+    )
+    add("--output", required=True, type=Path, metavar="FILE", help="the *.claim.toml file to create")
+    add("--title", help="the claim's title in reports")
+
+    group = parser.add_argument_group("the circuit")
+    kinds, add = group.add_mutually_exclusive_group(), group.add_argument
+    kinds.add_argument("--kind", choices=LEVELS, default="heads", help="the parts to rank (default: heads)")
+    kinds.add_argument("--dictionary", metavar="FOLDER", help="rank the features of this sparse autoencoder")
+    add(
+        "--faithfulness",
+        type=float,
+        default=0.8,
+        metavar="F",
+        help="the faithfulness to reach (default: 0.8)",
+    )
+    add("--ablation", choices=ABLATIONS, default="resample", help="how to ablate a part (default: resample)")
+    add("--steps", type=int, default=5, metavar="N", help="steps of integrated gradients (default: 5)")
+    add("--seed", type=int, default=0, metavar="N", help="seeds the split and the controls (default: 0)")
+
+    add = parser.add_argument_group("the prompts").add_argument
+    for name, option in _TASK_FLAGS.items():
+        add(_flag(name, option.default is not True), dest=name, help=option.help, **_flag_form(name, option))
+    add(
+        "--chat-arguments",
+        **_LIST,
+        metavar="NAME=VALUE",
+        help="arguments for the chat template, as in enable_thinking=false; implies --chat",
     )
     add(
         "--keep",
-        nargs="+",
-        action="extend",
+        **_LIST,
         metavar="COLUMN",
-        help="write these too, though no metric reads them",
+        help="columns to save with the claim, although no metric reads them",
     )
-    add("--own-columns", nargs="+", action="extend", default=[], metavar="COLUMN", help="read as no field")
-    add("--encoding", metavar="NAME", help="of the file, as in cp1250 (default: detected)")
-    add("--quoted", action=argparse.BooleanOptionalAction, help="whether quotation marks only wrap a cell")
-    add(
-        "--add-space",
-        action="store_true",
-        help="give each answer a leading space, unless it begins a line or turn",
-    )
-    add("--answer-tokens", choices=("one", "first", "all"), default="one", help="of an answer, to score")
-    add("--score", choices=SCORES, help="default: logit_diff, or prob with no wrong answers")
-    add("--chat", action="store_true", help="wrap each prompt in the model's chat template")
-    add(
-        "--chat-arguments",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="NAME=VALUE",
-        help="for the template, as in enable_thinking=false; implies --chat",
-    )
-    add("--system", metavar="TEXT", help="the system message, with --chat")
-    add("--no-bos", action="store_true", help="add no start token")
-    add(
-        "--invalid",
-        choices=("error", "drop"),
-        default="error",
-        help="what to do with a row that cannot be used",
-    )
+
     add = parser.add_argument_group("the machine").add_argument
-    add("--device", help="default: CUDA if present")
-    add("--dtype", choices=DTYPES, help="default: float32")
-    add("--memory", metavar="SIZE", help="for activations, as in 2GB")
+    add("--device", help="the torch device (default: CUDA if there is one)")
+    add("--dtype", choices=DTYPES, help="the dtype of the weights (default: float32)")
+    add("--memory", metavar="SIZE", help="the memory budget for activations, such as 2GB")
+
+
+def _flag(name: str, on: bool = True) -> str:
+    return f"--{'' if on else 'no-'}{name.replace('_', '-')}"
+
+
+def _flag_form(name: str, option: Option) -> dict[str, Any]:
+    """The arguments of `add_argument` that suit a task option's type. A flag that is left out gives None."""
+    if isinstance(option.default, bool):
+        return {"action": "store_const", "const": not option.default}
+    if option.toml_type is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if get_origin(option.toml_type):
+        return {**_LIST, "metavar": "FIELD=COLUMN" if name == "columns" else "NAME"}
+    return {"type": option.toml_type, "choices": option.choices}
+
+
+def _task(given: argparse.Namespace) -> Task:
+    options = {name: value for name in _TASK_FLAGS if (value := getattr(given, name)) is not None}
+    if given.columns:
+        options["columns"] = _columns(given.columns)
+    if given.chat_arguments:
+        options["chat"] = _chat_arguments(given.chat_arguments)
+    return Task.load(given.prompts, **options)
 
 
 def run(given: argparse.Namespace) -> int:
@@ -117,16 +136,22 @@ def _in_flags(message: str) -> str:
 
     def names(found: re.Match[str]) -> str:
         listed = [name for _, name in re.findall(r"""(["'])(.*?)\1""", found[2])]
-        return shlex.join([f"--{found[1].replace('_', '-')}", *listed])
+        return shlex.join([_flag(found[1]), *listed])
 
+    def switch(found: re.Match[str]) -> str:
+        name, on = found[1], found[2] == "True"
+        return f"no {_flag(name, not on)}" if on is OPTIONS[name].default else _flag(name, on)
+
+    options = "|".join(_TASK_FLAGS)
     message = re.sub(r"\b(columns|chat)=(\{.*?\})", pairs, message)
-    message = re.sub(r"\b(own_columns|keep)=\[(.*?)\]", names, message)
+    message = re.sub(rf"\b({options}|keep)=\[(.*?)\]", names, message)
+    message = re.sub(rf"\b({options})=(True|False)\b", switch, message)
     message = re.sub(
-        r"""\b(invalid|answer_tokens|score|encoding|ablation|device|dtype)=(["'])([\w:-]+)\2""",
-        lambda found: f"--{found[1].replace('_', '-')} {found[3]}",
+        rf"""\b({options}|ablation|device|dtype)=(["'])([\w:-]+)\2""",
+        lambda found: f"{_flag(found[1])} {found[3]}",
         message,
     )
-    for option, flag in _FLAGS.items():
+    for option, flag in _RESPELLINGS.items():
         message = re.sub(option, flag, message)
     return message
 
@@ -140,20 +165,7 @@ def _draft(given: argparse.Namespace) -> int:
 
     _require_new(given.output)
     check_destination(given.output)
-    task = Task.load(
-        given.prompts,
-        score=given.score,
-        bos=not given.no_bos,
-        invalid=given.invalid,
-        answer_tokens=given.answer_tokens,
-        columns=_columns(given.columns),
-        add_space=given.add_space,
-        chat=_chat_arguments(given.chat_arguments) or given.chat,
-        system=given.system,
-        own_columns=given.own_columns,
-        encoding=given.encoding,
-        quoted=given.quoted,
-    )
+    task = _task(given)
     dictionary = Dictionary.load(given.dictionary) if given.dictionary else None
     workspace = Workspace(given.device, given.dtype)
     if given.memory:

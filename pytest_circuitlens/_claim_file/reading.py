@@ -18,6 +18,7 @@ from .._hub import PinnedAdapter
 from .._parts.dictionary import Dictionary
 from .._parts.direction import Direction
 from .._prompts.files import read_prompts
+from .._prompts.options import OPTIONS, RowOptions, options_in
 from .._prompts.rows import MAX_PROMPTS
 from .._prompts.task import Task
 from .._spec.circuit import NO_ROLE, Circuit
@@ -47,7 +48,6 @@ MAX_THRESHOLDS = 200
 SEARCH = "counterexample"
 
 _METHOD = ("ablation", "controls", "seed", "options", "engine", "allow")
-_INHERITED = ("score", "bos", "invalid", "answer_tokens", "add_space", "chat", "system", "own_columns")
 _REVISION = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 _IDENTITY = re.compile(r"[0-9a-f]{16}")
 # tomllib's time and memory grow with the square of a dotted key's length.
@@ -66,13 +66,13 @@ class Search:
 
 
 @dataclass(frozen=True)
-class ClaimFile:
+class ParsedClaim:
     arguments: dict[str, Any]  # Claim's, but only those that the file gives; the model may be left out
     checks: list[Check]
     counterexample: Search | None = None
 
 
-def read_claim_file(path: str | os.PathLike[str]) -> ClaimFile:
+def read_claim_file(path: str | os.PathLike[str]) -> ParsedClaim:
     path = Path(path)
     folder = Folder(path)
     if not folder.holds(path):
@@ -113,7 +113,7 @@ def read_claim_file(path: str | os.PathLike[str]) -> ClaimFile:
             with within("chosen_on"):
                 arguments["circuit"]._chosen_on = _identities(folder.file(content.chosen_on))
     arguments["circuit"]._notes += tuple(notes)  # the circuit stays with the claim under every flag
-    return ClaimFile(arguments, checks, search)
+    return ParsedClaim(arguments, checks, search)
 
 
 def planned(content: ClaimTable) -> tuple[list[Check], Search | None]:
@@ -160,12 +160,12 @@ def _parsed(text: str) -> dict[str, Any]:
             "Upgrade pytest-circuitlens."
         )
     if version is None:
-        raise ClaimError("the file does not say which format it is in. Begin it with: format = 1")
+        raise ClaimError(f"the file does not say which format it is in. Begin it with: format = {FORMAT}")
     if type(version) is not int or version < 1:
         meant = re.fullmatch(rf"\s*([1-{FORMAT}])(\.0)?\s*", str(version))
         raise ClaimError(
             f"format is {brief(version)}. Give a whole number from 1 to {FORMAT}, with no quotes, as in: "
-            f"format = {meant[1] if meant else 1}"
+            f"format = {meant[1] if meant else FORMAT}"
         )
     return content
 
@@ -200,14 +200,14 @@ def _task(given: Any, folder: Folder, early: bool, inherited: Mapping[str, Any] 
     related = options.pop("related", [])
     if len(related) > (MAX_RELATED if inherited is None else 0):
         raise ClaimError(f"a task may have {MAX_RELATED} related tasks, and those have none. List fewer.")
-    shared = {key: options[key] for key in _INHERITED if key in options}
+    shared = {key: value for key, value in options.items() if key in OPTIONS and OPTIONS[key].inherited}
     with within("related"):
         options["related"] = [_task(other, folder, early, shared) for other in related]
     if kind == "templates":
         return Task.from_templates(origin, options.pop("words", {}), **options)
     if isinstance(origin, str):
         return Task.load(folder.file(origin), **options)
-    if of_files := options.keys() & {"encoding", "quoted"}:
+    if of_files := options.keys() & (OPTIONS.keys() - options_in(RowOptions).keys()):
         raise ClaimError(
             f"{min(of_files)} says how a file is read, and these prompts are a list. Leave it out."
         )
@@ -221,10 +221,6 @@ def _raw_rows(path: Path) -> list[Any]:
 def _named_parts(content: ClaimTable, folder: Folder) -> dict[str, Direction | Dictionary]:
     """The directions and dictionaries that the circuit may name."""
     directions, dictionaries = content.directions or {}, content.dictionaries or {}
-    if (directions or dictionaries) and content.format < 2:
-        raise ClaimError(
-            "[directions] and [dictionaries] came with format 2. Begin the file with: format = 2"
-        )
     if len(directions) + len(dictionaries) > MAX_NAMED:
         raise ClaimError(f"there are over {MAX_NAMED:,} directions and dictionaries, the limit. List fewer.")
     if twice := directions.keys() & dictionaries.keys():

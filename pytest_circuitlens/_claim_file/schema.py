@@ -7,11 +7,12 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import NoneType, UnionType
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import msgspec
 
 from .._errors import ClaimError, brief, suggestion
+from .._prompts.options import FileOptions, TaskOptions, options_in
 
 _KINDS = {
     str: "text in quotes",
@@ -22,14 +23,14 @@ _KINDS = {
 }
 
 
-class Table(msgspec.Struct, forbid_unknown_fields=True):
+class TomlTable(msgspec.Struct, forbid_unknown_fields=True):
     """TOML has no null, so None is a key that the file leaves out."""
 
     def given(self) -> dict[str, Any]:
         return {key: value for key, value in msgspec.structs.asdict(self).items() if value is not None}
 
 
-class DirectionTable(Table):
+class DirectionTable(TomlTable):
     file: str
     key: str | int | None = None
     site: str | list[Any] | None = None
@@ -37,7 +38,7 @@ class DirectionTable(Table):
     row: int | list[Any] | None = None
 
 
-class DictionaryTable(Table):
+class DictionaryTable(TomlTable):
     path: str | None = None
     release: str | None = None
     id: str | None = None
@@ -45,7 +46,7 @@ class DictionaryTable(Table):
     centred: bool | None = None
 
 
-class ClaimTable(Table):
+class ClaimTable(TomlTable):
     format: int
     title: str | None = None
     source: str | None = None
@@ -69,35 +70,24 @@ class ClaimTable(Table):
     skip: dict[str, Any] | None = None
 
 
-class _OwnTask(Table, kw_only=True):
-    related: list[Any] | None = None
-    name: str | None = None
-    score: str | None = None
-    bos: bool | None = None
-    invalid: str | None = None
-    answer_tokens: str | None = None
-    chat: bool | dict[str, Any] | None = None
-    system: str | None = None
-    own_columns: list[Any] | None = None
+def _task_table(name: str, options: type, *fields: Any) -> type[TomlTable]:
+    """A [task] table that has these fields, `related`, and a key for each of the `options`."""
+    keys = [(key, option.toml_type | None, None) for key, option in options_in(options).items()]
+    related = ("related", list[Any] | None, None)
+    return cast(type[TomlTable], msgspec.defstruct(name, [*fields, related, *keys], bases=(TomlTable,)))
 
 
-class _Prompts(_OwnTask):
-    prompts: str | list[Any]
-    columns: dict[str, Any] | None = None
-    add_space: bool | None = None
-    encoding: str | None = None
-    quoted: bool | None = None
+_Prompts = _task_table("_Prompts", FileOptions, ("prompts", str | list[Any]))
+_Templates = _task_table(
+    "_Templates",
+    TaskOptions,
+    ("templates", list[Any]),
+    ("words", dict[str, Any] | None, None),
+    *((key, int | None, None) for key in ("n", "held_out", "seed")),
+)
 
 
-class _Templates(_OwnTask):
-    templates: list[Any]
-    words: dict[str, Any] | None = None
-    n: int | None = None
-    held_out: int | None = None
-    seed: int | None = None
-
-
-class _BuiltIn(Table):
+class _BuiltIn(TomlTable):
     builtin: str
     pronoun: str | None = None
     n: int | None = None
@@ -105,10 +95,14 @@ class _BuiltIn(Table):
     seed: int | None = None
 
 
-TASK_TABLES: Mapping[str, type[Table]] = {"prompts": _Prompts, "templates": _Templates, "builtin": _BuiltIn}
+TASK_TABLES: Mapping[str, type[TomlTable]] = {
+    "prompts": _Prompts,
+    "templates": _Templates,
+    "builtin": _BuiltIn,
+}
 
 
-class CircuitTable(Table):
+class CircuitTable(TomlTable):
     file: str | None = None
     top_k: int | None = None
     builtin: str | None = None
@@ -116,11 +110,11 @@ class CircuitTable(Table):
     ranked: bool | None = None
 
 
-class SearchTable(Table):
+class SearchTable(TomlTable):
     max_examples: int | None = None
 
 
-T = TypeVar("T", bound=Table)
+T = TypeVar("T", bound=TomlTable)
 
 
 def checked(table: Any, schema: type[T], *, advice: str = "") -> T:
@@ -158,3 +152,6 @@ def within(place: str) -> Iterator[None]:
         yield
     except ClaimError as error:
         raise ClaimError(f"{place}: {error}") from None
+
+
+Table = TomlTable  # HANDOFF

@@ -18,15 +18,16 @@ from .._files import CLAIM_FILE, check_output, write_atomically, write_output, w
 from .._hub import PinnedAdapter
 from .._parts.dictionary import Dictionary
 from .._parts.direction import Direction
+from .._prompts.options import OPTIONS
 from .._prompts.rows import as_builtin
-from .._prompts.task import Task
+from .._prompts.task import Task, definition_of
 from .._spec.circuit import NO_ROLE, Circuit
 from .._spec.method import Method
 from .._spec.prompt import TaskPrompts
 from .._spec.threshold import as_threshold
 from .._text import MAX_BYTES as MAX_DATA_BYTES
 from .folder import Folder
-from .reading import MAX_BYTES, MAX_RELATED, SEARCH, SUFFIX, planned
+from .reading import FORMAT, MAX_BYTES, MAX_RELATED, SEARCH, SUFFIX, planned
 from .replacing import replacing, signed
 from .saved_rows import id_columns
 from .schema import ClaimTable
@@ -79,13 +80,10 @@ def write_claim_file(
         raise ClaimError(f"A claim file's off_target is a list of at most {MAX_RELATED} tasks. Give it one.")
     options = method.with_off_target([_task(task, rows, beside, is_related=True) for task in others])
     hashes = circuit._chosen_on and json.dumps(sorted(circuit._chosen_on), indent=0) + "\n"
-    # An earlier release would write a chat otherwise, and refuse the rest.
-    is_new = any(task.chat or _own_columns(task, own) or "answer" not in own[0] for task, own in rows.items())
     task, parts = _task(arguments["task"], rows, beside), _named_parts(circuit, Folder(path), beside)
-    is_new |= any("release" in table for table in parts.get("dictionaries", {}).values())
     base = model.base_revision if isinstance(model := arguments["model"], PinnedAdapter) else None
     content = ClaimTable(
-        format=3 if is_new or base or hashes or method.allow else 2 if circuit._named or others else 1,
+        format=FORMAT,
         model=_model(model, Folder(path)),
         base_revision=base,
         **chosen,
@@ -136,18 +134,21 @@ def _rows(prompts: Mapping[Task, TaskPrompts], method: Method, keep: Sequence[st
         )
     variables = (options.get("variable") for options in method.options.values())
     wanted = [*variables, *keep]
-    rows = {
-        task: [
-            {name: value for name, value in row.items() if task._reads(name) or name in wanted} for row in own
-        ]
-        for task, own in given.items()
-    }
-    left = (name for task, own in given.items() for row in own for name in row if not task._reads(name))
-    return rows, [name for name in dict.fromkeys(left) if name not in wanted]
+    rows: dict[Task, list[dict[str, Any]]] = {}
+    omitted: list[str] = []
+    for task, own in given.items():
+        keys = dict.fromkeys(name for row in own for name in row)
+        unread = [name for name in keys if not definition_of(task).is_field(name) and name not in wanted]
+        kept = keys.keys() - unread
+        rows[task] = [{name: value for name, value in row.items() if name in kept} for row in own]
+        omitted += unread
+    return rows, list(dict.fromkeys(omitted))
 
 
 def _own_columns(task: Task, rows: list[dict[str, Any]]) -> list[str]:
-    return [name for name in task._own if not task._reads(name) and any(name in row for row in rows)]
+    definition = definition_of(task)
+    named = (name for name in definition.options["own_columns"] if not definition.is_field(name))
+    return [name for name in named if any(name in row for row in rows)]
 
 
 class _Companions:
@@ -223,10 +224,9 @@ def _task(task: Task, rows: Rows, beside: _Companions, *, is_related: bool = Fal
         "score": task.score,
         "bos": task.bos,
     }
-    if task._answer_tokens != "one":
-        table["answer_tokens"] = task._answer_tokens
-    if task.chat:
-        table |= {"chat": task.chat} if task.system is None else {"chat": task.chat, "system": task.system}
+    for name, value in definition_of(task).options.items():
+        if OPTIONS[name].saved and value != OPTIONS[name].default:
+            table[name] = value
     if own := _own_columns(task, rows[task]):
         table["own_columns"] = own
     if columns := id_columns(rows[task]):

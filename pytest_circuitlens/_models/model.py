@@ -25,7 +25,7 @@ from .._modules.exactness import exact_arithmetic
 from .._modules.families import family_of
 from .._modules.wrappers import config_of, device_of, dtype_of, is_bridge
 from .._prompts.task import Task
-from .._prompts.tokenising import Vocabulary, resolve_task
+from .._prompts.tokenising import NoTokenizer, Vocabulary, resolve_task
 from .._runs.runner import Runner
 from .._runs.store import Store, code_version
 from .._spec.components import Shape
@@ -290,8 +290,8 @@ class Model(ABC):
 def _resolve(vocabulary: Vocabulary, cause: Exception | None, task: Task, n: int | None) -> TaskPrompts:
     try:
         return resolve_task(task, vocabulary, n=n)
-    except ClaimError as error:
-        if cause is None or "has no tokenizer" not in str(error):
+    except NoTokenizer:
+        if cause is None:
             raise
         raise ModelUnavailable(
             f"The prompts have text, and the model's tokenizer could not be loaded. {cause} To name it yourself, use "

@@ -8,17 +8,17 @@ from typing import Any
 
 from .._errors import brief
 from .columns import ID_NAMES, SIDES, RowFault
+from .definition import TaskDefinition
 from .digits import is_numeral
 from .encoder import Encoder, NoLeadingSpace
 from .rows import as_list
-from .task import Task
 
 Scored = dict[tuple[int, ...], Any]  # the scored tokens of each distinct answer -> the answer as it was given
 
 
 @dataclass(frozen=True)
 class Answers:
-    task: Task
+    task: TaskDefinition
     tokenizer: Any
     encoder: Encoder
     start: int | None
@@ -32,7 +32,7 @@ class Answers:
         """The answers, and the wrong ones."""
         prompt, is_whole = (
             fields["clean"] if isinstance(fields["clean"], str) else "",
-            self.task._answer_tokens == "all",
+            self.task.options["answer_tokens"] == "all",
         )
         answers, wrong = (
             {self._ids(prompt, answer, field, opens_turn): answer for answer in self._listed(fields, field)}
@@ -61,7 +61,7 @@ class Answers:
         if not fields["clean"].endswith(" "):
             if spaced := [text for text in openings if isinstance(text, str) and text.startswith(" ")]:
                 option = (
-                    "" if self.task._recipe else ", or give the task add_space=True, which takes it off here"
+                    "" if self.task.recipe else ", or give the task add_space=True, which takes it off here"
                 )
                 raise RowFault(
                     f"the answer {brief(spaced[0])} begins the assistant's turn, where this template has no space. "
@@ -83,18 +83,22 @@ class Answers:
     def _listed(self, fields: Mapping[str, Any], field: str) -> list[Any]:
         """Each answer is text, an id or a phrase of ids."""
         listed = as_list(fields.get(field, []))
-        is_phrase = listed and self.task._answer_tokens == "all" and all(type(item) is int for item in listed)
+        is_phrase = (
+            listed
+            and self.task.options["answer_tokens"] == "all"
+            and all(type(item) is int for item in listed)
+        )
         return [listed] if is_phrase else listed  # as a tokenizer returns a phrase
 
     def _ids(self, prompt: str, answer: Any, field: str, opens_turn: bool) -> tuple[int, ...]:
-        wanted, is_text = self.task._answer_tokens, isinstance(answer, str)
+        wanted, is_text = self.task.options["answer_tokens"], isinstance(answer, str)
         ids = self._of_text(prompt, answer, field, opens_turn) if is_text else tuple(as_list(answer))
         if len(ids) > 1 and wanted == "one":
             raise RowFault(
                 f'its {field} holds the list {brief(answer)}. For a phrase of ids, use answer_tokens="all".'
             )
         # A toy model with no tokenizer and bos=False may use that id as any other.
-        has_start = ids[0] == self.start and (self.task.bos or self.tokenizer is not None)
+        has_start = ids[0] == self.start and (self.task.options["bos"] or self.tokenizer is not None)
         if has_start and len(self.encoder.ids(answer) if is_text else ids) > 1:
             raise RowFault(
                 f"its {field} {brief(answer)} begins with the start token, which would be scored too. Tokenise it "
@@ -111,12 +115,14 @@ class Answers:
 
     def _of_text(self, prompt: str, answer: str, field: str, opens_turn: bool) -> tuple[int, ...]:
         try:
-            return self.encoder.answer_ids(prompt, answer, self.task._answer_tokens, opens_turn=opens_turn)
+            return self.encoder.answer_ids(
+                prompt, answer, self.task.options["answer_tokens"], opens_turn=opens_turn
+            )
         except RowFault as fault:
-            if self.task._recipe:  # templates take neither option
+            if self.task.recipe:  # templates take neither option
                 raise
             if is_numeral(answer):
-                column = self.task._columns.get(field, field)
+                column = self.task.columns.get(field, field)
                 raise RowFault(
                     f"{answer!r} is read as text. If it is a token id, give columns="
                     f"{{{ID_NAMES[field]!r}: {column!r}}}. As text, {fault}"

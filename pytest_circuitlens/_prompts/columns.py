@@ -57,14 +57,14 @@ def checked_columns(columns: object) -> dict[str, str]:
     return dict(columns)
 
 
-def checked_own(names: object) -> tuple[str, ...]:
+def checked_own_columns(names: object) -> tuple[str, ...]:
     listed = [names] if isinstance(names, str) else names
     if not isinstance(listed, Collection) or not all(isinstance(name, str) for name in listed):
         raise ClaimError(f"own_columns is {brief(names)}. Give a list of the columns' names.")
     return tuple(name.strip() for name in listed)
 
 
-def is_read(name: str, own: Collection[str]) -> bool:
+def is_field(name: str, own: Collection[str]) -> bool:
     """Whether this key of a checked row is one of our fields."""
     return name in OTHER_NAMES and not (name in own and name in _SHAREABLE)
 
@@ -80,7 +80,7 @@ def field_names(
     claimed = {normalised(name) for name in columns.values()}
     chosen: dict[str, Any] = {}
     for field, others in OTHER_NAMES.items():
-        if not is_read(field, own):
+        if not is_field(field, own):
             continue
         id_name = ID_NAMES.get(field, field)
         if given := next((name for name in (field, id_name) if name in columns), None):
@@ -103,7 +103,7 @@ def field_names(
     if "clean" not in {*chosen, *columns} and set(BLIMP_NAMES.values()) <= by_name.keys():
         return field_names(keys, {**BLIMP_NAMES, **columns}, own)
     rest = [(str(key).strip(), key) for key in keys if key not in chosen.values()]
-    taken = {*ID_NAMES.values(), *(field for field in OTHER_NAMES if is_read(field, own))}
+    taken = {*ID_NAMES.values(), *(field for field in OTHER_NAMES if is_field(field, own))}
     return [*chosen.items(), *((name, key) for name, key in rest if name not in taken)]
 
 

@@ -12,7 +12,7 @@ from itertools import islice
 from .._errors import ClaimError, brief, first_few
 from .columns import ID_NAMES, normalised
 from .encoder import Encoder
-from .rows import Row, as_list
+from .rows import TaskRow, as_list
 
 _TO_DECODE = 100  # distinct values, which are enough to tell what a column holds
 _LARGEST_COUNT = 9999  # a column with a larger number is taken for ids
@@ -22,7 +22,7 @@ def is_numeral(value: object) -> bool:
     return isinstance(value, str) and re.fullmatch(r" ?[0-9]+(\.0)?", value) is not None
 
 
-def refuse_ids_as_text(rows: Sequence[Row], columns: Mapping[str, str], source: str) -> None:
+def refuse_ids_as_text(rows: Sequence[TaskRow], columns: Mapping[str, str], source: str) -> None:
     for field, id_name in ID_NAMES.items():
         is_named_so = re.search(
             r"(^|[_.])(ids?|idxs?|index|tok|tokens?)$", normalised(columns.get(field, ""))
@@ -35,7 +35,7 @@ def refuse_ids_as_text(rows: Sequence[Row], columns: Mapping[str, str], source: 
             )
 
 
-def refuse_typed_numbers(rows: Sequence[Row], source: str) -> None:
+def refuse_typed_numbers(rows: Sequence[TaskRow], source: str) -> None:
     """pandas and datasets read a CSV's answer "40" as a number, so in their tables a number shows nothing."""
     for row in rows:
         for field in row.numbers:
@@ -43,7 +43,7 @@ def refuse_typed_numbers(rows: Sequence[Row], source: str) -> None:
                 raise _number(row, field, row.fields[field], source, "a token id")
 
 
-def refuse_unlikely_ids(rows: Sequence[Row], encoder: Encoder, source: str, *, are_phrases: bool) -> None:
+def refuse_unlikely_ids(rows: Sequence[TaskRow], encoder: Encoder, source: str, *, are_phrases: bool) -> None:
     """Small numbers that, as ids, name no word. The first ids of a vocabulary are bytes and fragments."""
     for field in ID_NAMES:
         if not all(field in row.numbers for row in rows):
@@ -64,7 +64,7 @@ def refuse_unlikely_ids(rows: Sequence[Row], encoder: Encoder, source: str, *, a
             raise _number(numbers[odd[0]], field, odd[0], source, f"the token {pieces[odd[0]]!r}")
 
 
-def _number(row: Row, field: str, number: int, source: str, meaning: str) -> ClaimError:
+def _number(row: TaskRow, field: str, number: int, source: str, meaning: str) -> ClaimError:
     column = row.numbers[field]
     return ClaimError(
         f"{source}, {row.place}: {column!r} holds the number {number}, which would be read as {meaning}. "
@@ -73,7 +73,7 @@ def _number(row: Row, field: str, number: int, source: str, meaning: str) -> Cla
     )
 
 
-def refuse_phrases(rows: Sequence[Row], encoder: Encoder, start: int | None, source: str) -> None:
+def refuse_phrases(rows: Sequence[TaskRow], encoder: Encoder, start: int | None, source: str) -> None:
     """Lists of ids that are what a tokenizer returns for a phrase, and so no alternatives."""
     for field in ID_NAMES:
         given = (as_list(row.fields.get(field, [])) for row in rows)

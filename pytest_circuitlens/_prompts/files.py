@@ -27,8 +27,8 @@ from .._text import (
     read_text,
 )
 from .columns import BLIMP_NAMES, ID_NAMES, OTHER_NAMES, normalised
-from .frames import Rows, parquet_rows
-from .rows import is_conversation
+from .frames import parquet_rows
+from .rows import PlacedRows, is_conversation
 
 _NESTED = "nested"  # in place of a field: a column whose cells hold fields inside them
 _ALWAYS_TEXT = (None, "group", "label", "prefill", "system")
@@ -48,7 +48,7 @@ def read_prompts(
     *,
     encoding: str | None = None,
     quoted: bool | None = None,
-) -> Rows:
+) -> PlacedRows:
     suffix = Path(path).suffix.lower()
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _json_rows(read_text(path, encoding=encoding, note=note), path)
@@ -71,7 +71,7 @@ def _field_of_column(columns: Mapping[str, str]) -> dict[str, str]:
     return fields | {normalised(column): field for field, column in columns.items()}
 
 
-def _json_rows(text: str, path: object) -> Rows:
+def _json_rows(text: str, path: object) -> PlacedRows:
     check_json_size(text, path)
     # The two endings are often swapped, so the content decides: JSON Lines has a whole row on line 1.
     first, _, rest = text.strip().partition("\n")
@@ -92,7 +92,7 @@ def _json_rows(text: str, path: object) -> Rows:
 
 def _table_rows(
     text: str, path: str | os.PathLike[str], field_of: Mapping[str, str], quoted: bool | None
-) -> Rows:
+) -> PlacedRows:
     check_count(text.count("\n"), MAX_LINES, "lines", path)
     skipped, delimiter, header = _find_header(text, path, field_of)
     check_count(text.count(delimiter), MAX_VALUES, "cells", path)

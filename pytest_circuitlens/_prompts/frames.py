@@ -6,7 +6,7 @@ import datetime
 import io
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from importlib import import_module
 from pathlib import Path
@@ -15,14 +15,13 @@ from typing import Any
 from .._deferred import for_tables
 from .._errors import ClaimError, brief
 from .._text import MAX_BYTES, MAX_VALUES, check_count, read_bytes
-from .rows import MAX_FIELDS, MAX_PROMPTS
+from .rows import MAX_FIELDS, MAX_PROMPTS, PlacedRows
 
-Rows = Iterator[tuple[str, Any]]
 _BATCH = 1024  # rows
 _UNPACKED = "bytes when unpacked"
 
 
-def parquet_rows(path: str | os.PathLike[str]) -> Rows:
+def parquet_rows(path: str | os.PathLike[str]) -> PlacedRows:
     arrow, parquet = (for_tables(name, f"Reading {path}") for name in ("pyarrow", "pyarrow.parquet"))
     content = read_bytes(Path(path), MAX_BYTES)
     rows: list[dict[str, Any]] = []
@@ -75,7 +74,7 @@ def _repeated_bytes(content: bytes, file: Any) -> int:
     return total
 
 
-def frame_rows(frame: Any, source: str) -> Rows:
+def frame_rows(frame: Any, source: str) -> PlacedRows:
     """Of a pandas DataFrame. A named index is a column too, as it is once saved."""
     if not hasattr(frame, "reset_index"):
         raise ClaimError(f"{source} is given a table that is not pandas's. Add .to_pandas().")
@@ -94,7 +93,7 @@ def _check_shape(rows: int, names: Sequence[Any], source: str) -> None:
         raise ClaimError(f"{source} has two columns called {brief(repeated[0])}. Rename one.")
 
 
-def _placed(rows: Sequence[dict[Any, Any]]) -> Rows:
+def _placed(rows: Sequence[dict[Any, Any]]) -> PlacedRows:
     for number, row in enumerate(rows, 1):
         yield f"row {number}", {name: _plain(value) for name, value in row.items()}
 

@@ -14,7 +14,7 @@ from .columns import (
     ID_NAMES,
     RowFault,
     field_names,
-    is_read,
+    is_field,
     nested_names,
     normalised,
     with_nested,
@@ -32,7 +32,10 @@ ROLES = {
 }
 
 
-class Row(NamedTuple):
+PlacedRows = Iterable[tuple[str, Any]]  # each unchecked row with its place, such as "line 4"
+
+
+class TaskRow(NamedTuple):
     place: str  # "line 4", for messages
     fields: Mapping[str, Any]
     # Answers that are a bare number after a prompt in words, and so may be meant as text: field -> column.
@@ -61,7 +64,7 @@ def split_named(value: object) -> str:
 
 
 def checked_rows(
-    given: Iterable[tuple[str, Any]],
+    given: PlacedRows,
     source: str,
     columns: Mapping[str, str],
     *,
@@ -69,9 +72,9 @@ def checked_rows(
     add_space: bool = False,
     chat: bool = False,
     own: Collection[str] = (),
-) -> tuple[tuple[Row, ...], int]:
+) -> tuple[tuple[TaskRow, ...], int]:
     """The usable rows, with their fields under our names, and the number dropped. `own` keys are no field."""
-    rows: list[Row] = []
+    rows: list[TaskRow] = []
     faults: list[str] = []
     names_of: dict[tuple[Any, ...], list[tuple[str, Any]]] = {}
     paths = [name for name in columns.values() if "." in name]
@@ -92,10 +95,10 @@ def checked_rows(
             if keys not in names_of:
                 names_of[keys] = field_names(keys, columns, own)
             fields = _fields(raw, names_of[keys], own)
-            prefill = fields.get("prefill") if is_read("prefill", own) else None
+            prefill = fields.get("prefill") if is_field("prefill", own) else None
             if add_space:
                 fields |= _spaces_fitted(fields, _before_answer(fields["clean"], prefill, chat))
-            rows.append(Row(place, fields, _numbers(fields, names_of[keys])))
+            rows.append(TaskRow(place, fields, _numbers(fields, names_of[keys])))
         except RowFault as fault:
             faults.append(f"{place}: {fault}")
     total = len(rows) + len(faults)
@@ -110,7 +113,7 @@ def checked_rows(
     named = ({name: None for name, _ in names} for names in names_of.values())
     if slips := lookalikes(named, source, chat=chat, own=own):
         raise ClaimError(slips[0])
-    if not chat and is_read("prefill", own) and any("prefill" in row.fields for row in rows):
+    if not chat and is_field("prefill", own) and any("prefill" in row.fields for row in rows):
         key = next(key for names in names_of.values() for name, key in names if name == "prefill")
         raise ClaimError(
             f"{source} has a prefill, which begins an assistant's turn. Give the task chat=True, or put that "
@@ -155,13 +158,13 @@ def _fields(raw: Mapping[Any, Any], names: list[tuple[str, Any]], own: Collectio
     for field in ("group", "label"):
         if isinstance(fields.get(field), str):
             fields[field] = unicodedata.normalize("NFC", fields[field].strip())
-    fields = {name: value for name, value in fields.items() if not (is_read(name, own) and _is_blank(value))}
+    fields = {name: value for name, value in fields.items() if not (is_field(name, own) and _is_blank(value))}
 
     for field in ("clean", "answer") if "wrong" in fields else ("clean",):
         if field not in fields:
             raise RowFault(lacking(field, fields))
     for field, check in _CHECKS.items():
-        if field not in fields or not is_read(field, own):
+        if field not in fields or not is_field(field, own):
             continue
         if check is not _check_name:
             fields[field] = _whole(fields[field])
@@ -178,7 +181,7 @@ def _fields(raw: Mapping[Any, Any], names: list[tuple[str, Any]], own: Collectio
         if index >= len(text := own_text(fields["clean"])):
             size = counted(len(text), "character" if isinstance(text, str) else "id")
             raise RowFault(f"the position {name!r} is {index}, and the prompt has {size}. Count them from 0.")
-    if "attention_mask" in fields and is_read("attention_mask", own) and not is_text(fields["clean"]):
+    if "attention_mask" in fields and is_field("attention_mask", own) and not is_text(fields["clean"]):
         fields |= unpadded(fields)
     return fields
 

@@ -1,147 +1,176 @@
-"""Task: a recipe for prompts, and how the model's answer to them is scored."""
+"""The public `Task` class. Its options are declared in options.py, and its data is in definition.py."""
 
 from __future__ import annotations
 
-import copy
+import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn, Unpack, cast
 
-from .._errors import ClaimError, brief, counted
-from .._spec.method import check_choice, checked_seed, whole_number
-from .columns import checked_columns, checked_own, is_read
-from .digits import refuse_ids_as_text, refuse_typed_numbers
+from .._errors import ClaimError, brief
+from .definition import TaskDefinition, TemplateBuilder, numbered
 from .files import is_parquet, read_prompts
 from .frames import frame_rows
-from .rows import MAX_PROMPTS, Row, as_builtin, checked_rows
-from .templates import Template, checked_templates, generate
-
-DIFFERENCES = ("logit_diff", "mean_logit_diff", "prob_diff")  # the scores that need wrong answers
-SCORES = (*DIFFERENCES, "prob", "top_prob")
-
-Score = str | Callable[..., Any]
-Split = Callable[[str], list[str]]  # a text -> its tokens, as text
-Wording = Callable[[Split], tuple[Sequence[Mapping[str, Any]], Mapping[str, Any]]]  # -> templates, words
-Templates = tuple[Template, ...] | Wording
-
-
-class Recipe(NamedTuple):
-    """How a task generates its rows. Built-in tasks have a wording that depends on the tokenizer."""
-
-    templates: Templates
-    n: int
-    held_out: int
+from .options import FileOptions, RowOptions, TaskOptions, checked_options, options_in
+from .score_names import Score
+from .templates import checked_templates
 
 
 class Task:
-    """Prompts with their answers.
+    """Prompts with their answers, and how to score the model on them.
 
-    `rows` may be a pandas DataFrame or a Hugging Face Dataset.
-    Each row is a mapping with `clean` and, wherever a score is read, `answer`. It may have `corrupt`, `wrong`,
-    `group`, `split`, `label` and `positions`. `columns` gives the names that those fields have in the rows, with dots
-    for nested ones. `own_columns` are not read as a field, whatever they are called. `add_space=True` gives each
-    answer a leading space, or none where it begins a line or the assistant's turn. `name` is for reports.
+    Building a task loads no model. A claim tokenises the task for the model that it runs on. A task cannot be
+    changed once it is built.
 
-    `score` is "logit_diff", "mean_logit_diff", "prob_diff", "prob", "top_prob" (that of the full model's own top
-    token) or a callable `score(logits, prompts)`; by default the first, or "prob" with no wrong answers.
-    `bos` begins each prompt with exactly one start token.
-    `invalid="drop"` leaves out rows that cannot be used. An answer of several tokens is scored by all of them
-    with `answer_tokens="all"`, or by its first with "first". `related` are tasks that the circuit should also carry.
-    `chat=True` wraps each prompt in the tokenizer's chat template, after any `system` message. In place of True,
-    a mapping gives the template its arguments, as in `chat={"enable_thinking": False}`.
+    Parameters
+    ----------
+    rows : iterable of mapping, pandas.DataFrame or datasets.Dataset
+        One row for each prompt. Only `clean` is required, and `answer` wherever a score is read. Other columns
+        are kept, and become attributes of `claim.prompts`.
+
+        - `clean`: the prompt, as text, a list of token ids or a list of chat messages.
+        - `answer`, `wrong`: the right and the wrong next token, or a list of alternatives. A string is text, with
+          its leading space, and a number is a token id.
+        - `corrupt`: the counterfactual prompt, with as many tokens as `clean`.
+        - `group`: mean ablation averages over the prompts that have the same group and token count.
+        - `split`: `"test"` marks a held-out prompt.
+        - `label`: what a probe should decode.
+        - `positions`: a mapping from a name to the index of a character in `clean`. `word_idxs` gives indices of
+          tokens instead, not counting the start token.
+        - `attention_mask`: for padded token ids, a 0 for each id to remove.
+        - `prefill`, `system`: for chat models, the start of the assistant's reply and the system message.
+    related : iterable of Task, default=()
+        Other tasks that the circuit should also carry, for `cross_task_generalization`.
+    name : str, optional
+        The task's name in reports and for `--circuit-tasks`.
+    score : str or callable, optional
+        What to measure on each prompt. The default is `"logit_diff"`, or `"prob"` if there are no wrong answers.
+
+        - `"logit_diff"`: the log of the answers' total probability over the wrong answers'.
+        - `"mean_logit_diff"`: the answers' mean logit minus the wrong answers'.
+        - `"prob_diff"`: the answers' total probability minus the wrong answers'.
+        - `"prob"`: the answers' total probability.
+        - `"top_prob"`: the probability of the token that the unablated model ranks first.
+        - A function `score(logits, prompts)`, from the last token's logits to one number for each prompt.
+    bos : bool, default=True
+        Begin every prompt with exactly one start token, whether or not the tokenizer or the prompt adds one.
+        With `chat`, the template decides this.
+    invalid : {"error", "drop"}, default="error"
+        Whether a row that cannot be used raises an error, or is left out and counted in the report.
+    answer_tokens : {"one", "first", "all"}, default="one"
+        `"one"` requires every answer to be one token. `"first"` scores only an answer's first token, and `"all"`
+        scores the whole answer.
+    chat : bool or mapping, default=False
+        Wrap each prompt in the tokenizer's chat template, as the user's turn. A mapping also passes arguments to
+        the template, as in `{"enable_thinking": False}`.
+    system : str, optional
+        The system message for rows that have none of their own. It needs `chat`.
+    own_columns : iterable of str, default=()
+        Columns that are your own data, and are never read as a field, whatever they are called.
+    columns : mapping of str to str, optional
+        The column that holds each field, as in `{"clean": "text"}`. Dots lead into nested values, as in
+        `{"answer": "metadata.io"}`. Use the fields `correct_idx` and `incorrect_idx` for columns of token ids.
+    add_space : bool, default=False
+        Give each answer and wrong answer one leading space, or none where it begins a line or the assistant's turn.
+
+    Raises
+    ------
+    ClaimError
+        If an option or a row cannot be used. Mistakes that depend on the tokenizer are reported by the claim.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import Task
+    >>> row = {
+    ...     "clean": "When Anna and Ben left, Ben waved to",
+    ...     "corrupt": "When Lucy and Peter left, David waved to",
+    ...     "answer": " Anna",
+    ...     "wrong": " Ben",
+    ... }
+    >>> waving = Task([row], name="waving")
+    >>> waving
+    <Task 'waving': 1 prompt>
+    >>> waving.score
+    'logit_diff'
     """
 
-    name: str
-    score: Score
-    bos: bool
-    chat: bool | dict[str, Any]
-    system: str | None
-    related: tuple[Task, ...]
-    _source: str  # for messages
-    _drop: bool  # leave out rows that cannot be used
-    _answer_tokens: str
-    _own: tuple[str, ...]  # the columns that are no field
-    _rows: tuple[Row, ...] = ()
-    _dropped: int = 0
-    _columns: Mapping[str, str] = {}
-    _add_space: bool = False
-    _notes: tuple[str, ...] = ()  # on how the rows were read, for the report
-    _recipe: Recipe | None = None
-    _seed: int = 0
+    _definition: TaskDefinition
+    _related: tuple[Task, ...]
 
     def __init__(
         self,
         rows: Iterable[Mapping[str, Any]],
         *,
-        name: str | None = None,
-        score: Score | None = None,
-        bos: bool = True,
         related: Iterable[Task] = (),
-        invalid: str = "error",
-        answer_tokens: str = "one",
-        columns: Mapping[str, str] | None = None,
-        add_space: bool = False,
-        chat: bool | Mapping[str, Any] = False,
-        system: str | None = None,
-        own_columns: Iterable[str] = (),
+        **options: Unpack[RowOptions],
     ) -> None:
-        self._configure(name, None, score, bos, related, invalid, answer_tokens, chat, system, own_columns)
-        renamed = checked_columns(columns)
+        task = TaskDefinition.empty(checked_options(options, RowOptions, "Task"))
         if hasattr(rows, "columns"):
-            self._keep(frame_rows(rows, self._source), renamed, add_space, typed=True)
-            return
-        if isinstance(rows, Mapping) and rows and all(hasattr(part, "features") for part in rows.values()):
+            task = task.with_rows(frame_rows(rows, task.source), typed=True)
+        elif isinstance(rows, Mapping) and rows and all(hasattr(part, "features") for part in rows.values()):
             raise ClaimError(
-                f"{self._source} is given a dataset of several splits. Choose one, as in "
+                f"{task.source} is given a dataset of several splits. Choose one, as in "
                 f"Task(dataset[{brief(next(iter(rows)))}])."
             )
-        if isinstance(rows, str | os.PathLike | Mapping) or not isinstance(rows, Iterable):
+        elif isinstance(rows, str | os.PathLike | Mapping) or not isinstance(rows, Iterable):
             raise ClaimError(
                 f"A task is a list of rows like {{'clean': ..., 'answer': ...}}, not {brief(rows)}. "
                 "For a file, use Task.load(path)."
             )
-        given = ((f"row {number}", row) for number, row in enumerate(rows, 1))
-        self._keep(given, renamed, add_space, typed=hasattr(rows, "features"))
+        else:
+            task = task.with_rows(numbered(rows), typed=hasattr(rows, "features"))
+        _fill(self, task, related)
 
     @classmethod
     def load(
-        cls,
-        path: str | os.PathLike[str],
-        *,
-        name: str | None = None,
-        score: Score | None = None,
-        bos: bool = True,
-        related: Iterable[Task] = (),
-        invalid: str = "error",
-        answer_tokens: str = "one",
-        columns: Mapping[str, str] | None = None,
-        add_space: bool = False,
-        chat: bool | Mapping[str, Any] = False,
-        system: str | None = None,
-        own_columns: Iterable[str] = (),
-        encoding: str | None = None,
-        quoted: bool | None = None,
+        cls, path: str | os.PathLike[str], *, related: Iterable[Task] = (), **options: Unpack[FileOptions]
     ) -> Task:
-        """Read the rows from the .jsonl, .json, .csv, .tsv or .parquet file at `path`. The name defaults to its stem.
+        """Read a task's rows from a file.
 
-        `encoding`, such as "cp1250", replaces the one that is detected. `quoted` says whether quotation marks
-        around a table's cell only wrap it, or are part of its text. The other options are as for `Task`.
+        Parameters
+        ----------
+        path : str or path-like
+            A `.jsonl`, `.json`, `.csv`, `.tsv` or `.parquet` file. Parquet needs the extra `[tables]`.
+        related : iterable of Task, default=()
+            Other tasks that the circuit should also carry.
+        **options
+            Any option of `Task`. `name` defaults to the file's stem. There are two more for files:
+
+            - `encoding`: the file's encoding, such as `"cp1250"`. By default it is detected.
+            - `quoted`: True if quotation marks around a cell are CSV quoting, and False if they are part of the
+              text. By default they are quoting, except in a tab-separated file, where this is detected.
+
+        Returns
+        -------
+        Task
+
+        Raises
+        ------
+        ClaimError
+            If the file cannot be read, or a row cannot be used. The message gives the line.
+
+        Examples
+        --------
+        >>> from pathlib import Path
+        >>> from pytest_circuitlens import Task
+        >>> _ = Path("capitals.csv").write_text("text,answer\\nThe capital of France is,Paris\\n")
+        >>> Task.load("capitals.csv", columns={"clean": "text"}, add_space=True)
+        <Task 'capitals': 1 prompt>
         """
         if not isinstance(path, str | os.PathLike):
             raise ClaimError(f"Task.load takes a file's path, not {brief(path)}. For rows, use Task(rows).")
-        if not isinstance(encoding, str | None):
-            raise ClaimError(f"A task's encoding is {brief(encoding)}. Give a name, like 'cp1250'.")
-        task = cls.__new__(cls)
-        name = Path(path).stem or None if name is None else name
-        task._configure(
-            name, str(path), score, bos, related, invalid, answer_tokens, chat, system, own_columns
+        if options.get("name") is None:
+            options["name"] = Path(path).stem or None
+        checked = checked_options(options, FileOptions, "Task.load")
+        task = TaskDefinition.empty(checked, str(path))
+        notes: list[str] = []
+        rows = read_prompts(
+            path, task.columns, notes.append, encoding=checked["encoding"], quoted=checked["quoted"]
         )
-        renamed = checked_columns(columns)
-        quoted = None if quoted is None else _switch("quoted", quoted)
-        rows = read_prompts(path, renamed, task._note, encoding=encoding, quoted=quoted)
-        task._keep(rows, renamed, add_space, typed=is_parquet(path))
-        return task
+        task = task.with_rows(rows, typed=is_parquet(path))
+        return _fill(cls.__new__(cls), replace(task, notes=tuple(notes)), related)
 
     @classmethod
     def from_templates(
@@ -152,200 +181,148 @@ class Task:
         n: int = 64,
         held_out: int | None = None,
         seed: int = 0,
-        name: str | None = None,
-        score: Score | None = None,
-        bos: bool = True,
         related: Iterable[Task] = (),
-        invalid: str = "error",
-        answer_tokens: str = "one",
-        chat: bool | Mapping[str, Any] = False,
-        system: str | None = None,
-        own_columns: Iterable[str] = (),
+        **options: Unpack[TaskOptions],
     ) -> Task:
-        """Generate `n` rows from rows whose text has `{slots}`.
+        """Generate a task's rows by filling the slots of templates with words.
 
-        `words` gives each slot a list, or the name of the slot whose word it repeats. Slots that share a
-        list get different words. Templates with `"split": "test"` give `held_out` more rows, by default
-        half of `n`. Each slot of `clean` names a position, and each template is a group.
+        Templates and words are used about equally often. Each template is a group for mean ablation, and each slot
+        of `clean` names a position. A task with templates can also be searched for counterexamples.
+
+        Parameters
+        ----------
+        templates : sequence of mapping
+            Rows whose text has `{slots}`. Write `{{` and `}}` for braces. A template with `"split": "test"` makes
+            held-out prompts, and a template's own `"words"` replace the task's.
+        words : mapping
+            For each slot, a list of words, or the name of another slot whose word it repeats. Slots that share a
+            list get different words. A word may be a mapping, whose values are written `{slot.key}`.
+        n : int, default=64
+            The number of prompts, not counting held-out ones.
+        held_out : int, optional
+            The number of held-out prompts, if any template makes them. The default is half of `n`.
+        seed : int, default=0
+            The seed for choosing the words.
+        related : iterable of Task, default=()
+            Other tasks that the circuit should also carry.
+        **options
+            Any option of `Task` except `columns` and `add_space`.
+
+        Returns
+        -------
+        Task
+
+        Raises
+        ------
+        ClaimError
+            If a slot has no words, or a template makes a row that cannot be used.
+
+        Examples
+        --------
+        >>> from pytest_circuitlens import Task
+        >>> names = ["Anna", "Ben", "David", "Emma"]
+        >>> template = {"clean": "When {IO} and {S1} left, {S2} waved to", "answer": " {IO}", "wrong": " {S1}"}
+        >>> Task.from_templates([template], {"IO": names, "S1": names, "S2": "S1"}, n=8, name="waving")
+        <Task 'waving': 8 prompts>
         """
-        task = cls.__new__(cls)
-        task._configure(name, None, score, bos, related, invalid, answer_tokens, chat, system, own_columns)
-        checked = checked_templates(templates, words, task._source, task._unread)
-        task._plan(checked, n, held_out, seed)
-        # Two rows a template show most faults now, before any model loads.
-        sample = generate(checked, 2 * len(checked), 2 * len(checked), task._seed)
-        task._settle_score(task._checked(sample, {})[0])
-        return task
+        task = TaskDefinition.empty(checked_options(options, TaskOptions, "Task.from_templates"))
+        checked = checked_templates(templates, words, task.source, task.user_columns)
+        return _fill(cls.__new__(cls), task.with_recipe(checked, n, held_out, seed), related)
 
-    @classmethod
-    def _built_in(
-        cls,
-        name: str,
-        wording: Wording,
-        n: int,
-        held_out: int | None,
-        seed: int,
-        score: str = "logit_diff",
-        **related: Wording,
-    ) -> Task:
-        """A task whose wording is chosen once the tokenizer is known. `related` keys end those tasks' names."""
-        others = [cls._built_in(f"{name}_{key}", other, 32, 0, seed, score) for key, other in related.items()]
-        task = cls.__new__(cls)
-        task._configure(name, None, score, True, others, "error", "one")
-        task._plan(wording, n, held_out, seed)
-        return task
+    @property
+    def name(self) -> str:
+        """The task's name in reports."""
+        return self._definition.name
+
+    @property
+    def score(self) -> Score:
+        """The name of the score, or the function that computes it."""
+        return cast(Score, self._definition.options["score"])
+
+    @property
+    def bos(self) -> bool:
+        """Whether every prompt begins with a start token."""
+        return self._definition.options["bos"]
+
+    @property
+    def chat(self) -> bool | Mapping[str, Any]:
+        """Whether prompts are wrapped in the chat template, or the arguments that the template is given."""
+        return self._definition.options["chat"]
+
+    @property
+    def system(self) -> str | None:
+        """The system message, if there is one."""
+        return self._definition.options["system"]
+
+    @property
+    def related(self) -> tuple[Task, ...]:
+        """The other tasks that the circuit should also carry."""
+        return self._related
 
     def __repr__(self) -> str:
-        count = self._recipe.n if self._recipe else sum(not row.held_out for row in self._rows)
-        return f"<Task {self.name!r}: {counted(count, 'prompt')}>"
+        return f"<Task {self.name!r}: {self._definition.size_in_words}>"
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"A task cannot be changed. Build another one with the {name} that you want.")
 
     @property
-    def _called(self) -> str:
-        """The name as it reads in a sentence, also when none was given."""
-        return "the task" if self.name == "task" else self.name
+    def _called(self) -> str:  # HANDOFF
+        return self._definition.name_in_sentence
 
-    @property
-    def _unread(self) -> tuple[str, ...]:
-        """The user's own columns. Outside a chat, "system" is one."""
-        return self._own if self.chat else (*self._own, "system")
+    _rows = property(lambda self: self._definition.rows)  # HANDOFF
+    _notes = property(lambda self: self._definition.notes)  # HANDOFF
+    _rows_for = property(lambda self: self._definition.rows_for)  # HANDOFF
 
-    def _reads(self, name: str) -> bool:
-        """Whether this key of its prompts is one of our fields."""
-        return is_read(name, self._unread)
-
-    def _templates(self, split: Split) -> tuple[Template, ...]:
-        """The templates for one tokenizer; none for a task of fixed rows."""
-        if self._recipe is None:
-            return ()
-        if isinstance(self._recipe.templates, tuple):
-            return self._recipe.templates
-        return checked_templates(*self._recipe.templates(split), self._source)
-
-    def _rows_for(self, split: Split, n: int | None) -> tuple[tuple[Row, ...], int]:
-        """The rows and the number already dropped. `n` replaces the number to generate."""
-        if self._recipe is None:
-            return self._rows, self._dropped
-        rows = generate(self._templates(split), n or self._recipe.n, self._recipe.held_out, self._seed)
-        return self._checked(rows, {})
-
-    def _checked(
-        self, given: Iterable[tuple[str, Any]], columns: Mapping[str, str], add_space: bool = False
-    ) -> tuple[tuple[Row, ...], int]:
-        return checked_rows(
-            given,
-            self._source,
-            columns,
-            drop=self._drop,
-            add_space=add_space,
-            chat=bool(self.chat),
-            own=self._unread,
-        )
-
-    def _with_rows(self, rows: Iterable[Mapping[str, Any]], related: Iterable[Task] = ()) -> Task:
-        """The same settings on these rows, whose fields are named and spaced already."""
-        task = copy.copy(self)
-        vars(task).update(
-            related=tuple(related), _source=f"The task {self.name!r}", _recipe=None, _seed=0, _drop=False
-        )
-        task._keep(((f"row {number}", row) for number, row in enumerate(rows, 1)), {}, add_space=False)
-        vars(task)["_rows"] = tuple(row._replace(numbers={}) for row in task._rows)
-        return task
-
-    def _configure(
-        self,
-        name: str | None,
-        path: str | None,
-        score: Score | None,
-        bos: bool,
-        related: Iterable[Task],
-        invalid: str,
-        answer_tokens: str,
-        chat: bool | Mapping[str, Any] = False,
-        system: str | None = None,
-        own_columns: Iterable[str] = (),
-    ) -> None:
-        if name is not None and not (isinstance(name, str) and name.strip()):
-            raise ClaimError(f"A task's name is {brief(name)}. Give it some text, like 'ioi'.")
-        if score is not None and not callable(score):
-            check_choice("score", score, SCORES)
-        check_choice("value for invalid", invalid, ("error", "drop"))
-        check_choice("value for answer_tokens", answer_tokens, ("one", "first", "all"))
-        if answer_tokens == "all" and (callable(score) or score == "top_prob"):
-            raise ClaimError(
-                'A score function, like top_prob, reads one token\'s logits, unlike answer_tokens="all". '
-                "Use a named score of the answer, such as logit_diff."
-            )
-        chat = as_builtin(chat)
-        if isinstance(chat, dict) and all(isinstance(key, str) for key in chat):
-            chat = chat or True
-        elif not isinstance(chat, bool):
-            raise ClaimError(
-                f"A task's chat is true, false or the template's arguments by name, not {brief(chat)}."
-            )
-        if not isinstance(system, str | None) or (system is not None and not chat):
-            raise ClaimError("A task's system is text, and needs chat=True.")
-        others = tuple(related) if isinstance(related, Iterable) else (related,)
-        if not all(isinstance(other, Task) for other in others):
-            raise ClaimError("related is a list of tasks, like [Task.load('other.jsonl')].")
-        vars(self).update(
-            name=name or "task",
-            score=score,
-            bos=_switch("bos", bos),
-            chat=chat,
-            system=system,
-            related=others,
-            _source=path or (f"The task {name!r}" if name else "The task"),
-            _drop=invalid == "drop",
-            _answer_tokens=answer_tokens,
-            _own=checked_own(own_columns),
-        )
-
-    def _note(self, message: str) -> None:
-        vars(self)["_notes"] = (*self._notes, message)
-
-    def _keep(
-        self,
-        given: Iterable[tuple[str, Any]],
-        columns: Mapping[str, str],
-        add_space: bool,
-        *,
-        typed: bool = False,
-    ) -> None:
-        add_space = _switch("add_space", add_space)
-        if "system" in columns and not self.chat:
-            raise ClaimError(f"{self._source} has a system message, which needs chat=True.")
-        vars(self)["_own"] = tuple(name for name in self._own if name not in columns)
-        rows, dropped = self._checked(given, columns, add_space)
-        if all(row.held_out for row in rows):
-            raise ClaimError(f"{self._source}: every prompt is held out. Take split 'test' off most of them.")
-        vars(self).update(_rows=rows, _dropped=dropped, _columns=columns, _add_space=add_space)
-        refuse_ids_as_text(rows, columns, self._source)
-        if typed:
-            refuse_typed_numbers(rows, self._source)
-        self._settle_score(rows)
-
-    def _plan(self, templates: Templates, n: int, held_out: int | None, seed: int) -> None:
-        n = whole_number("n", n, 1, MAX_PROMPTS)
-        if held_out is None:
-            held_out = min(max(2, n // 2), MAX_PROMPTS - n)
-        held_out = whole_number("held_out", held_out, 0, MAX_PROMPTS - n)
-        vars(self).update(_recipe=Recipe(templates, n, held_out), _seed=checked_seed(seed))
-
-    def _settle_score(self, rows: Sequence[Row]) -> None:
-        has_wrong = "wrong" in rows[0].fields
-        if self.score is None:
-            vars(self)["score"] = "logit_diff" if has_wrong else "prob"
-        elif self.score in DIFFERENCES and not has_wrong:
-            raise ClaimError(
-                f"{self._source} has no wrong answers, which the score {self.score!r} needs. "
-                "Give each row a 'wrong', or use score='prob'."
-            )
+    def _with_rows(self, rows: Any, related: Any = ()) -> Task:  # HANDOFF
+        return with_prompts(self, rows, related)
 
 
-def _switch(option: str, given: object) -> bool:
-    if not isinstance(value := as_builtin(given), bool):
-        raise ClaimError(f"A task's {option} is true or false, not {brief(given)}.")
-    return value
+def _spell_out_options(function: Any, group: type) -> None:
+    """Replace `**options` in the function's signature, so that `help` and notebooks list each option."""
+    signature = inspect.signature(function)
+    *named, _ = signature.parameters.values()
+    options = (
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option.default)
+        for name, option in options_in(group).items()
+    )
+    function.__signature__ = signature.replace(parameters=[*named, *options])
+
+
+_spell_out_options(Task.__init__, RowOptions)
+
+
+def definition_of(task: Task) -> TaskDefinition:
+    """The task's options and rows, for the rest of the package."""
+    return task._definition
+
+
+def task_from(definition: TaskDefinition, related: Iterable[Task] = ()) -> Task:
+    return _fill(Task.__new__(Task), definition, related)
+
+
+def with_prompts(task: Task, fields: Iterable[Mapping[str, Any]], related: Iterable[Task] = ()) -> Task:
+    """A task with the same options, whose rows are the `fields` of some of a claim's prompts."""
+    return task_from(definition_of(task).with_prompts(fields), related)
+
+
+def built_in_task(
+    name: str,
+    builder: TemplateBuilder,
+    n: int,
+    held_out: int | None,
+    seed: int,
+    score: str = "logit_diff",
+    **related: TemplateBuilder,
+) -> Task:
+    """A task whose templates depend on the tokenizer. Each key of `related` is the suffix of a related task's name."""
+    others = [built_in_task(f"{name}_{key}", other, 32, 0, seed, score) for key, other in related.items()]
+    task = TaskDefinition.empty(checked_options({"name": name, "score": score}, TaskOptions, name))
+    return task_from(task.with_recipe(builder, n, held_out, seed), others)
+
+
+def _fill(task: Task, definition: TaskDefinition, related: Iterable[Task]) -> Task:
+    others = tuple(related) if isinstance(related, Iterable) else (related,)
+    if not all(isinstance(other, Task) for other in others):
+        raise ClaimError("related is a list of tasks, like [Task.load('other.jsonl')].")
+    vars(task).update(_definition=definition, _related=others)
+    return task

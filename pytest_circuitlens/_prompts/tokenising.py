@@ -15,12 +15,18 @@ from .._spec.prompt import Prompt, TaskPrompts
 from .answers import Answers
 from .chat import Chat
 from .columns import SIDES, TOKEN_FIELDS, RowFault
+from .definition import TaskDefinition, numbered
 from .digits import refuse_phrases, refuse_unlikely_ids
 from .encoder import Encoder
 from .padding import check_unpadded
-from .rows import MAX_PROMPTS, Row, as_list, checked_rows, is_conversation, refusal, role_of
-from .task import DIFFERENCES, Task
+from .rows import MAX_PROMPTS, TaskRow, as_list, checked_rows, is_conversation, refusal, role_of
+from .score_names import NEED_WRONG_ANSWERS
+from .task import Task, definition_of
 from .templates import Template
+
+
+class NoTokenizer(ClaimError):
+    """A task has text, and the model has no tokenizer."""
 
 
 @dataclass(frozen=True)
@@ -38,18 +44,21 @@ def resolve_task(task: Task, vocabulary: Vocabulary, *, n: int | None = None) ->
     """The task's prompts. `n` is how many to generate, or to sample from its rows; held-out ones stay."""
     if n is not None:
         whole_number("The number of prompts", n, 1, MAX_PROMPTS)
-    resolver = _Resolver(task, vocabulary)
-    rows, dropped = task._rows_for(resolver.split, n)
+    definition = definition_of(task)
+    resolver = _Resolver(definition, vocabulary)
+    rows, dropped = definition.rows_for(resolver.tokenise, n)
     resolved, faults = resolver.resolve(rows)
     prompts = [prompt for prompt in resolved if prompt.split != "test"]
-    if faults and (not task._drop or not prompts):
-        raise refusal(f"{task._source}, on {vocabulary.model}", faults, len(rows), droppable=bool(prompts))
+    if faults and (definition.options["invalid"] != "drop" or not prompts):
+        raise refusal(
+            f"{definition.source}, on {vocabulary.model}", faults, len(rows), droppable=bool(prompts)
+        )
     if not prompts:
-        raise ClaimError(f"{task._source}: only held-out prompts are left. Correct the dropped rows.")
+        raise ClaimError(f"{definition.source}: only held-out prompts are left. Correct the dropped rows.")
     if n is not None and n < len(prompts):
-        prompts = _sample(prompts, n, task._seed)
+        prompts = _sample(prompts, n, definition.seed)
     held_out = tuple(prompt for prompt in resolved if prompt.split == "test")
-    return TaskPrompts(tuple(prompts), held_out, dropped + len(faults), task._notes)
+    return TaskPrompts(tuple(prompts), held_out, dropped + len(faults), definition.notes)
 
 
 def resolve_rows(rows: Iterable[Any], task: Task, vocabulary: Vocabulary) -> tuple[Prompt, ...]:
@@ -59,26 +68,32 @@ def resolve_rows(rows: Iterable[Any], task: Task, vocabulary: Vocabulary) -> tup
             f"prompts is a list of rows or of a claim's prompts, not {brief(rows)}. Put it in [ ]."
         )
     listed = list(islice(rows, MAX_PROMPTS + 1))
-    given = ((f"row {n}", row.fields if isinstance(row, Prompt) else row) for n, row in enumerate(listed, 1))
+    definition = definition_of(task)
     checked, _ = checked_rows(
-        given, "The list of prompts", {}, add_space=task._add_space, chat=bool(task.chat), own=task._unread
+        numbered(row.fields if isinstance(row, Prompt) else row for row in listed),
+        "The list of prompts",
+        {},
+        add_space=definition.options["add_space"],
+        chat=bool(task.chat),
+        own=definition.user_columns,
     )
     # A number in a Prompt is known to be an id.
     checked = tuple(
         row._replace(numbers={}) if isinstance(own, Prompt) else row
         for row, own in zip(checked, listed, strict=True)
     )
-    prompts, faults = _Resolver(task, vocabulary).resolve(checked)
+    prompts, faults = _Resolver(definition, vocabulary).resolve(checked)
     if faults:
         raise refusal(f"The list of prompts, on {vocabulary.model}", faults, len(checked), droppable=False)
-    if task.score in DIFFERENCES and not prompts[0].wrong_ids:
+    if task.score in NEED_WRONG_ANSWERS and not prompts[0].wrong_ids:
         raise ClaimError(f"The prompts have no wrong answer, which {task.score} needs. Give each a 'wrong'.")
     return tuple(prompts)
 
 
 def templates_of(task: Task, vocabulary: Vocabulary) -> tuple[Template, ...]:
     """The task's templates with the words that suit this tokenizer; none for a task of fixed rows."""
-    return task._templates(_Resolver(task, vocabulary).split)
+    definition = definition_of(task)
+    return definition.templates_for(_Resolver(definition, vocabulary).tokenise)
 
 
 def _sample(prompts: list[Prompt], n: int, seed: int) -> list[Prompt]:
@@ -96,8 +111,8 @@ def _sample(prompts: list[Prompt], n: int, seed: int) -> list[Prompt]:
 
 
 class _Resolver:
-    def __init__(self, task: Task, vocabulary: Vocabulary) -> None:
-        self._task = task
+    def __init__(self, task: TaskDefinition, vocabulary: Vocabulary) -> None:
+        self._task, self._options = task, task.options
         self._vocabulary = vocabulary
         self._encoder = Encoder(vocabulary.tokenizer)
         # Small models often keep a default start id that lies outside their vocabulary.
@@ -111,10 +126,10 @@ class _Resolver:
 
     @cached_property
     def _chat(self) -> Chat:
-        arguments = self._task.chat if isinstance(self._task.chat, dict) else {}
-        return Chat(self._vocabulary.tokenizer, arguments, self._task._source)
+        arguments = self._options["chat"] if isinstance(self._options["chat"], dict) else {}
+        return Chat(self._vocabulary.tokenizer, arguments, self._task.source)
 
-    def resolve(self, rows: Sequence[Row]) -> tuple[list[Prompt], list[str]]:
+    def resolve(self, rows: Sequence[TaskRow]) -> tuple[list[Prompt], list[str]]:
         """The prompts of the usable rows, and a fault for each of the others."""
         self._prepare(rows)
         prompts, faults = [], []
@@ -125,18 +140,18 @@ class _Resolver:
                 faults.append(f"{row.place}: {fault}")
         return prompts, faults
 
-    def split(self, text: str) -> list[str]:
+    def tokenise(self, text: str) -> list[str]:
         self._require_tokenizer()
         return self._encoder.pieces(self._encoder.ids(text))
 
     def _require_tokenizer(self) -> None:
         if self._vocabulary.tokenizer is None:
-            raise ClaimError(
-                f"{self._task._source} has text, and {self._vocabulary.model} has no tokenizer. Give prompts and "
+            raise NoTokenizer(
+                f"{self._task.source} has text, and {self._vocabulary.model} has no tokenizer. Give prompts and "
                 "answers as token ids, or load the model with load_model(model, tokenizer=...)."
             )
 
-    def _prepare(self, rows: Sequence[Row]) -> None:
+    def _prepare(self, rows: Sequence[TaskRow]) -> None:
         """Tokenise all text at once, and refuse what no dropping of rows can mend."""
         texts: list[str] = []
         foreign = []
@@ -149,16 +164,16 @@ class _Resolver:
                 foreign.append(f"{row.place} ({highest})")
         if foreign:
             raise ClaimError(
-                f"{self._task._source} has token ids that {self._vocabulary.model} does not have, since its "
+                f"{self._task.source} has token ids that {self._vocabulary.model} does not have, since its "
                 f"ids end at {self._vocabulary.size - 1}: {first_few(foreign, 3)}. They come from another "
                 "tokenizer, so even the ids in range name the wrong tokens. Give the text instead of ids, "
                 "or run the model that they were made for."
             )
-        if texts or self._task.chat:
+        if texts or self._options["chat"]:
             self._require_tokenizer()
-        if self._task.chat and not self._vocabulary.tokenizer.chat_template:
+        if self._options["chat"] and not self._vocabulary.tokenizer.chat_template:
             raise ClaimError(
-                f"{self._task._source} has chat=True, and the tokenizer of {self._vocabulary.model} has no chat "
+                f"{self._task.source} has chat=True, and the tokenizer of {self._vocabulary.model} has no chat "
                 "template. Use an instruction-tuned model, or leave chat out."
             )
         located = (row.fields["clean"] for row in rows if "positions" in row.fields)
@@ -168,14 +183,14 @@ class _Resolver:
             (row.fields[side], answer)
             for row in rows
             for side in SIDES
-            if isinstance(row.fields.get(side), str) and not self._task.chat
+            if isinstance(row.fields.get(side), str) and not self._options["chat"]
             for answer in self._answers.openings(row.fields)
             if isinstance(answer, str)
         )
         if self._vocabulary.tokenizer is not None:
-            if not (are_phrases := self._task._answer_tokens == "all"):
-                refuse_phrases(rows, self._encoder, self._start, self._task._source)
-            refuse_unlikely_ids(rows, self._encoder, self._task._source, are_phrases=are_phrases)
+            if not (are_phrases := self._options["answer_tokens"] == "all"):
+                refuse_phrases(rows, self._encoder, self._start, self._task.source)
+            refuse_unlikely_ids(rows, self._encoder, self._task.source, are_phrases=are_phrases)
 
     def _prompt(self, given: Mapping[str, Any]) -> Prompt:
         fields, opens_turn = self._in_template(given)
@@ -191,7 +206,7 @@ class _Resolver:
         prompt = Prompt(dict(given), ids, corrupt, next(firsts), next(firsts), named, starts)
         if text is None and self._vocabulary.tokenizer is not None:
             prompt = replace(prompt, spelt=self._encoder.spelling(ids[starts:]))
-        if self._task._answer_tokens == "all":
+        if self._options["answer_tokens"] == "all":
             prompt = replace(prompt, answer_phrases=tuple(answers), wrong_phrases=tuple(wrong))
         if (context := self._vocabulary.context) and prompt.longest > context:
             raise RowFault(
@@ -203,15 +218,17 @@ class _Resolver:
     def _in_template(self, fields: Mapping[str, Any]) -> tuple[Mapping[str, Any], bool]:
         """The row as a chat model reads it, positions included, and whether the answer begins the reply."""
         task, sides = self._task, [side for side in SIDES if side in fields]
-        if not task.chat:
+        if not self._options["chat"]:
             if any(is_conversation(fields[side]) for side in sides):
                 raise RowFault("its prompt is a list of messages. Give the task chat=True.")
             return fields, False
-        system, prefill = (fields.get(name) if task._reads(name) else None for name in ("system", "prefill"))
+        system, prefill = (
+            fields.get(name) if task.is_field(name) else None for name in ("system", "prefill")
+        )
         first = fields["clean"][0]
         if system and isinstance(first, dict) and role_of(first) == "system" and first["content"] != system:
             raise RowFault("it has a system message in its list, and another in a column. Give only one.")
-        system = system or task.system
+        system = system or self._options["system"]
         turns = {side: self._chat.turn(fields[side], system, prefill) for side in sides}
         wrapped = {**fields, **{side: turn.text for side, turn in turns.items()}}
         if "positions" in fields:
@@ -230,20 +247,21 @@ class _Resolver:
         else:
             given = tuple(prompt)
         own_starts = 0
-        if self._task.bos or is_text:
+        if self._options["bos"] or is_text:
             own_starts = next((at for at, token in enumerate(given) if token != self._start), len(given))
         if own_starts == len(given):
             raise RowFault("the prompt has no token besides the start token. Give it some.")
-        if not is_text and not ("attention_mask" in fields and self._task._reads("attention_mask")):
+        if not is_text and not ("attention_mask" in fields and self._task.is_field("attention_mask")):
             # With bos=False, a start token that the ids bring is no padding.
             is_started = not own_starts and given[0] == self._start and len(given) > 1
             check_unpadded(given[own_starts + is_started :], self._pads)
         start = (
             (self._start,)
-            if self._start is not None and (own_starts or (self._task.bos and not self._task.chat))
+            if self._start is not None
+            and (own_starts or (self._options["bos"] and not self._options["chat"]))
             else ()
         )
-        if self._task.chat:  # its template decides the start tokens
+        if self._options["chat"]:  # its template decides the start tokens
             own_starts = len(start)
         ids = start + given[own_starts:]
         context = self._vocabulary.context

@@ -5,7 +5,8 @@ import string
 from functools import partial
 from typing import Any
 
-from .._prompts.task import Split, Task
+from .._prompts.definition import Tokenise
+from .._prompts.task import Task, built_in_task
 from ._words import enough
 
 _WORDS = """
@@ -28,10 +29,10 @@ def acronyms(*, n: int = 64, held_out: int | None = None, seed: int = 0) -> Task
     `third` are the capitals, and the label is the answer. The corrupt prompt has another name and acronym.
     Held-out prompts have other names and another opening; the related task has square brackets.
     """
-    return Task._built_in("acronyms", _wording, n, held_out, seed, brackets=partial(_wording, bracket="["))
+    return built_in_task("acronyms", _wording, n, held_out, seed, brackets=partial(_wording, bracket="["))
 
 
-def _wording(split: Split, *, bracket: str = "(") -> tuple[list[dict[str, Any]], dict[str, Any]]:
+def _wording(tokenise: Tokenise, *, bracket: str = "(") -> tuple[list[dict[str, Any]], dict[str, Any]]:
     def template(opening: str) -> dict[str, Any]:
         return {
             "clean": f"{opening} {{name.first}} {{name.second}} {{name.third}} {bracket}{{name.letters}}",
@@ -42,14 +43,14 @@ def _wording(split: Split, *, bracket: str = "(") -> tuple[list[dict[str, Any]],
             "group": opening,
         }
 
-    names = _names(split)
+    names = _names(tokenise)
     held_out = template("They founded the") | {"split": "test", "words": {"name": names[2::3]}}
     return [template("The"), held_out], {"name": [name for at, name in enumerate(names) if at % 3 != 2]}
 
 
-def _names(split: Split) -> list[dict[str, Any]]:
+def _names(tokenise: Tokenise) -> list[dict[str, Any]]:
     kind = "words that split into a capital and one more token"
-    words = enough((w for w in _WORDS.split() if split(f" {w}") == [f" {w[0]}", w[1:]]), 12, kind)
+    words = enough((w for w in _WORDS.split() if tokenise(f" {w}") == [f" {w[0]}", w[1:]]), 12, kind)
     rng = random.Random(0)  # this makes the word list; the task's seed draws from it
     spelt: dict[str, bool] = {}
     by_answer: dict[str, list[list[str]]] = {}
@@ -57,7 +58,7 @@ def _names(split: Split) -> list[dict[str, Any]]:
         name = rng.sample(words, 3)
         letters = _initials(name)
         if letters not in spelt:
-            spelt[letters] = len(set(letters)) == 3 and split(f"({letters}")[1:] == list(letters)
+            spelt[letters] = len(set(letters)) == 3 and tokenise(f"({letters}")[1:] == list(letters)
         if spelt[letters] and name not in by_answer.setdefault(letters[2], []):
             by_answer[letters[2]].append(name)
     commonest = sorted(by_answer.values(), key=len, reverse=True)[:_LABELS]

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from .._prompts.task import Split, Task
+from .._prompts.definition import Tokenise
+from .._prompts.task import Task, built_in_task
 from ._words import NAMES, OTHER_NAMES, single_tokens
 
 _FILLERS = """
@@ -27,25 +28,25 @@ def induction(*, n: int = 64, held_out: int | None = None, seed: int = 0) -> Tas
     which is also the label. The corrupt prompt has other words in the first pass, so nothing repeats.
     Held-out prompts have other lengths and words; the related task has first names.
     """
-    return Task._built_in("induction", _of_nouns, n, held_out, seed, names=_of_names)
+    return built_in_task("induction", _of_nouns, n, held_out, seed, names=_of_names)
 
 
-def _of_nouns(split: Split) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    others = {"split": "test", "words": _words(_OTHER_FILLERS, _OTHER_TARGETS, split, at_least=18)}
+def _of_nouns(tokenise: Tokenise) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    others = {"split": "test", "words": _words(_OTHER_FILLERS, _OTHER_TARGETS, tokenise, at_least=18)}
     templates = [_template(*lengths) for lengths in _LENGTHS]
     templates += [_template(*lengths) | others for lengths in _HELD_OUT_LENGTHS]
-    return templates, _words(_FILLERS, _TARGETS, split, at_least=16)
+    return templates, _words(_FILLERS, _TARGETS, tokenise, at_least=16)
 
 
-def _of_names(split: Split) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    return [_template(7, 4), _template(7, 5)], _words(NAMES, OTHER_NAMES, split, at_least=12)
+def _of_names(tokenise: Tokenise) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    return [_template(7, 4), _template(7, 5)], _words(NAMES, OTHER_NAMES, tokenise, at_least=12)
 
 
-def _words(fillers: str, targets: str, split: Split, *, at_least: int) -> dict[str, list[str]]:
+def _words(fillers: str, targets: str, tokenise: Tokenise, *, at_least: int) -> dict[str, list[str]]:
     slots = ["cue", *(f"{kind}{index}" for kind in ("word", "other") for index in range(10))]
     return {
-        **dict.fromkeys(slots, single_tokens(fillers, split, at_least=at_least)),
-        **dict.fromkeys(("target", "rival"), single_tokens(targets, split, at_least=2)),
+        **dict.fromkeys(slots, single_tokens(fillers, tokenise, at_least=at_least)),
+        **dict.fromkeys(("target", "rival"), single_tokens(targets, tokenise, at_least=2)),
     }
 
 

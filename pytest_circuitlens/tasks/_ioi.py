@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from .._prompts.task import Split, Task
+from .._prompts.definition import Tokenise
+from .._prompts.task import Task, built_in_task
 from ._words import NAMES, OTHER_NAMES, single_tokens
 
 _PLACES = "park school beach hotel airport farm theater cafe"
@@ -32,32 +33,34 @@ def ioi(*, n: int = 64, held_out: int | None = None, seed: int = 0) -> Task:
     The positions are IO, S1 and S2, and the label is the answer's name. The corrupt prompt has three
     other names. Held-out prompts have other sentences and names; the related task has jobs for names.
     """
-    return Task._built_in("ioi", _with_names, n, held_out, seed, jobs=_with_jobs)
+    return built_in_task("ioi", _with_names, n, held_out, seed, jobs=_with_jobs)
 
 
 def copy_suppression(*, n: int = 64, held_out: int | None = None, seed: int = 0) -> Task:
     """The prompts of `ioi`, on which a head that suppresses copying works against the answer."""
-    return Task._built_in("copy_suppression", _with_names, n, held_out, seed, jobs=_with_jobs)
+    return built_in_task("copy_suppression", _with_names, n, held_out, seed, jobs=_with_jobs)
 
 
-def _with_names(split: Split) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    others = {"split": "test", "words": _people(OTHER_NAMES, split)}
+def _with_names(tokenise: Tokenise) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    others = {"split": "test", "words": _people(OTHER_NAMES, tokenise)}
     held_out = [template | others for template in _templates(_HELD_OUT)]
-    return _templates(_SENTENCES) + held_out, _people(NAMES, split) | _setting(split)
+    return _templates(_SENTENCES) + held_out, _people(NAMES, tokenise) | _setting(tokenise)
 
 
-def _with_jobs(split: Split) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    return _templates(_WITH_JOBS), _people(_JOBS, split) | _setting(split)
+def _with_jobs(tokenise: Tokenise) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    return _templates(_WITH_JOBS), _people(_JOBS, tokenise) | _setting(tokenise)
 
 
-def _people(words: str, split: Split) -> dict[str, Any]:
-    return dict.fromkeys(("IO", "S1", "A", "B", "C"), single_tokens(words, split, at_least=5)) | {"S2": "S1"}
+def _people(words: str, tokenise: Tokenise) -> dict[str, Any]:
+    return dict.fromkeys(("IO", "S1", "A", "B", "C"), single_tokens(words, tokenise, at_least=5)) | {
+        "S2": "S1"
+    }
 
 
-def _setting(split: Split) -> dict[str, Any]:
+def _setting(tokenise: Tokenise) -> dict[str, Any]:
     return {
-        "place": single_tokens(_PLACES, split, at_least=1),
-        "thing": single_tokens(_THINGS, split, at_least=1),
+        "place": single_tokens(_PLACES, tokenise, at_least=1),
+        "thing": single_tokens(_THINGS, tokenise, at_least=1),
     }
 
 

@@ -3,7 +3,8 @@
 from functools import partial
 from typing import Any
 
-from .._prompts.task import Split, Task
+from .._prompts.definition import Tokenise
+from .._prompts.task import Task, built_in_task
 from ._words import NAMES, OTHER_NAMES, enough, single_tokens
 
 _EVENTS = "war famine siege dynasty voyage feud truce revolt drought occupation"
@@ -30,7 +31,7 @@ def greater_than(*, n: int = 64, held_out: int | None = None, seed: int = 0) -> 
     every digit is a token, the answers are the later decades' digits and the wrong ones the earlier. The
     position `start` is the start year's first token. The related task has numbered things for years.
     """
-    return Task._built_in("greater_than", _dated, n, held_out, seed, "prob_diff", numbered=_numbered)
+    return built_in_task("greater_than", _dated, n, held_out, seed, "prob_diff", numbered=_numbered)
 
 
 def sequence_continuation(*, n: int = 64, held_out: int | None = None, seed: int = 0) -> Task:
@@ -40,17 +41,20 @@ def sequence_continuation(*, n: int = 64, held_out: int | None = None, seed: int
     are the numerals. Held-out prompts have other verbs and names; the related task has number words.
     """
     in_words = partial(_counting, in_words=True)
-    return Task._built_in("sequence_continuation", _counting, n, held_out, seed, words=in_words)
+    return built_in_task("sequence_continuation", _counting, n, held_out, seed, words=in_words)
 
 
-def _dated(split: Split) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    others = {"split": "test", "words": {"noun": single_tokens(_OTHER_EVENTS, split, at_least=1)}}
+def _dated(tokenise: Tokenise) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    others = {"split": "test", "words": {"noun": single_tokens(_OTHER_EVENTS, tokenise, at_least=1)}}
     templates = _spans(_SPANS) + [template | others for template in _spans(_HELD_OUT_SPANS)]
-    return templates, {"noun": single_tokens(_EVENTS, split, at_least=1), "year": _years(split)}
+    return templates, {"noun": single_tokens(_EVENTS, tokenise, at_least=1), "year": _years(tokenise)}
 
 
-def _numbered(split: Split) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    return _spans(_NUMBERED), {"noun": single_tokens(_RECORDS, split, at_least=1), "year": _years(split)}
+def _numbered(tokenise: Tokenise) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    return _spans(_NUMBERED), {
+        "noun": single_tokens(_RECORDS, tokenise, at_least=1),
+        "year": _years(tokenise),
+    }
 
 
 def _spans(sentences: dict[str, str]) -> list[dict[str, Any]]:
@@ -67,16 +71,16 @@ def _spans(sentences: dict[str, str]) -> list[dict[str, Any]]:
     ]
 
 
-def _years(split: Split) -> list[dict[str, Any]]:
+def _years(tokenise: Tokenise) -> list[dict[str, Any]]:
     """Years whose last two digits are one token, or all of them where each digit is."""
-    by_digit = split(" 1732")[-2:] == ["3", "2"]
+    by_digit = tokenise(" 1732")[-2:] == ["3", "2"]
     endings = [str(digit) for digit in range(10)] if by_digit else [f"{year:02}" for year in range(100)]
     years = []
     for century in map(str, range(11, 18)):
         natural = [
             year
             for year in range(1, 99)
-            if by_digit or split(f" {century}{year:02}") == [f" {century}", f"{year:02}"]
+            if by_digit or tokenise(f" {century}{year:02}") == [f" {century}", f"{year:02}"]
         ]
         # The earliest year that is tokenised like the others is the corrupt prompt's start: 01, as a rule.
         if not natural or natural[0] >= 10:
@@ -97,14 +101,14 @@ def _years(split: Split) -> list[dict[str, Any]]:
     return enough(years, 20, "years that split as ' 17' and '32', or into digits")
 
 
-def _counting(split: Split, *, in_words: bool = False) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+def _counting(tokenise: Tokenise, *, in_words: bool = False) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     # Where the space before a digit is a token of its own, it ends the prompt and the digit is the answer.
-    lone_space = not in_words and split("a 7")[-2:] == [" ", "7"]
+    lone_space = not in_words and tokenise("a 7")[-2:] == [" ", "7"]
     if lone_space:
         numbers = list("123456789")
     else:
         listed = _NUMBER_WORDS if in_words else " ".join(map(str, range(1, 13)))
-        numbers = single_tokens(listed, split, at_least=12)
+        numbers = single_tokens(listed, tokenise, at_least=12)
     runs = [
         dict(zip((*_ORDINALS, "next"), numbers[start : start + 5], strict=True))
         for start in range(len(numbers) - 4)
@@ -125,12 +129,12 @@ def _counting(split: Split, *, in_words: bool = False) -> tuple[list[dict[str, A
             "group": verb,
         }
 
-    others = {"split": "test", "words": _speakers(OTHER_NAMES, split)}
+    others = {"split": "test", "words": _speakers(OTHER_NAMES, tokenise)}
     templates = [*map(template, _VERBS), *(template(verb) | others for verb in _HELD_OUT_VERBS)]
-    return templates, {"run": runs, **{f"random{i}": numbers for i in range(4)}, **_speakers(NAMES, split)}
+    return templates, {"run": runs, **{f"random{i}": numbers for i in range(4)}, **_speakers(NAMES, tokenise)}
 
 
-def _speakers(names: str, split: Split) -> dict[str, list[str]]:
+def _speakers(names: str, tokenise: Tokenise) -> dict[str, list[str]]:
     # The first name has no space before it, and has to be one token that way too.
-    kept = (name for name in single_tokens(names, split, at_least=5) if len(split(name)) == 1)
+    kept = (name for name in single_tokens(names, tokenise, at_least=5) if len(tokenise(name)) == 1)
     return dict.fromkeys((f"name{i}" for i in range(5)), enough(kept, 5, "names that are one token each"))

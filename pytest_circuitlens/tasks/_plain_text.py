@@ -1,11 +1,14 @@
 """Ordinary sentences, on which an edit that is specific to some task should change little."""
 
 from collections import defaultdict
+from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
-from .._prompts.rows import Row, checked_rows
-from .._prompts.task import Split, Task
+from .._prompts.definition import TaskDefinition, Tokenise
+from .._prompts.options import TaskOptions, checked_options
+from .._prompts.rows import TaskRow, checked_rows
+from .._prompts.task import Task, task_from
 from .._spec.method import checked_seed, whole_number
 
 _SHORTEST = 4  # words of a prompt
@@ -61,16 +64,20 @@ Each student was asked to bring a pencil and a sheet of paper
 """
 
 
-class _PlainText(Task):
-    _count: int
+@dataclass(frozen=True, eq=False)
+class _PlainText(TaskDefinition):
+    """Its rows depend on the tokenizer, since each sentence is paired with another of the same token count."""
 
-    def __repr__(self) -> str:
-        return f"<Task {self.name!r}: up to {self._count} prompts>"
+    sentences: int = 0
 
-    def _rows_for(self, split: Split, n: int | None) -> tuple[tuple[Row, ...], int]:
+    @property
+    def size_in_words(self) -> str:
+        return f"up to {self.sentences} prompts"
+
+    def rows_for(self, tokenise: Tokenise, n: int | None) -> tuple[tuple[TaskRow, ...], int]:
         sentences = [line.split() for line in _SENTENCES.strip().splitlines()]
-        rows = _paired(Random(self._seed).sample(sentences, self._count), split)
-        return checked_rows(((f"sentence {n}", row) for n, row in enumerate(rows, 1)), self._source, {})
+        rows = _paired(Random(self.seed).sample(sentences, self.sentences), tokenise)
+        return checked_rows(((f"sentence {n}", row) for n, row in enumerate(rows, 1)), self.source, {})
 
 
 def plain_text(*, n: int = 48, seed: int = 0) -> Task:
@@ -78,20 +85,19 @@ def plain_text(*, n: int = 48, seed: int = 0) -> Task:
 
     Each has another of as many tokens as its corrupt prompt. None is held out.
     """
-    task = _PlainText.__new__(_PlainText)
-    task._configure("plain_text", None, "top_prob", True, (), "error", "first")
+    options = {"name": "plain_text", "score": "top_prob", "answer_tokens": "first"}
+    task = _PlainText.empty(checked_options(options, TaskOptions, "plain_text"))
     count = whole_number("n", n, 5, len(_SENTENCES.strip().splitlines()))
-    vars(task).update(_count=count, _seed=checked_seed(seed))
-    return task
+    return task_from(replace(task, sentences=count, seed=checked_seed(seed)))
 
 
-def _paired(sentences: list[list[str]], split: Split) -> list[dict[str, Any]]:
+def _paired(sentences: list[list[str]], tokenise: Tokenise) -> list[dict[str, Any]]:
     """A sentence that is alone in its number of tokens loses words until it has company."""
     by_length: dict[int, list[list[str]]] = defaultdict(list)
 
     def place(words: list[str]) -> None:
         if len(words) > _SHORTEST:
-            by_length[len(split(" ".join(words[:-1])))].append(words)
+            by_length[len(tokenise(" ".join(words[:-1])))].append(words)
 
     for words in sentences:
         place(words)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from .._errors import ClaimError
-from .._prompts.task import Split
+from .._prompts.definition import Tokenise
 
 Word = TypeVar("Word")
 
@@ -12,10 +12,10 @@ NAMES = "Anna Ben Clara David Emma Frank Grace Henry Julia Kevin Lucy Martin Nan
 OTHER_NAMES = "Alan Carol Daniel Eric Helen Jacob Karen Linda Maria Robert Simon Susan Thomas Victor"
 
 
-def single_tokens(words: str, split: Split, *, at_least: int) -> list[str]:
+def single_tokens(words: str, tokenise: Tokenise, *, at_least: int) -> list[str]:
     """Those of the words that are one token after a space."""
     listed = words.split()
-    kept = [word for word in listed if split(f" {word}") == [f" {word}"]]
+    kept = [word for word in listed if tokenise(f" {word}") == [f" {word}"]]
     return enough(kept, at_least, f"words such as ' {listed[0]}' that are one token each")
 
 
