@@ -1,4 +1,4 @@
-"""Machine: this computer's settings, its free memory, and where progress is shown."""
+"""MachineSettings: this computer's settings, its free memory, and where progress is shown."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _default_memory() -> int | None:
 
 
 @dataclass(eq=False)
-class Machine:
+class MachineSettings:
     device: str | None = None  # None: CUDA if present
     dtype: str | None = None  # None: float32
     memory: int | None = field(default_factory=_default_memory)  # bytes for activations; None: by device
@@ -100,3 +100,6 @@ def free_memory(device: str) -> int:
         with suppress(OSError, ValueError):  # no such file, or it says "max"
             free = min(free, max(0, int(limit.read_text()) - psutil.Process().memory_info().rss))
     return free
+
+
+Machine = MachineSettings  # HANDOFF

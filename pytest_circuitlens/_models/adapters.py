@@ -12,8 +12,9 @@ from safetensors import safe_open
 
 from .._errors import ModelUnavailable
 from .._modules.anatomy import Anatomy
+from .._modules.copying import shared_copy
 from .._modules.exactness import disagreement, probe_tokens
-from .bridging import shared_copy
+from .._modules.wrappers import ModelView
 
 _EMBEDDING = re.compile(
     r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head|embed_out)(\.base_layer)?\.weight$"
@@ -67,16 +68,16 @@ def with_adapter(base: Any, folder: Path, config: Any, name: str) -> Any:
 @torch.no_grad()
 def _merged(model: Any) -> Any:
     """A LoRA folded into the weights, for the incremental engine, if that changes nothing but rounding."""
-    own, settings = Anatomy(model), model.active_peft_config
+    own, settings = Anatomy(ModelView(model)), model.active_peft_config
     by_token = any(
         getattr(settings, key, None) for key in ("alora_invocation_tokens", "trainable_token_indices")
     )
     if settings.peft_type != "LORA" or by_token or own.dtype.itemsize < 4:
         return None
-    twin, tokens = shared_copy(model), probe_tokens(own.config, 2)
-    for module in twin.modules():
+    clone, tokens = shared_copy(model), probe_tokens(own.config, 2)
+    for module in clone.modules():
         if hasattr(module, "base_layer"):  # merging writes into these
             for tensor in module.base_layer.parameters():
                 tensor.data = tensor.data.clone()
-    expected, merged = own.logits(tokens), twin.merge_and_unload()
-    return None if disagreement(Anatomy(merged).logits(tokens), expected, own.dtype) else merged
+    expected, merged = own.logits(tokens), clone.merge_and_unload()
+    return None if disagreement(Anatomy(ModelView(merged)).logits(tokens), expected, own.dtype) else merged

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Container, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,10 +13,10 @@ import xxhash
 from torch.nn import Module
 
 from .._digest import digest
-from .._modules.alterations import SCALARS, named_modules, settings
+from .._modules.alterations import SCALARS, settings
 from .._modules.anatomy import Anatomy
 from .._modules.exactness import probe_tokens
-from .._modules.wrappers import config_of
+from .bridge import view_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WORTH_A_THREAD = 2**20  # bytes
@@ -32,8 +33,9 @@ def of_modules(model: Any, skipped: Container[int] = (), unread: Container[Modul
 
     A tensor that is stored at `skipped` counts by where it lies, and those of the `unread` modules do not count.
     """
+    view = view_of(model)
     content, seen, read = xxhash.xxh3_128(), set[int](), list[torch.Tensor]()
-    for name, module in named_modules(model):
+    for name, module in view.named_modules():
         # TransformerLens's own components note each call in their attributes.
         own = {} if type(module).__module__.startswith("transformer_lens.") else settings(module)
         content.update(repr((name, type(module).__qualname__, _plain(own))).encode())
@@ -50,7 +52,7 @@ def of_modules(model: Any, skipped: Container[int] = (), unread: Container[Modul
             elif id(tensor) not in seen:
                 read.append(tensor)
             seen.add(id(tensor))
-    config = {key: value for key, value in config_of(model).to_dict().items() if key not in _BOOKKEEPING}
+    config = {key: value for key, value in view.config.to_dict().items() if key not in _BOOKKEEPING}
     return digest(content.hexdigest(), _of_tensors(read), config)
 
 
@@ -136,8 +138,7 @@ def of_folders(folders: Iterable[str]) -> str:
     for path in _model_files(folders):
         content.update(path.name.encode())
         with path.open("rb") as file:
-            while piece := file.read(2**22):
-                content.update(piece)
+            hashlib.file_digest(file, lambda: content)
     return content.hexdigest()
 
 

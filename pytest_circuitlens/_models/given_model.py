@@ -7,11 +7,11 @@ from typing import Any
 
 from .._errors import ClaimError
 from .._modules.anatomy import Anatomy
-from .._modules.wrappers import core_of, is_bridge
 from .._spec.components import Shape
-from .intake import bridge_of, checked_name
-from .link import MADE_FROM, Side
-from .model import Model, State
+from .bridge import BridgeView, build_bridge, is_bridge, view_of
+from .intake import checked_name
+from .link import MADE_FROM, UnsharedState
+from .model import Model, ModelState
 from .own_tokenizer import tokenizer_of
 from .snapshot import Snapshot
 
@@ -20,13 +20,12 @@ class GivenModel(Model):
     def __init__(self, given: Any, *shared: Any) -> None:
         super().__init__(*shared)
         self.name, self._given = checked_name(given), given
-        self.origin = str(
-            (is_bridge(given) and given.cfg.model_name) or getattr(core_of(given), "name_or_path", "")
-        )
+        view = view_of(given)
+        self.origin = str(view.given_name or getattr(view.core, "name_or_path", ""))
         self._subject = given
-        self._first_lent: State | None = None
+        self._first_lent: ModelState | None = None
         self._bridge: Any = given if is_bridge(given) else None
-        self._sides: list[Side] = []  # the model and a bridge that was lent for it
+        self._sides: list[UnsharedState] = []  # the model and a bridge that was lent for it
 
     @property
     def shape(self) -> Shape:  # type: ignore[override]
@@ -34,19 +33,21 @@ class GivenModel(Model):
 
     @property
     def outline(self) -> Anatomy:  # type: ignore[override]
-        return Anatomy(self._subject)
+        return Anatomy(view_of(self._subject))
 
     def held(self) -> Any:
         return self._subject
 
-    def _tokenizers(self) -> tuple[Any, Any]:
-        return (self._own_tokenizer if self._bridge is None else self._bridge.tokenizer), self._bridge
+    def _lent_view(self) -> BridgeView | None:
+        return None if self._bridge is None else BridgeView(self._bridge)
 
     def lend(self) -> Any:
-        self._first_lent = self._first_lent or State.of(self._given, self.device)
+        self._first_lent = self._first_lent or ModelState.of(self._given, self.device)
         if self._bridge is None or self._changes() == [True, False]:
-            self._bridge = bridge_of(self._given, self._own_tokenizer, self.name)
-            self._sides = [side(self._given, self._bridge) for side in (Side.of_model, Side.of_bridge)]
+            self._bridge = build_bridge(self._given, self._own_tokenizer, self.name)
+            self._sides = [
+                side(self._given, self._bridge) for side in (UnsharedState.of_model, UnsharedState.of_bridge)
+            ]
         return self._bridge
 
     def undoing_edits(self) -> Callable[[], None]:
@@ -62,7 +63,7 @@ class GivenModel(Model):
     def _load_tokenizer(self) -> Any:
         return tokenizer_of(self._given)
 
-    def _inspect(self) -> State:
+    def _inspect(self) -> ModelState:
         """The user's own model is the subject, until they change the bridge that was lent for it."""
         if is_bridge(self._given) and (source := MADE_FROM.get(self._given)) and source.has_changed:
             raise ClaimError(
@@ -76,7 +77,7 @@ class GivenModel(Model):
                 "they no longer agree. Make every change in one of them."
             )
         self._subject = self._bridge if bridge_changed else self._given
-        state, first = State.of(self._subject, self.device), self._first_lent
+        state, first = ModelState.of(self._subject, self.device), self._first_lent
         self.edited = first is not None and not state.is_like(first)
         return state
 

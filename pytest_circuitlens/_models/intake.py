@@ -2,36 +2,25 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from .._errors import ClaimError, ModelUnavailable, gist, short_name
-from .._modules.wrappers import checked_core, is_bridge
 from .._spec.method import DTYPES, check_choice
-from .bridging import build_bridge, refusal
-from .refusals import explained, require_language_model
-
-if TYPE_CHECKING:
-    from transformer_lens.model_bridge import TransformerBridge
-
-
-def bridge_of(
-    model: Any, tokenizer: Any, name: str, device: str | None = None, dtype: str | None = None
-) -> TransformerBridge:
-    with explained(name, partial(refusal, name)):
-        return build_bridge(model, tokenizer, name, device, dtype)
+from .bridge import view_of
+from .refusals import require_language_model
 
 
 def checked_name(model: Any) -> str:
     """What reports call a model in memory, if it is a language model."""
-    core = checked_core(model)
-    config, kind = getattr(core, "config", None), type(core).__name__
-    names = (is_bridge(model) and model.cfg.model_name, getattr(config, "name_or_path", None), kind)
+    view = view_of(model)
+    view.require_one_model()
+    config, kind = getattr(view.core, "config", None), type(view.core).__name__
+    names = (view.given_name, getattr(config, "name_or_path", None), kind)
     name = short_name(next(name for name in names if name and name != "external"))
     require_language_model(config, kind, "This model" if name == kind else name)
-    if not is_bridge(model) and core.get_output_embeddings() is None:
+    if not view.gives_logits:
         raise ClaimError(f"A {kind} gives no logits. Load it with AutoModelForCausalLM.")
     return name
 

@@ -8,10 +8,11 @@ from typing import Any
 from .._digest import digest
 from .._modules.alterations import users_code
 from . import fingerprint
-from .own_tokenizer import tokenizer_stamp
+from .bridge import BridgeView, view_of
+from .tokenizer_state import tokenizer_stamp
 
 
-class Side:
+class UnsharedState:
     """The model or the bridge, with all that it does not share as it was when the bridge was made."""
 
     def __init__(self, model: Any, shared: set[int], tokenizer: Any = None) -> None:
@@ -19,13 +20,12 @@ class Side:
         self._then, self._tokens_then = self._now(model), tokenizer_stamp(tokenizer)
 
     @classmethod
-    def of_model(cls, model: Any, bridge: Any, tokenizer: Any = None) -> Side:
-        # A fused matrix is shared, but the bridge computes with its own split of it.
-        used = (p for name, p in bridge.original_model.named_parameters() if ".qkv." not in name)
+    def of_model(cls, model: Any, bridge: Any, tokenizer: Any = None) -> UnsharedState:
+        used = BridgeView(bridge).used_parameters()
         return cls(model, _places(model.parameters()) & _places(used), tokenizer)
 
     @classmethod
-    def of_bridge(cls, model: Any, bridge: Any) -> Side:
+    def of_bridge(cls, model: Any, bridge: Any) -> UnsharedState:
         return cls(bridge, _places(model.parameters()))
 
     @property
@@ -36,11 +36,11 @@ class Side:
 
     def _now(self, model: Any) -> str:
         own = fingerprint.of_modules(model, self._shared)
-        return digest(own, list(users_code(model)))
+        return digest(own, list(users_code(view_of(model))))
 
 
 # By the bridge that load_model gave.
-MADE_FROM: weakref.WeakKeyDictionary[Any, Side] = weakref.WeakKeyDictionary()
+MADE_FROM: weakref.WeakKeyDictionary[Any, UnsharedState] = weakref.WeakKeyDictionary()
 
 
 def _places(tensors: Any) -> set[int]:

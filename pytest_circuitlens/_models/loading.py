@@ -24,11 +24,11 @@ def load_model(
     claim on it is refused once the model has a change that the bridge lacks. `tokenizer` replaces the model's own.
     """
     # Not above, since a file of claims imports this name while it is collected, and these import torch.
-    from .._modules.wrappers import is_bridge
-    from .intake import bridge_of, checked_name, choose_device, dtype_name
-    from .link import MADE_FROM, Side
+    from .bridge import build_bridge, is_bridge
+    from .intake import checked_name, choose_device, dtype_name
+    from .link import MADE_FROM, UnsharedState
     from .own_tokenizer import tokenizer_of
-    from .sources import Source
+    from .sources import ModelSource
 
     workspace = current_workspace()
     if is_bridge(model):
@@ -39,15 +39,15 @@ def load_model(
         return model
     with TURNS:
         if isinstance(model, str | os.PathLike):
-            source = Source.find(model)
+            source = ModelSource.find(model)
             device = choose_device(device or workspace.device, workspace.worker)
             workspace.announce(source.notice(device))
             loaded = source.load(device, dtype_name(dtype or workspace.dtype or "float32"), pickles=True)
-            return bridge_of(loaded, source.tokenizer() if tokenizer is None else tokenizer, source.name)
+            return build_bridge(loaded, source.tokenizer() if tokenizer is None else tokenizer, source.name)
         name, own = checked_name(model), tokenizer
         if own is None:
             with suppress(ModelUnavailable):  # token ids need none, and text is then refused
                 own = tokenizer_of(model)
-        bridge = bridge_of(model, own, name, device and choose_device(device), dtype and dtype_name(dtype))
-        MADE_FROM[bridge] = Side.of_model(model, bridge, tokenizer)
+        bridge = build_bridge(model, own, name, device and choose_device(device), dtype and dtype_name(dtype))
+        MADE_FROM[bridge] = UnsharedState.of_model(model, bridge, tokenizer)
         return bridge

@@ -18,12 +18,12 @@ from .._engines.hooks.engine import HooksEngine
 from .._engines.incremental.engine import IncrementalEngine
 from .._engines.incremental.network import Network, longest_exact_prompt
 from .._errors import ClaimError, ModelUnavailable
-from .._machine import TURNS, Machine, free_memory
-from .._modules.alterations import departure, named_modules, users_blocks, users_code
+from .._machine import TURNS, MachineSettings, free_memory
+from .._modules.alterations import difference_from_stock, users_blocks, users_code
 from .._modules.anatomy import Anatomy
 from .._modules.exactness import exact_arithmetic
 from .._modules.families import family_of
-from .._modules.wrappers import config_of, device_of, dtype_of, is_bridge
+from .._modules.wrappers import ModelView
 from .._prompts.task import Task
 from .._prompts.tokenising import NoTokenizer, Vocabulary, resolve_task
 from .._runs.runner import Runner
@@ -31,41 +31,41 @@ from .._runs.store import Store, code_version
 from .._spec.components import Shape
 from .._spec.prompt import TaskPrompts
 from . import fingerprint
-from .bridging import require_faithful, start_tokens
+from .bridge import BridgeView, view_of
 from .intake import choose_device, dtype_name
-from .own_tokenizer import tokenizer_stamp
-from .self_check import fault_of, require_causal
+from .self_check import incremental_mismatch, require_causal
 from .snapshot import Snapshot
+from .tokenizer_state import start_and_end_ids, tokenizer_stamp
 
 CPU_MEMORY = 10**9
 KEPT_TASKS = 16  # tokenised, for the next claim on the same model
 ENGINES = {"incremental": IncrementalEngine, "hooks": HooksEngine}
 
 
-class State(NamedTuple):
+class ModelState(NamedTuple):
     """What a model computes now. With an `unknown` part no hash can say, and results serve one call only."""
 
     key: str
     unknown: str | None = None
     known: str | None = None  # of the blocks before the unknown part, whose activations outlast a call
 
-    def is_like(self, other: State) -> bool:
+    def is_like(self, other: ModelState) -> bool:
         """The key of a model with the user's code is new at each call, so it is not compared."""
         return (self.unknown or self.key, self.known) == (other.unknown or other.key, other.known)
 
     @classmethod
-    def of_code(cls, code: dict[int, str]) -> State | None:
+    def of_code(cls, code: dict[int, str]) -> ModelState | None:
         first = next(iter(code.values()), None)
         return cls(uuid.uuid4().hex, f"the model has code or hooks of your own ({first})") if first else None
 
     @classmethod
-    def of(cls, model: Any, device: str) -> State:
-        if is_bridge(model):
-            require_faithful(model)
-        unknown, anatomy = cls.of_code(users_code(model)), Anatomy(model)
-        if any(p.is_meta for _, module in named_modules(model) for p in module.parameters(recurse=False)):
+    def of(cls, model: Any, device: str) -> ModelState:
+        view = view_of(model)
+        view.require_faithful()
+        unknown, anatomy = cls.of_code(users_code(view)), Anatomy(view)
+        if any(p.is_meta for _, module in view.named_modules() for p in module.parameters(recurse=False)):
             return unknown or cls(uuid.uuid4().hex, "some of the model's weights are offloaded")
-        with exact_arithmetic(model, device):
+        with exact_arithmetic(view, device):
             if not unknown:
                 return cls(digest(fingerprint.of_behaviour(anatomy), fingerprint.of_modules(model)))
             if (users := users_blocks(anatomy)).start <= 0:
@@ -82,13 +82,15 @@ class Model(ABC):
     revision: str | None = None
     origin: str  # the folder or the repository that it came from, if that is known
     edited = False  # since it was lent, as of the latest call
-    _stated: tuple[Any, str, str]  # the configuration, dtype and device while the user does not hold it
+    _as_requested: tuple[Any, str, str]  # the configuration, dtype and device while the user does not hold it
     resolve: Callable[..., TaskPrompts]  # (task, n=) to its prompts, which claims share
 
-    def __init__(self, machine: Machine, store: Store, release_others: Callable[[Model], None]) -> None:
+    def __init__(
+        self, machine: MachineSettings, store: Store, release_others: Callable[[Model], None]
+    ) -> None:
         self._machine, self._store, self._release_others = machine, store, release_others
         self._engines: dict[str, Engine] = {}
-        self._state = State("")
+        self._state = ModelState("")
         self._vocabulary: tuple[Vocabulary, object] | None = None
         self._built_on: list[int] = []  # the modules and tensors that the engines hold
         self._no_tokenizer: ModelUnavailable | None = None  # why its tokenizer could not be had
@@ -99,6 +101,10 @@ class Model(ABC):
         """The module whose forward pass is the truth, loaded if need be."""
         return self.held()
 
+    def anatomy(self) -> Anatomy:
+        """The layers of `subject`, with their weights."""
+        return Anatomy(view_of(self.subject()))
+
     @abstractmethod
     def held(self) -> Any | None:
         """The subject, if the user has it and so may have changed it."""
@@ -108,8 +114,12 @@ class Model(ABC):
         """A bridge, for the user to hold."""
 
     @abstractmethod
-    def _tokenizers(self) -> tuple[Any, Any]:
-        """The tokenizer, and the bridge that it belongs to, if any."""
+    def _lent_view(self) -> BridgeView | None:
+        """The view of the bridge that the user has, if there is one. Its tokenizer replaces the model's own."""
+
+    def _held_view(self) -> ModelView | None:
+        held = self.held()
+        return None if held is None else view_of(held)
 
     @abstractmethod
     def _load_tokenizer(self) -> Any: ...
@@ -124,20 +134,20 @@ class Model(ABC):
             return None
 
     @abstractmethod
-    def _inspect(self) -> State: ...
+    def _inspect(self) -> ModelState: ...
 
     @property
     def config(self) -> Any:
         """Of the language model, without any other part."""
-        return self._stated[0] if self.held() is None else config_of(self.held())
+        return held.config if (held := self._held_view()) else self._as_requested[0]
 
     @property
     def dtype(self) -> str:
-        return dtype_name(self._stated[1] if self.held() is None else dtype_of(self.held()))
+        return dtype_name(held.dtype if (held := self._held_view()) else self._as_requested[1])
 
     @property
     def device(self) -> str:
-        return self._stated[2] if self.held() is None else choose_device(device_of(self.held()))
+        return choose_device(held.device) if (held := self._held_view()) else self._as_requested[2]
 
     @property
     def in_use(self) -> bool:
@@ -146,12 +156,13 @@ class Model(ABC):
     @property
     def processed(self) -> bool:
         """Whether TransformerLens has folded and centred the weights, which changes what zero means."""
-        return bool(getattr(self._tokenizers()[1], "_weights_processed", False))
+        return (lent := self._lent_view()) is not None and lent.has_processed_weights
 
     def vocabulary(self) -> Vocabulary:
         """The same object for as long as the tokenizer stays the same."""
-        (tokenizer, bridge), config = self._tokenizers(), self.config
-        own_start, own_end = start_tokens(tokenizer, bridge)
+        lent, config = self._lent_view(), self.config
+        tokenizer = lent.tokenizer if lent else self._own_tokenizer
+        own_start, own_end = lent.start_and_end_ids() if lent else start_and_end_ids(tokenizer)
         # A chat model's end token closes a turn, so any start token comes before it.
         starts = [
             own_start,
@@ -165,7 +176,7 @@ class Model(ABC):
         context = getattr(config, "max_position_embeddings", None)
         now = Vocabulary(tokenizer, config.vocab_size, context, start, self.name)
         # Only a bridge's tokenizer is in the user's hands.
-        stamp = now, bridge is not None and tokenizer_stamp(tokenizer)
+        stamp = now, lent is not None and tokenizer_stamp(tokenizer)
         if self._vocabulary is None or stamp != self._vocabulary:
             self._vocabulary = stamp
             self.resolve = lru_cache(KEPT_TASKS)(partial(_resolve, now, self._no_tokenizer))
@@ -199,11 +210,11 @@ class Model(ABC):
         with TURNS:
             outer = self._call
             if not outer:
-                self._catch_up()
+                self._drop_stale_engines()
             self._call = outer or uuid.uuid4().hex
             try:
-                with exact_arithmetic(self.held(), self.device):
-                    note = self._why_hooks(longest_prompt, on_edges) if engine == "auto" else None
+                with exact_arithmetic(self._held_view(), self.device):
+                    note = self._reason_for_hooks(longest_prompt, on_edges) if engine == "auto" else None
                     name = "hooks" if note or engine == "hooks" else "incremental"
                     yield Runner(
                         self._machine,
@@ -226,7 +237,7 @@ class Model(ABC):
         self._suspended += 1
         try:
             yield
-            self._catch_up()
+            self._drop_stale_engines()
         finally:
             self._call, self._suspended = call, self._suspended - 1
         if not self._state.is_like(before):
@@ -234,7 +245,7 @@ class Model(ABC):
                 f"{name} left the model changed, so its controls would run on another. Undo the change in it."
             )
 
-    def _catch_up(self) -> None:
+    def _drop_stale_engines(self) -> None:
         """Keep of the engines only what still holds for the model as it is now."""
         before, self._state = self._state, self._inspect()
         if self._state != before:
@@ -249,7 +260,7 @@ class Model(ABC):
         device = self.device.partition(":")[0]
         return digest(self._state.key, self.dtype, device, purpose, code_version())
 
-    def _why_hooks(self, longest_prompt: int, on_edges: bool) -> str | None:
+    def _reason_for_hooks(self, longest_prompt: int, on_edges: bool) -> str | None:
         if self._state.unknown:
             return self._state.unknown
         if not family_of(self.config).incremental:
@@ -262,9 +273,9 @@ class Model(ABC):
         length = int(min(2 ** (longest_prompt - 1).bit_length(), longest_exact_prompt(self.config)))
 
         def check() -> dict[str, np.ndarray]:
-            subject, incremental = self.subject(), partial(self._engine, "incremental")
-            reason = departure(subject) or fault_of(
-                incremental, self._engine("hooks"), Anatomy(subject), length
+            view, incremental = view_of(self.subject()), partial(self._engine, "incremental")
+            reason = difference_from_stock(view) or incremental_mismatch(
+                incremental, self._engine("hooks"), Anatomy(view), length
             )
             return {"reason": np.frombuffer((reason or "").encode(), np.uint8)}
 
@@ -274,7 +285,7 @@ class Model(ABC):
     def _engine(self, name: str) -> Engine:
         if name not in self._engines:
             self._release_others(self)
-            anatomy, memory = Anatomy(self.subject()), self._machine.memory
+            anatomy, memory = self.anatomy(), self._machine.memory
             if memory is None:
                 memory = free_memory(self.device) // 2 if self.device.startswith("cuda") else CPU_MEMORY
             # The user's code may suit the user's prompts alone.
@@ -300,7 +311,7 @@ def _resolve(vocabulary: Vocabulary, cause: Exception | None, task: Task, n: int
 
 
 def _identity(model: Any) -> list[int]:
-    modules = [module for _, module in named_modules(model)]
+    modules = [module for _, module in view_of(model).named_modules()]
     return [
         *map(id, modules),
         *(p.data_ptr() for module in modules for p in module.parameters(recurse=False)),

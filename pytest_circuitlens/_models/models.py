@@ -11,23 +11,23 @@ from typing import Any
 import torch
 
 from .._errors import ModelUnavailable
-from .._machine import Machine
+from .._machine import MachineSettings
 from .._modules.families import shape_of
 from .._runs.store import Store
 from .given_model import GivenModel
 from .model import Model
 from .named_model import NamedModel
-from .sources import Source, commit_of
+from .sources import ModelSource, commit_of
 
 
 class Models:
     """A workspace's models. Only the one in use keeps its activations, and its weights unless the user holds them."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: MachineSettings) -> None:
         self._shared = machine, Store(machine.cache), self._release_others
         self._commits: dict[str, str | ModelUnavailable] = {}
         self._asked: dict[str, set[str]] = {}  # for each model, its own name and an adapter's base's
-        self._named: weakref.WeakValueDictionary[Source, NamedModel] = weakref.WeakValueDictionary()
+        self._named: weakref.WeakValueDictionary[ModelSource, NamedModel] = weakref.WeakValueDictionary()
         self._given: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
         self._kept: list[NamedModel] = []  # the latest, and those whose bridge the user holds
         if machine.threads:
@@ -83,7 +83,7 @@ class Models:
         if [model for model in others if model.release() and isinstance(model, NamedModel)]:
             gc.collect()  # a model's modules refer to each other, so nothing else frees its weights
 
-    def _source(self, given: str | os.PathLike[str]) -> Source:
+    def _source(self, given: str | os.PathLike[str]) -> ModelSource:
         """A folder or a link may change at any time, so it is looked at anew."""
         asked = self._asked.setdefault(os.fspath(given), set())
 
@@ -91,7 +91,7 @@ class Models:
             asked.add(name)
             return self._commit(name)
 
-        return Source.find(given, commit)
+        return ModelSource.find(given, commit)
 
     def _commit(self, name: str) -> str:
         """Asks the hub once for each name, also when the answer is no."""

@@ -12,29 +12,31 @@ from typing import Any
 from .._digest import digest
 from .._errors import ClaimError, ModelUnavailable, short_name
 from .._hub import HubName, PinnedAdapter
-from .._machine import Machine
-from .._modules.alterations import ambient_code, skeleton
+from .._machine import MachineSettings
+from .._modules.alterations import global_users_code, skeleton
 from .._modules.anatomy import Anatomy
 from .._modules.families import family_of, shape_of
+from .._modules.wrappers import ModelView
 from .._spec.components import Shape
 from . import fingerprint
-from .intake import bridge_of, choose_device
-from .model import Model, State
-from .own_tokenizer import tokenizer_stamp
-from .refusals import explained
-from .sources import Source
+from .bridge import BridgeView, build_bridge
+from .intake import choose_device
+from .model import Model, ModelState
+from .refusals import loading_errors
+from .sources import ModelSource
+from .tokenizer_state import tokenizer_stamp
 
 
 class NamedModel(Model):
     """Until it is lent to the user, its files say what it is."""
 
-    def __init__(self, source: Source, name: str, machine: Machine, *shared: Any) -> None:
+    def __init__(self, source: ModelSource, name: str, machine: MachineSettings, *shared: Any) -> None:
         super().__init__(machine, *shared)
         self._source, self.name, self.revision = source, short_name(name), source.revision
         self.origin = source.name
         self._stamp = fingerprint.stamp_of_folders(source.folders)  # before anything is read
         self._whole_config = source.config()
-        self._stated = (
+        self._as_requested = (
             self._whole_config.get_text_config(),
             machine.dtype or "float32",
             choose_device(machine.device, machine.worker),
@@ -42,7 +44,7 @@ class NamedModel(Model):
         self.loaded: Any = None  # the Hugging Face model
         self._bridge: Any = None  # kept with it, since changes to the one reach the other
         self.lent: Callable[[], Any] = lambda: None  # the bridge, for as long as anyone holds it
-        self._as_lent, self._settings = State(""), ""
+        self._as_lent, self._settings = ModelState(""), ""
         self.on_loan = False  # lent since it was last taken back
         self.retired = False  # a test edited it, so only those who hold its bridge still use it
         self._failure: ModelUnavailable | None = None
@@ -56,8 +58,8 @@ class NamedModel(Model):
 
     @cached_property
     def outline(self) -> Anatomy:  # type: ignore[override]
-        with explained(self.name):
-            return Anatomy(skeleton(self._whole_config))
+        with loading_errors(self.name):
+            return Anatomy(ModelView(skeleton(self._whole_config)))
 
     @property
     def outdated(self) -> bool:
@@ -88,8 +90,8 @@ class NamedModel(Model):
         if self.lent() is None:
             if self._own_tokenizer is None and self._no_tokenizer:
                 raise self._no_tokenizer.with_traceback(None)
-            self._bridge = bridge_of(self.subject(), self._own_tokenizer, self._source.name)
-            self.lent, self._as_lent = weakref.ref(self._bridge), State.of(self._bridge, self.device)
+            self._bridge = build_bridge(self.subject(), self._own_tokenizer, self._source.name)
+            self.lent, self._as_lent = weakref.ref(self._bridge), ModelState.of(self._bridge, self.device)
             self._settings = _settings(self._bridge)
         self.on_loan = True
         return self.lent()
@@ -108,7 +110,7 @@ class NamedModel(Model):
             return
         try:
             self.retired = (
-                _settings(bridge) != self._settings or State.of(bridge, self.device) != self._as_lent
+                _settings(bridge) != self._settings or ModelState.of(bridge, self.device) != self._as_lent
             )
         except Exception:  # an edit may leave a model that cannot run
             self.retired = True
@@ -124,24 +126,28 @@ class NamedModel(Model):
         had, self.loaded, self._bridge = self.loaded is not None, None, None
         return super().release() or had
 
-    def _tokenizers(self) -> tuple[Any, Any]:
+    def _lent_view(self) -> BridgeView | None:
         bridge = self.lent()
-        return (self._own_tokenizer if bridge is None else bridge.tokenizer), bridge
+        return None if bridge is None else BridgeView(bridge)
 
     def _load_tokenizer(self) -> Any:
         return self._source.tokenizer()
 
     @cached_property
-    def _state_of_files(self) -> State:
-        state = State(digest(self._source.commits, fingerprint.of_folders(self._source.folders)))
+    def _state_of_files(self) -> ModelState:
+        state = ModelState(digest(self._source.commits, fingerprint.of_folders(self._source.folders)))
         self._require_same_files()
         return state
 
-    def _inspect(self) -> State:
+    def _inspect(self) -> ModelState:
         """The files say what the model is, until the user changes the bridge that was lent for it."""
-        state = self._as_lent if self.lent() is None else State.of(self.lent(), self.device)
+        state = self._as_lent if self.lent() is None else ModelState.of(self.lent(), self.device)
         self.edited = state != self._as_lent
-        return state if self.edited else State.of_code(ambient_code(self.config)) or self._state_of_files
+        return (
+            state
+            if self.edited
+            else ModelState.of_code(global_users_code(self.config)) or self._state_of_files
+        )
 
     def _require_same_files(self) -> None:
         """Or one checkpoint's results would be kept under another's key."""
@@ -154,11 +160,12 @@ class NamedModel(Model):
 
 def _settings(bridge: Any) -> str:
     """What changes none of our runs, or only the tokens, and yet what a test's own call of the bridge gives."""
-    tokenizer = bridge.tokenizer
+    view = BridgeView(bridge)
+    tokenizer = view.tokenizer
     return digest(
         [module.training for module in bridge.modules()],
         [parameter.requires_grad for parameter in bridge.parameters()],
-        [getattr(bridge.cfg, "default_prepend_bos", None), id(tokenizer)],
+        [view.prepends_start_token, id(tokenizer)],
         tokenizer_stamp(tokenizer),
         tokenizer and tokenizer.padding_side,
     )

@@ -14,31 +14,22 @@ from safetensors import SafetensorError, safe_open
 
 from .._digest import digest
 from .._errors import ModelUnavailable
-from .._modules.wrappers import core_of
-from .sources import ALL_WEIGHTS, CONFIG, Source
+from .bridge import view_of
+from .sources import ALL_WEIGHTS, CONFIG, ModelSource
+from .tokenizer_state import tokenizer_stamp
 
-PROBE_TEXT = "When Zoë paid $1,024.50, THE café\nclosed."  # shows most changes to a tokenizer
 _COMPARED = 64  # tensors of a file, by their first rows
 
 
 class _Place(NamedTuple):
-    source: Source
+    source: ModelSource
     subfolder: str
     folder: Path
 
 
-def tokenizer_stamp(tokenizer: Any) -> object:
-    """Cheap, and changes when the user changes what the tokenizer gives."""
-    if tokenizer is None:
-        return None
-    template, specials = getattr(tokenizer, "chat_template", None), tokenizer.special_tokens_map
-    specials = {name: token for name, token in specials.items() if name != "pad_token"}  # no prompt is padded
-    return len(tokenizer), tokenizer.encode(PROBE_TEXT), repr(template), repr(specials)
-
-
 def tokenizer_of(model: Any) -> Any:
     """That of the files it came from. None if those have none or are gone, and an error if they cannot be told."""
-    core = core_of(model)
+    core = view_of(model).core
     if not (name := core.config.name_or_path) or (os.path.isabs(name) and not os.path.isdir(name)):
         return None
     places = list(_places(name))
@@ -61,13 +52,13 @@ def _places(name: str) -> Iterator[_Place]:
     """Loading a model leaves its files here, so it came from one of these."""
     from huggingface_hub import constants, file_download
 
-    roots = {Source(os.path.realpath(name), None, spelling=name): Path(name)}
+    roots = {ModelSource(os.path.realpath(name), None, spelling=name): Path(name)}
     if not os.path.isdir(name):
         with suppress(ValueError):  # the name of a folder that is gone
             cached = Path(
                 constants.HF_HUB_CACHE, file_download.repo_folder_name(repo_id=name, repo_type="model")
             )
-            roots = {Source(name, commit.name): commit for commit in sorted(cached.glob("snapshots/*"))}
+            roots = {ModelSource(name, commit.name): commit for commit in sorted(cached.glob("snapshots/*"))}
     for source, root in roots.items():
         configs = [path for depth in range(3) for path in sorted(root.glob("*/" * depth + CONFIG))]
         folders = [path.parent for path in configs]

@@ -31,7 +31,7 @@ def require_language_model(config: Any, architecture: str, name: str) -> None:
 
 
 @contextmanager
-def explained(name: str, refusal: Callable[[str], ClaimError] | None = None) -> Iterator[None]:
+def loading_errors(name: str, refusal: Callable[[str], ClaimError] | None = None) -> Iterator[None]:
     """Turn whatever the libraries raise while loading into one message, and hold back their logging."""
     from transformers.utils import logging as transformers_logging
 

@@ -18,7 +18,9 @@ from .._spec.run import Run
 
 
 @torch.no_grad()
-def fault_of(incremental: Callable[[], Engine], hooks: Engine, anatomy: Anatomy, longest: int) -> str | None:
+def incremental_mismatch(
+    incremental: Callable[[], Engine], hooks: Engine, anatomy: Anatomy, longest: int
+) -> str | None:
     """Why the incremental engine cannot run this model; None if it gives what the model's own modules give."""
     ablated = [Node("head", 0, hooks.shape.heads - 1), Node("mlp", hooks.shape.layers // 2)]
     runs = [Run(), Run("without", frozenset(map(Member, ablated)), "resample")]

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from .._modules.alterations import named_modules
-from .._modules.wrappers import config_of
 from . import fingerprint
+from .bridge import view_of
 
 
 class Snapshot:
@@ -18,8 +17,9 @@ class Snapshot:
 
     def __init__(self, model: Any) -> None:
         self._model, self._content = model, fingerprint.of_modules(model)
-        modules = [module for _, module in named_modules(model)]
-        self._attributes = [(owner, dict(vars(owner))) for owner in (*modules, config_of(model))]
+        view = view_of(model)
+        modules = [module for _, module in view.named_modules()]
+        self._attributes = [(owner, dict(vars(owner))) for owner in (*modules, view.config)]
         values = (value for _, attributes in self._attributes for value in attributes.values())
         self._containers = [
             (value, copy.copy(value)) for value in values if isinstance(value, dict | list | set)

@@ -1,4 +1,4 @@
-"""Source: a model or an adapter, in a folder or on the hub. transformers and peft load it, and run none of its code."""
+"""ModelSource: a model or an adapter, in a folder or on the hub. transformers and peft load it, and run none of its code."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any
 from .._errors import ModelUnavailable, short_name
 from .._hub import HubName, PinnedAdapter, hub_file
 from .._machine import free_memory
-from .refusals import explained, require_language_model
+from .refusals import loading_errors, require_language_model
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -41,7 +41,7 @@ _LARGE = [
 def commit_of(name: str) -> str:
     """The commit that `name` or `name@revision` stands for on the hub."""
     repository, _, revision = name.partition("@")
-    with explained(name):
+    with loading_errors(name):
         from huggingface_hub import errors, hf_hub_download
 
         try:
@@ -52,16 +52,16 @@ def commit_of(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     name: str  # without a revision
     revision: str | None  # the commit; None for a folder
-    base: Source | None = None  # if this is an adapter, the model that it goes on
+    base: ModelSource | None = None  # if this is an adapter, the model that it goes on
     spelling: str = field(default="", compare=False)  # of a folder, as the user gave it
 
     @classmethod
-    def find(cls, given: str | os.PathLike[str], commit: Callable[[str], str] = commit_of) -> Source:
+    def find(cls, given: str | os.PathLike[str], commit: Callable[[str], str] = commit_of) -> ModelSource:
         source = cls._locate(given.adapter if isinstance(given, PinnedAdapter) else given, commit)
-        with explained(source.name):
+        with loading_errors(source.name):
             if (name := source._base_name()) is None:
                 return source
         if isinstance(given, PinnedAdapter) and not os.path.isabs(name):
@@ -73,7 +73,7 @@ class Source:
                 f"The adapter {source.name} goes on {name!r}, which as in peft is a path from the working folder or "
                 f"a name on the hub. {error}"
             ) from None
-        with explained(base.name):
+        with loading_errors(base.name):
             if base.name == source.name:  # transformers puts a repository's adapter on its own weights
                 return source
             if base._base_name() is None:
@@ -84,7 +84,7 @@ class Source:
         )
 
     @classmethod
-    def _locate(cls, given: str | os.PathLike[str], commit: Callable[[str], str]) -> Source:
+    def _locate(cls, given: str | os.PathLike[str], commit: Callable[[str], str]) -> ModelSource:
         text = os.fspath(given)
         folder = Path(text).expanduser()
         is_here = not isinstance(given, HubName) and os.path.isdir(folder)
@@ -129,11 +129,11 @@ class Source:
             from .adapters import saved_vocabulary
 
             config = self.base.config()
-            with explained(self.name):  # training may have added tokens, or dropped padding
+            with loading_errors(self.name):  # training may have added tokens, or dropped padding
                 size = saved_vocabulary(self.file("adapter_model.safetensors"))
             config.get_text_config().vocab_size = size or config.get_text_config().vocab_size
             return config
-        with explained(self.name):
+        with loading_errors(self.name):
             from transformers import AutoConfig
 
             config = AutoConfig.from_pretrained(self._folder(), trust_remote_code=False)
@@ -149,7 +149,7 @@ class Source:
 
     def load(self, device: str, dtype: str, *, pickles: bool = False) -> Any:
         """The Hugging Face model. `pickles` allows PyTorch's own weight files where there are no safetensors."""
-        with explained(self.name):
+        with loading_errors(self.name):
             if settings := self._adapter_settings():
                 from .adapters import check_adapter
 
@@ -167,7 +167,7 @@ class Source:
 
     def tokenizer(self, subfolder: str = "") -> Any:
         """Its own, or an adapter's base's, or None."""
-        with explained(self.name):
+        with loading_errors(self.name):
             from transformers import AutoTokenizer
 
             if self.first_file(*(f"{subfolder}/{name}".lstrip("/") for name in TOKENIZER_FILES)):
@@ -305,7 +305,7 @@ class Source:
 @cache
 def _adapter_settings_at(repository: str, commit: str) -> dict[str, Any] | None:
     """A commit never changes, so the hub is asked once."""
-    return Source(repository, commit)._read_adapter_settings()
+    return ModelSource(repository, commit)._read_adapter_settings()
 
 
 def _check_memory(config: Any, name: str, device: str, itemsize: int) -> None:
@@ -324,3 +324,6 @@ def _check_memory(config: Any, name: str, device: str, itemsize: int) -> None:
                 f"The model {name} needs {needed / 1e9:.1f} GB of memory, and {place} has {free / 1e9:.1f} GB "
                 f"free. Free some, or use --circuit-dtype bfloat16, {cure} or a smaller model."
             )
+
+
+Source = ModelSource  # HANDOFF

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from .._machine import Machine
+from .._machine import MachineSettings
 from .._spec.flags import Strictness
 
 if TYPE_CHECKING:
     from .models import Models
 
 
-class Workspace(Machine):
+class Workspace(MachineSettings):
     strictness = Strictness()  # which flags fail a pass
 
     @property

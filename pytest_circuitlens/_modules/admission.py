@@ -8,6 +8,7 @@ from .._errors import ModelUnavailable, gist
 from .alterations import skeleton
 from .anatomy import Anatomy
 from .families import shape_of
+from .wrappers import ModelView
 
 
 def require_runnable(config: Any, name: str, *, quantised: bool = False) -> None:
@@ -36,4 +37,4 @@ def require_runnable(config: Any, name: str, *, quantised: bool = False) -> None
         raise ModelUnavailable(
             f"{name} needs a package that is not installed. {gist(error)} Install it, and run again."
         ) from None
-    Anatomy(plan)
+    Anatomy(ModelView(plan))

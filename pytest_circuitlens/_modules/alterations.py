@@ -14,7 +14,7 @@ import torch
 from torch.nn import Module
 
 from .anatomy import Anatomy
-from .wrappers import config_of, core_of, is_bridge, unbridged
+from .wrappers import ModelView, as_view
 
 _LIBRARIES = {
     "torch",
@@ -30,26 +30,18 @@ _TORCH_CLASSES = ("Linear", "LayerNorm", "Embedding")
 SCALARS = (bool, int, float, str, type(None))
 
 
-def named_modules(model: Any) -> Iterator[tuple[str, Module]]:
-    """Each module once, also those of a bridge that lie only in the model that it wraps."""
-    seen: set[Module] = set()
-    for root in (model, model.original_model) if is_bridge(model) else (model,):
-        for name, module in root.named_modules(memo=seen):
-            yield name or type(module).__name__, module
-
-
-def users_code(model: Any) -> dict[int, str]:
+def users_code(view: ModelView) -> dict[int, str]:
     """The hooks, functions and classes in a model that no library wrote, by id, each with its place.
 
     Such code may read any state, so nothing short of running it says what it does.
     """
-    found = ambient_code(config_of(model))
-    for name, module in named_modules(model):
+    found = global_users_code(view.config)
+    for name, module in view.named_modules():
         found |= {number: f"{what} {name}" for number, what in users_code_in(module)}
     return found
 
 
-def ambient_code(config: Any) -> dict[int, str]:
+def global_users_code(config: Any) -> dict[int, str]:
     """The user's code that any model of this family would run: hooks on every module, and patches to its classes."""
     from transformers import AttentionInterface
 
@@ -63,22 +55,22 @@ def ambient_code(config: Any) -> dict[int, str]:
     for name, value in names.items():
         is_module = isinstance(value, type) and issubclass(value, Module)
         for function in vars(value).values() if is_module else [value]:
-            if inspect.isfunction(function) and not _is_a_librarys(function):
+            if inspect.isfunction(function) and not _is_library_code(function):
                 found[id(function)] = f"your own {name}"
     return found
 
 
 def users_code_in(module: Module) -> Iterator[tuple[int, str]]:
     for number, hook in (module._forward_hooks | module._forward_pre_hooks).items():
-        if type(module).__name__ == "HookPoint" or not _is_a_librarys(hook):
+        if type(module).__name__ == "HookPoint" or not _is_library_code(hook):
             yield number, "a hook on"
     if _is_users_class(type(module)):
         yield id(module), f"your class {type(module).__name__} at"
-    elif not _is_a_librarys(type(module).forward):
+    elif not _is_library_code(type(module).forward):
         yield id(type(module).forward), "a patched forward in the class of"
     for name, value in vars(module).items():
         is_function = callable(value) and (inspect.isroutine(value) or isinstance(value, functools.partial))
-        if (is_function or name == "_hf_hook") and not _is_a_librarys(value):
+        if (is_function or name == "_hf_hook") and not _is_library_code(value):
             yield id(value), f"your own {name} in"
 
 
@@ -91,24 +83,24 @@ def users_blocks(anatomy: Anatomy) -> range:
         # Code on the block itself may read its input, which the block before must then really have made.
         for module in (layer.block, layer.points["resid"].module):
             owners[module].append(max(number - 1, 0))
-    altered = [module for _, module in named_modules(anatomy.model) if any(users_code_in(module))]
-    if ambient_code(anatomy.config) or not all(module in owners for module in altered):
+    altered = [module for _, module in anatomy.view.named_modules() if any(users_code_in(module))]
+    if global_users_code(anatomy.config) or not all(module in owners for module in altered):
         return range(-1, len(layers))
     places = [number for module in altered for number in owners[module]]
     return range(min(places), max(places) + 1) if places else range(len(layers), len(layers))
 
 
-def departure(model: Any) -> str | None:
+def difference_from_stock(view: ModelView) -> str | None:
     """The first way in which the model's modules are not those that transformers builds from its configuration."""
-    core = core_of(model)
-    if model is not core and not is_bridge(model) and getattr(model, "_orig_mod", None) is not core:
-        return f"the model is inside a {type(model).__name__}"
+    core = view.core
+    if not view.is_transparent:
+        return f"the model is inside a {type(view.model).__name__}"
     if core.config is not core.config.get_text_config():
         return f"the language model is inside a {type(core).__name__}"
     seen: dict[Module, str] = {}
     for name, stock in skeleton(core.config).named_modules():
         try:
-            own = unbridged(core.get_submodule(name))
+            own = view.original(core.get_submodule(name))
         except AttributeError:
             return f"the model has no {name}"
         is_stock = type(own) is type(stock) if name else isinstance(own, type(stock))
@@ -124,9 +116,10 @@ def departure(model: Any) -> str | None:
     return None
 
 
-def scales_by_batch(model: Any) -> str | None:
+def scales_by_batch(view: ModelView) -> str | None:
     """The first module that rounds its input on one scale for all tokens and prompts, which then sway each other."""
-    for name, module in named_modules(model):
+    view = as_view(view)  # HANDOFF
+    for name, module in view.named_modules():
         home, kind = type(module).__module__, type(module).__name__
         if (home.startswith("torch.ao.") and ".dynamic" in home) or kind == "Linear8bitLt":
             return name
@@ -169,13 +162,13 @@ def _is_users_class(kind: type) -> bool:
     )
 
 
-def _is_a_librarys(function: Any) -> bool:
+def _is_library_code(function: Any) -> bool:
     if isinstance(function, functools.partial):
-        return _is_a_librarys(function.func)
+        return _is_library_code(function.func)
     # By where its code lives, since functools.wraps gives a user's wrapper the library's __module__.
     home = getattr(function, "__globals__", {}).get("__name__") or getattr(function, "__module__", None)
     wrapped = getattr(function, "__wrapped__", None)
-    return from_library(home or "builtins") and (wrapped is None or _is_a_librarys(wrapped))
+    return from_library(home or "builtins") and (wrapped is None or _is_library_code(wrapped))
 
 
 def from_library(module_name: str) -> bool:

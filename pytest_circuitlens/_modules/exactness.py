@@ -10,24 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .alterations import named_modules
+from .wrappers import ModelView
 
 PROBE_LENGTH = 8
 
 
 @contextmanager
-def exact_arithmetic(model: Any | None, device: str) -> Iterator[None]:
+def exact_arithmetic(view: ModelView | None, device: str) -> Iterator[None]:
     """No dropout, autocast, TF32 or compiled graph inside the block: a run's key knows of none.
 
     All is restored after it.
     """
     with ExitStack() as restore:
-        for _, module in () if model is None else named_modules(model):
+        for _, module in () if view is None else view.named_modules():
             if module.training:
                 restore.callback(setattr, module, "training", True)
                 module.training = False
         restore.enter_context(torch.autocast(device.partition(":")[0], enabled=False))
-        if model is not None:  # a compiled graph would skip the hooks that were added after it
+        if view is not None:  # a compiled graph would skip the hooks that were added after it
             restore.enter_context(torch.compiler.set_stance("force_eager"))
         try:
             if (precision := torch.get_float32_matmul_precision()) != "highest":

@@ -14,7 +14,6 @@ from .._errors import ClaimError
 from .alterations import users_code
 from .anatomy import Anatomy
 from .point import Point
-from .wrappers import is_bridge
 
 
 def attention_weights(
@@ -31,18 +30,16 @@ def attention_weights(
                     anatomy.device
                 )
 
-    bridged = is_bridge(anatomy.model)
+    attentions = {layer: anatomy.layers[layer].attention for layer in layers}
+    watched = {layer: anatomy.view.pattern_module(attention) for layer, attention in attentions.items()}
     with ExitStack() as cleanup:
-        for layer in layers:
-            attention: Any = anatomy.layers[layer].attention
-            cleanup.enter_context(
-                (attention.hook_pattern if bridged else attention).register_forward_hook(partial(keep, layer))
-            )
+        for layer, module in watched.items():
+            cleanup.enter_context(module.register_forward_hook(partial(keep, layer)))
         cleanup.enter_context(anatomy.eager_attention())
-        if not users_code(anatomy.model):
+        if not users_code(anatomy.view):
             cleanup.enter_context(Point(anatomy.unembed, "input").hook(lambda stream: stream[:, -1:]))
         anatomy.logits(tokens)
-        if len(found) < len(layers) and not bridged:
+        if len(found) < len(layers) and watched == attentions:  # some modules return weights only on request
             anatomy.logits(tokens, output_attentions=True)
     if missing := [layer for layer in layers if layer not in found]:
         raise ClaimError(

@@ -21,8 +21,9 @@ from torch.nn import Module
 from .._errors import ClaimError
 from .._parts.site import SITE_KINDS, ModuleOutput, Site
 from .alterations import users_code_in
-from .anatomy import Anatomy, Layer
+from .anatomy import Anatomy
 from .families import family_of
+from .layers import Layer
 from .point import Point
 
 WRITTEN = ("attn", "mlp")  # the kinds of site that a block adds to the stream

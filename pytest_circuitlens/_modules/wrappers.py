@@ -1,91 +1,119 @@
-"""The Hugging Face model inside whatever wraps it, and its dtype, device and configuration."""
+"""Looking through whatever wraps a Hugging Face model, such as a PeftModel or torch.compile."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from .._errors import ClaimError, brief
+from .layers import Stack, find_stack
 
 
-def is_bridge(model: Any) -> bool:
-    return any(kind.__name__ == "TransformerBridge" for kind in type(model).__mro__)
+class ModelView:
+    """Read-only access to the inside of a model. It is cheap to make, and should not outlive a change to the model.
 
+    A library that replaces a model's modules with its own gets a subclass, so that no other code knows of it.
+    """
 
-def unbridged(module: Any) -> Any:
-    """The model's own module inside a bridge's component; any other module itself."""
-    while "_original_component" in module._modules:
-        module = module._modules["_original_component"]
-    return module
+    def __init__(self, model: Any) -> None:
+        self.model = model  # the module to call
 
+    @cached_property
+    def core(self) -> Any:
+        """The Hugging Face model inside any wrappers."""
+        from transformers import PreTrainedModel
 
-def core_of(model: Any) -> Any:
-    """The Hugging Face model inside a bridge, a PeftModel, a compiled model or another wrapper."""
-    if is_bridge(model):
-        return model.original_model
-    from transformers import PreTrainedModel
-
-    inside = model.modules() if isinstance(model, Module) else ()
-    core = next((module for module in inside if isinstance(module, PreTrainedModel)), None)
-    if core is None:
-        raise ClaimError(
-            f"A model is a hub name, a folder, a Hugging Face model or a TransformerBridge, not {brief(model)}."
-        )
-    return core
-
-
-def checked_core(model: Any) -> Any:
-    """The core, if it is the only one and no other bridge has taken it. This reads every module."""
-    from transformers import PreTrainedModel
-
-    core = core_of(model)
-    if is_bridge(model):
+        inside = self.model.modules() if isinstance(self.model, Module) else ()
+        core = next((module for module in inside if isinstance(module, PreTrainedModel)), None)
+        if core is None:
+            raise ClaimError(
+                "A model is a hub name, a folder, a Hugging Face model or a TransformerBridge, not "
+                f"{brief(self.model)}."
+            )
         return core
-    own = set(core.modules())
-    if any(isinstance(module, PreTrainedModel) for _, module in model.named_modules(memo=set(own))):
-        raise ClaimError(
-            f"The {type(model).__name__} holds two models, so a head's name is ambiguous. Give one."
-        )
-    if any("_original_component" in module._modules for module in own):
-        raise ClaimError(
-            "This Hugging Face model is already inside a TransformerBridge. Give the bridge instead."
-        )
-    return core
 
+    @property
+    def config(self) -> Any:
+        """The configuration of the language model, without that of any vision or audio part."""
+        return self.core.config.get_text_config()
 
-def dtype_of(model: Any) -> torch.dtype:
-    return next(tensor.dtype for tensor in core_of(model).parameters() if tensor.is_floating_point())
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(tensor.dtype for tensor in self.core.parameters() if tensor.is_floating_point())
 
+    @property
+    def device(self) -> torch.device:
+        """The device that takes the tokens. Offloaded weights are on no device, so they are skipped."""
+        placed = (tensor.device for tensor in self.core.parameters() if not tensor.is_meta)
+        return next(placed, torch.device("cpu"))
 
-def device_of(model: Any) -> torch.device:
-    """Where the tokens go in. Weights that are offloaded lie on no device."""
-    placed = (tensor.device for tensor in core_of(model).parameters() if not tensor.is_meta)
-    return next(placed, torch.device("cpu"))
+    @property
+    def given_name(self) -> str | None:
+        """The name that the wrapper has for the model, if it has one."""
+        return None
+
+    @property
+    def gives_logits(self) -> bool:
+        return self.core.get_output_embeddings() is not None
+
+    @property
+    def is_transparent(self) -> bool:
+        """Whether the wrappers, if there are any, are known to add nothing to what the core computes."""
+        return self.model is self.core or getattr(self.model, "_orig_mod", None) is self.core
+
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
+        """Every module once, with a name for messages."""
+        seen: set[Module] = set()
+        for root in self._roots():
+            for name, module in root.named_modules(memo=seen):
+                yield name or type(module).__name__, module
+
+    def original(self, module: Any) -> Any:
+        """The model's own module, for one that may stand in for it."""
+        return module
+
+    def stack(self) -> Stack:
+        return find_stack(self.core, self.config)
+
+    def pattern_module(self, attention: Any) -> Module:
+        """The module whose output holds this attention's weights."""
+        return attention
+
+    def require_one_model(self) -> None:
+        """Refuse a wrapper around two models. This visits every module."""
+        from transformers import PreTrainedModel
+
+        inside = set(self.core.modules())
+        if any(isinstance(module, PreTrainedModel) for _, module in self.model.named_modules(memo=inside)):
+            raise ClaimError(
+                f"The {type(self.model).__name__} holds two models, so a head's name is ambiguous. Give one."
+            )
+
+    def require_faithful(self) -> None:
+        """Refuse a wrapper that skips the user's adapters or hooks. An ordinary wrapper calls them all."""
+
+    def _roots(self) -> tuple[Module, ...]:
+        return (self.model,)
 
 
 def applied(module: Module, x: torch.Tensor) -> torch.Tensor:
-    """The module's output on the device of `x`, wherever its own weights lie."""
+    """Call the module on its own device, and return the output on the device of `x`."""
     placed = (tensor.device for tensor in module.parameters() if not tensor.is_meta)
     return module(x.to(next(placed, x.device))).to(x.device)
 
 
-def config_of(model: Any) -> Any:
-    """The language model's configuration. For TransformerLens's native model, one is made from the bridge's."""
-    from transformers import PretrainedConfig
+def as_view(model: Any) -> ModelView:  # HANDOFF
+    from importlib import import_module
 
-    if isinstance(config := getattr(core_of(model), "config", None), PretrainedConfig):
-        return config.get_text_config()
-    native = model.cfg
-    return PretrainedConfig(
-        model_type="native",
-        num_hidden_layers=native.n_layers,
-        num_attention_heads=native.n_heads,
-        num_key_value_heads=native.n_key_value_heads,
-        head_dim=native.d_head,
-        hidden_size=native.d_model,
-        vocab_size=native.d_vocab,
-        max_position_embeddings=native.n_ctx,
-        use_parallel_residual=native.parallel_attn_mlp,
-    )
+    adapter = import_module("pytest_circuitlens._models.bridge")
+    return model if isinstance(model, ModelView) else adapter.view_of(model)
+
+
+def unbridged(module: Any) -> Any:  # HANDOFF
+    while "_original_component" in module._modules:
+        module = module._modules["_original_component"]
+    return module

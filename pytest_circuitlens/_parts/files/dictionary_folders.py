@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import os
 import posixpath
@@ -124,11 +125,8 @@ class Files:
         """A commit fixes the content, so nothing is downloaded for this."""
         if self.commit:
             return f"{str(self.source).partition('@')[0]}@{self.commit}"
-        content = xxhash.xxh3_128()
         with self.weights(design).open("rb") as file:
-            while piece := file.read(2**22):
-                content.update(piece)
-        return content.hexdigest()
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _what_is_in(folder: Path) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import pickle
 import re
 from collections.abc import Callable, Mapping
@@ -178,10 +177,10 @@ def _safetensors(path: Path) -> tuple[Any, dict[str, str]]:
     content = read_bytes(path)
     try:
         tensors = {name: _Stored(path, entry) for name, entry in sorted(safetensors.deserialize(content))}
+        with safetensors.safe_open(path, framework="numpy") as file:
+            return tensors, file.metadata() or {}
     except safetensors.SafetensorError as error:
         raise _broken(path, error) from None
-    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-    return tensors, header.get("__metadata__") or {}
 
 
 def _pt(path: Path) -> tuple[Any, dict[str, str]]:
