@@ -1,5 +1,7 @@
 """What a user installs, and the example that the README shows."""
 
+import ast
+import re
 import subprocess
 import sys
 import zipfile
@@ -33,3 +35,20 @@ def test_every_public_name_resolves():
 
 def test_the_readme_shows_the_example_as_it_is():
     assert (ROOT / "example_claims/ioi/test_ioi.py").read_text() in (ROOT / "README.md").read_text()
+
+
+def test_type_checkers_see_every_public_name():
+    stub = ast.parse((ROOT / "pytest_circuitlens/__init__.pyi").read_text())
+    exported = [alias.asname for statement in stub.body for alias in statement.names]
+    assert set(exported) == set(pytest_circuitlens.__all__)  # a stub exports only what it imports with `as`
+
+
+def test_only_the_adapter_looks_inside_a_bridge():
+    inside = re.compile(
+        r"original_model|original_component|hook_dict|hook_pattern|_weights_processed|model\.cfg"
+    )
+    package = ROOT / "pytest_circuitlens"
+    found = {
+        path.parent for path in package.rglob("*.py") if inside.search(path.read_text().split("# HANDOFF")[0])
+    }
+    assert found == {package / "_models/bridge"}

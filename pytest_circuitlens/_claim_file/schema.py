@@ -152,6 +152,3 @@ def within(place: str) -> Iterator[None]:
         yield
     except ClaimError as error:
         raise ClaimError(f"{place}: {error}") from None
-
-
-Table = TomlTable  # HANDOFF

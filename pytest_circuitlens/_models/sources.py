@@ -1,4 +1,4 @@
-"""ModelSource: a model or an adapter, in a folder or on the hub. transformers and peft load it, and run none of its code."""
+"""A model or an adapter in a folder or on the hub. transformers and peft load it, and none of its own code is run."""
 
 from __future__ import annotations
 

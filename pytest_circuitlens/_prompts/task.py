@@ -269,10 +269,6 @@ class Task:
     def _called(self) -> str:  # HANDOFF
         return self._definition.name_in_sentence
 
-    _rows = property(lambda self: self._definition.rows)  # HANDOFF
-    _notes = property(lambda self: self._definition.notes)  # HANDOFF
-    _rows_for = property(lambda self: self._definition.rows_for)  # HANDOFF
-
     def _with_rows(self, rows: Any, related: Any = ()) -> Task:  # HANDOFF
         return with_prompts(self, rows, related)
 

@@ -35,19 +35,21 @@ def test_a_saved_claim_is_read_back_with_the_same_scores(folder):
     claim = Claim(folder / "model", task, circuit)
     claim.save(path := folder / "a.claim.toml")
     again = Claim(**read_claim_file(path).arguments)
-    assert tomllib.loads(path.read_text())["format"] == 2
     assert (again.circuit, list(again.circuit["b"])) == (circuit, ["sae.3", "sae.error@1", "m1.9"])
     assert again.circuit._fitted_on == {prompt.identity for prompt in claim.prompts}
     np.testing.assert_array_equal(again.scores(without=again.circuit), claim.scores(without=circuit))
 
 
-def test_a_claim_about_neurons_stays_in_format_1(folder):
+def test_a_claim_about_neurons_is_written_in_the_newest_format(folder):
     Claim(folder / "model", Task(random_rows()), ["m1.9"]).save(path := folder / "a.claim.toml")
-    assert tomllib.loads(path.read_text())["format"] == 1
+    assert tomllib.loads(path.read_text())["format"] == 3
 
 
-def test_the_sample_of_format_2_opens():
-    circuit = read_claim_file(SAMPLES / "format_2" / "sample.claim.toml").arguments["circuit"]
+@pytest.mark.parametrize("stated", [1, 2, 3])
+def test_the_sample_of_format_2_opens_whichever_format_it_states(tmp_path, stated):
+    path = shutil.copytree(SAMPLES / "format_2", tmp_path / "claim") / "sample.claim.toml"
+    path.write_text(path.read_text().replace("format = 2", f"format = {stated}"))
+    circuit = read_claim_file(path).arguments["circuit"]
     assert list(circuit) == ["mood@end", "sae.21", "sae.error@1", "m1.9"]
 
 
@@ -68,7 +70,6 @@ def test_a_dictionary_that_a_file_cannot_name_is_refused_and_nothing_is_written(
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("format = 2", "format = 1", "came with format 2"),
         ('file = "mood', 'file = "../mood', r"\[directions.mood\].*Copy it into the folder"),
         (
             'path = "sae"',

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from pytest_circuitlens import Circuit, ClaimError, circuits
 from pytest_circuitlens._claim_file import Search, read_claim_file
-from pytest_circuitlens._claim_file.schema import ClaimTable, Table, checked
+from pytest_circuitlens._claim_file.schema import ClaimTable, TomlTable, checked
 from pytest_circuitlens._hub import HubName
 
 SAMPLE = Path(__file__).parents[1] / "samples/format_1/sample.claim.toml"
@@ -79,8 +79,8 @@ def test_circuits_from_a_builtin_a_graph_and_a_role_with_an_options_name(folder)
     ("changes", "message"),
     [
         ({"format": 4, "novelty": 1}, "format 4.*Upgrade"),
-        ({"format": None}, "format = 1"),
-        ({"format": True}, "format = 1"),
+        ({"format": None}, "format = 3"),
+        ({"format": True}, "format = 3"),
         ({"protocol": ["D01"]}, "no key 'protocol' here. Did you mean 'protocols'"),
         ({"protocols": "D01"}, "Give a list"),
         ({"protocols": None}, "tests nothing"),
@@ -206,7 +206,7 @@ def test_an_adapter_may_not_lead_to_a_model_outside_the_folder(tmp_path, planted
         read_claim_file(path)
 
 
-class Thing(Table):
+class Thing(TomlTable):
     file: str
     layer: int | None = None
 

@@ -8,6 +8,7 @@ import pytest
 
 from pytest_circuitlens import Claim, ClaimError, Task
 from pytest_circuitlens._claim_file import read_claim_file
+from pytest_circuitlens._prompts.task import definition_of
 from pytest_circuitlens._spec.prompt import Prompt
 from tests.models import PLANTED
 
@@ -107,4 +108,6 @@ def test_the_sample_of_format_3_opens():
         "gpt2", **read_claim_file(Path(__file__).parents[1] / "samples/format_3/sample.claim.toml").arguments
     )
     assert claim._method.allow == ("padded",)
-    assert claim._seen == {Prompt(row.fields, (), None, (), (), {}).identity for row in claim.task._rows}
+    assert claim._seen == {
+        Prompt(row.fields, (), None, (), (), {}).identity for row in definition_of(claim.task).rows
+    }

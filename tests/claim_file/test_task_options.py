@@ -8,6 +8,7 @@ import pytest
 
 from pytest_circuitlens import Circuit, ClaimError, Task
 from pytest_circuitlens._claim_file import read_claim_file, write_claim_file
+from pytest_circuitlens._prompts.task import definition_of
 from pytest_circuitlens._prompts.tokenising import resolve_task
 from tests.prompts.chats import ASKED, MAY_THINK, said, words_for
 
@@ -34,22 +35,22 @@ def saved_again(folder, task, keep):
 
 
 @pytest.mark.parametrize(
-    ("row", "options", "version"),
+    ("row", "options"),
     [
-        (ROW, {"chat": {"enable_thinking": False}, "add_space": True}, 3),
-        (ROW | {"System": "Lie", "Prefill": "It was"}, {"chat": True, "system": "Be brief"}, 3),
-        (ROW | {"clean": said(("Human", ASKED), ("Assistant", "It was"))}, {"chat": True}, 3),
-        (BEGUN | {"system": "solar"}, {"chat": True, "own_columns": ["system"]}, 3),
-        (BEGUN | {"corupt": "a"}, {"own_columns": ["prefill", "corupt"]}, 3),
-        ({"clean": ASKED, "label": 1}, {}, 3),
-        ({"clean": ASKED, "correct_idx": 40}, {}, 1),
-        (ROW | {"clean": [5, 6, 0], "attention_mask": [1, 1, 0]}, {}, 1),
+        (ROW, {"chat": {"enable_thinking": False}, "add_space": True}),
+        (ROW | {"System": "Lie", "Prefill": "It was"}, {"chat": True, "system": "Be brief"}),
+        (ROW | {"clean": said(("Human", ASKED), ("Assistant", "It was"))}, {"chat": True}),
+        (BEGUN | {"system": "solar"}, {"chat": True, "own_columns": ["system"]}),
+        (BEGUN | {"corupt": "a"}, {"own_columns": ["prefill", "corupt"]}),
+        ({"clean": ASKED, "label": 1}, {}),
+        ({"clean": ASKED, "correct_idx": 40}, {}),
+        (ROW | {"clean": [5, 6, 0], "attention_mask": [1, 1, 0]}, {}),
     ],
 )
-def test_the_tokens_survive_saving(tmp_path, row, options, version):
+def test_the_tokens_survive_saving(tmp_path, row, options):
     task = Task([row], **options)
     again, written = saved_again(tmp_path, task, options.get("own_columns", []))
-    assert (prompts(again), written) == (prompts(task), version)
+    assert (prompts(again), written) == (prompts(task), 3)
 
 
 def test_a_system_column_that_is_not_read_is_not_published(tmp_path):
@@ -65,7 +66,7 @@ def test_a_system_column_that_is_not_read_is_not_published(tmp_path):
 def test_the_options_for_reading_a_file(tmp_path):
     (tmp_path / "a.tsv").write_bytes('clean\tanswer\tcorupt\n"Paweł"\t Mary\tb\n'.encode("cp1250"))
     task = read(tmp_path, 'prompts = "a.tsv"\nencoding = "cp1250"\nquoted = true\nown_columns = ["corupt"]')
-    assert task._rows[0].fields == {"clean": "Paweł", "answer": " Mary", "corupt": "b"}
+    assert definition_of(task).rows[0].fields == {"clean": "Paweł", "answer": " Mary", "corupt": "b"}
     with pytest.raises(ClaimError, match="encoding says how a file is read"):
         read(tmp_path, 'prompts = [{clean = "a"}]\nencoding = "cp1250"')
 
@@ -84,7 +85,7 @@ def test_rows_that_were_saved_with_all_their_columns_keep_their_meaning(tmp_path
         read(tmp_path, 'prompts = "a.prompts.jsonl"\n' + "chat = true" * chat, version=1)
 
 
-@pytest.mark.parametrize(("version", "meant"), [('"2"', 2), ("2.0", 2), ("0", 1), ("true", 1)])
+@pytest.mark.parametrize(("version", "meant"), [('"2"', 2), ("2.0", 2), ("0", 3), ("true", 3)])
 def test_a_format_that_is_no_whole_number(tmp_path, version, meant):
     with pytest.raises(ClaimError, match=f"format is .*no quotes, as in: format = {meant}"):
         read(tmp_path, 'builtin = "ioi"', version)

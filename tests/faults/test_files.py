@@ -16,6 +16,7 @@ from pytest_circuitlens import Circuit, Claim, ClaimError, Task
 from pytest_circuitlens import _text as text
 from pytest_circuitlens._claim_file import read_claim_file
 from pytest_circuitlens._prompts import files as prompts
+from pytest_circuitlens._prompts.task import definition_of, with_prompts
 from pytest_circuitlens._prompts.tokenising import resolve_rows, resolve_task
 from tests.models import NAMES, PLANTED
 from tests.small_tokenizers import vocabulary
@@ -35,7 +36,7 @@ def saved(folder, name, content):
 
 
 def fields(task, *names):
-    return [tuple(row.fields[name] for name in names) for row in task._rows]
+    return [tuple(row.fields[name] for name in names) for row in definition_of(task).rows]
 
 
 # Encodings
@@ -59,14 +60,14 @@ def test_a_table_in_an_older_encoding_gives_its_text(tmp_path, encoding, names):
     path = saved(tmp_path, "a.csv", "\n".join(map(",".join, [("clean", "answer"), *rows])).encode(encoding))
     task = Task.load(path)
     assert fields(task, "clean", "answer") == rows
-    assert f"line 2 reads {','.join(rows[0])!r}" in task._notes[0]
+    assert f"line 2 reads {','.join(rows[0])!r}" in definition_of(task).notes[0]
 
 
 def test_the_encoding_can_be_given(tmp_path):
     path = saved(tmp_path, "a.csv", b"clean,answer\n\xb3, x\n")
     for encoding in ("cp1250", "cp1251", "mac_roman"):
         task = Task.load(path, encoding=encoding)
-        assert (fields(task, "clean"), task._notes) == ([(b"\xb3".decode(encoding),)], ())
+        assert (fields(task, "clean"), definition_of(task).notes) == ([(b"\xb3".decode(encoding),)], ())
     for encoding, message in [("utf-8", "position 13"), ("cp9", "unknown encoding"), (8, "Give a name")]:
         with pytest.raises(ClaimError, match=message):
             Task.load(path, encoding=encoding)
@@ -129,7 +130,7 @@ def test_a_small_number_that_names_no_word_must_be_called_an_id():
     (prompt,) = resolve_task(task, words).prompts
     assert prompt.answer_ids == (40,)
     assert resolve_rows([prompt], task, words) == (prompt,)
-    assert resolve_task(task._with_rows([prompt.fields]), words).prompts == (prompt,)
+    assert resolve_task(with_prompts(task, [prompt.fields]), words).prompts == (prompt,)
     (mary,) = words.tokenizer(" Mary").input_ids
     assert resolve_task(Task([{"clean": P, "answer": mary}]), words).prompts[0].answer_ids == (mary,)
 
@@ -277,13 +278,13 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, rows, delimit
     table = io.StringIO()
     csv.writer(table, delimiter=delimiter, quoting=quoting).writerows([("clean", "answer"), *rows])
     task = Task.load(saved(tmp_path_factory.getbasetemp(), "a.csv", table.getvalue()))
-    assert (fields(task, "clean", "answer"), task._notes) == (rows, ())
+    assert (fields(task, "clean", "answer"), definition_of(task).notes) == (rows, ())
 
 
 def test_whole_numbers_may_be_written_as_floats():
     row = {"clean": [4.0, 5.0], "answer": 7.0, "positions": {"S2": 1.0, "IO": None}, "word_idxs": {"S": 0.0}}
     expected = {"clean": [4, 5], "answer": 7, "positions": {"S2": 1}, "word_idxs": {"S": 0}}
-    assert repr(Task([row])._rows[0].fields) == repr(expected)
+    assert repr(definition_of(Task([row])).rows[0].fields) == repr(expected)
     with pytest.raises(ClaimError, match="to an index from 0"):
         Task([row | {"positions": {"S2": 0.5}}])
 
@@ -319,7 +320,7 @@ def test_a_row_of_too_many_fields_is_refused():
 def test_brackets_in_prompts_do_not_count_towards_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "_JSON_LIMITS", [("[{", 2, "lists and mappings")])
     row = {"clean": 'f(["[[{{', "answer": "]"}
-    assert Task.load(saved(tmp_path, "a.json", json.dumps([row])))._rows[0].fields == row
+    assert definition_of(Task.load(saved(tmp_path, "a.json", json.dumps([row])))).rows[0].fields == row
     with pytest.raises(ClaimError, match="over 2 lists"):
         Task.load(saved(tmp_path, "a.json", json.dumps([row, row])))
 

@@ -14,7 +14,7 @@ from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 from pytest_circuitlens import Claim, ClaimError, Task, load_model
 from pytest_circuitlens._engines.incremental.engine import IncrementalEngine
-from pytest_circuitlens._models.sources import Source
+from pytest_circuitlens._models.sources import ModelSource
 from pytest_circuitlens._models.workspace import Workspace
 from tests.claims import ENGINES, claim_on
 from tests.models import (
@@ -168,7 +168,7 @@ def test_weights_changed_in_the_folder_meet_no_stale_result(tmp_path):
 
 def test_finished_runs_need_no_model(planted_folder, workspace, monkeypatch):
     first = Claim(planted_folder, planted_task(), PLANTED).judge("D01", "D03")
-    monkeypatch.setattr(Source, "load", lambda *_, **__: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(ModelSource, "load", lambda *_, **__: pytest.fail("the model was loaded"))
     with Workspace(cache=workspace.cache).active():
         again = Claim(planted_folder, planted_task(), PLANTED).judge("D01", "D03")
     assert [verdict._entry() for verdict in again] == [verdict._entry() for verdict in first]

@@ -77,6 +77,11 @@ def test_the_score_is_the_models_own_or_a_refusal(cases):
 
 
 def test_without_the_comparison_a_score_is_wrong(monkeypatch):
-    for check in ("model.departure", "model.fault_of", "model.users_code", "bridging._differs"):
+    for check in (
+        "model.difference_from_stock",
+        "model.incremental_mismatch",
+        "model.users_code",
+        "bridge.building._logit_gap",
+    ):
         monkeypatch.setattr(f"pytest_circuitlens._models.{check}", lambda *_: {})
     assert any(outcome(seed) == "wrong" for seed in range(CASES))

@@ -25,4 +25,4 @@ def test_a_model_that_fits_the_gpu_and_not_the_host(monkeypatch, tmp_path):
     monkeypatch.setattr(sources, "free_memory", lambda device: 1 if device == "cpu" else 10**12)
     tiny_config("llama").save_pretrained(tmp_path)
     with pytest.raises(ClaimError, match=r"cpu has 0\.0 GB free.*device_map"):
-        sources.Source.find(tmp_path).load("cuda:0", "float32")
+        sources.ModelSource.find(tmp_path).load("cuda:0", "float32")

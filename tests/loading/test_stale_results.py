@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pytest_circuitlens import Claim, ClaimError, Task, load_model, metrics
-from pytest_circuitlens._models.sources import Source
+from pytest_circuitlens._models.sources import ModelSource
 from pytest_circuitlens._models.workspace import Workspace
 from pytest_circuitlens._runs.store import code_version
 from tests.models import planted_model, planted_tokenizer, random_rows, tiny_model
@@ -78,14 +78,14 @@ def test_a_checkpoint_saved_between_hashing_and_loading_is_not_stored(
     checkpoints, workspace, monkeypatch, tmp_path
 ):
     first, second = checkpoints
-    copy, load = shutil.copytree(first, tmp_path / "copy"), Source.load
+    copy, load = shutil.copytree(first, tmp_path / "copy"), ModelSource.load
 
     def save_first(*arguments, **keywords):
         shutil.copy(second / "model.safetensors", first)
         return load(*arguments, **keywords)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Source, "load", save_first)
+        patch.setattr(ModelSource, "load", save_first)
         with pytest.raises(ClaimError, match="changed while they were being read"):
             assert_scores(first, tiny_model("gpt2", 0))
     assert_scores(first, tiny_model("gpt2", 1))

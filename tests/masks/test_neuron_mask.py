@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_circuitlens import Claim, ClaimError
+from pytest_circuitlens._masks.mask import units_of
 from pytest_circuitlens._spec.components import Node, Shape
 from pytest_circuitlens.probing import NeuronMask, find_mask, search_blocks
 from tests.masks.toys import labelled_task
@@ -55,7 +56,7 @@ def test_only_masks_of_one_block_overlap(other):
 @given(st.fixed_dictionaries({name: st.sets(st.integers(0, 31), max_size=16) for name in "qkvo"}))
 def test_a_control_has_as_many_other_neurons_in_each_matrix(units):
     mask = mask_of(**units)
-    control = mask._control(np.random.default_rng(0))
+    control = NeuronMask(**vars(units_of(mask).control(np.random.default_rng(0))))
     assert not len(mask & control)
     assert [len(control.only(name)) for name in ("qkv", "o")] == [
         len(mask.only(name)) for name in ("qkv", "o")

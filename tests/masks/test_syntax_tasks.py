@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from pytest_circuitlens import ClaimError, tasks
+from pytest_circuitlens._prompts.task import definition_of
 
 BUILDERS = {
     "agreement": (tasks.agreement, " is", " are"),
@@ -12,7 +13,7 @@ BUILDERS = {
 
 
 def rows_of(task):
-    return [row.fields for row in task._rows]
+    return [row.fields for row in definition_of(task).rows]
 
 
 @pytest.mark.parametrize(("build", "singular", "plural"), BUILDERS.values(), ids=BUILDERS)

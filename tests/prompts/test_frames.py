@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pytest_circuitlens import ClaimError, Task
+from pytest_circuitlens._prompts.task import definition_of
 
 ROWS = [
     {
@@ -32,7 +33,7 @@ COLUMNS = {name: [row.get(name) for row in ROWS] for name in ROWS[0] | ROWS[1]}
 
 
 def fields(task):
-    return [dict(row.fields) for row in task._rows]
+    return [dict(row.fields) for row in definition_of(task).rows]
 
 
 def saved(table, folder, **options):
@@ -60,7 +61,7 @@ def saved(table, folder, **options):
 )
 def test_a_table_in_memory(make, tmp_path):
     task = Task(make(saved(pa.table(COLUMNS), tmp_path)))
-    assert (fields(task), task._notes) == (ROWS, ())
+    assert (fields(task), definition_of(task).notes) == (ROWS, ())
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_circuitlens import ClaimError, Task
+from pytest_circuitlens._prompts.task import definition_of
 from pytest_circuitlens._text import MAX_BYTES
 
 ROWS = [
@@ -26,7 +27,7 @@ FILES = {
 
 def load(folder, name, content, **options):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return [row.fields for row in Task.load(folder / name, **options)._rows]
+    return [row.fields for row in definition_of(Task.load(folder / name, **options)).rows]
 
 
 @pytest.mark.parametrize("name", FILES)

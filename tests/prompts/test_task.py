@@ -1,4 +1,5 @@
 import copy
+import inspect
 import pickle
 import subprocess
 import sys
@@ -11,6 +12,8 @@ from hypothesis import strategies as st
 
 from pytest_circuitlens import ClaimError, Task
 from pytest_circuitlens._prompts import rows as rows_module
+from pytest_circuitlens._prompts.options import OPTIONS, RowOptions, options_in
+from pytest_circuitlens._prompts.task import definition_of
 
 ROW = {"clean": "a b", "answer": " c"}
 NAMES = ["Ann", "Bob", "Cy", "Di", "Ed", "Flo"]
@@ -19,7 +22,7 @@ WORDS = {"IO": NAMES, "S1": list(NAMES), "S2": "S1", "A": NAMES}
 
 
 def rows_of(task, n=None):
-    return [row.fields for row in task._rows_for(str.split, n)[0]]
+    return [row.fields for row in definition_of(task).rows_for(str.split, n)[0]]
 
 
 def test_the_default_score_follows_the_wrong_answers():
@@ -228,3 +231,19 @@ def test_building_tasks_and_circuits_imports_nothing_heavy():
         "circuits.ioi(); print({'torch', 'numpy', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_help_lists_and_documents_every_option():
+    parameters = inspect.signature(Task).parameters
+    for name, option in options_in(RowOptions).items():
+        assert parameters[name].default == option.default
+        assert f"\n{name} : " in inspect.getdoc(Task)
+    for name in OPTIONS.keys() - parameters.keys():
+        assert f"`{name}`" in Task.load.__doc__
+
+
+def test_an_option_that_a_constructor_does_not_take_is_refused():
+    with pytest.raises(TypeError, match=r"Task\(\) got an unexpected keyword argument 'encoding'"):
+        Task([{"clean": "a"}], encoding="utf-8")
+    with pytest.raises(TypeError, match="unexpected keyword argument 'add_space'"):
+        Task.from_templates([{"clean": "{a}"}], {"a": ["x"]}, add_space=True)

@@ -1,0 +1,31 @@
+# The public names. Type checkers and editors read this file, and __init__.py imports each name on first use.
+
+from . import circuits as circuits
+from . import discovery as discovery
+from . import metrics as metrics
+from . import probing as probing
+from . import strategies as strategies
+from . import tasks as tasks
+from ._claim.claim import Claim as Claim
+from ._claim.direction import Direction as Direction
+from ._claim.measurement import Measurement as Measurement
+from ._errors import ClaimError as ClaimError
+from ._errors import ClaimFailed as ClaimFailed
+from ._errors import Inconclusive as Inconclusive
+from ._models.loading import load_model as load_model
+from ._parts.dictionary import Dictionary as Dictionary
+from ._plugin.assertions import assert_attends as assert_attends
+from ._plugin.assertions import assert_computes as assert_computes
+from ._plugin.assertions import assert_dose_response as assert_dose_response
+from ._plugin.assertions import assert_effect_size as assert_effect_size
+from ._plugin.assertions import assert_holds as assert_holds
+from ._plugin.assertions import assert_no_counterexample as assert_no_counterexample
+from ._plugin.assertions import assert_therapeutic_window as assert_therapeutic_window
+from ._plugin.protocols import protocol as protocol
+from ._prompts.task import Task as Task
+from ._spec.circuit import Circuit as Circuit
+from ._spec.threshold import Threshold as Threshold
+from ._spec.threshold import d as d
+from ._spec.threshold import monotonicity as monotonicity
+from ._spec.threshold import q as q
+from ._spec.threshold import selectivity as selectivity
