@@ -93,7 +93,9 @@ def test_an_interrupted_save_keeps_the_old_file(tmp_path, monkeypatch):
 
 def written(header=(), tensors=None):
     whole = {"format": 1, "block": "attn1", "shape": {"layers": 3, "heads": 4}, **dict(header)}
-    return safetensors.numpy.save(tensors or MASK._chosen, metadata={"circuitlens_mask": json.dumps(whole)})
+    return safetensors.numpy.save(
+        tensors or units_of(MASK).chosen, metadata={"circuitlens_mask": json.dumps(whole)}
+    )
 
 
 BAD_FILES = {
