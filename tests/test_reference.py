@@ -88,14 +88,12 @@ def test_d02_and_d03_quantities(name):
         assert claim.measure(key)[key].value == pytest.approx(expected[key], abs=tolerance), key
 
 
-@pytest.mark.slow
 def test_the_published_circuit_passes_d01():
     verdicts = claim_of("ioi").judge("D01")
     assert verdicts, verdicts
     assert verdicts[2].measurement["selectivity"].value == pytest.approx(28, abs=3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["name_movers_alone", "wrong_heads"])
 def test_the_wrong_circuits_fail_d01(name):
     missed = {
