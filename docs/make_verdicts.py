@@ -30,13 +30,25 @@ HYPOTHESIS_COLUMNS = {
 }
 OPENING = """# Verdicts on the example claims
 
-`python docs/make_verdicts.py` runs the claims in [`example_claims/`](../example_claims) and writes this page.
-[Circuit probing](probing.md) has its own. The thresholds are the [protocols'](metrics.md), and no prompt, seed or
+`python docs/make_verdicts.py` runs the claims in `example_claims/` and writes this page.
+[Circuit probing](probing-replication.md) has its own page.
+The thresholds are the [protocols'](reference/metrics.md), and no prompt, seed or
 threshold was chosen for its verdict. A miss says that the circuit does not meet this test on our prompts by our
 definitions, not that its paper is wrong.
 
 ✓ passed; ✗ a known failure; ≈ borderline; ? uninformative; + padded; † template-dependent; ‡ in sample;
 – skipped or not computable; no mark: reported only; blank: the example does not test it.
+"""
+CLOSING = """### Compared with the paper
+
+Shi et al. 2024 report that their edge versions of the IOI and greater-than circuits pass sufficiency and partial
+necessity, and fail equivalence, independence and minimality. Our verdicts are on the published heads and MLPs, with our
+prompts and `mean` ablation.
+
+Ours agree on sufficiency and partial necessity, and on greater-than's failing equivalence. They differ in that both
+circuits pass independence and minimality, and IOI passes equivalence. Three of those passes are weak. IOI's equivalence
+is borderline. With 64 and 40 prompts, independence is easy not to reject, and for greater-than random circuits pass it
+too. Minimality also asks less here, since a whole head matters more than one of its edges.
 """
 FLAGS = {"borderline": "≈", "uninformative": "?", "padded": "+", "template_dependent": "†", "in_sample": "‡"}
 
@@ -44,7 +56,7 @@ FLAGS = {"borderline": "≈", "uninformative": "?", "padded": "+", "template_dep
 def run_examples() -> list[Entry]:
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder) / "results.json"
-        selection = ["example_claims", "--ignore=example_claims/circuit_probing", "-m", "slow or not slow"]
+        selection = ["example_claims", "--ignore=example_claims/circuit_probing", "--slow"]
         subprocess.run(
             [sys.executable, "-m", "pytest", *selection, f"--circuit-json={results}"], cwd=ROOT, check=True
         )
@@ -96,7 +108,8 @@ if __name__ == "__main__":
     entries = given or run_examples()
     page = [
         OPENING,
-        *section("The pharmacology lens", COLUMNS, entries),
+        *section("D01 to D03, and other ablation metrics", COLUMNS, entries),
         *section("Hypothesis tests", HYPOTHESIS_COLUMNS, entries),
+        CLOSING,
     ]
     (ROOT / "docs" / "verdicts.md").write_text("\n".join(page).replace("\n\n\n", "\n\n"))

@@ -3,7 +3,7 @@
 import inspect
 import re
 import sys
-from functools import cached_property
+from functools import cache, cached_property
 
 import pytest_circuitlens
 
@@ -56,6 +56,7 @@ def _returned_by(thing):
             yield found
 
 
+@cache
 def public_objects():
     """Each public function and class, by the name under which a user meets it."""
     found = dict(_exported(pytest_circuitlens))

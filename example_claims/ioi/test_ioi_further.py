@@ -1,4 +1,4 @@
-"""The rest of the lens, on the 26 heads that Wang et al. 2022 found to identify the indirect object."""
+"""D02, D03 and further metrics, on the 26 heads that Wang et al. 2022 found to identify the indirect object."""
 
 import pytest
 
