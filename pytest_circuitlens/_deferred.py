@@ -1,4 +1,4 @@
-"""Libraries that are imported on first use. The metrics are declared while tests are collected, which needs none."""
+"""Libraries that are imported on first use, so that collecting tests stays fast."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,7 @@ __all__ = ["for_tables", "np", "scipy"]
 
 
 def for_tables(name: str, purpose: str) -> Any:
-    """A library of the extra `tables`."""
+    """Import a library of the `tables` extra, or raise an error that says `purpose` needs it."""
     try:
         return import_module(name)
     except ImportError as error:
@@ -20,6 +20,12 @@ def for_tables(name: str, purpose: str) -> Any:
 
 
 class _Deferred:
+    """Stands in for a module until one of its attributes is read.
+
+    `lazy_loader.load` is not used: it puts a half-loaded module in `sys.modules` for the user's code to find too,
+    and on Python 3.11 a second thread that reads it meanwhile gets an AttributeError.
+    """
+
     def __init__(self, name: str) -> None:
         self._name = name
 

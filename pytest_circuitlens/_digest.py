@@ -1,4 +1,4 @@
-"""A short name for any content, which is the same in every process."""
+"""A hash of any values with a stable repr. Unlike `hash`, it is the same in every process."""
 
 import xxhash
 

@@ -1,4 +1,4 @@
-"""`circuitlens draft`: from a table of prompts to a claim file."""
+"""The `circuitlens draft` command, which finds a circuit for a file of prompts and writes a claim file."""
 
 from __future__ import annotations
 
@@ -124,7 +124,7 @@ def run(given: argparse.Namespace) -> int:
 
 
 def _in_flags(message: str) -> str:
-    """The message with each option of Python's as this command spells it."""
+    """Rewrite the Python options in a message as this command's flags, such as `chat=True` as `--chat`."""
 
     def pairs(found: re.Match[str]) -> str:
         flag = "--columns" if found[1] == "columns" else "--chat-arguments"
@@ -181,7 +181,7 @@ def _draft(given: argparse.Namespace) -> int:
             steps=given.steps,
             seed=given.seed,
         ).replace(title=given.title)
-        _require_new(given.output)  # ranking takes long enough for a file to appear
+        _require_new(given.output)  # check again, since a file may have appeared during the ranking
         with warnings.catch_warnings(record=True) as notes:
             warnings.simplefilter("always", UserWarning)
             claim.save(given.output, keep=given.keep)
@@ -220,7 +220,7 @@ def _columns(given: list[str]) -> dict[str, str]:
 
 
 def _chat_arguments(given: list[str]) -> dict[str, Any]:
-    """A value is JSON or else text. Python's False must not pass for text, which a template takes as true."""
+    """Parse NAME=VALUE pairs. A value is JSON or else text, and "False" is a boolean, since as text it is truthy."""
     arguments: dict[str, Any] = {}
     for pair in given:
         name, equals, value = pair.partition("=")

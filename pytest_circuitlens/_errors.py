@@ -1,4 +1,4 @@
-"""The exceptions that users see, and the phrases that their messages share."""
+"""The package's exceptions, and helpers for writing their messages."""
 
 import difflib
 import math
@@ -10,7 +10,19 @@ from typing import Any
 
 
 class ClaimError(ValueError):
-    """Bad input. The message names the place, the cause and the cure."""
+    """Raised for bad input, such as a circuit, task, model or option that cannot be used.
+
+    The message names the place, the cause and the fix. It is a subclass of `ValueError`.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import ClaimError, Task
+    >>> try:
+    ...     Task([{"clean": "Ben waved to", "answer": " Anna"}], bos="yes")
+    ... except ClaimError as error:
+    ...     print(error)
+    A task's bos is true or false, not 'yes'.
+    """
 
 
 class ModelUnavailable(ClaimError):
@@ -18,13 +30,13 @@ class ModelUnavailable(ClaimError):
 
 
 class UnknownKey(ClaimError, KeyError):
-    """Also a KeyError, which a Mapping's `in` and `get` rely on, but its message is shown unquoted."""
+    """A missing key. It is a KeyError, as a Mapping's `in` and `get` require, but prints without quotes."""
 
     __str__ = ClaimError.__str__
 
 
 class UnknownQuantity(ClaimError, AttributeError):
-    """Also an AttributeError, since pytest and notebooks probe objects for attributes."""
+    """An unknown name after `q.`. It is an AttributeError, since pytest and notebooks probe for attributes."""
 
 
 class NotANumber(ClaimError, TypeError):
@@ -32,7 +44,33 @@ class NotANumber(ClaimError, TypeError):
 
 
 class ClaimFailed(AssertionError):
-    """A quantity missed its threshold. `measurement` holds the figures."""
+    """Raised by the assertion helpers when a claim does not hold.
+
+    It is a subclass of `AssertionError`, so pytest reports an ordinary failure and `xfail` covers it.
+
+    Parameters
+    ----------
+    message : str
+        What was measured, and why it fails.
+    measurement : Measurement, optional
+        The measurement that failed.
+
+    Attributes
+    ----------
+    measurement : Measurement or None
+        The measurement that failed, with its values and intervals.
+
+    Examples
+    --------
+    Head 1.5 does not carry the task.
+
+    >>> from pytest_circuitlens import Claim, ClaimFailed, assert_holds, q
+    >>> try:
+    ...     assert_holds(q.faithfulness > 0.7, claim=Claim(model, task, ["1.5"], controls=2))
+    ... except ClaimFailed as failure:
+    ...     print(failure.measurement["faithfulness"].value < 0.1)
+    True
+    """
 
     def __init__(self, message: str, measurement: Any = None) -> None:
         super().__init__(message)
@@ -40,36 +78,64 @@ class ClaimFailed(AssertionError):
 
 
 class Inconclusive(Exception):
-    """The claim cannot be judged. Not an AssertionError, so an expected failure never covers it."""
+    """Raised when a claim cannot be judged, for example because the full model does not do the task.
+
+    It is not an `AssertionError`, so marking a test as a known failure never hides it.
+
+    Parameters
+    ----------
+    message : str
+        Why the claim cannot be judged.
+    measurement : Measurement, optional
+        What had been measured by then.
+
+    Attributes
+    ----------
+    measurement : Measurement or None
+        The full model's own score, if the run got that far.
+
+    Examples
+    --------
+    With the right and the wrong answers swapped, the model fails the task.
+
+    >>> from pytest_circuitlens import Claim, Inconclusive, Task
+    >>> prompts = Claim(model, task, circuit).prompts
+    >>> swapped = Task([p.fields | {"answer": p.wrong, "wrong": p.answer} for p in prompts])
+    >>> try:
+    ...     Claim(model, swapped, circuit).measure("effect_size")
+    ... except Inconclusive:
+    ...     print("cannot be judged")
+    cannot be judged
+    """
 
     def __init__(self, message: str, measurement: Any = None) -> None:
         super().__init__(message)
-        self.measurement = measurement  # the model's own score, if it got that far
+        self.measurement = measurement
 
 
 class NotApplicable(Inconclusive, ClaimError):
-    """A metric makes no sense for this kind of circuit: bad input, unless a protocol brought it, which skips it."""
+    """A metric does not apply to this kind of circuit. A protocol skips it, and otherwise it is bad input."""
 
 
 class MissingInput(Inconclusive, ClaimError):
-    """The task lacks what a run needs: bad input to `scores`, and an inconclusive test."""
+    """The task lacks a field that a run needs. `scores` raises it as bad input, and a test is inconclusive."""
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or lists the names when none is near."""
+    """A sentence that suggests the closest known name, or lists the names if none is close."""
     names = list(known)
     nearest = difflib.get_close_matches(str(word), names, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {first_few(names, 40)}."
 
 
 def brief(value: object, limit: int = 80) -> str:
-    """The value's repr, with an ellipsis where it is cut."""
+    """The value's repr, cut to `limit` characters."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
 def first_few(items: Sequence[str], limit: int = 5, separator: str = ", ") -> str:
-    """The first items, with a count of the rest."""
+    """Join the first `limit` items, and say how many more there are."""
     rest = [f"and {len(items) - limit} more"] if len(items) > limit else []
     return separator.join([*items[:limit], *rest])
 
@@ -80,7 +146,7 @@ def counted(count: float | None, noun: str, plural: str | None = None) -> str:
 
 
 def plain(value: Any) -> Any:
-    """Python's own number, or list of them, for NumPy's or torch's. Anything else stays as it is."""
+    """Convert NumPy's or torch's numbers, or a list of them, to Python's. Anything else is returned as it is."""
     if type(value) in (list, tuple):
         return type(value)(map(plain, value))
     return value.tolist() if hasattr(value, "tolist") else value
@@ -91,10 +157,11 @@ def is_number(value: Any) -> bool:
 
 
 def short_name(model: str) -> str:
-    """Reports get published, so they name a model's folder without the path to it."""
+    """A model's name without its absolute path, which should not appear in a published report."""
     return Path(model).name if os.path.isabs(model) else model
 
 
 def gist(error: BaseException) -> str:
+    """The error's type and the first line of its message, as a sentence."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300].rstrip('.') if lines else 'no reason given'}."

@@ -9,12 +9,12 @@ from pathlib import Path
 
 
 class HubName(str):
-    """A name on the hub, never to be taken for a folder that happens to have the same name."""
+    """A name that always means a repository on the hub, even if a local folder has the same name."""
 
 
 @dataclass(frozen=True)
 class PinnedAdapter(os.PathLike[str]):
-    """An adapter, with the commit of the model on the hub that it goes on."""
+    """A PEFT adapter, with the commit of its base model on the hub."""
 
     adapter: HubName | os.PathLike[str]
     base_revision: str
@@ -24,7 +24,10 @@ class PinnedAdapter(os.PathLike[str]):
 
 
 def hub_file(repository: str, name: str, revision: str | None) -> Path | None:
-    """A file, fetched if need be. None if there is no such file, and the client's error if that cannot be known."""
+    """The path of a file, downloaded if need be, or None if the repository has no such file.
+
+    If the hub cannot be reached, the client's own error is raised.
+    """
     import huggingface_hub
 
     try:

@@ -1,4 +1,4 @@
-"""MachineSettings: this computer's settings, its free memory, and where progress is shown."""
+"""The settings that depend on the computer and not on the claim, progress bars, and free memory."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def parse_size(text: str) -> int:
 
 
 def default_cache() -> Path | None:
-    """The folder that CIRCUITLENS_CACHE names, None if it says "off", else the user's cache folder."""
+    """The folder in CIRCUITLENS_CACHE, or None if that is "off". By default, the user's cache folder."""
     chosen = os.environ.get("CIRCUITLENS_CACHE")
     if chosen == "off":
         return None
@@ -41,13 +41,17 @@ def _default_memory() -> int | None:
 
 @dataclass(eq=False)
 class MachineSettings:
-    device: str | None = None  # None: CUDA if present
-    dtype: str | None = None  # None: float32
-    memory: int | None = field(default_factory=_default_memory)  # bytes for activations; None: by device
+    """Where and how claims run: the device, the dtype, the memory budget and the cache folder."""
+
+    device: str | None = None  # None means CUDA if there is one
+    dtype: str | None = None  # None means float32
+    # Bytes for activations; None lets the device decide.
+    memory: int | None = field(default_factory=_default_memory)
     cache: Path | None = field(default_factory=default_cache)
-    progress_file: TextIO | Literal["auto"] | None = "auto"  # auto: a terminal or a notebook, if there is one
+    # Where progress is shown; "auto" means a terminal or a notebook, if there is one.
+    progress_file: TextIO | Literal["auto"] | None = "auto"
     threads: int | None = None  # None leaves torch's setting alone
-    worker: int = 0  # picks the GPU when there are several
+    worker: int = 0  # the xdist worker's number, which picks one of several GPUs
 
     def progress(self, label: str, total: float) -> Any:
         """A tqdm bar that appears once the work has taken two seconds."""
@@ -60,7 +64,7 @@ class MachineSettings:
         return std.tqdm(file=self.progress_file, disable=self.progress_file is None, **options)  # type: ignore[call-overload]
 
     def announce(self, line: str) -> None:
-        """Say what long work is about to cost, where the progress bar is shown."""
+        """Print a line about slow work that is about to start, where the progress bar is shown."""
         stream = self.progress_file
         if stream == "auto":
             stream = sys.stderr if sys.stderr.isatty() or "ipykernel" in sys.modules else None
@@ -68,14 +72,14 @@ class MachineSettings:
             print(line, file=stream, flush=True)
 
 
-# Of cgroups 2 and 1. In a container, psutil tells of the host's memory and not of these.
-# Calls take turns across threads. Each changes settings of the whole process, and two models may share modules.
+# Only one thread runs a claim at a time, since a run changes torch's global settings and models may share modules.
 TURNS = threading.RLock()
 
+# The limits of cgroups v2 and v1. In a container, psutil reports the host's memory and not these.
 CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
-# How torch, CUDA's libraries, C++ and each system say it.
+# The wordings of torch, the CUDA libraries, C++ and the operating systems.
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|allocate memory|not enough memory|_ALLOC(ATION)?_FAILED|bad.alloc|paging file is too small",
     re.IGNORECASE,
@@ -88,11 +92,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def free_memory(device: str) -> int:
-    import psutil  # neither is imported above, since collecting tests reaches this module
+    import psutil  # imported here, since collecting tests imports this module
     import torch
 
     if device.startswith("cuda"):
-        # The driver counts as used the blocks that torch keeps for its next tensors.
+        # The driver counts the blocks in torch's cache as used, although torch can reuse them.
         kept = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + kept
     free = psutil.virtual_memory().available

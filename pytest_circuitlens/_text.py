@@ -1,4 +1,4 @@
-"""A file's text and its JSON, with a ClaimError for everything that can go wrong on the way."""
+"""Reading text and JSON files that may be large or malformed. Every failure is a ClaimError."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ import chardet
 from ._errors import ClaimError, brief, suggestion
 
 MAX_BYTES = 100_000_000
-# Time and memory go by these counts, and a file within MAX_BYTES can exceed each many times.
+# Parsing time and memory depend on these counts, which even a file under MAX_BYTES can far exceed.
 MAX_LINES = 3_000_000
 MAX_VALUES = 20_000_000
 _JSON_LIMITS = (
@@ -25,7 +25,7 @@ _JSON_LIMITS = (
     (",", MAX_VALUES, "values"),
 )
 
-Note = Callable[[str], None]  # takes what the claim's report should say about how a file was read
+Note = Callable[[str], None]  # receives a warning about how a file was read, for the report
 
 
 def read_text(
@@ -35,35 +35,35 @@ def read_text(
     encoding: str | None = None,
     note: Note | None = None,
 ) -> str:
-    """The text of a file, in `encoding` or the one that chardet finds. Every line ends in a newline alone."""
+    """Read a file in `encoding`, or in the encoding that chardet detects. Line endings become "\\n"."""
     content = read_bytes(Path(path), limit)
-    # The two that are left out are written in ASCII, so a prompt could pass for them.
+    # UTF-7 and HZ are written in plain ASCII, so an ordinary prompt could be mistaken for them.
     found = (
         encoding
         or chardet.detect(
             content, max_bytes=len(content) + 1, prefer_superset=True, exclude_encodings=["utf-7", "hz"]
         )["encoding"]
     )
-    cure = "Save it as UTF-8 text. A file of prompts also takes its encoding, as in encoding='cp1252'."
+    fix = "Save it as UTF-8 text. A file of prompts also takes its encoding, as in encoding='cp1252'."
     if found is None:
-        raise ClaimError(f"{path} is not text. {cure}")
+        raise ClaimError(f"{path} is not text. {fix}")
     try:
         text = content.decode(found).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     except (LookupError, ValueError) as error:
-        raise ClaimError(f"{path} cannot be read as {brief(found)}: {error}. {cure}") from None
+        raise ClaimError(f"{path} cannot be read as {brief(found)}: {error}. {fix}") from None
     if not text or text.isspace():
         raise ClaimError(f"{path} is empty. Check that it was saved or downloaded whole.")
     is_guess = not encoding and not found.lower().startswith("utf")
     if note and is_guess and (foreign := re.search(r"[^\x00-\x7f]", text)):
         note(
             f"{Path(path).name} was read as {found}, where {quoted_line(text, foreign.start())}. "
-            f"That is a guess, so check it. {cure}"
+            f"That is a guess, so check it. {fix}"
         )
     return text
 
 
 def quoted_line(text: str, index: int, *, first: int = 1) -> str:
-    """Says which line holds this character, and what it reads there. `first` numbers the text's first line."""
+    """A phrase that quotes the line around the character at `index`. `first` is the number of the first line."""
     before = text[max(0, index - 80) : index].rpartition("\n")[2]
     after = text[index : index + 80].partition("\n")[0]
     number = first + text.count("\n", 0, index)
@@ -79,13 +79,14 @@ def check_json_size(text: str, path: object) -> None:
     """Refuse JSON or JSON Lines that would fill the memory, before any of it is parsed."""
     for marks, limit, what in _JSON_LIMITS:
         count, mark = sum(map(text.count, marks)), re.escape(marks)
-        up_to_a_mark = rf'(?:[^"{mark}]++|"(?:[^"\\]++|\\.)*+")*+[{mark}]'  # those in strings do not count
+        # Marks inside strings do not count.
+        up_to_a_mark = rf'(?:[^"{mark}]++|"(?:[^"\\]++|\\.)*+")*+[{mark}]'
         if count > limit and re.match(f"(?:{up_to_a_mark}){{{limit + 1}}}+", text):
             check_count(count, limit, what, path)
 
 
 def parse_json(text: str, path: object, *, line: int = 1) -> Any:
-    """`line` is where `text` begins in the file."""
+    """Parse JSON, and refuse repeated keys. `line` is the line of the file on which `text` begins."""
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:

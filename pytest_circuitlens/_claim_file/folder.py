@@ -1,4 +1,4 @@
-"""The folder of a claim file, outside which nothing that the file names may lie."""
+"""A claim file's folder. The file may come from a stranger, so every path in it must stay inside this folder."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ class Folder:
         self.root = Path(os.path.realpath(claim_file.parent))
 
     def holds(self, path: Path) -> bool:
-        """Whether `path` is inside, once links are followed."""
+        """Whether `path` is inside the folder, after following symbolic links."""
         return Path(os.path.realpath(path)).is_relative_to(self.root)
 
     def file(self, name: str) -> Path:
+        """The path for a name in the claim file. A name that leads outside the folder is refused."""
         if "\0" in name or PureWindowsPath(name).anchor or not self.holds(self.root / name):
             raise ClaimError(
                 f"{brief(name, 200)} is not a relative path that stays inside the claim's folder, and a claim "
@@ -31,7 +32,7 @@ class Folder:
         return self.root / name
 
     def model(self, name: str) -> Path | HubName:
-        """A folder in here if there is one of this name, and otherwise a model on the hub."""
+        """The subfolder with this name if there is one, and otherwise a model on the hub."""
         path = self.file(name)
         if name and os.path.isdir(path):
             self.check_model(path)
@@ -44,14 +45,14 @@ class Folder:
         return HubName(name)
 
     def dictionary(self, name: str) -> Path | HubName:
-        """Likewise, but a hub id may name a folder of its repository."""
+        """As `model`, except that a hub id may also name a subfolder of the repository."""
         if not os.path.isdir(self.file(name)) and _HUB_FOLDER.fullmatch(name) and ".." not in name:
             return HubName(name)
         self.check_model(path := self.file(name))
         return path
 
     def check_model(self, path: Path) -> None:
-        """Refuse a model whose folder leads out, by a link or by the name of a file of weights."""
+        """Refuse a model folder that points outside the claim's folder, by a link or by the name of a weights file."""
         pending, seen = [path], set()
         while pending:
             entry = pending.pop()
@@ -72,7 +73,7 @@ class Folder:
                     ) from None
 
     def _base_of(self, adapter_config: Path) -> Path | None:
-        """The folder of the model that an adapter goes on; None if that is on the hub."""
+        """The folder of an adapter's base model, or None if the base is on the hub."""
         content = parse_json(read_text(adapter_config), adapter_config)
         base = str(content.get("base_model_name_or_path") or "") if isinstance(content, dict) else ""
         places = (Path(base).absolute(), *[adapter_config.parent.parent / base] * base.startswith("."))

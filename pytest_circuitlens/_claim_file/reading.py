@@ -27,7 +27,7 @@ from .._spec.method import Method, whole_number
 from .._spec.protocol import Check, plan
 from .._text import check_json_size, parse_json, read_text
 from .folder import Folder
-from .saved_rows import CHECKSUMS, with_early_meaning
+from .saved_rows import CHECKSUMS, with_legacy_columns
 from .schema import (
     TASK_TABLES,
     CircuitTable,
@@ -39,7 +39,7 @@ from .schema import (
     within,
 )
 
-FORMAT = 3  # the newest; docs/claim-files.md says what each adds
+FORMAT = 3  # the newest format, and the one that is written; each format only adds keys to the one before
 SUFFIX = ".claim.toml"
 MAX_BYTES = 1_000_000
 MAX_RELATED = 20
@@ -58,16 +58,18 @@ _DEEP_KEY = re.compile(
 
 @dataclass(frozen=True)
 class Search:
-    """A search for a counterexample, which is one more test."""
+    """The file's search for a counterexample, which becomes one more test."""
 
     options: Mapping[str, Any]  # keyword arguments for find_counterexample
-    known_failure: str | None = None  # the reason
-    skip: str | None = None  # the reason
+    known_failure: str | None = None  # why it is expected to fail
+    skip: str | None = None  # why it is skipped
 
 
 @dataclass(frozen=True)
 class ParsedClaim:
-    arguments: dict[str, Any]  # Claim's, but only those that the file gives; the model may be left out
+    """What a claim file states."""
+
+    arguments: dict[str, Any]  # the arguments of Claim that the file gives; it may leave out the model
     checks: list[Check]
     counterexample: Search | None = None
 
@@ -96,15 +98,15 @@ def read_claim_file(path: str | os.PathLike[str]) -> ParsedClaim:
                     "base_revision is the commit of the model that `model`, an adapter, goes on. Give both."
                 )
             arguments["model"] = PinnedAdapter(arguments["model"], content.base_revision)
-        early = content.format < 3 and CHECKSUMS not in text
+        legacy = content.format < 3 and CHECKSUMS not in text
         with within("[task]"):
-            arguments["task"] = _task(content.task, folder, early)
+            arguments["task"] = _task(content.task, folder, legacy)
         if others := method.off_target:
             with within("off_target"):
                 if len(others) > MAX_RELATED:
                     raise ClaimError(f"there may be {MAX_RELATED} tasks. List fewer.")
                 arguments["options"] = method.with_off_target(
-                    [_task(other, folder, early, {}) for other in others]
+                    [_task(other, folder, legacy, {}) for other in others]
                 )
         named = _named_parts(content, folder)
         with within("[circuit]"):
@@ -112,12 +114,13 @@ def read_claim_file(path: str | os.PathLike[str]) -> ParsedClaim:
         if content.chosen_on is not None:
             with within("chosen_on"):
                 arguments["circuit"]._chosen_on = _identities(folder.file(content.chosen_on))
-    arguments["circuit"]._notes += tuple(notes)  # the circuit stays with the claim under every flag
+    # Warnings go on the circuit, which no command-line flag replaces.
+    arguments["circuit"]._notes += tuple(notes)
     return ParsedClaim(arguments, checks, search)
 
 
 def planned(content: ClaimTable) -> tuple[list[Check], Search | None]:
-    """The tests that the file asks for."""
+    """The threshold checks that the file asks for, and its search for a counterexample if it has one."""
     known_failures, skip = dict(content.known_failures or {}), dict(content.skip or {})
     search = None
     if content.counterexample not in (None, False):
@@ -152,7 +155,7 @@ def _parsed(text: str) -> dict[str, Any]:
         content = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise ClaimError(f"this is not TOML: {str(error)[:200]}. Correct it there.") from None
-    # Before the keys, which a newer format may have changed.
+    # Check the format before the keys, since a newer format may have keys that are unknown here.
     version = content.get("format")
     if type(version) is int and version > FORMAT:
         raise ClaimError(
@@ -170,13 +173,14 @@ def _parsed(text: str) -> dict[str, Any]:
     return content
 
 
-def _task(given: Any, folder: Folder, early: bool, inherited: Mapping[str, Any] | None = None) -> Task:
-    """`inherited` is None for the claim's task; a related task given by a file name alone takes it.
+def _task(given: Any, folder: Folder, legacy: bool, inherited: Mapping[str, Any] | None = None) -> Task:
+    """Build a task from its table, or from a file name alone.
 
-    `early` says that the file may have been saved with all of the user's columns.
+    `inherited` is None for the claim's main task. Otherwise it holds the options for a task given as a file name.
+    `legacy` says that the file may have been saved in format 1 or 2, which kept all of the user's columns.
     """
-    if early:
-        given = with_early_meaning(given, lambda name: _raw_rows(folder.file(name)))
+    if legacy:
+        given = with_legacy_columns(given, lambda name: _raw_rows(folder.file(name)))
     if isinstance(given, str):
         given = {**(inherited or {}), "prompts": given}
     if not isinstance(given, dict):
@@ -202,7 +206,7 @@ def _task(given: Any, folder: Folder, early: bool, inherited: Mapping[str, Any] 
         raise ClaimError(f"a task may have {MAX_RELATED} related tasks, and those have none. List fewer.")
     shared = {key: value for key, value in options.items() if key in OPTIONS and OPTIONS[key].inherited}
     with within("related"):
-        options["related"] = [_task(other, folder, early, shared) for other in related]
+        options["related"] = [_task(other, folder, legacy, shared) for other in related]
     if kind == "templates":
         return Task.from_templates(origin, options.pop("words", {}), **options)
     if isinstance(origin, str):
@@ -219,7 +223,7 @@ def _raw_rows(path: Path) -> list[Any]:
 
 
 def _named_parts(content: ClaimTable, folder: Folder) -> dict[str, Direction | Dictionary]:
-    """The directions and dictionaries that the circuit may name."""
+    """Load the directions and dictionaries that the circuit may refer to by name."""
     directions, dictionaries = content.directions or {}, content.dictionaries or {}
     if len(directions) + len(dictionaries) > MAX_NAMED:
         raise ClaimError(f"there are over {MAX_NAMED:,} directions and dictionaries, the limit. List fewer.")
@@ -253,7 +257,7 @@ def _dictionary(name: str, table: DictionaryTable, folder: Folder) -> Dictionary
 def _circuit(given: Any, folder: Folder, named: Mapping[str, Direction | Dictionary]) -> Circuit:
     if isinstance(given, list):
         given = {NO_ROLE: given}
-    # A list is a role, so that a role may be called "mlps". The claim's own two lists are only misplaced.
+    # Any key with a list is a role, even "mlps". The exceptions are top-level keys that were put here by mistake.
     lists = {key: value for key, value in given.items() if isinstance(value, list)}
     roles = {key: value for key, value in lists.items() if key not in ("protocols", "thresholds")}
     options = {key: value for key, value in given.items() if key not in roles}
@@ -283,7 +287,7 @@ def _circuit(given: Any, folder: Folder, named: Mapping[str, Direction | Diction
 
 
 def _identities(path: Path) -> frozenset[str]:
-    """The hashes of the prompts that chose the circuit."""
+    """Read the hashes of the prompts that the circuit was chosen on."""
     check_json_size(text := read_text(path), path)
     hashes = parse_json(text, path)
     if not isinstance(hashes, list) or not all(_IDENTITY.fullmatch(str(one)) for one in hashes):

@@ -1,4 +1,4 @@
-"""The options with which rows that `save` wrote are read back as they were."""
+"""The task options that make saved rows read back with the meaning that they were saved with."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from .._prompts.columns import ID_NAMES
 from .._prompts.rows import are_numbers, is_text
 
 CHECKSUMS = "\n# Checksums, by which a later save tells what you have edited: "
-# What `save` meant by a row in formats 1 and 2, where it wrote all of the user's columns beside these.
-_EARLY_FIELDS = ("clean", "corrupt", "answer", "wrong", "group", "split", "label", "positions", "word_idxs")
+# The fields in formats 1 and 2. `save` wrote all of the user's columns too, and these must stay unread.
+_LEGACY_FIELDS = ("clean", "corrupt", "answer", "wrong", "group", "split", "label", "positions", "word_idxs")
 
 
 def id_columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
-    """A task holds a number only as an id, which after a prompt in words has to be said."""
+    """The `columns` option that marks numeric answers after text prompts as token ids, or they could be refused."""
     return {
         id_name: field
         for field, id_name in ID_NAMES.items()
@@ -23,16 +23,17 @@ def id_columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     }
 
 
-def is_as_saved(task: Any) -> bool:
+def looks_saved(task: Any) -> bool:
+    """Whether this [task] table begins with the keys that `save` writes, in its order."""
     return isinstance(task, dict) and list(task)[:4] == ["prompts", "name", "score", "bos"]
 
 
-def with_early_meaning(task: Any, read: Callable[[str], list[Any]]) -> Any:
-    """A task's table from a file with no checksums. If `save` wrote it, its other columns stay the user's."""
-    if not is_as_saved(task) or not re.fullmatch(r".+\.[\w-]+\.jsonl", str(task["prompts"])):
+def with_legacy_columns(task: Any, read: Callable[[str], list[Any]]) -> Any:
+    """Add `own_columns` and `columns` to a [task] table that `save` wrote in format 1 or 2."""
+    if not looks_saved(task) or not re.fullmatch(r".+\.[\w-]+\.jsonl", str(task["prompts"])):
         return task
     rows = [row for row in read(task["prompts"]) if isinstance(row, dict)]
-    fields = (*_EARLY_FIELDS, "prefill") if task.get("chat") else _EARLY_FIELDS
+    fields = (*_LEGACY_FIELDS, "prefill") if task.get("chat") else _LEGACY_FIELDS
     if "columns" in task or not all("clean" in row and "answer" in row for row in rows):
         return task
     own = list(dict.fromkeys(name for row in rows for name in row if name not in fields))

@@ -1,6 +1,7 @@
-"""The tables of a claim file, and what to say when one does not fit.
+"""The keys and types of a claim file's tables, and the error messages for a table that does not match.
 
-A new key is a field here. A new family of tables, such as [things.NAME], is a field `dict[str, ThingTable] | None`.
+A new key is a field here, except for a task's options, which come from `_prompts/options.py`. A set of named tables,
+such as [things.NAME], is a field `dict[str, ThingTable] | None`.
 """
 
 import re
@@ -24,7 +25,7 @@ _KINDS = {
 
 
 class TomlTable(msgspec.Struct, forbid_unknown_fields=True):
-    """TOML has no null, so None is a key that the file leaves out."""
+    """One table of a claim file. TOML has no null, so None means that the key was left out."""
 
     def given(self) -> dict[str, Any]:
         return {key: value for key, value in msgspec.structs.asdict(self).items() if value is not None}
@@ -118,7 +119,7 @@ T = TypeVar("T", bound=TomlTable)
 
 
 def checked(table: Any, schema: type[T], *, advice: str = "") -> T:
-    """The table as a record. `advice` ends the message for a key that is unknown."""
+    """Convert a parsed table to its schema. `advice` is added to the error message for an unknown key."""
     try:
         return msgspec.convert(table, schema)
     except msgspec.ValidationError as error:
@@ -130,7 +131,7 @@ def checked(table: Any, schema: type[T], *, advice: str = "") -> T:
             raise ClaimError(f"{error}. Add it.") from None
         key, kinds = path[1], get_type_hints(schema)[path[1]]
         options = get_args(kinds) if isinstance(kinds, UnionType) else (kinds,)
-        if path[2]:  # msgspec does not say in which table of the family
+        if path[2]:  # msgspec does not say which of the named tables is wrong
             for name, inner in table[key].items():
                 with within(f"[{key}.{name}]"):
                     checked(inner, get_args(options[0])[1])
@@ -148,6 +149,7 @@ def refuse_unknown(keys: Iterable[str], known: Collection[str], advice: str = ""
 
 @contextmanager
 def within(place: str) -> Iterator[None]:
+    """Put `place` in front of the message of any ClaimError that is raised in the block."""
     try:
         yield
     except ClaimError as error:

@@ -1,4 +1,4 @@
-"""Writing a claim file, with its prompts beside it."""
+"""Writing a claim file, with its prompts and directions in data files beside it."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _DEFAULTS = {"title": None, "source": None, "ablation": None, "controls": None, 
 
 
 def check_destination(path: Path, model: Any = None, dictionary: Dictionary | None = None) -> None:
-    """Refuse a path that a claim on this model could not be saved at."""
+    """Refuse a path where a claim on this model and dictionary could not be saved."""
     if not path.name.endswith(SUFFIX) or path.name == SUFFIX:
         raise ClaimError(f"pytest would not collect {path}. End its name in {SUFFIX}, as in ioi{SUFFIX}.")
     if path.is_symlink():
@@ -62,12 +62,12 @@ def write_claim_file(
     prompts: Mapping[Task, TaskPrompts],
     keep: Sequence[str] | None = None,
 ) -> None:
-    """Nothing is written until all is known to fit, and no file but an earlier claim's is replaced."""
+    """Write the claim in the newest format. Everything is checked first, and only an older claim is overwritten."""
     path = Path(path)
     check_destination(path)
     if not isinstance(known_failures, Mapping) or not isinstance(skip, Mapping):
         raise ClaimError("known_failures and skip map each quantity to a reason.")
-    beside = _Companions(path)
+    companions = _Companions(path)
     chosen = {
         key: as_builtin(arguments[key])
         for key, default in _DEFAULTS.items()
@@ -78,9 +78,9 @@ def write_claim_file(
     rows, dropped = _rows(prompts, method, keep or ())
     if len(others := method.off_target) > MAX_RELATED or not all(isinstance(task, Task) for task in others):
         raise ClaimError(f"A claim file's off_target is a list of at most {MAX_RELATED} tasks. Give it one.")
-    options = method.with_off_target([_task(task, rows, beside, is_related=True) for task in others])
+    options = method.with_off_target([_task(task, rows, companions, is_related=True) for task in others])
     hashes = circuit._chosen_on and json.dumps(sorted(circuit._chosen_on), indent=0) + "\n"
-    task, parts = _task(arguments["task"], rows, beside), _named_parts(circuit, Folder(path), beside)
+    task, parts = _task(arguments["task"], rows, companions), _named_parts(circuit, Folder(path), companions)
     base = model.base_revision if isinstance(model := arguments["model"], PinnedAdapter) else None
     content = ClaimTable(
         format=FORMAT,
@@ -88,12 +88,12 @@ def write_claim_file(
         base_revision=base,
         **chosen,
         allow=list(method.allow) or None,
-        chosen_on=beside.add("chosen_on", ".json", hashes) if hashes else None,
+        chosen_on=companions.add("chosen_on", ".json", hashes) if hashes else None,
         protocols=list(protocols) or None,
         thresholds=[str(as_threshold(threshold)) for threshold in thresholds] or None,
         task=task,
         **parts,
-        circuit=_circuit(circuit, beside),
+        circuit=_circuit(circuit, companions),
         options=as_builtin(options) or None,
         counterexample={} if SEARCH in known_failures or SEARCH in skip else None,
         known_failures=dict(known_failures) or None,
@@ -101,7 +101,7 @@ def write_claim_file(
     )
     planned(content)
     try:
-        text = signed(tomli_w.dumps(content.given()).encode(), beside.files.values())
+        text = signed(tomli_w.dumps(content.given()).encode(), companions.files.values())
     except (TypeError, ValueError) as error:
         raise ClaimError(
             f"A claim file holds only text, numbers and lists, and this claim has more ({error}). "
@@ -109,23 +109,26 @@ def write_claim_file(
         ) from None
     if len(text) > MAX_BYTES:
         raise ClaimError(f"{path} would have over {MAX_BYTES:,} bytes, the limit. Shorten its text.")
-    # The claim file goes last, so an interrupted save leaves the earlier claim with its own files.
-    with writing(path), replacing(path, text, beside.files) as said:
-        for companion, data in beside.files.items():
-            if not companion.exists():  # one that does has this content already
+    # Write the claim file last, so that an interrupted save leaves the old claim and its data intact.
+    with writing(path), replacing(path, text, companions.files) as messages:
+        for companion, data in companions.files.items():
+            if not companion.exists():  # an existing one already has this content
                 write_atomically(companion, data, like=path)
         write_output(path, text, CLAIM_FILE)
     if dropped and keep is None:
-        said.append(
+        messages.append(
             f"The claim reads no {first_few([repr(name) for name in dropped], 20)}, so {path.name} was saved without. "
             f"To publish such a field, give keep=[{dropped[0]!r}]."
         )
-    for message in said:
+    for message in messages:
         warnings.warn(message, stacklevel=3)
 
 
 def _rows(prompts: Mapping[Task, TaskPrompts], method: Method, keep: Sequence[str]) -> tuple[Rows, list[str]]:
-    """Each task's rows with only the fields that are read or kept, and the others' names. Those may be private."""
+    """Each task's rows with only the fields that are read or in `keep`, and the names of the fields left out.
+
+    Other fields are left out because they may be private, and claim files get published.
+    """
     given = {task: [p.fields for p in (*found.prompts, *found.held_out)] for task, found in prompts.items()}
     present = list(dict.fromkeys(name for rows in given.values() for row in rows for name in row))
     if unknown := [name for name in keep if name not in present]:
@@ -152,15 +155,15 @@ def _own_columns(task: Task, rows: list[dict[str, Any]]) -> list[str]:
 
 
 class _Companions:
-    """The files that go beside a claim file."""
+    """The data files to write beside a claim file."""
 
     def __init__(self, claim_file: Path) -> None:
         self._claim_file = claim_file
         self.files: dict[Path, bytes] = {}
 
     def add(self, label: str, suffix: str, content: str | bytes) -> str:
-        """The name for this content: the first that is free or already holds it."""
-        # JSON reads the replacement back as the same character.
+        """Add a file and return its name: the first name that is free, or that already has this content."""
+        # A lone surrogate becomes an escape sequence, which JSON reads back as the same character.
         data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
         if len(data) > MAX_DATA_BYTES:
             raise ClaimError(f"The {label} would take over {MAX_DATA_BYTES:,} bytes, the limit. Use fewer.")
@@ -196,7 +199,7 @@ def _model(model: Any, folder: Folder) -> str:
 
 
 def _inside(folder: Folder, path: Path, what: str, advice: str) -> str:
-    """The path as the claim file names it."""
+    """The relative path to write in the claim file. A path outside the claim's folder is refused."""
     if not folder.holds(path):
         raise ClaimError(
             f"{what} is outside {folder.root}, and a claim file reads nothing outside its own folder. {advice}"
@@ -205,7 +208,7 @@ def _inside(folder: Folder, path: Path, what: str, advice: str) -> str:
     return f"./{path.relative_to(folder.root).as_posix()}"
 
 
-def _task(task: Task, rows: Rows, beside: _Companions, *, is_related: bool = False) -> dict[str, Any]:
+def _task(task: Task, rows: Rows, companions: _Companions, *, is_related: bool = False) -> dict[str, Any]:
     if not isinstance(task.score, str):
         raise ClaimError(
             f"The task {task.name!r} is scored by a function, and a claim file holds no code. "
@@ -219,7 +222,7 @@ def _task(task: Task, rows: Rows, beside: _Companions, *, is_related: bool = Fal
             "text or numbers, or leave it out."
         ) from None
     table: dict[str, Any] = {
-        "prompts": beside.add(task.name if is_related else "prompts", ".jsonl", "\n".join([*lines, ""])),
+        "prompts": companions.add(task.name if is_related else "prompts", ".jsonl", "\n".join([*lines, ""])),
         "name": task.name,
         "score": task.score,
         "bos": task.bos,
@@ -234,12 +237,12 @@ def _task(task: Task, rows: Rows, beside: _Companions, *, is_related: bool = Fal
     if task.related and not is_related:
         if len(task.related) > MAX_RELATED:
             raise ClaimError(f"A claim file holds at most {MAX_RELATED} related tasks. Give the task fewer.")
-        table["related"] = [_task(other, rows, beside, is_related=True) for other in task.related]
+        table["related"] = [_task(other, rows, companions, is_related=True) for other in task.related]
     return table
 
 
-def _named_parts(circuit: Circuit, folder: Folder, beside: _Companions) -> dict[str, Any]:
-    """The tables of the circuit's directions and dictionaries. Their positions stand in its names."""
+def _named_parts(circuit: Circuit, folder: Folder, companions: _Companions) -> dict[str, Any]:
+    """The [directions] and [dictionaries] tables. Positions are written in the circuit's names, not here."""
     tables: dict[str, Any] = {}
     for name, part in circuit._named.items():
         if "@" in name or name != " ".join(name.split()):
@@ -249,7 +252,7 @@ def _named_parts(circuit: Circuit, folder: Folder, beside: _Companions) -> dict[
         if isinstance(part, Direction):
             sites = part.site_names
             table = {
-                "file": beside.add(name, ".safetensors", part.saved()),
+                "file": companions.add(name, ".safetensors", part.saved()),
                 "site": sites if sites[1:] else sites[0],
             }
             tables.setdefault("directions", {})[name] = table
@@ -274,12 +277,12 @@ def _dictionary(dictionary: Dictionary, folder: Folder) -> dict[str, Any]:
     return {"path": address} | place
 
 
-def _circuit(circuit: Circuit, beside: _Companions) -> list[str] | dict[str, Any]:
+def _circuit(circuit: Circuit, companions: _Companions) -> list[str] | dict[str, Any]:
     roles = circuit._listing() or {NO_ROLE: []}
     flags = {"mlps": circuit.mlps and not Circuit(list(circuit)).mlps, "ranked": circuit._ranked}
     flags = {name: True for name, is_set in flags.items() if is_set}
     is_long = sum(map(len, roles.values())) > _MEMBERS_INLINE and not circuit._named
     if is_long or roles.keys() & {*flags, "protocols", "thresholds"}:
         listing = roles[NO_ROLE] if roles.keys() == {NO_ROLE} else roles
-        return {"file": beside.add("circuit", ".json", json.dumps(listing, indent=0) + "\n"), **flags}
+        return {"file": companions.add("circuit", ".json", json.dumps(listing, indent=0) + "\n"), **flags}
     return roles[NO_ROLE] if roles.keys() == {NO_ROLE} and not flags else roles | flags

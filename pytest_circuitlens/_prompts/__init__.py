@@ -1,4 +1,5 @@
-"""From a file or templates to a Task, and from a Task to one model's tokens.
+"""Tasks: the prompts and answers that a claim is tested on.
 
-Only the last step needs a tokenizer, and none needs torch.
+Rows come from a list, a file or templates, and are checked as far as possible without a model. `tokenising.py` then
+turns them into one model's token ids, which is what the engines run. Nothing here imports torch.
 """

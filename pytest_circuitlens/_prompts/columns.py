@@ -1,4 +1,4 @@
-"""Which of a row's keys holds which field."""
+"""Working out which column of a row holds which field, such as `clean` or `answer`."""
 
 from __future__ import annotations
 
@@ -22,22 +22,22 @@ OTHER_NAMES = {
     "system": ("system_prompt", "system_message"),
     "attention_mask": ("attn_mask", "clean_attention_mask"),
 }
-# Only a prompt's own reading looks at these, so a row can keep a column of the user's under such a name.
-_SHAREABLE = ("prefill", "system", "attention_mask")
+# Only tokenising reads these fields, so a user's own column may have one of their names.
+_MAY_BE_USER_DATA = ("prefill", "system", "attention_mask")
 SIDES = ("clean", "corrupt")
 TOKEN_FIELDS = (*SIDES, "answer", "wrong")
 ID_NAMES = {"answer": "correct_idx", "wrong": "incorrect_idx"}
 _FIELD_NAMES = (*OTHER_NAMES, *ID_NAMES.values())
-# These are read together, in rows that have no other prompt.
+# BLiMP's column names. They are used only if all three are present and there is no other prompt.
 BLIMP_NAMES = {"clean": "one_prefix_prefix", "answer": "one_prefix_word_good", "wrong": "one_prefix_word_bad"}
 
 
-class RowFault(Exception):
-    """One row cannot be used. The message gives the cause and the hint; the caller adds the place."""
+class RowError(Exception):
+    """One row cannot be used. The message gives the cause and the fix, and the caller adds the row's place."""
 
 
 def normalised(name: object) -> str:
-    """A column's name without the case and spacing that people vary."""
+    """A column's name in lower case, with underscores for spaces and hyphens."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
 
 
@@ -65,14 +65,14 @@ def checked_own_columns(names: object) -> tuple[str, ...]:
 
 
 def is_field(name: str, own: Collection[str]) -> bool:
-    """Whether this key of a checked row is one of our fields."""
-    return name in OTHER_NAMES and not (name in own and name in _SHAREABLE)
+    """Whether this key of a checked row is a field that the package reads. `own` are the user's own columns."""
+    return name in OTHER_NAMES and not (name in own and name in _MAY_BE_USER_DATA)
 
 
 def field_names(
     keys: Sequence[Any], columns: Mapping[str, str], own: Collection[str] = ()
 ) -> list[tuple[str, Any]]:
-    """Each field with the key that holds it. Keys that are no field of ours stay the user's."""
+    """Pair each field with the key that holds it. Every other key is paired with its own name."""
     by_name: dict[str, list[Any]] = {}
     for key in keys:
         if str(key).strip() not in own:
@@ -94,7 +94,7 @@ def field_names(
         if exact := [key for key in found if key == columns.get(read_as, read_as)]:
             found = exact
         if len(found) > 1:
-            raise RowFault(
+            raise RowError(
                 f"both {found[0]!r} and {found[1]!r} could be its {field}. "
                 f"Choose one with columns={{{field!r}: {found[0]!r}}}."
             )
@@ -108,7 +108,7 @@ def field_names(
 
 
 def with_nested(raw: Mapping[Any, Any], paths: Sequence[str]) -> Mapping[Any, Any]:
-    """The row, with a key for each dotted path that leads to a value in it. A key with a dot comes first."""
+    """Add a key to the row for each dotted path that leads to a value. An existing key with that name wins."""
     if not paths:
         return raw
     found = dict(raw)
@@ -125,7 +125,7 @@ def with_nested(raw: Mapping[Any, Any], paths: Sequence[str]) -> Mapping[Any, An
 
 
 def _entries(value: Any) -> Mapping[Any, Any]:
-    """What a mapping holds by key, or a list by its index from 0."""
+    """A mapping as it is, or a list as a mapping from "0", "1" and so on."""
     if isinstance(value, Mapping):
         return value
     items = value.tolist() if hasattr(value, "tolist") else value

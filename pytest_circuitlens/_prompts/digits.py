@@ -1,6 +1,6 @@
-"""Answers in digits, which may be text or token ids, and lists of ids, which may be a phrase or alternatives.
+"""Catching answers whose numbers would be misread: numerals taken for token ids, or ids taken for text.
 
-Each check looks at a whole column, since one row seldom shows what was meant.
+Each check looks at a whole column, since one row seldom shows what the user meant.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ from .columns import ID_NAMES, normalised
 from .encoder import Encoder
 from .rows import TaskRow, as_list
 
-_TO_DECODE = 100  # distinct values, which are enough to tell what a column holds
-_LARGEST_COUNT = 9999  # a column with a larger number is taken for ids
+_TO_DECODE = 100  # this many distinct values are enough to tell what a column holds
+_LARGEST_NUMERAL = 9999  # a column that has a larger number is taken to hold token ids
 
 
 def is_numeral(value: object) -> bool:
@@ -23,6 +23,7 @@ def is_numeral(value: object) -> bool:
 
 
 def refuse_ids_as_text(rows: Sequence[TaskRow], columns: Mapping[str, str], source: str) -> None:
+    """Refuse a column of digits that would be read as text, although its name suggests token ids."""
     for field, id_name in ID_NAMES.items():
         is_named_so = re.search(
             r"(^|[_.])(ids?|idxs?|index|tok|tokens?)$", normalised(columns.get(field, ""))
@@ -36,35 +37,37 @@ def refuse_ids_as_text(rows: Sequence[TaskRow], columns: Mapping[str, str], sour
 
 
 def refuse_typed_numbers(rows: Sequence[TaskRow], source: str) -> None:
-    """pandas and datasets read a CSV's answer "40" as a number, so in their tables a number shows nothing."""
+    """Refuse numbers from a typed table, since pandas and datasets parse a CSV's answer "40" as the number 40."""
     for row in rows:
         for field in row.numbers:
             if type(row.fields[field]) is int:
-                raise _number(row, field, row.fields[field], source, "a token id")
+                raise _ambiguous_number_error(row, field, row.fields[field], source, "a token id")
 
 
 def refuse_unlikely_ids(rows: Sequence[TaskRow], encoder: Encoder, source: str, *, are_phrases: bool) -> None:
-    """Small numbers that, as ids, name no word. The first ids of a vocabulary are bytes and fragments."""
+    """Refuse small numbers whose tokens are not words. A vocabulary's first ids are bytes and fragments."""
     for field in ID_NAMES:
         if not all(field in row.numbers for row in rows):
             continue
         numbers = {number: row for row in rows for number in as_list(row.fields[field])}
-        if max(numbers, default=0) > _LARGEST_COUNT:
+        if max(numbers, default=0) > _LARGEST_NUMERAL:
             continue
         pieces = {number: encoder.pieces([number])[0] for number in islice(numbers, _TO_DECODE)}
-        # A digit's id is as small as a numeral, so it shows nothing.
+        # An id below 100 that decodes to one digit proves nothing, since a numeral would often do the same.
         odd = [
             n
             for n, piece in pieces.items()
             if not re.fullmatch(r" \S+|[0-9]{2,}" + "|[0-9]" * (n > 99), piece)
         ]
-        # A list of alternatives may well hold a word with no space, and a phrase may be all fragments.
+        # Be lenient with lists: an alternative may lack its space, and a phrase may be all fragments.
         has_lists = any(isinstance(row.fields[field], list) for row in rows)
         if len(odd) > (len(pieces) / 2 if has_lists else 0) and not (has_lists and are_phrases):
-            raise _number(numbers[odd[0]], field, odd[0], source, f"the token {pieces[odd[0]]!r}")
+            raise _ambiguous_number_error(
+                numbers[odd[0]], field, odd[0], source, f"the token {pieces[odd[0]]!r}"
+            )
 
 
-def _number(row: TaskRow, field: str, number: int, source: str, meaning: str) -> ClaimError:
+def _ambiguous_number_error(row: TaskRow, field: str, number: int, source: str, meaning: str) -> ClaimError:
     column = row.numbers[field]
     return ClaimError(
         f"{source}, {row.place}: {column!r} holds the number {number}, which would be read as {meaning}. "
@@ -74,7 +77,7 @@ def _number(row: TaskRow, field: str, number: int, source: str, meaning: str) ->
 
 
 def refuse_phrases(rows: Sequence[TaskRow], encoder: Encoder, start: int | None, source: str) -> None:
-    """Lists of ids that are what a tokenizer returns for a phrase, and so no alternatives."""
+    """Refuse lists of ids that spell one phrase, since a list is read as alternative answers."""
     for field in ID_NAMES:
         given = (as_list(row.fields.get(field, [])) for row in rows)
         several = (tuple(ids) for ids in given if len(ids) > 1 and all(type(token) is int for token in ids))

@@ -1,4 +1,4 @@
-"""Text to tokens: prompts in batches, and answers with the checks on their spaces."""
+"""Calling the tokenizer: prompts in batches, and answers with checks on their leading spaces."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from functools import cached_property
 from typing import Any
 
 from .._errors import brief, first_few
-from .columns import RowFault
+from .columns import RowError
 
 _BATCH = 2048
 _TAIL = re.compile(r"\s*\S+\s*\Z")
 
 
-class NoLeadingSpace(RowFault):
-    """An answer looks like a new word, and has no space before it."""
+class NoLeadingSpace(RowError):
+    """An answer looks like a new word, but has no space before it."""
 
 
 class Encoder:
-    """One tokenizer, with what it has worked out so far. It never adds a special token."""
+    """A tokenizer with a cache of its results. It never adds special tokens."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -30,6 +30,7 @@ class Encoder:
         self._alone: dict[str, int | None] = {}
 
     def prepare(self, texts: Iterable[str], *, offsets: bool = False) -> None:
+        """Tokenise these texts in batches and cache them. With `offsets`, also cache where each token ends."""
         offsets = offsets and getattr(self._tokenizer, "is_fast", False)
         known = self._ends if offsets else self._ids
         new = [text for text in dict.fromkeys(texts) if text not in known]
@@ -56,7 +57,7 @@ class Encoder:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def spelling(self, ids: tuple[int, ...]) -> str | None:
-        """The text that has these ids, if one has. A model's vocabulary may be larger than its tokenizer's."""
+        """The text that tokenises to these ids, or None. A model may have ids that its tokenizer lacks."""
         text = self.text(ids) if max(ids) < self._size else ""
         return next((one for one in (text.lstrip(), text) if one and self.ids(one) == ids), None)
 
@@ -65,7 +66,7 @@ class Encoder:
         return len(self._tokenizer)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        """Each token's text. Decoded after another token, since SentencePiece drops a first space."""
+        """The text of each token. It is decoded after another token, since SentencePiece drops a leading space."""
         anchor = self.ids("a")[-1:]
         skipped = len(self.text(anchor))
         return [self.text([*anchor, token])[skipped:] for token in ids]
@@ -74,10 +75,11 @@ class Encoder:
         return f"[{first_few([repr(piece) for piece in self.pieces(ids[:200])], 40)}]"
 
     def spells_one_text(self, ids: Sequence[int]) -> bool:
-        """Whether these are the very tokens that their text, taken together, is split into."""
+        """Whether decoding these ids and tokenising the text gives the same ids again."""
         return any(self.ids(text) == tuple(ids) for text in (self.text(ids), "".join(self.pieces(ids))))
 
     def token_holding(self, text: str, index: int) -> int:
+        """The index of the token that holds the character at `index`."""
         if text in self._ends:
             return min(bisect.bisect_right(self._ends[text], index), len(self._ends[text]) - 1)
         ids = self.ids(text)
@@ -86,66 +88,69 @@ class Encoder:
     def answer_ids(
         self, prompt: str, answer: str, wanted: str, *, opens_turn: bool = False
     ) -> tuple[int, ...]:
-        """`answer` after `prompt`, which is empty for a prompt of ids: its "one" token, its "first" or "all"."""
+        """The ids to score for `answer` after `prompt`, which is empty if the prompt was given as ids.
+
+        `wanted` is the task's `answer_tokens`: "one", "first" or "all".
+        """
         if prompt and not opens_turn and answer[0].isalnum() and self._lacks_space(prompt, answer):
             raise NoLeadingSpace(
                 f"the answer {answer!r} has no leading space, so the text would run on as "
                 f"{self.shown(self.ids(_tail(prompt) + answer))}. Write {' ' + answer!r}; a spreadsheet may "
                 "have stripped the space. If it does continue the word, give its token id as correct_idx."
             )
-        if answer.startswith("  ") and answer.strip() and self._single(answer) is None:
-            raise RowFault(
+        if answer.startswith("  ") and answer.strip() and self._single_token(answer) is None:
+            raise RowError(
                 f"the answer {brief(answer)} begins with two spaces. Leave the space out of the words, or of "
                 "the template."
             )
-        ids = self._after(prompt, answer)
+        ids = self._ids_after(prompt, answer)
         scored = ids if wanted == "all" else ids[:1]
         if not ids or (self._tokenizer.unk_token_id in scored and answer != self._tokenizer.unk_token):
-            raise RowFault(f"the tokenizer has no token for the answer {brief(answer)}. Use another word.")
+            raise RowError(f"the tokenizer has no token for the answer {brief(answer)}. Use another word.")
         if len(ids) > 1 and wanted == "one":
-            raise RowFault(
+            raise RowError(
                 f"the answer {brief(answer)} is {len(ids)} tokens, {self.shown(ids)}. Use a word of one "
                 'token, or give the task answer_tokens="all" (answer_tokens="first" scores only its first).'
             )
         if wanted == "first" and len(ids) > 1 and not self.text(ids[:1]).strip():
-            raise RowFault(
+            raise RowError(
                 f"the answer {brief(answer)} is {self.shown(ids)}, so its first token is only a space. "
                 "Move the space to the end of the prompt."
             )
         return scored
 
     def prepare_joins(self, pairs: Iterable[tuple[str, str]]) -> None:
-        """Tokenise at once what `before` will ask of these prompts and answers."""
-        tails = ((_tail(prompt), answer) for prompt, answer in pairs if _may_change(prompt, answer))
+        """Tokenise in batches the texts that `before` will need for these prompts and answers."""
+        tails = ((_tail(prompt), answer) for prompt, answer in pairs if _may_retokenise(prompt, answer))
         self.prepare(text for tail, answer in tails for text in (tail, tail + answer))
 
     def before(self, prompt: str, answers: Sequence[str | int]) -> tuple[str, tuple[int, ...]]:
-        """The prompt's tokens as they are when an answer follows, and the text whose first tokens those are.
+        """Tokenise the prompt as it is split when an answer follows. Return the text that was used, and the ids.
 
-        GPT-2 has one token for two line breaks at the end of a text, and two tokens for them before a word.
+        GPT-2 has one token for two line breaks at the end of a text, but two tokens for them before a word.
         """
         tail = _tail(prompt)
         endings: dict[tuple[int, ...], str] = {}  # the tail's tokens -> an answer that gives them
         for answer in answers:
             text = answer if isinstance(answer, str) else self.pieces([answer])[0]
-            if not _may_change(prompt, text):
+            if not _may_retokenise(prompt, text):
                 endings.setdefault((), text)
                 continue
-            ending = self._ending(tail, text)
-            if ending is None and text.isspace():  # as it stands in running text
-                ending = self._ending(tail, text := f"{text}a")
+            ending = self._tail_ids_before(tail, text)
+            if ending is None and text.isspace():  # white space is split differently when a word follows it
+                ending = self._tail_ids_before(tail, text := f"{text}a")
             if prompt.endswith(" ") and (ending is None or text.startswith(" ")):
-                raise RowFault(
+                raise RowError(
                     f"the prompt ends in a space, as {self.shown(self.ids(tail))}, and this tokenizer joins a "
                     f"space to the word after it. End the prompt at {tail.strip()!r} and write the answer as "
                     f"{' ' + text.lstrip()!r}."
                 )
             if ending is None and (isinstance(answer, str) or prompt[-1].isspace()):
-                raise self._merging(tail, text)
+                raise self._merge_error(tail, text)
             endings.setdefault(() if ending in (None, self.ids(tail)) else ending or (), text)
         if len(endings) > 1:
             first, second, *_ = endings.values()
-            raise RowFault(
+            raise RowError(
                 f"the prompt's last tokens depend on the answer: {self.shown(self.ids(tail + first))} or "
                 f"{self.shown(self.ids(tail + second))}. Begin all answers alike, with a space or without."
             )
@@ -155,39 +160,40 @@ class Encoder:
         return prompt + text, self.ids(prompt + text)[: len(ending) - len(self.ids(tail + text))]
 
     def keeps_apart(self, prompt: str, answer: str) -> bool:
-        return self._ending(_tail(prompt), answer) is not None
+        """Whether a token boundary falls between the prompt and the answer."""
+        return self._tail_ids_before(_tail(prompt), answer) is not None
 
-    def _ending(self, tail: str, answer: str) -> tuple[int, ...] | None:
-        """The tokens of `tail` in the joined text, or None if one token holds some of each."""
+    def _tail_ids_before(self, tail: str, answer: str) -> tuple[int, ...] | None:
+        """The ids of `tail` when `answer` follows it, or None if one token spans both."""
         alone, joined = self.ids(tail), self.ids(tail + answer)
         if joined[: len(alone)] == alone:
             return alone
         starts = (joined[:count] for count in range(1, min(len(joined), len(tail.encode()) + 2)))
         return next((ids for ids in starts if self.text(ids) == self.text(alone)), None)
 
-    def _merging(self, tail: str, answer: str) -> RowFault:
-        return RowFault(
+    def _merge_error(self, tail: str, answer: str) -> RowError:
+        return RowError(
             f"the answer {brief(answer)} merges with the end of the prompt, as {self.shown(self.ids(tail + answer))}. "
             "End the prompt where a token ends, and move the rest to the answer."
         )
 
-    def _single(self, answer: str) -> int | None:
-        """The one token that spells `answer`, if there is one."""
+    def _single_token(self, answer: str) -> int | None:
+        """The id of the one token that spells `answer`, or None."""
         if answer not in self._alone:
             ids = self.ids(answer)
             self._alone[answer] = ids[0] if len(ids) == 1 and self.pieces(ids) == [answer] else None
         return self._alone[answer]
 
-    def _after(self, prompt: str, answer: str) -> tuple[int, ...]:
-        if (token := self._single(answer)) is not None:
+    def _ids_after(self, prompt: str, answer: str) -> tuple[int, ...]:
+        if (token := self._single_token(answer)) is not None:
             return (token,)
         tail = _tail(prompt) or "a"
-        ending = self._ending(tail, answer)
-        if ending is not None and (ending == self.ids(tail) or _may_change(prompt, answer)):
+        ending = self._tail_ids_before(tail, answer)
+        if ending is not None and (ending == self.ids(tail) or _may_retokenise(prompt, answer)):
             return self.ids(tail + answer)[len(ending) :]
         if len(self.ids(answer)) > 1 and "".join(self.pieces(self.ids(answer))) == answer:
             return self.ids(answer)
-        raise self._merging(tail, answer)
+        raise self._merge_error(tail, answer)
 
     def _lacks_space(self, prompt: str, answer: str) -> bool:
         """Whether `answer` looks like a new word. Word endings, acronyms and digits after digits do not."""
@@ -201,15 +207,15 @@ class Encoder:
         word = _tail(prompt).strip()
         if word + answer in prompt:
             return False
-        if self._single(answer) is not None and len(self._after(prompt, " " + answer)) > 1:
+        if self._single_token(answer) is not None and len(self._ids_after(prompt, " " + answer)) > 1:
             return False
         return last.isalpha() or f" {answer}" in prompt or (len(answer) > 1 and answer.istitle())
 
 
-def _may_change(prompt: str, answer: str) -> bool:
-    """Whether the joined text decides the prompt's last tokens.
+def _may_retokenise(prompt: str, answer: str) -> bool:
+    """Whether appending the answer could change the prompt's last tokens.
 
-    A new word changes none. A word or number that the answer completes, as in "17" and "32", is cut on purpose.
+    A new word cannot. Where the answer completes a word or a number, as "32" does "17", the user's split is kept.
     """
     if not prompt or not answer or (prompt[-1].isalnum() and answer[0].isalnum()):
         return False
@@ -217,7 +223,7 @@ def _may_change(prompt: str, answer: str) -> bool:
 
 
 def _tail(prompt: str) -> str:
-    """The last word with its spaces: all of a prompt that can change how an answer is tokenised."""
+    """The prompt's last word with its spaces. Nothing before it can change how an answer is tokenised."""
     match = _TAIL.search(prompt[-100:])
     return match[0] if match else prompt[-100:]
 

@@ -1,4 +1,4 @@
-"""Prompt files (JSON Lines, JSON, CSV, TSV and Parquet) to rows, each with its place in the file."""
+"""Reading rows from JSON Lines, JSON, CSV, TSV and Parquet files. Each row comes with its place in the file."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from .columns import BLIMP_NAMES, ID_NAMES, OTHER_NAMES, normalised
 from .frames import parquet_rows
 from .rows import PlacedRows, is_conversation
 
-_NESTED = "nested"  # in place of a field: a column whose cells hold fields inside them
+_NESTED = "nested"  # marks a column whose cells have fields nested inside them
 _ALWAYS_TEXT = (None, "group", "label", "prefill", "system")
 
 _DELIMITERS = ",\t;|"
@@ -64,7 +64,7 @@ def read_prompts(
 
 
 def _field_of_column(columns: Mapping[str, str]) -> dict[str, str]:
-    """The field that a column holds, by the column's normalised name."""
+    """Map each normalised column name to the field that it holds."""
     fields = {other: field for field, others in OTHER_NAMES.items() for other in (field, *others)}
     fields |= {name: name for name in ID_NAMES.values()} | {BLIMP_NAMES["clean"]: "clean"}
     fields |= {normalised(dotted.split(".")[0]): _NESTED for dotted in columns.values() if "." in dotted}
@@ -73,7 +73,7 @@ def _field_of_column(columns: Mapping[str, str]) -> dict[str, str]:
 
 def _json_rows(text: str, path: object) -> PlacedRows:
     check_json_size(text, path)
-    # The two endings are often swapped, so the content decides: JSON Lines has a whole row on line 1.
+    # People mix up .json and .jsonl, so go by the content: JSON Lines has a whole row on its first line.
     first, _, rest = text.strip().partition("\n")
     if rest and first.rstrip().endswith("}") and first.startswith("{") and rest.lstrip()[0] not in ",]}":
         check_count(text.count("\n"), MAX_LINES, "lines", path)
@@ -83,7 +83,7 @@ def _json_rows(text: str, path: object) -> PlacedRows:
         return
     content = parse_json(text, path)
     shared = {}
-    if isinstance(content, dict) and isinstance(content.get("prompts"), list):  # auto-circuit
+    if isinstance(content, dict) and isinstance(content.get("prompts"), list):  # auto-circuit's format
         shared = {"word_idxs": content["word_idxs"]} if content.get("word_idxs") else {}
         content = content["prompts"]
     for number, row in enumerate(content if isinstance(content, list) else [content], 1):
@@ -100,7 +100,9 @@ def _table_rows(
     if repeated := [name for name, count in names.items() if count > 1]:
         raise ClaimError(f"{path}, line {skipped}: two columns are called {repeated[0]!r}. Rename one.")
     fields = {name: field_of.get(normalised(name)) for name in names}
-    table = _unpadded(text.split("\n", skipped - 1)[-1], delimiter, [fields.get(name) for name in header])
+    table = _without_cell_padding(
+        text.split("\n", skipped - 1)[-1], delimiter, [fields.get(name) for name in header]
+    )
     if quoted is None:
         quoted = delimiter != "\t" or _is_quoted_tsv(table, path, skipped)
     if quoted:
@@ -129,7 +131,7 @@ def _table_rows(
 
 
 def _find_header(text: str, path: object, field_of: Mapping[str, str]) -> tuple[int, str, list[str]]:
-    """The header's line number, the delimiter and the names: the first line that names the clean prompt."""
+    """Find the first line that has a column for the clean prompt. Return its number, the delimiter and the names."""
     lines = [line[:100_000] for line in text.split("\n", _LINES_ABOVE_HEADER)[:_LINES_ABOVE_HEADER]]
     for number, line in enumerate(lines, 1):
         for delimiter in _DELIMITERS:
@@ -147,8 +149,8 @@ def _find_header(text: str, path: object, field_of: Mapping[str, str]) -> tuple[
     )
 
 
-def _unpadded(table: str, delimiter: str, fields: list[str | None]) -> str:
-    """Without the space that some people type after every delimiter, which is not an answer's own space."""
+def _without_cell_padding(table: str, delimiter: str, fields: list[str | None]) -> str:
+    """Remove the space that some people type after every delimiter, but not an answer's own leading space."""
     mark = re.escape(delimiter)
     if f"{delimiter} " not in table.partition("\n")[0]:
         return table
@@ -163,17 +165,17 @@ def _unpadded(table: str, delimiter: str, fields: list[str | None]) -> str:
 
 
 def _quoted_cell(delimiter: str) -> re.Pattern[str]:
-    """A cell in quotes, with any spaces around it. A space and one lone quote is an answer, not a quoted cell."""
+    """A pattern for a quoted cell and the spaces around it. It does not match the answer ` "`, a space and a quote."""
     ends = re.escape(delimiter) + r"\n"
     padding = rf'(?: ++(?!"[{ends}][^"\n]*+(?:\n|\Z)|"\n))?'
     return re.compile(rf'(?<![^{ends}]){padding}("(?:[^"]++|"")*+") *+(?![^{ends}])')
 
 
 def _is_quoted_tsv(table: str, path: object, first_line: int) -> bool:
-    """Whether quotes around a cell are the writer's. A file that leaves it in doubt is refused.
+    """Whether the quotes around cells are CSV quoting. A file that leaves this in doubt is refused.
 
-    Many programs write tab-separated text as it is, so that a quotation mark belongs to the prompt. Others
-    quote every cell or those that need it, and spreadsheets also those with a comma.
+    Many programs write tab-separated text with no quoting, so a quotation mark belongs to the prompt. Others quote
+    every cell, or the cells that need it.
     """
     cell = _quoted_cell("\t")
     first = cell.search(table)
@@ -194,11 +196,11 @@ def _is_quoted_tsv(table: str, path: object, first_line: int) -> bool:
 
 
 def _row(cells: dict[str, str], fields: dict[str, str | None]) -> dict[str, Any]:
-    """Cells stay text, spaces and all, except the lists and mappings that our own fields can hold."""
+    """Cells stay text, with their spaces. Only the lists and mappings in fields that can hold them are parsed."""
     row: dict[str, Any] = dict(cells)
     for name, cell in cells.items():
         if fields[name] not in _ALWAYS_TEXT and cell.strip()[:1] + cell.strip()[-1:] in ("[]", "{}"):
-            row[name] = _structure(cell, fields[name])
+            row[name] = _parsed_cell(cell, fields[name])
     if any(fields[name] == "clean" and _is_ids(value) for name, value in row.items()):
         for name, cell in cells.items():
             if fields[name] in ("answer", "wrong") and (token := re.fullmatch(r"([0-9]{1,12})(\.0)?", cell)):
@@ -210,8 +212,8 @@ def _is_ids(value: Any) -> bool:
     return isinstance(value, list) and set(map(type, value)) == {int}
 
 
-def _structure(cell: str, field: str | None) -> Any:
-    """A list or mapping as JSON or pandas writes it, or the cell itself where it is text in brackets."""
+def _parsed_cell(cell: str, field: str | None) -> Any:
+    """Parse a list or mapping that is written as JSON or Python. Other text in brackets is returned as it is."""
     for parse in (json.loads, ast.literal_eval):
         try:
             with warnings.catch_warnings(action="ignore"):

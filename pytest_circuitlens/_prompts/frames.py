@@ -1,4 +1,4 @@
-"""Tables whose columns have types (Parquet files and DataFrames) to rows, each with its place."""
+"""Reading rows from tables whose columns have types: Parquet files and pandas DataFrames."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def parquet_rows(path: str | os.PathLike[str]) -> PlacedRows:
         check_count(stored, MAX_BYTES, _UNPACKED, path)
         check_count(_repeated_bytes(content, file), MAX_BYTES, _UNPACKED, path)
         unpacked = 0
-        # Other encodings repeat text too, though a row is never larger than all that is stored.
+        # Other encodings also expand, so count as we read. One row is never larger than all the stored bytes.
         for batch in file.iter_batches(min(_BATCH, MAX_BYTES // max(stored, 1)), use_threads=False):
             check_count(unpacked := unpacked + batch.nbytes, MAX_BYTES, _UNPACKED, path)
             rows += batch.to_pylist(maps_as_pydicts="strict")
@@ -46,11 +46,11 @@ def parquet_rows(path: str | os.PathLike[str]) -> PlacedRows:
             f"{path} cannot be read as Parquet: {brief(str(error), 200)}. "
             "Check that it is a Parquet file, and that it was saved or downloaded whole."
         ) from None
-    return _placed(rows)
+    return _numbered_rows(rows)
 
 
 def _repeated_bytes(content: bytes, file: Any) -> int:
-    """The size of the text that is stored once and stands in many places, found without writing it out."""
+    """The unpacked size of the dictionary-encoded text, computed without unpacking it."""
     compute, parquet, types = (import_module(f"pyarrow.{name}") for name in ("compute", "parquet", "types"))
 
     def size(array: Any) -> int:
@@ -75,13 +75,13 @@ def _repeated_bytes(content: bytes, file: Any) -> int:
 
 
 def frame_rows(frame: Any, source: str) -> PlacedRows:
-    """Of a pandas DataFrame. A named index is a column too, as it is once saved."""
+    """The rows of a DataFrame. A named index counts as a column, as it would after saving."""
     if not hasattr(frame, "reset_index"):
         raise ClaimError(f"{source} is given a table that is not pandas's. Add .to_pandas().")
     _check_shape(len(frame), list(frame.columns), source)
     if named := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(named)
-    return _placed(frame.to_dict("records"))
+    return _numbered_rows(frame.to_dict("records"))
 
 
 def _check_shape(rows: int, names: Sequence[Any], source: str) -> None:
@@ -93,13 +93,13 @@ def _check_shape(rows: int, names: Sequence[Any], source: str) -> None:
         raise ClaimError(f"{source} has two columns called {brief(repeated[0])}. Rename one.")
 
 
-def _placed(rows: Sequence[dict[Any, Any]]) -> PlacedRows:
+def _numbered_rows(rows: Sequence[dict[Any, Any]]) -> PlacedRows:
     for number, row in enumerate(rows, 1):
         yield f"row {number}", {name: _plain(value) for name, value in row.items()}
 
 
 def _plain(value: Any) -> Any:
-    """Dates and decimals as text, which a saved claim's prompts can hold."""
+    """Turn dates and decimals into text, so that the rows can be saved as JSON."""
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta | Decimal):
-        return str(value) if value == value else None  # pandas has NaT for an empty date
+        return str(value) if value == value else None  # an empty date is NaT, which is not equal to itself
     return value

@@ -1,4 +1,4 @@
-"""Columns that may have been meant as one of our fields."""
+"""Catching columns whose names look like a misspelt field, such as "corupt"."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from .columns import ID_NAMES, OTHER_NAMES, normalised
 
-# The fields whose absence is no error but changes a result, with the stems that suggest them inside a name.
+# The optional fields that change a result if they are missing, each with word stems that suggest it.
 _STEMS = {
     "answer": (),
     "wrong": ("wrong", "incorrect"),
@@ -25,7 +25,10 @@ _IN_CHAT = ("prefill", "system")
 def lookalikes(
     rows: Iterable[Mapping[str, Any]], source: str, *, chat: bool = False, own: Collection[str] = ()
 ) -> list[str]:
-    """A refusal for each absent field that another column may have been meant as, and for one that no side reads."""
+    """An error message for each column that looks like a missing field.
+
+    That includes a column such as "corrupt_system", since a field like `system` cannot differ between the two prompts.
+    """
     names = dict.fromkeys(name for row in rows for name in row)
     others = [name for name in names if name not in {*own, *OTHER_NAMES, *ID_NAMES.values()}]
     shared = ("attention_mask", *_IN_CHAT * chat)
@@ -55,7 +58,7 @@ def _looks_like(name: str, field: str) -> bool:
 
 
 def _one_typo_apart(a: str, b: str) -> bool:
-    """Whether at most one letter is added, dropped, changed, or swapped with the next."""
+    """Whether the words differ by at most one letter that is added, dropped, changed or swapped with the next."""
     while a and a[0] == b[:1]:
         a, b = a[1:], b[1:]
     return b in (a[1:], a[1::-1] + a[2:]) or b[1:] in (a, a[1:])

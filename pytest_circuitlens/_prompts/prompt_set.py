@@ -1,4 +1,4 @@
-"""PromptSet: prompts that are run together, and the groups that their means are taken over."""
+"""PromptSet: the prompts that are run together, and the groups that mean ablation averages over."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def group_key(prompt: Prompt) -> GroupKey:
 
 
 def token_ids(prompt: Prompt, which: str) -> tuple[int, ...]:
-    """The "clean" or the "corrupt" tokens."""
+    """The token ids of the "clean" or the "corrupt" prompt."""
     ids = prompt.clean_ids if which == "clean" else prompt.corrupt_ids
     assert ids is not None
     return ids
@@ -26,7 +26,7 @@ def token_ids(prompt: Prompt, which: str) -> tuple[int, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """The prompts of one mean. For a mean by position they have one length, so padding never enters it."""
+    """The prompts that one mean is taken over. For a mean at each position, they all have the same length."""
 
     prompts: tuple[Prompt, ...]
 
@@ -36,7 +36,7 @@ class Group:
 
     @cached_property
     def sequences(self) -> tuple[Prompt, ...]:
-        """The prompts, and their continuations, which give the means at later positions."""
+        """The prompts, and each prompt followed by its answers, which give the means at the answer's positions."""
         return (*self.prompts, *(sequence for prompt in self.prompts for sequence in prompt.continuations))
 
     @cached_property
@@ -45,7 +45,7 @@ class Group:
 
     @cached_property
     def common_prefix(self) -> dict[str, tuple[int, ...]]:
-        """The tokens with which all the clean, and all the corrupt, prompts begin."""
+        """The tokens that all the clean prompts begin with, and the same for the corrupt prompts."""
         prefixes = {}
         for which in ("clean", "corrupt") if self.prompts[0].corrupt_ids else ("clean",):
             ids = [token_ids(prompt, which) for prompt in self.prompts]
@@ -59,7 +59,7 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 class Groups(dict[GroupKey, Group]):
-    """The prompts of each mean, and in `overall` those of the one mean over a whole task."""
+    """Each group by its key. `overall` is the whole task as one group, for `overall_mean` ablation."""
 
     def __init__(self, groups: Mapping[GroupKey, Group], overall: Group) -> None:
         super().__init__(groups)
@@ -75,6 +75,8 @@ def grouped(prompts: Sequence[Prompt]) -> Groups:
 
 @dataclass(frozen=True, eq=False)
 class PromptSet:
+    """Prompts to run, with the groups that supply their means."""
+
     prompts: tuple[Prompt, ...]
     groups: Groups
 
@@ -84,7 +86,7 @@ class PromptSet:
 
     @cached_property
     def digest(self) -> str:
-        """Covers all that a run's figures depend on, but for the score."""
+        """A hash of everything about the prompts that a run's result depends on. It is part of the cache key."""
         groups = (self.groups.get(group_key(prompt)) for prompt in self.prompts)
         return digest(
             [

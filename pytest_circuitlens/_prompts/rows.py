@@ -1,4 +1,4 @@
-"""A task's rows, and the checks that need no tokenizer."""
+"""A task's rows, and the checks on them that need no tokenizer."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from .._errors import ClaimError, brief, counted, first_few, suggestion
 from .columns import (
     ID_NAMES,
-    RowFault,
+    RowError,
     field_names,
     is_field,
     nested_names,
@@ -36,9 +36,12 @@ PlacedRows = Iterable[tuple[str, Any]]  # each unchecked row with its place, suc
 
 
 class TaskRow(NamedTuple):
-    place: str  # "line 4", for messages
+    """One checked row, with its fields under their standard names."""
+
+    place: str  # such as "line 4", for error messages
     fields: Mapping[str, Any]
-    # Answers that are a bare number after a prompt in words, and so may be meant as text: field -> column.
+    # For each answer that is a bare number after a text prompt, its column. Such a number is read as a token id, but
+    # the user may have meant the numeral.
     numbers: Mapping[str, str] = {}
 
     @property
@@ -46,7 +49,10 @@ class TaskRow(NamedTuple):
         return self.fields.get("split") == "test"
 
 
-def refusal(source: str, faults: Sequence[str], total: int, *, droppable: bool = True) -> ClaimError:
+def unusable_rows_error(
+    source: str, faults: Sequence[str], total: int, *, droppable: bool = True
+) -> ClaimError:
+    """One error for all the rows that cannot be used. It quotes the first few."""
     count = "its prompt" if total == 1 else f"{len(faults):,} of its {total:,} prompts"
     listed = first_few(faults, 3, "\n  ")
     hint = (
@@ -55,11 +61,11 @@ def refusal(source: str, faults: Sequence[str], total: int, *, droppable: bool =
     return ClaimError(f"{source}: {count} cannot be used.\n  {listed}{hint}")
 
 
-def split_named(value: object) -> str:
-    """A split's name. A row that was meant to be held out must not slip in among the others."""
+def checked_split(value: object) -> str:
+    """Normalise a split's name. Near misses of "test" are refused, or held-out rows would be trained on."""
     name = unicodedata.normalize("NFKC", str(value)).lower().strip(" \t.")
     if name != "test" and re.fullmatch(r"test(s|ing|_?set)|h[eo]ld_?out", normalised(name)):
-        raise RowFault(f"its split is {value!r}, and only 'test' marks a held-out prompt. Write that.")
+        raise RowError(f"its split is {value!r}, and only 'test' marks a held-out prompt. Write that.")
     return name
 
 
@@ -73,7 +79,10 @@ def checked_rows(
     chat: bool = False,
     own: Collection[str] = (),
 ) -> tuple[tuple[TaskRow, ...], int]:
-    """The usable rows, with their fields under our names, and the number dropped. `own` keys are no field."""
+    """Check the rows and rename their fields. Return the usable rows, and how many were dropped.
+
+    `source` names the task in error messages. Keys that are in `own` are the user's data, and are not read as fields.
+    """
     rows: list[TaskRow] = []
     faults: list[str] = []
     names_of: dict[tuple[Any, ...], list[tuple[str, Any]]] = {}
@@ -84,9 +93,9 @@ def checked_rows(
             raise ClaimError(f"{source} has over {MAX_PROMPTS:,} prompts, the limit. Take a sample of them.")
         try:
             if not isinstance(raw, Mapping):
-                raise RowFault(f"{brief(raw)} is not a row. Write {{'clean': ..., 'answer': ...}}.")
+                raise RowError(f"{brief(raw)} is not a row. Write {{'clean': ..., 'answer': ...}}.")
             if len(raw) > MAX_FIELDS:
-                raise RowFault(
+                raise RowError(
                     f"it has over {MAX_FIELDS:,} fields, the limit. Give each prompt a row of its own."
                 )
             first = first or raw
@@ -94,12 +103,12 @@ def checked_rows(
             keys = tuple(raw)
             if keys not in names_of:
                 names_of[keys] = field_names(keys, columns, own)
-            fields = _fields(raw, names_of[keys], own)
+            fields = _checked_fields(raw, names_of[keys], own)
             prefill = fields.get("prefill") if is_field("prefill", own) else None
             if add_space:
-                fields |= _spaces_fitted(fields, _before_answer(fields["clean"], prefill, chat))
-            rows.append(TaskRow(place, fields, _numbers(fields, names_of[keys])))
-        except RowFault as fault:
+                fields |= _with_leading_spaces(fields, _text_before_answer(fields["clean"], prefill, chat))
+            rows.append(TaskRow(place, fields, _bare_numbers(fields, names_of[keys])))
+        except RowError as fault:
             faults.append(f"{place}: {fault}")
     total = len(rows) + len(faults)
     if not total:
@@ -109,10 +118,10 @@ def checked_rows(
         if first and normalised(name) not in map(normalised, present):
             hint = suggestion(name, [*present, *nested_names(first)])
             raise ClaimError(f"{source} has no column {name!r}. {hint}")
-    # A blank cell leaves a field out of its row, and its column is still no slip.
+    # Look at the column names and not at the rows, since a blank cell removes a field from its row.
     named = ({name: None for name, _ in names} for names in names_of.values())
-    if slips := lookalikes(named, source, chat=chat, own=own):
-        raise ClaimError(slips[0])
+    if misnamed := lookalikes(named, source, chat=chat, own=own):
+        raise ClaimError(misnamed[0])
     if not chat and is_field("prefill", own) and any("prefill" in row.fields for row in rows):
         key = next(key for names in names_of.values() for name, key in names if name == "prefill")
         raise ClaimError(
@@ -125,12 +134,12 @@ def checked_rows(
             faults += [f"{row.place}: {cause}" for row in rows if field not in row.fields]
             rows = [row for row in rows if field in row.fields]
     if faults and not (drop and rows):
-        raise refusal(source, faults, total)
+        raise unusable_rows_error(source, faults, total)
     return tuple(rows), len(faults)
 
 
 def as_builtin(value: Any) -> Any:
-    """A copy as built-in types, so that arrays work and later changes to the original do not show."""
+    """Copy a value into built-in types, so that arrays work and later changes to the original have no effect."""
     if value is None or type(value) in (str, int, float, bool):
         return value
     if hasattr(value, "tolist"):
@@ -147,11 +156,13 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _fields(raw: Mapping[Any, Any], names: list[tuple[str, Any]], own: Collection[str]) -> dict[str, Any]:
+def _checked_fields(
+    raw: Mapping[Any, Any], names: list[tuple[str, Any]], own: Collection[str]
+) -> dict[str, Any]:
     try:
         fields = {field: as_builtin(raw[key]) for field, key in names}
     except RecursionError:
-        raise RowFault("its values are nested too deeply. Flatten them.") from None
+        raise RowError("its values are nested too deeply. Flatten them.") from None
     for field, id_name in ID_NAMES.items():
         if id_name in fields:
             fields[field] = _ids(id_name, fields.pop(id_name))
@@ -162,32 +173,32 @@ def _fields(raw: Mapping[Any, Any], names: list[tuple[str, Any]], own: Collectio
 
     for field in ("clean", "answer") if "wrong" in fields else ("clean",):
         if field not in fields:
-            raise RowFault(lacking(field, fields))
+            raise RowError(lacking(field, fields))
     for field, check in _CHECKS.items():
         if field not in fields or not is_field(field, own):
             continue
         if check is not _check_name:
-            fields[field] = _whole(fields[field])
+            fields[field] = _restore_integers(fields[field])
         if check is not _check_indices and isinstance(fields[field], dict):
             path = f"{dict(names).get(field, field)}.{next(iter(fields[field]), 'key')}"
-            raise RowFault(
+            raise RowError(
                 f"its {field} is {brief(fields[field])}. Name one of its values, as in "
                 f"columns={{{field!r}: {brief(path)}}}."
             )
         check(field, fields[field])
     if "split" in fields:
-        fields["split"] = split_named(fields["split"])
+        fields["split"] = checked_split(fields["split"])
     for name, index in fields.get("positions", {}).items():
-        if index >= len(text := own_text(fields["clean"])):
+        if index >= len(text := user_text(fields["clean"])):
             size = counted(len(text), "character" if isinstance(text, str) else "id")
-            raise RowFault(f"the position {name!r} is {index}, and the prompt has {size}. Count them from 0.")
+            raise RowError(f"the position {name!r} is {index}, and the prompt has {size}. Count them from 0.")
     if "attention_mask" in fields and is_field("attention_mask", own) and not is_text(fields["clean"]):
         fields |= unpadded(fields)
     return fields
 
 
 def lacking(field: str, fields: Iterable[str]) -> str:
-    """The cause and the cure for a row that has only these fields."""
+    """The error text for a row that lacks `field` and has only `fields`."""
     present = first_few([brief(name, 40) for name in fields], 8) or "blanks"
     as_id = ", or with columns={'correct_idx': 'its name'} if it is a token id" if field == "answer" else ""
     return (
@@ -196,7 +207,7 @@ def lacking(field: str, fields: Iterable[str]) -> str:
     )
 
 
-def _numbers(fields: Mapping[str, Any], names: list[tuple[str, Any]]) -> dict[str, str]:
+def _bare_numbers(fields: Mapping[str, Any], names: list[tuple[str, Any]]) -> dict[str, str]:
     bare = {field: str(key) for field, key in names if field in ID_NAMES and are_numbers(fields.get(field))}
     return bare if is_text(fields["clean"]) else {}
 
@@ -218,15 +229,15 @@ def is_conversation(prompt: Any) -> bool:
     return isinstance(prompt, list) and bool(prompt) and all(isinstance(message, dict) for message in prompt)
 
 
-def own_text(prompt: Any) -> Any:
-    """What positions count in: the prompt, or of a conversation, the user's last message."""
+def user_text(prompt: Any) -> Any:
+    """The text that a position's index counts in: the prompt, or a conversation's last user message."""
     if not is_conversation(prompt):
         return prompt
     return next((m for m in reversed(prompt) if role_of(m) == "user"), prompt[-1]).get("content")
 
 
-def _whole(value: Any) -> Any:
-    """Ids and indices as they were before pandas, which writes 24.0 for 24 and fills gaps in mappings."""
+def _restore_integers(value: Any) -> Any:
+    """Undo what pandas does to ids and indices: it writes 24 as 24.0, and fills gaps in mappings with NaN."""
     if isinstance(value, dict):
         return {key: _integer(item) for key, item in value.items() if not _is_blank(item)}
     if isinstance(value, list) and float in map(type, value):
@@ -238,16 +249,16 @@ def _integer(value: Any) -> Any:
     return int(value) if type(value) is float and value.is_integer() else value
 
 
-def _before_answer(prompt: Any, prefill: str | None, chat: bool) -> str | None:
-    """The text that an answer follows: empty where it opens the assistant's turn, and None after ids."""
+def _text_before_answer(prompt: Any, prefill: str | None, chat: bool) -> str | None:
+    """The text just before the answer. It is empty at the start of the assistant's turn, and None for token ids."""
     if not chat:
         return prompt if isinstance(prompt, str) else None
     is_begun = is_conversation(prompt) and role_of(prompt[-1]) == "assistant"
     return prefill or (prompt[-1]["content"] if is_begun else "")
 
 
-def _spaces_fitted(fields: Mapping[str, Any], before: str | None) -> dict[str, Any]:
-    """The answers with one leading space, or with none where they begin a line or a turn."""
+def _with_leading_spaces(fields: Mapping[str, Any], before: str | None) -> dict[str, Any]:
+    """Give each answer one leading space, or none if it begins a line or the assistant's turn."""
     space = "" if before is not None and before[-1:] in ("", "\n") else " "
 
     def fitted(answer: Any) -> Any:
@@ -271,12 +282,12 @@ def _ids(name: str, value: Any) -> Any:
     # A spreadsheet may write 12 as 12.0, but 12,000 is not 12.
     if match := re.fullmatch(r"\s*([0-9]{1,12})(?:[.,]00?)?\s*", str(value)):
         return int(match[1])
-    raise RowFault(f"its {name} is {brief(value)}, which is no token id. Give a whole number, digits only.")
+    raise RowError(f"its {name} is {brief(value)}, which is no token id. Give a whole number, digits only.")
 
 
 def _check_text(field: str, text: str) -> None:
     if not text.isascii() and re.search("[\ud800-\udfff]", text):
-        raise RowFault(f"its {field} holds half of a Unicode surrogate pair. Remove that character.")
+        raise RowError(f"its {field} holds half of a Unicode surrogate pair. Remove that character.")
 
 
 def _check_prompt(field: str, value: Any) -> None:
@@ -285,14 +296,14 @@ def _check_prompt(field: str, value: Any) -> None:
     elif is_conversation(value):
         for message in value:
             if not all(isinstance(message.get(key), str) for key in ("role", "content")):
-                raise RowFault(
+                raise RowError(
                     f"its {field} has the message {brief(message)}. Give each a role and content as text."
                 )
             _check_prompt(field, message["content"])
     elif not isinstance(value, list) or set(map(type, value)) != {int} or min(value) < 0:
-        raise RowFault(f"its {field} is {brief(value)}. Give text, or a list of token ids from 0 up.")
+        raise RowError(f"its {field} is {brief(value)}. Give text, or a list of token ids from 0 up.")
     if len(value) > MAX_PROMPT_LENGTH:
-        raise RowFault(f"its {field} is {len(value):,} long, and the limit is {MAX_PROMPT_LENGTH:,}. Cut it.")
+        raise RowError(f"its {field} is {len(value):,} long, and the limit is {MAX_PROMPT_LENGTH:,}. Cut it.")
 
 
 def _check_answers(field: str, value: Any) -> None:
@@ -302,25 +313,25 @@ def _check_answers(field: str, value: Any) -> None:
         elif isinstance(item, list) and item and not is_conversation(item):
             _check_prompt(field, item)
         elif type(item) is not int or item < 0:
-            raise RowFault(f"its {field} holds {brief(item)}. Give a token's text or id, or a list of those.")
+            raise RowError(f"its {field} holds {brief(item)}. Give a token's text or id, or a list of those.")
 
 
 def _check_message(field: str, value: Any) -> None:
     if not isinstance(value, str):
-        raise RowFault(f"its {field} is {brief(value)}. Give text.")
+        raise RowError(f"its {field} is {brief(value)}. Give text.")
     _check_prompt(field, value)
 
 
 def _check_name(field: str, value: Any) -> None:
     if not isinstance(value, str | int | float):
-        raise RowFault(f"its {field} is {brief(value)}. Give a name or a number.")
+        raise RowError(f"its {field} is {brief(value)}. Give a name or a number.")
 
 
 def _check_indices(field: str, value: Any) -> None:
     if not isinstance(value, dict) or not all(
         isinstance(name, str) and type(index) is int and index >= 0 for name, index in value.items()
     ):
-        raise RowFault(f"its {field} is {brief(value)}. Map each name to an index from 0, like {{'S2': 39}}.")
+        raise RowError(f"its {field} is {brief(value)}. Map each name to an index from 0, like {{'S2': 39}}.")
 
 
 _CHECKS = {

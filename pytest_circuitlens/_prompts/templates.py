@@ -1,4 +1,4 @@
-"""Rows with named slots, the words that fill them, and a seeded, balanced way to draw prompts."""
+"""Templates: rows with `{slots}`, and a seeded way to fill them that uses all words about equally often."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._errors import ClaimError, brief, suggestion
-from .columns import TOKEN_FIELDS, RowFault, field_names
-from .rows import as_builtin, as_list, is_conversation, is_text, own_text, split_named
+from .columns import TOKEN_FIELDS, RowError, field_names
+from .rows import as_builtin, as_list, checked_split, is_conversation, is_text, user_text
 
 MAX_TEMPLATES = 1_000
 MAX_SLOTS = 500
 MAX_WORDS = 100_000
-# A small file could otherwise ask for more text than memory holds.
+# Without these limits, a small claim file could generate more text than fits in memory.
 MAX_ROW_SIZE, MAX_GENERATED_SIZE = 1_000_000, 200_000_000
 _SLOT = re.compile(r"\{\{|\}\}|\{([^\W\d]\w*)(?:\.(\w+))?\}")
 _TRIES_FOR_A_NEW_PROMPT = 20
@@ -25,19 +25,20 @@ _TRIES_FOR_A_NEW_PROMPT = 20
 
 @dataclass(frozen=True, eq=False)
 class Template:
-    """One row with slots. Slots that share a word list share the same tuple."""
+    """One row with slots. Slots that were given equal word lists share one tuple, and never get the same word."""
 
     fields: Mapping[str, Any]
-    words: Mapping[str, tuple[Any, ...]]  # the slots that draw a word, those of `clean` first
-    repeats: Mapping[str, str]  # a slot -> the slot whose word it takes
-    size: int  # about the most characters that a row can have
+    # The words for each slot that draws its own; the slots of `clean` come first.
+    words: Mapping[str, tuple[Any, ...]]
+    repeats: Mapping[str, str]  # for each slot that repeats another's word, that other slot
+    size: int  # an estimate of the longest row, in characters
 
     @property
     def held_out(self) -> bool:
         return self.fields.get("split") == "test"
 
     def draw(self, pick: Callable[[int], int]) -> dict[str, Any]:
-        """A row. `pick(count)` chooses one of the `count` words that no other slot has taken."""
+        """Make one row. `pick(count)` returns the index of one of the `count` words that are still free."""
         picks: dict[str, int] = {}
         for slot, words in self.words.items():
             taken = sorted(self.taken(slot, picks))
@@ -48,14 +49,16 @@ class Template:
         return self.fill(picks)
 
     def taken(self, slot: str, picks: Mapping[str, int]) -> list[int]:
+        """The indices of the words in this slot's list that other slots already have."""
         return [index for other, index in picks.items() if self.words[other] is self.words[slot]]
 
     def chosen(self, picks: Mapping[str, int]) -> dict[str, Any]:
+        """The word for each slot, given its index in the slot's list."""
         drawn = {slot: self.words[slot][index] for slot, index in picks.items()}
         return drawn | {slot: drawn[source] for slot, source in self.repeats.items()}
 
     def fill(self, picks: Mapping[str, int]) -> dict[str, Any]:
-        """The row with the word at each slot's index, and a position for each slot of `clean`."""
+        """Make the row that has these word indices, with a named position for each slot of `clean`."""
         chosen = self.chosen(picks)
         texts = (*TOKEN_FIELDS, "prefill", "system") if is_text(self.fields["clean"]) else ()
         # In a text prompt the word 7 is the text "7", never the token with that id.
@@ -84,7 +87,7 @@ def checked_templates(
         for number, template in enumerate(templates, 1):
             place = f"template {number}"
             checked.append(_template(template, place, shared, lists, own))
-    except RowFault as fault:
+    except RowError as fault:
         raise ClaimError(f"{source}, {place}: {fault}") from None
     except RecursionError:
         raise ClaimError(f"{source}, {place}: its values are nested too deeply. Flatten them.") from None
@@ -96,26 +99,31 @@ def checked_templates(
 def generate(
     templates: Sequence[Template], n: int, held_out: int, seed: int
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Rows with their places. Each side has its own stream, so a change of `n` keeps the held-out rows."""
+    """Yield `n` rows and then `held_out` more, each with its place for error messages.
+
+    The two sets use separate random generators, so changing `n` does not change the held-out rows.
+    """
     if (n + held_out) * max(template.size for template in templates) > MAX_GENERATED_SIZE:
         raise ClaimError(
             f"{n + held_out:,} rows from these templates could take over {MAX_GENERATED_SIZE:,} characters, "
             "the limit. Generate fewer, or shorten the templates."
         )
     for is_held_out, count in ((False, n), (True, held_out)):
-        side = [(i, template) for i, template in enumerate(templates, 1) if template.held_out == is_held_out]
-        # The mean of a group of one prompt is that prompt, so a template is used twice or not at all.
-        side = side[: max(1, count // 2)]
-        dealt = deal([template for _, template in side], f"{seed} {is_held_out}")
-        for index, (at, picks) in enumerate(itertools.islice(dealt, count if side else 0), 1):
-            number, template = side[at]
+        usable = [
+            (i, template) for i, template in enumerate(templates, 1) if template.held_out == is_held_out
+        ]
+        # Use a template at least twice or not at all: in a group of one, mean ablation would change nothing.
+        usable = usable[: max(1, count // 2)]
+        dealt = deal([template for _, template in usable], f"{seed} {is_held_out}")
+        for index, (at, picks) in enumerate(itertools.islice(dealt, count if usable else 0), 1):
+            number, template = usable[at]
             yield f"prompt {index} (template {number})", template.fill(picks)
 
 
 def deal(templates: Sequence[Template], seed: str) -> Iterator[tuple[int, dict[str, int]]]:
-    """Without end, each template's index in turn, with words that make a new prompt where they can.
+    """Yield (template index, word indices) for ever, taking the templates in turn and avoiding repeated prompts.
 
-    Each slot is dealt its words from a shuffled deck, so that all come up equally often.
+    Each slot takes its words from a shuffled list, which is refilled when it runs out, so all come up equally often.
     """
     rng = random.Random(seed)
     decks: dict[tuple[str, int], list[int]] = {}
@@ -139,16 +147,16 @@ def deal(templates: Sequence[Template], seed: str) -> Iterator[tuple[int, dict[s
 
 
 class _WordLists:
-    """The lists of one task. Equal lists become one tuple, which is how slots come to share it."""
+    """The word lists of one task. Equal lists are stored as one tuple, which marks their slots as sharing."""
 
     def __init__(self) -> None:
         self._lists: dict[frozenset[str], tuple[Any, ...]] = {}
         self._longest: dict[tuple[int, str | None], int] = {}
 
     def read(self, words: Any) -> dict[str, Any]:
-        """Each slot's words without repeats, or the slot that it repeats."""
+        """For each slot, its distinct words, or the name of the slot that it repeats."""
         if not isinstance(words, Mapping) or len(words) > MAX_SLOTS:
-            raise RowFault(
+            raise RowError(
                 f"give up to {MAX_SLOTS} slots a list of words each, like {{'pet': ['cat', 'dog']}}."
             )
         return {
@@ -157,11 +165,11 @@ class _WordLists:
         }
 
     def longest(self, words: tuple[Any, ...], slot: str, part: str | None) -> int:
-        """The most characters that `{slot}` or `{slot.part}` can stand for, if it fits every word."""
+        """The length of the longest text for `{slot}` or `{slot.part}`. Every word must suit that form."""
         if (id(words), part) not in self._longest:
             for word in words:
                 if isinstance(word, dict) != bool(part) or (part and part not in word):
-                    raise RowFault(
+                    raise RowError(
                         f"{{{slot}{f'.{part}' if part else ''}}} does not fit the word {brief(word)}. Write "
                         f"{{{slot}}} for a plain word, and {{{slot}.key}} for a mapping with that key."
                     )
@@ -173,7 +181,7 @@ class _WordLists:
             given = given[: MAX_WORDS + 1]
         listed = as_builtin(sorted(given, key=repr) if isinstance(given, set | frozenset) else given)
         if not isinstance(listed, list) or not 0 < len(listed) <= MAX_WORDS:
-            raise RowFault(f"give the slot {slot!r} a list of 1 to {MAX_WORDS:,} words, or a slot to repeat.")
+            raise RowError(f"give the slot {slot!r} a list of 1 to {MAX_WORDS:,} words, or a slot to repeat.")
         distinct = {repr(word): word for word in listed}
         return self._lists.setdefault(frozenset(distinct), tuple(distinct.values()))
 
@@ -182,46 +190,46 @@ def _template(
     given: Any, name: str, shared: dict[str, Any], lists: _WordLists, own: Collection[str]
 ) -> Template:
     if not isinstance(given, Mapping):
-        raise RowFault(f"{brief(given)} is not a row. Write {{'clean': ..., 'answer': ...}}.")
+        raise RowError(f"{brief(given)} is not a row. Write {{'clean': ..., 'answer': ...}}.")
     fields = {field: as_builtin(given[key]) for field, key in field_names(list(given), {}, own)}
     known = shared | lists.read(fields.pop("words", {}))
     fields.setdefault("group", name)
     if fields.get("split") and not any(_slots(fields["split"])):
-        fields["split"] = split_named(fields["split"])
+        fields["split"] = checked_split(fields["split"])
     if "clean" not in fields:
-        raise RowFault("it has no 'clean'. Add the prompt, with its slots in braces.")
+        raise RowError("it has no 'clean'. Add the prompt, with its slots in braces.")
     words, repeats, size = {}, {}, len(repr(fields))
     for (slot, part), count in Counter(match.groups() for match in _slots(list(fields.values()))).items():
-        source = _source(slot, known)
+        source = _origin(slot, known)
         words[source] = known[source]
         if source != slot:
             repeats[slot] = source
         size += count * lists.longest(known[source], slot, part)
     if size > MAX_ROW_SIZE:
-        raise RowFault(f"its longest words make a row of over {MAX_ROW_SIZE:,} characters. Shorten them.")
+        raise RowError(f"its longest words make a row of over {MAX_ROW_SIZE:,} characters. Shorten them.")
     for listed in words.values():
         sharing = [slot for slot in words if words[slot] is listed]
         if len(sharing) > len(listed):
-            raise RowFault(
+            raise RowError(
                 f"the slots {', '.join(sharing)} share a list and so get different words, but it has only "
                 f"{len(listed)}. Add words."
             )
     return Template(fields, words, repeats, size)
 
 
-def _source(slot: str, known: Mapping[str, Any]) -> str:
-    """The slot whose list gives this one its word."""
+def _origin(slot: str, known: Mapping[str, Any]) -> str:
+    """Follow a chain of repeating slots to the one that has the word list."""
     chain = [slot]
     while isinstance(known.get(chain[-1]), str):
         if known[chain[-1]] not in known or known[chain[-1]] in chain:
-            raise RowFault(
+            raise RowError(
                 f"the slot {chain[-1]!r} repeats {brief(known[chain[-1]])}, which is no slot with words of "
                 "its own. Name such a slot, or give a list of words."
             )
         chain.append(known[chain[-1]])
     if chain[-1] not in known:
         hint = suggestion(slot, map(str, known)) if known else "Add them to words."
-        raise RowFault(f"there are no words for the slot {{{slot}}}. {hint} For a brace itself, write two.")
+        raise RowError(f"there are no words for the slot {{{slot}}}. {hint} For a brace itself, write two.")
     return chain[-1]
 
 
@@ -240,7 +248,10 @@ def _word(match: re.Match[str], chosen: Mapping[str, Any]) -> Any:
 
 
 def _filled(value: Any, chosen: Mapping[str, Any], *, as_text: bool) -> Any:
-    """A value that is one slot alone takes the word as it is, which may be an id or a list."""
+    """Fill a field's slots.
+
+    A field that is one slot and nothing else keeps the word's type, such as an id or a list.
+    """
     if isinstance(value, list):
         parts = (_filled(item, chosen, as_text=as_text) for item in value)
         return [item for part in parts for item in as_list(part)]
@@ -257,10 +268,10 @@ def _filled(value: Any, chosen: Mapping[str, Any], *, as_text: bool) -> Any:
 
 
 def _positions(clean: Any, chosen: Mapping[str, Any]) -> dict[str, int]:
-    """Where each slot and each key first stands: the index of a first character, or of an id."""
+    """Where each slot and each `slot.key` first appears: the index of its first character, or of its token id."""
     found: dict[str, int] = {}
     if is_conversation(clean):
-        clean = own_text(clean)
+        clean = user_text(clean)
     if isinstance(clean, str):
         shift = 0
         for match in _SLOT.finditer(clean):
@@ -276,5 +287,5 @@ def _positions(clean: Any, chosen: Mapping[str, Any]) -> dict[str, int]:
                 for name in filter(None, whole.groups()):
                     found.setdefault(name, index)
             index += len(_filled([item], chosen, as_text=False))
-    found.pop("end", None)  # always the last token
+    found.pop("end", None)  # "end" always means the last token
     return found

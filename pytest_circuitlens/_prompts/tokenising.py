@@ -1,4 +1,4 @@
-"""Resolving a task against one model's vocabulary: rows in, prompts with their tokens out."""
+"""Tokenising a task for one model: its rows become `Prompt` objects with token ids."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from .._spec.method import whole_number
 from .._spec.prompt import Prompt, TaskPrompts
 from .answers import Answers
 from .chat import Chat
-from .columns import SIDES, TOKEN_FIELDS, RowFault
+from .columns import SIDES, TOKEN_FIELDS, RowError
 from .definition import TaskDefinition, numbered
 from .digits import refuse_phrases, refuse_unlikely_ids
 from .encoder import Encoder
 from .padding import check_unpadded
-from .rows import MAX_PROMPTS, TaskRow, as_list, checked_rows, is_conversation, refusal, role_of
+from .rows import MAX_PROMPTS, TaskRow, as_list, checked_rows, is_conversation, role_of, unusable_rows_error
 from .score_names import NEED_WRONG_ANSWERS
 from .task import Task, definition_of
 from .templates import Template
@@ -31,7 +31,7 @@ class NoTokenizer(ClaimError):
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """What tokenising needs to know of a model. A model that reads only token ids has no tokenizer."""
+    """What tokenising needs to know about a model. `tokenizer` is None for a model that takes only token ids."""
 
     tokenizer: Any
     size: int
@@ -41,7 +41,7 @@ class Vocabulary:
 
 
 def resolve_task(task: Task, vocabulary: Vocabulary, *, n: int | None = None) -> TaskPrompts:
-    """The task's prompts. `n` is how many to generate, or to sample from its rows; held-out ones stay."""
+    """Tokenise the task. `n` is how many prompts to generate or to sample, and does not affect held-out ones."""
     if n is not None:
         whole_number("The number of prompts", n, 1, MAX_PROMPTS)
     definition = definition_of(task)
@@ -50,7 +50,7 @@ def resolve_task(task: Task, vocabulary: Vocabulary, *, n: int | None = None) ->
     resolved, faults = resolver.resolve(rows)
     prompts = [prompt for prompt in resolved if prompt.split != "test"]
     if faults and (definition.options["invalid"] != "drop" or not prompts):
-        raise refusal(
+        raise unusable_rows_error(
             f"{definition.source}, on {vocabulary.model}", faults, len(rows), droppable=bool(prompts)
         )
     if not prompts:
@@ -62,7 +62,7 @@ def resolve_task(task: Task, vocabulary: Vocabulary, *, n: int | None = None) ->
 
 
 def resolve_rows(rows: Iterable[Any], task: Task, vocabulary: Vocabulary) -> tuple[Prompt, ...]:
-    """Other prompts, read as the task reads its own. None is dropped, so scores line up with `rows`."""
+    """Tokenise other rows with the task's options. None is dropped, so that scores line up with `rows`."""
     if isinstance(rows, str | Mapping | Prompt) or not isinstance(rows, Iterable):
         raise ClaimError(
             f"prompts is a list of rows or of a claim's prompts, not {brief(rows)}. Put it in [ ]."
@@ -77,27 +77,32 @@ def resolve_rows(rows: Iterable[Any], task: Task, vocabulary: Vocabulary) -> tup
         chat=bool(task.chat),
         own=definition.user_columns,
     )
-    # A number in a Prompt is known to be an id.
+    # A Prompt has been tokenised before, so its numbers are known to be token ids.
     checked = tuple(
         row._replace(numbers={}) if isinstance(own, Prompt) else row
         for row, own in zip(checked, listed, strict=True)
     )
     prompts, faults = _Resolver(definition, vocabulary).resolve(checked)
     if faults:
-        raise refusal(f"The list of prompts, on {vocabulary.model}", faults, len(checked), droppable=False)
+        raise unusable_rows_error(
+            f"The list of prompts, on {vocabulary.model}", faults, len(checked), droppable=False
+        )
     if task.score in NEED_WRONG_ANSWERS and not prompts[0].wrong_ids:
         raise ClaimError(f"The prompts have no wrong answer, which {task.score} needs. Give each a 'wrong'.")
     return tuple(prompts)
 
 
 def templates_of(task: Task, vocabulary: Vocabulary) -> tuple[Template, ...]:
-    """The task's templates with the words that suit this tokenizer; none for a task of fixed rows."""
+    """The task's templates, with the words that suit this tokenizer. A task with fixed rows has none."""
     definition = definition_of(task)
     return definition.templates_for(_Resolver(definition, vocabulary).tokenise)
 
 
 def _sample(prompts: list[Prompt], n: int, seed: int) -> list[Prompt]:
-    """A seeded sample in the rows' order, drawn in pairs from one group so that means stay means."""
+    """A seeded sample of `n` prompts, in their original order.
+
+    It takes pairs from the same group, since mean ablation over a group of one prompt would change nothing.
+    """
     rng = random.Random(seed)
     groups: dict[tuple[Any, int], list[int]] = {}
     for index in rng.sample(range(len(prompts)), len(prompts)):
@@ -105,12 +110,14 @@ def _sample(prompts: list[Prompt], n: int, seed: int) -> list[Prompt]:
     pairs = [group[at : at + 2] for group in groups.values() for at in range(0, len(group), 2)]
     rng.shuffle(pairs)
     chosen = {index for pair in [pair for pair in pairs if len(pair) == 2][: n // 2] for index in pair}
-    rest = sorted(groups.values(), key=chosen.isdisjoint)  # first the groups that are already in
+    rest = sorted(groups.values(), key=chosen.isdisjoint)  # groups that are already in the sample come first
     spare = [index for group in rest for index in group if index not in chosen]
     return [prompts[index] for index in sorted([*chosen, *spare[: n - len(chosen)]])]
 
 
 class _Resolver:
+    """Tokenises rows with one task's options and one model's tokenizer."""
+
     def __init__(self, task: TaskDefinition, vocabulary: Vocabulary) -> None:
         self._task, self._options = task, task.options
         self._vocabulary = vocabulary
@@ -118,7 +125,7 @@ class _Resolver:
         # Small models often keep a default start id that lies outside their vocabulary.
         start = vocabulary.start_id
         self._start = start if start is not None and 0 <= start < vocabulary.size else None
-        # A tokenizer with no token for padding is given its end token for that.
+        # Users often pad with the end token when the tokenizer has no padding token.
         self._pads = {getattr(vocabulary.tokenizer, f"{use}_token_id", None) for use in ("pad", "eos")} - {
             None
         }
@@ -130,13 +137,13 @@ class _Resolver:
         return Chat(self._vocabulary.tokenizer, arguments, self._task.source)
 
     def resolve(self, rows: Sequence[TaskRow]) -> tuple[list[Prompt], list[str]]:
-        """The prompts of the usable rows, and a fault for each of the others."""
+        """Return a prompt for each usable row, and an error message for each of the others."""
         self._prepare(rows)
         prompts, faults = [], []
         for row in rows:
             try:
                 prompts.append(self._prompt(row.fields))
-            except RowFault as fault:
+            except RowError as fault:
                 faults.append(f"{row.place}: {fault}")
         return prompts, faults
 
@@ -152,7 +159,7 @@ class _Resolver:
             )
 
     def _prepare(self, rows: Sequence[TaskRow]) -> None:
-        """Tokenise all text at once, and refuse what no dropping of rows can mend."""
+        """Tokenise all the text in batches, and raise the errors that concern the whole task and not one row."""
         texts: list[str] = []
         foreign = []
         for row in rows:
@@ -193,7 +200,7 @@ class _Resolver:
             refuse_unlikely_ids(rows, self._encoder, self._task.source, are_phrases=are_phrases)
 
     def _prompt(self, given: Mapping[str, Any]) -> Prompt:
-        fields, opens_turn = self._in_template(given)
+        fields, opens_turn = self._with_chat_template(given)
         ids, starts, shift, text = self._tokens(fields, "clean")
         answers, wrong = self._answers.scored(fields, opens_turn)
         self._check_known([*ids, *(token for phrase in (*answers, *wrong) for token in phrase)])
@@ -209,25 +216,25 @@ class _Resolver:
         if self._options["answer_tokens"] == "all":
             prompt = replace(prompt, answer_phrases=tuple(answers), wrong_phrases=tuple(wrong))
         if (context := self._vocabulary.context) and prompt.longest > context:
-            raise RowFault(
+            raise RowError(
                 f"with its answer the prompt is {prompt.longest:,} tokens, and the model's context holds "
                 f"{context:,}. Shorten it."
             )
         return prompt
 
-    def _in_template(self, fields: Mapping[str, Any]) -> tuple[Mapping[str, Any], bool]:
-        """The row as a chat model reads it, positions included, and whether the answer begins the reply."""
+    def _with_chat_template(self, fields: Mapping[str, Any]) -> tuple[Mapping[str, Any], bool]:
+        """Wrap the prompts in the chat template and shift the positions. Also say if the answer begins the reply."""
         task, sides = self._task, [side for side in SIDES if side in fields]
         if not self._options["chat"]:
             if any(is_conversation(fields[side]) for side in sides):
-                raise RowFault("its prompt is a list of messages. Give the task chat=True.")
+                raise RowError("its prompt is a list of messages. Give the task chat=True.")
             return fields, False
         system, prefill = (
             fields.get(name) if task.is_field(name) else None for name in ("system", "prefill")
         )
         first = fields["clean"][0]
         if system and isinstance(first, dict) and role_of(first) == "system" and first["content"] != system:
-            raise RowFault("it has a system message in its list, and another in a column. Give only one.")
+            raise RowError("it has a system message in its list, and another in a column. Give only one.")
         system = system or self._options["system"]
         turns = {side: self._chat.turn(fields[side], system, prefill) for side in sides}
         wrapped = {**fields, **{side: turn.text for side, turn in turns.items()}}
@@ -238,7 +245,11 @@ class _Resolver:
         return wrapped | self._answers.opening_reply(wrapped) if opens_turn else wrapped, opens_turn
 
     def _tokens(self, fields: Mapping[str, Any], side: str) -> tuple[tuple[int, ...], int, int, str | None]:
-        """The ids to run, how many start tokens lead them, how far that moved the prompt's own, and their text."""
+        """Tokenise the "clean" or the "corrupt" prompt.
+
+        Return its ids, the number of start tokens in them, how far adding or removing start tokens shifted the rest,
+        and the text that was tokenised (None if the prompt was given as ids).
+        """
         prompt, text = fields[side], None
         is_text = isinstance(prompt, str)
         if is_text:
@@ -250,9 +261,9 @@ class _Resolver:
         if self._options["bos"] or is_text:
             own_starts = next((at for at, token in enumerate(given) if token != self._start), len(given))
         if own_starts == len(given):
-            raise RowFault("the prompt has no token besides the start token. Give it some.")
+            raise RowError("the prompt has no token besides the start token. Give it some.")
         if not is_text and not ("attention_mask" in fields and self._task.is_field("attention_mask")):
-            # With bos=False, a start token that the ids bring is no padding.
+            # With bos=False, a start token at the front of the given ids is not padding.
             is_started = not own_starts and given[0] == self._start and len(given) > 1
             check_unpadded(given[own_starts + is_started :], self._pads)
         start = (
@@ -261,13 +272,13 @@ class _Resolver:
             and (own_starts or (self._options["bos"] and not self._options["chat"]))
             else ()
         )
-        if self._options["chat"]:  # its template decides the start tokens
+        if self._options["chat"]:  # the chat template decides on start tokens
             own_starts = len(start)
         ids = start + given[own_starts:]
         context = self._vocabulary.context
         if context and len(ids) > context:
             size = f"{len(ids):,} tokens with its start token" if start else f"{len(ids):,} tokens"
-            raise RowFault(f"the prompt is {size}, and the model's context holds {context:,}. Shorten it.")
+            raise RowError(f"the prompt is {size}, and the model's context holds {context:,}. Shorten it.")
         self._check_known(ids)
         return ids, len(start), len(start) - own_starts, text
 
@@ -282,14 +293,14 @@ class _Resolver:
         if len(clean) != len(corrupt):
             is_text = isinstance(fields["clean"], str)
             show = self._encoder.shown if is_text else lambda ids: str(list(ids))[:300]
-            raise RowFault(
+            raise RowError(
                 f"the clean prompt is {counted(len(clean), 'token')} and the corrupt one {len(corrupt)}. "
-                "Values are swapped token by token, so choose words that make them equal.\n"
+                "Activations are patched token by token, so choose words that make them equal.\n"
                 f"    clean:   {show(clean)}\n    corrupt: {show(corrupt)}"
             )
         texts = [text for text in (fields["clean"], fields["corrupt"]) if isinstance(text, str)]
         if len(texts) == 2 and texts[1].endswith(" ") and not texts[0].endswith(" "):
-            raise RowFault("the corrupt prompt ends in a space, and the clean one does not. Remove it.")
+            raise RowError("the corrupt prompt ends in a space, and the clean one does not. Remove it.")
 
     def _named_tokens(
         self, fields: Mapping[str, Any], text: str | None, length: int, starts: int, shift: int
@@ -300,10 +311,10 @@ class _Resolver:
             named[name] = max(token + shift, 0)
         for name, token in named.items():
             if token >= length:
-                raise RowFault(
+                raise RowError(
                     f"word_idxs puts {name!r} at token {token - starts}, of {length - starts} in all. "
                     "Count from 0 without the start token, with this model's tokenizer."
                 )
             if name == "end" and token != length - 1:
-                raise RowFault("the position 'end' is always the last token. Give this one another name.")
+                raise RowError("the position 'end' is always the last token. Give this one another name.")
         return named

@@ -1,6 +1,7 @@
-"""Built-in tasks. Each chooses its words when it meets a tokenizer, so it runs on other models than GPT-2.
+"""Built-in tasks from the interpretability literature, such as `tasks.ioi()`.
 
-Each takes `n` prompts and a `seed`, and all but `plain_text` take `held_out` more (by default half of `n`).
+Most choose their words once they know the model's tokenizer, so they also run on models other than GPT-2. The wording
+is this project's own, so figures differ somewhat from the papers'. `circuits` has the published circuits for them.
 """
 
 from ._acronyms import acronyms

@@ -1,4 +1,4 @@
-"""Acronyms: give the third letter from the third word."""
+"""Acronyms: predict the third letter of an acronym from the third word."""
 
 import random
 import string
@@ -23,11 +23,31 @@ _CANDIDATES = 4000
 
 
 def acronyms(*, n: int = 64, held_out: int | None = None, seed: int = 0) -> Task:
-    """After "The Kettle Gable Vial (KG", "V" against the other capitals.
+    """Three-letter acronyms (García-Carrasco et al. 2024).
 
-    Each word's capital and each letter of the acronym is a token. The positions `first`, `second` and
-    `third` are the capitals, and the label is the answer. The corrupt prompt has another name and acronym.
-    Held-out prompts have other names and another opening; the related task has square brackets.
+    After "The Kettle Gable Vial (KG", the model should prefer "V" to the other capitals. Each word's capital is a
+    token, and so is each letter of the acronym. The corrupt prompt has other words and their acronym. The named
+    positions `first`, `second` and `third` are the capitals, and the label is the answer. Held-out prompts have
+    other words and another opening. The related task has square brackets.
+
+    Parameters
+    ----------
+    n : int, default=64
+        The number of prompts, not counting held-out ones.
+    held_out : int, optional
+        The number of held-out prompts. The default is half of `n`.
+    seed : int, default=0
+        The seed for choosing the words.
+
+    Returns
+    -------
+    Task
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import tasks
+    >>> tasks.acronyms(n=16)
+    <Task 'acronyms': 16 prompts>
     """
     return built_in_task("acronyms", _wording, n, held_out, seed, brackets=partial(_wording, bracket="["))
 
@@ -51,7 +71,7 @@ def _wording(tokenise: Tokenise, *, bracket: str = "(") -> tuple[list[dict[str, 
 def _names(tokenise: Tokenise) -> list[dict[str, Any]]:
     kind = "words that split into a capital and one more token"
     words = enough((w for w in _WORDS.split() if tokenise(f" {w}") == [f" {w[0]}", w[1:]]), 12, kind)
-    rng = random.Random(0)  # this makes the word list; the task's seed draws from it
+    rng = random.Random(0)  # fixed, since it builds the list that the task's seed draws from
     spelt: dict[str, bool] = {}
     by_answer: dict[str, list[list[str]]] = {}
     for _ in range(_CANDIDATES):

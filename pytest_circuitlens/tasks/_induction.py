@@ -17,16 +17,36 @@ feather motor salt temple wire camera field
 """
 _OTHER_TARGETS = "tiger bread piano moon soldier lemon train knife"
 
-# (the words in the sequence, how many of them come again)
+# Each pair is the length of the sequence, and how many of its words are repeated.
 _LENGTHS, _HELD_OUT_LENGTHS = ((8, 5), (9, 6), (8, 4), (9, 5)), ((10, 6), (7, 4))
 
 
 def induction(*, n: int = 64, held_out: int | None = None, seed: int = 0) -> Task:
-    """Random one-token words, then their beginning again: the word that came next, against a later one.
+    """Induction: continue a sequence of random words that has begun to repeat.
 
-    The position `cue` is where the prompt's last word first stood, and `target` is the answer after it,
-    which is also the label. The corrupt prompt has other words in the first pass, so nothing repeats.
-    Held-out prompts have other lengths and words; the related task has first names.
+    A prompt is 8 or 9 one-token nouns, followed by the first 4 to 6 of them again. The model should prefer the noun
+    that came next to a later one. The corrupt prompt has other nouns in the first pass, so nothing repeats. The
+    named position `cue` is where the prompt's last word first appeared, and `target` is the answer, just after it.
+    The label is the answer. Held-out prompts have other lengths and words. The related task has first names.
+
+    Parameters
+    ----------
+    n : int, default=64
+        The number of prompts, not counting held-out ones.
+    held_out : int, optional
+        The number of held-out prompts. The default is half of `n`.
+    seed : int, default=0
+        The seed for choosing the words.
+
+    Returns
+    -------
+    Task
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import tasks
+    >>> tasks.induction(n=16)
+    <Task 'induction': 16 prompts>
     """
     return built_in_task("induction", _of_nouns, n, held_out, seed, names=_of_names)
 
@@ -51,7 +71,7 @@ def _words(fillers: str, targets: str, tokenise: Tokenise, *, at_least: int) -> 
 
 
 def _template(length: int, repeated: int) -> dict[str, Any]:
-    # The rival is in the prompt too, so that merely favouring words already seen scores nothing.
+    # The wrong answer is in the prompt too, so a model gains nothing by just favouring words that it has seen.
     sequence = [f"word{index}" for index in range(length)]
     sequence[repeated - 1 : repeated + 1] = ["cue", "target"]
     sequence[-1] = "rival"

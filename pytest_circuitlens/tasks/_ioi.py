@@ -28,16 +28,58 @@ _WITH_JOBS = {
 
 
 def ioi(*, n: int = 64, held_out: int | None = None, seed: int = 0) -> Task:
-    """After "When Anna and Ben got to the park, Ben gave a book to", " Anna" against " Ben".
+    """Indirect object identification (Wang et al. 2022).
 
-    The positions are IO, S1 and S2, and the label is the answer's name. The corrupt prompt has three
-    other names. Held-out prompts have other sentences and names; the related task has jobs for names.
+    After "When Anna and Ben got to the park, Ben gave a book to", the model should prefer " Anna" to " Ben". The
+    corrupt prompt has three other names. The named positions are `IO`, `S1` and `S2`, and the label is the answer's
+    name. Held-out prompts have other sentences and names. The related task has jobs in place of names.
+
+    Parameters
+    ----------
+    n : int, default=64
+        The number of prompts, not counting held-out ones.
+    held_out : int, optional
+        The number of held-out prompts. The default is half of `n`.
+    seed : int, default=0
+        The seed for choosing the words.
+
+    Returns
+    -------
+    Task
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import tasks
+    >>> tasks.ioi(n=16)
+    <Task 'ioi': 16 prompts>
     """
     return built_in_task("ioi", _with_names, n, held_out, seed, jobs=_with_jobs)
 
 
 def copy_suppression(*, n: int = 64, held_out: int | None = None, seed: int = 0) -> Task:
-    """The prompts of `ioi`, on which a head that suppresses copying works against the answer."""
+    """The prompts of `ioi`, for claims about copy suppression (McDougall et al. 2023).
+
+    A head that suppresses copying works against the answer on these prompts, so ablating it raises the score.
+
+    Parameters
+    ----------
+    n : int, default=64
+        The number of prompts, not counting held-out ones.
+    held_out : int, optional
+        The number of held-out prompts. The default is half of `n`.
+    seed : int, default=0
+        The seed for choosing the words.
+
+    Returns
+    -------
+    Task
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import tasks
+    >>> tasks.copy_suppression(n=16)
+    <Task 'copy_suppression': 16 prompts>
+    """
     return built_in_task("copy_suppression", _with_names, n, held_out, seed, jobs=_with_jobs)
 
 

@@ -25,20 +25,61 @@ _ORDINALS = ("first", "second", "third", "fourth")
 
 
 def greater_than(*, n: int = 64, held_out: int | None = None, seed: int = 0) -> Task:
-    """After "The war began in the year 1732 and ended in 17", the later years against the others.
+    """Comparing years (Hanna et al. 2023).
 
-    The score is `prob_diff`, the corrupt prompt starts in 1701, and the label is the start's decade. Where
-    every digit is a token, the answers are the later decades' digits and the wrong ones the earlier. The
-    position `start` is the start year's first token. The related task has numbered things for years.
+    After "The war began in the year 1732 and ended in 17", the model should prefer 33 to 99 to the other years. The
+    score is `prob_diff`. If the tokenizer splits numbers into digits, the task asks for the decade alone: 4 to 9
+    against 0 to 2. The corrupt prompt starts in 1701. The named position `start` is the first token of the start
+    year, and the label is its decade. Held-out prompts have another sentence and other nouns. The related task has
+    numbered pages and the like in place of years.
+
+    Parameters
+    ----------
+    n : int, default=64
+        The number of prompts, not counting held-out ones.
+    held_out : int, optional
+        The number of held-out prompts. The default is half of `n`.
+    seed : int, default=0
+        The seed for choosing the words.
+
+    Returns
+    -------
+    Task
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import tasks
+    >>> tasks.greater_than(n=16)
+    <Task 'greater_than': 16 prompts>
     """
     return built_in_task("greater_than", _dated, n, held_out, seed, "prob_diff", numbered=_numbered)
 
 
 def sequence_continuation(*, n: int = 64, held_out: int | None = None, seed: int = 0) -> Task:
-    """After "Anna got 3. Ben got 4. Clara got 5. David got 6. Emma got", " 7" against " 6".
+    """Continuing a count.
 
-    The corrupt prompt has random numerals, and the label is the answer. The positions `first` to `fourth`
-    are the numerals. Held-out prompts have other verbs and names; the related task has number words.
+    After "Anna got 3. Ben got 4. Clara got 5. David got 6. Emma got", the model should prefer " 7" to " 6". The
+    corrupt prompt has random numerals. The named positions `first` to `fourth` are the numerals, and the label is
+    the answer. Held-out prompts have other verbs and names. The related task has number words.
+
+    Parameters
+    ----------
+    n : int, default=64
+        The number of prompts, not counting held-out ones.
+    held_out : int, optional
+        The number of held-out prompts. The default is half of `n`.
+    seed : int, default=0
+        The seed for choosing the words.
+
+    Returns
+    -------
+    Task
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import tasks
+    >>> tasks.sequence_continuation(n=16)
+    <Task 'sequence_continuation': 16 prompts>
     """
     in_words = partial(_counting, in_words=True)
     return built_in_task("sequence_continuation", _counting, n, held_out, seed, words=in_words)
@@ -72,7 +113,7 @@ def _spans(sentences: dict[str, str]) -> list[dict[str, Any]]:
 
 
 def _years(tokenise: Tokenise) -> list[dict[str, Any]]:
-    """Years whose last two digits are one token, or all of them where each digit is."""
+    """The start years to use: those whose last two digits are one token, or all if each digit is a token."""
     by_digit = tokenise(" 1732")[-2:] == ["3", "2"]
     endings = [str(digit) for digit in range(10)] if by_digit else [f"{year:02}" for year in range(100)]
     years = []
@@ -82,7 +123,7 @@ def _years(tokenise: Tokenise) -> list[dict[str, Any]]:
             for year in range(1, 99)
             if by_digit or tokenise(f" {century}{year:02}") == [f" {century}", f"{year:02}"]
         ]
-        # The earliest year that is tokenised like the others is the corrupt prompt's start: 01, as a rule.
+        # The corrupt prompt starts in the earliest year that is tokenised like the others, which is usually 01.
         if not natural or natural[0] >= 10:
             continue
         years += [
@@ -91,7 +132,7 @@ def _years(tokenise: Tokenise) -> list[dict[str, Any]]:
                 "earliest": f"{century}{natural[0]:02}",
                 "century": century,
                 "decade": year // 10,
-                # The start's own decade holds both earlier and later years, so its digit is neither.
+                # The start's own decade has both earlier and later years, so its digit is neither right nor wrong.
                 "later": endings[year // 10 + 1 :] if by_digit else endings[year + 1 :],
                 "earlier": endings[: year // 10] if by_digit else endings[: year + 1],
             }

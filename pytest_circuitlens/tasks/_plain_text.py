@@ -11,7 +11,7 @@ from .._prompts.rows import TaskRow, checked_rows
 from .._prompts.task import Task, task_from
 from .._spec.method import checked_seed, whole_number
 
-_SHORTEST = 4  # words of a prompt
+_SHORTEST = 4  # the fewest words in a prompt
 _SENTENCES = """
 The kettle began to whistle just as the phone started to ring
 Most of the apples had fallen from the tree by the end of the summer
@@ -81,9 +81,28 @@ class _PlainText(TaskDefinition):
 
 
 def plain_text(*, n: int = 48, seed: int = 0) -> Task:
-    """Up to 48 ordinary sentences, less their ends, scored by the probability of the full model's own top token.
+    """Ordinary sentences, for measuring the side effects of an edit.
 
-    Each has another of as many tokens as its corrupt prompt. None is held out.
+    This is the default off-target task. Each prompt is a sentence without its ending, and the score is `top_prob`:
+    the probability of the token that the unedited model ranks first. The corrupt prompt is another sentence with as
+    many tokens. No prompt is held out.
+
+    Parameters
+    ----------
+    n : int, default=48
+        The number of sentences, from 5 to 48. One that cannot be paired with another of its length is left out.
+    seed : int, default=0
+        The seed for choosing the sentences.
+
+    Returns
+    -------
+    Task
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import tasks
+    >>> tasks.plain_text(n=16)
+    <Task 'plain_text': up to 16 prompts>
     """
     options = {"name": "plain_text", "score": "top_prob", "answer_tokens": "first"}
     task = _PlainText.empty(checked_options(options, TaskOptions, "plain_text"))
@@ -92,7 +111,7 @@ def plain_text(*, n: int = 48, seed: int = 0) -> Task:
 
 
 def _paired(sentences: list[list[str]], tokenise: Tokenise) -> list[dict[str, Any]]:
-    """A sentence that is alone in its number of tokens loses words until it has company."""
+    """Pair each sentence with another of the same token count. One that has no partner is shortened until it has."""
     by_length: dict[int, list[list[str]]] = defaultdict(list)
 
     def place(words: list[str]) -> None:

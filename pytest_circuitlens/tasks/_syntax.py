@@ -26,14 +26,34 @@ class _Prefix(NamedTuple):
     subject: str
     after: str
     number: str
-    distractor: str  # the number of the other noun
+    distractor: str  # whether the other noun is singular or plural
 
 
 def agreement(*, n: int = 2000, held_out: int = 1000, seed: int = 0) -> Task:
-    """After "the doctor near the bankers", prefer " is" to " are".
+    """Subject-verb agreement, for circuit probing, in the sentence forms of Marvin and Linzen 2018.
 
-    The field `label` is the subject's number and `distractor` the other noun's: "singular" or "plural".
-    `n` prompts and `held_out` others are drawn from 8,000. They have no start token.
+    After "the doctor near the bankers", the model should prefer " is" to " are". The field `label` is the subject's
+    number and `distractor` is the other noun's, each "singular" or "plural". The named position is `subject`. The
+    prompts have no start token and no corrupt prompt.
+
+    Parameters
+    ----------
+    n : int, default=2000
+        The number of prompts, not counting held-out ones.
+    held_out : int, default=1000
+        The number of held-out prompts. Together with `n`, it can be at most 8,000.
+    seed : int, default=0
+        The seed for choosing the prompts.
+
+    Returns
+    -------
+    Task
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import tasks
+    >>> tasks.agreement(n=16, held_out=8)
+    <Task 'agreement': 16 prompts>
     """
     phrases = [f" {preposition} the {{noun}}" for preposition in _PREPOSITIONS.split(",")]
     prefixes = [*_relative_clauses([""]), *_prefixes("prepositional phrase", "the ", phrases)]
@@ -41,10 +61,32 @@ def agreement(*, n: int = 2000, held_out: int = 1000, seed: int = 0) -> Task:
 
 
 def reflexives(*, pronoun: str = "himself", n: int = 2000, held_out: int = 1000, seed: int = 0) -> Task:
-    """After "the bankers said the doctor blamed", prefer `pronoun` to "themselves".
+    """Reflexive pronouns, for circuit probing, in the sentence forms of Marvin and Linzen 2018.
 
-    `pronoun` is "himself" or "herself". The fields are those of `agreement`. The prompts are drawn from
-    44,000, of which ten in eleven have a relative clause: that form has one more slot to fill.
+    After "the bankers said the doctor blamed", the model should prefer " himself" to " themselves". The fields and
+    the position are those of `agreement`. Ten in eleven prompts have a relative clause, since that form has one
+    more word to vary.
+
+    Parameters
+    ----------
+    pronoun : {"himself", "herself"}, default="himself"
+        The singular pronoun.
+    n : int, default=2000
+        The number of prompts, not counting held-out ones.
+    held_out : int, default=1000
+        The number of held-out prompts. Together with `n`, it can be at most 44,000.
+    seed : int, default=0
+        The seed for choosing the prompts.
+
+    Returns
+    -------
+    Task
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import tasks
+    >>> tasks.reflexives(pronoun="herself", n=16, held_out=8)
+    <Task 'reflexives_herself': 16 prompts>
     """
     check_choice("pronoun", pronoun, ("himself", "herself"))
     endings = [f" {verb}" for verb in _PAST_VERBS.split()]
@@ -58,7 +100,7 @@ def _relative_clauses(endings: list[str]) -> Iterator[_Prefix]:
 
 
 def _prefixes(group: str, before: str, afters: list[str]) -> Iterator[_Prefix]:
-    """Each subject with each other {noun}, both in both numbers. {s} ends a verb that agrees with that noun."""
+    """Every subject with every other {noun}, each singular and plural. {s} ends a verb that agrees with {noun}."""
     words = itertools.product(_SUBJECTS.split(), _NOUN_ENDINGS, _OTHER_NOUNS.split(), _NOUN_ENDINGS, afters)
     for stem, number, noun, distractor, after in words:
         subject = stem + _NOUN_ENDINGS[number]
@@ -69,7 +111,7 @@ def _prefixes(group: str, before: str, afters: list[str]) -> Iterator[_Prefix]:
 def _task(
     name: str, prefixes: list[_Prefix], answers: tuple[str, str], n: int, held_out: int, seed: int
 ) -> Task:
-    """Draw from all the prefixes, so that each sentence form and pair of numbers keeps its share of them."""
+    """Sample the prefixes, stratified so that each sentence form and each pair of numbers keeps its share."""
     n, held_out = whole_number("n", n, 1, len(prefixes)), whole_number("held_out", held_out, 0, len(prefixes))
     rng = random.Random(checked_seed(seed))
     piles: dict[tuple[str, str, str], list[_Prefix]] = {}

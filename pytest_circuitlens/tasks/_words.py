@@ -1,4 +1,4 @@
-"""Choosing, from a built-in task's words, those that suit the tokenizer in use."""
+"""Choosing the words of a built-in task that suit the model's tokenizer."""
 
 from collections.abc import Iterable
 from typing import TypeVar
@@ -13,13 +13,14 @@ OTHER_NAMES = "Alan Carol Daniel Eric Helen Jacob Karen Linda Maria Robert Simon
 
 
 def single_tokens(words: str, tokenise: Tokenise, *, at_least: int) -> list[str]:
-    """Those of the words that are one token after a space."""
+    """The words that are one token when they follow a space."""
     listed = words.split()
     kept = [word for word in listed if tokenise(f" {word}") == [f" {word}"]]
     return enough(kept, at_least, f"words such as ' {listed[0]}' that are one token each")
 
 
 def enough(words: Iterable[Word], at_least: int, kind: str) -> list[Word]:
+    """The words as a list. If there are too few, the error describes them as `kind`."""
     kept = list(words)
     if len(kept) < at_least:
         raise ClaimError(
