@@ -1,4 +1,4 @@
-"""Circuit probing beyond one claim: the mask that it finds, and a search of every block."""
+"""Tools for circuit probing: get the neurons that a probe finds, and search all blocks for a variable."""
 
 from __future__ import annotations
 
@@ -18,7 +18,34 @@ __all__ = ["BlockSearch", "NeuronMask", "find_mask", "search_blocks"]
 
 
 def find_mask(claim: Claim, variable: str | None = None, **options: Any) -> NeuronMask:
-    """The neurons that `circuit_probe` finds in the claim's block. The options are that metric's."""
+    """Find the neurons of the claim's block that compute a variable, as the metric `circuit_probe` does.
+
+    Parameters
+    ----------
+    claim : Claim
+        A claim whose circuit is one whole block, such as `["attn6"]` or `["m6"]`.
+    variable : str, optional
+        The field of the task's rows that holds the variable. The default is the claim's option for `circuit_probe`,
+        or else `"label"`.
+    **options
+        The other options of `circuit_probe`: `epochs` (90) is the length of the fit, and `penalty` (1e-7) is the
+        cost of one weight. A higher penalty gives a smaller mask.
+
+    Returns
+    -------
+    NeuronMask
+
+    Raises
+    ------
+    ClaimError
+        If the circuit is not one block, or a value of the variable has fewer than two prompts to train on.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import Claim, probing
+    >>> probing.find_mask(Claim(model, task, ["attn0"]), "answer", epochs=2)
+    <NeuronMask: ... neurons of attn0 (q .../64, k .../64, v .../64, o .../64)>
+    """
     from ._metrics.block_fitting import Question
 
     _check_claim(claim, "find_mask")
@@ -30,9 +57,32 @@ def find_mask(claim: Claim, variable: str | None = None, **options: Any) -> Neur
 def search_blocks(
     claim: Claim, variable: str | None = None, *, blocks: Iterable[str] | None = None, **options: Any
 ) -> BlockSearch:
-    """Measure `circuit_probe` with each block in place of the claim's circuit.
+    """Measure `circuit_probe` on each block, to find where the model computes a variable.
 
-    `blocks` are names such as "attn6" and "m6"; by default all of the model's.
+    Parameters
+    ----------
+    claim : Claim
+        Gives the model, the task and the method. Its circuit is ignored.
+    variable : str, optional
+        The field of the task's rows that holds the variable. The default is the claim's option for `circuit_probe`,
+        or else `"label"`.
+    blocks : iterable of str, optional
+        The blocks to try, such as `["attn6", "m6"]`. The default is every attention block and MLP.
+    **options
+        The other options of `circuit_probe`, as for `find_mask`.
+
+    Returns
+    -------
+    BlockSearch
+        Each block's measurement, by the block's name.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import Claim, probing
+    >>> claim = Claim(model, task, [], controls=0)
+    >>> search = probing.search_blocks(claim, "answer", blocks=["attn0", "m0"], epochs=2)
+    >>> [round(search[block]["knn_accuracy"].value, 2) for block in search]
+    [1.0, 0.12]
     """
     _check_claim(claim, "search_blocks")
     options = _with_variable(variable, options)
@@ -40,7 +90,7 @@ def search_blocks(
     chosen = _chosen_blocks(study, blocks)
     found = {}
     with claim._workspace.progress("block search", len(chosen)) as bar:
-        # In the order of the forward pass, so that each block's input continues from the one before.
+        # Go in the order of the forward pass, so that each block can start from the cached input of the last.
         for block in sorted(chosen, key=lambda node: node.depth):
             found[str(block)] = claim.replace(circuit=[str(block)]).measure("circuit_probe", **options)
             bar.update()
@@ -48,7 +98,7 @@ def search_blocks(
 
 
 def _with_variable(variable: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    """With no variable given, the claim's own option stands."""
+    """Add `variable` to the options if it was given. Otherwise the claim's own option applies."""
     return options if variable is None else options | {"variable": variable}
 
 

@@ -1,7 +1,7 @@
-"""One block's addition to the residual stream at the last token, with a gate on each neuron.
+"""One block's output at the last token, as a function of a gate on each of its neurons.
 
-A gate on a matrix's output commutes with the product, so the matrices that read the stream are applied
-once. What remains for each step is the last token's attention, or the activation, and one projection.
+A gate scales a matrix's output, so the matrices that read the residual stream are applied only once. Each training
+step then computes just the last token's attention, or the MLP's activation, and one projection.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class GatedBlock(ABC):
 
     @torch.no_grad()
     def outputs(self, gates: Gates, prompts: Tensor) -> Tensor:
-        """The same for any number of prompts, with no gradient."""
+        """The block's output for any number of prompts, in chunks and with no gradient."""
         return torch.cat([self(gates, chunk) for chunk in prompts.split(_CHUNK)])
 
     def _product(self, name: str, x: Tensor) -> Tensor:
@@ -69,7 +69,8 @@ class GatedAttention(GatedBlock):
         normed = block.normed("attention", stream.x)
         self._queries = self._product("q", normed[stream.last])  # [prompts, heads * d_head]
         self._keys, self._values = (self._product(name, normed).view(-1, block.d_head) for name in "kv")
-        self._groups = len(self.weights["k"]) // block.d_head  # the key heads, which queries may share
+        # The number of key heads, which query heads may share.
+        self._groups = len(self.weights["k"]) // block.d_head
         self._token_rows = stream.token_rows
         self._rotation = network.rotation(
             torch.arange(stream.token_rows.shape[1], device=normed.device), layer
@@ -88,14 +89,14 @@ class GatedAttention(GatedBlock):
         q = self._gated("q", gates, self._queries.index_select(0, prompts)).view(n, groups, -1, d_head)
         key_gates, key_bias = (vector.view(groups, 1, d_head) for vector in (gates["k"], self.biases["k"]))
         if self._rotation is None and "q" not in block.norms:
-            # The bias adds the same to every score, and the gates can act on one query in place of many keys.
+            # The keys' bias shifts every score equally, so drop it, and gate the one query in place of every key.
             q = q * key_gates
         else:
             q, keys = self._positioned(q, torch.addcmul(key_bias, keys, key_gates), present.sum(1) - 1)
         scores = (q @ keys.mT * block.scoring.scale).masked_fill(~present[:, None, None], -torch.inf)
         # Positions first: a softmax over a short last dimension is slow on a CPU.
         pattern = scores.movedim(-1, 0).contiguous().softmax(0).movedim(0, -1).contiguous()
-        # A pattern sums to 1, so the values' gates and bias can act on their mixture.
+        # An attention pattern sums to 1, so the values' gates and bias can be applied after the weighted sum.
         value_gates, value_bias = (
             vector.view(groups, 1, d_head) for vector in (gates["v"], self.biases["v"])
         )
@@ -103,7 +104,7 @@ class GatedAttention(GatedBlock):
         return self._gated("o", gates, self._product("o", z.flatten(1)))
 
     def _positioned(self, q: Tensor, keys: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
-        """With the heads' norms and the rotary embedding applied, the query's at each prompt's end."""
+        """Apply the query and key norms and the rotary embedding. Each query is at its prompt's last position."""
         of_query = of_keys = None
         if (rotation := self._rotation) is not None:
             of_query = Rotation(rotation.cos[ends, None], rotation.sin[ends, None])

@@ -1,4 +1,4 @@
-"""What a probe is asked about: one block, and prompts labelled by one variable. Imports no torch."""
+"""A probe's data: the block to probe, and prompts that are labelled by one variable. It imports no torch."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from .._spec.circuit import Circuit
 from .._spec.components import Member, Node, Shape
 from .._spec.prompt import Prompt, TaskPrompts
 
-FEWEST_A_LABEL = 2  # to train on: the loss draws each prompt towards another with its label
+# Training prompts for each label, since the loss pulls each towards another with its label.
+FEWEST_A_LABEL = 2
 
 
 def block_of(circuit: Circuit, shape: Shape) -> Node:
-    """The one block that a fitted circuit is."""
+    """The block that this circuit consists of: all of one layer's heads, or one MLP."""
     members = set(circuit._members)
     for layer in range(shape.layers):
         if members == {Member(Node("mlp", layer))}:
@@ -30,10 +31,10 @@ def block_of(circuit: Circuit, shape: Shape) -> Node:
 
 
 class Examples:
-    """Distinct prompts, those to train on first, each with the index of its label."""
+    """The distinct prompts with the indices of their labels. The training prompts come first."""
 
     def __init__(self, resolved: TaskPrompts, variable: object, task: str, seed: int) -> None:
-        """The held-out prompts are the task's own, or else a seeded third."""
+        """Hold out the task's own held-out prompts, or a seeded third if it has none."""
         _check_variable([*resolved.prompts, *resolved.held_out], variable, task)
         train, test = (_distinct(side, str(variable)) for side in (resolved.prompts, resolved.held_out))
         notes = []
@@ -72,7 +73,7 @@ def _check_variable(prompts: Sequence[Prompt], variable: object, task: str) -> N
             f"Give each row its value of the variable, or name another field as `variable`. "
             f"{suggestion(variable, fields)}"
         )
-    # NaN is how pandas writes an empty cell, and it alone differs from itself.
+    # pandas writes an empty cell as NaN, which is the only value that differs from itself.
     values = [prompt.fields.get(variable) for prompt in prompts]
     if blank := [repr(p) for p, v in zip(prompts, values, strict=True) if v is None or v == "" or v != v]:
         raise ClaimError(
@@ -82,7 +83,7 @@ def _check_variable(prompts: Sequence[Prompt], variable: object, task: str) -> N
 
 
 def _distinct(prompts: Sequence[Prompt], variable: str) -> list[tuple[Prompt, str]]:
-    """A repeated prompt would be its own nearest neighbour."""
+    """Each distinct prompt with its label. A repeated prompt would be its own nearest neighbour."""
     found: dict[tuple[tuple[int, ...], str], Prompt] = {}
     for prompt in prompts:
         found.setdefault((prompt.clean_ids, str(prompt[variable])), prompt)
@@ -90,7 +91,7 @@ def _distinct(prompts: Sequence[Prompt], variable: str) -> list[tuple[Prompt, st
 
 
 def _third(labelled: list[tuple[Prompt, str]], seed: int) -> list[tuple[Prompt, str]]:
-    """A third of each label's prompts."""
+    """A seeded third of each label's prompts."""
     seen: Counter[str] = Counter()
     chosen = set()
     for prompt, name in random.Random(seed).sample(labelled, len(labelled)):

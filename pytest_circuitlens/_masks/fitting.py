@@ -1,4 +1,4 @@
-"""The two things that are trained on a frozen block: a neuron mask, and a classifier to compare it with."""
+"""Training on a frozen block: a neuron mask, and a classifier to compare it with."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ from .neighbours import soft_neighbour_loss
 from .stream import Streams
 
 BATCH = 500
-FEWEST_STEPS = 4  # in an epoch: a small task gets as many steps as 2,000 prompts would
+FEWEST_STEPS = 4  # in an epoch, so that a small task gets as many steps as 2,000 prompts would
 FINAL_SHARPNESS = 200
 PROBE_EPOCHS = 100
 
-Advance = Callable[[float], object]  # called with each share of the work that is done
+Advance = Callable[[float], object]  # advances a progress bar by a fraction of the work
 
 
 def bytes_to_fit(streams: Streams, block: Node, *, gated: bool) -> int:
-    """About how much fitting a mask (`gated`) or a classifier to this block holds at its peak."""
+    """An estimate of the peak memory for fitting a mask (`gated`) or a classifier to this block."""
     weights = {name: matrix.weight for name, matrix in streams.network.blocks[block.layer].matrices.items()}
     width, prompts, tokens = len(weights["o"]), len(streams.prompts), streams.rows()
     numbers = 2 * width * tokens + 8 * width * prompts
@@ -49,12 +49,12 @@ def fit_mask(
     seed: int,
     advance: Advance = float,
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """Continuous sparsification (Savarese et al. 2020) of `output`, over prompts 0 to len(labels) − 1.
+    """Learn a mask for `output` by continuous sparsification (Savarese et al. 2020), on the first len(labels) prompts.
 
-    Gives each matrix's chosen neurons, and the soft nearest-neighbour loss by epoch.
+    Return the chosen neurons of each matrix, and the soft nearest-neighbour loss of each epoch.
     """
     sizes = [len(weight) for weight in weights.values()]
-    # A neuron costs as much as it has weights.
+    # The penalty on a neuron is proportional to its number of weights.
     costs = torch.cat(
         [weight.new_full((len(weight),), penalty * weight.shape[1]) for weight in weights.values()]
     )
@@ -79,9 +79,9 @@ def fit_mask(
 def probe_guesses(
     vectors: Tensor, labels: Tensor, *, hidden: int, seed: int, advance: Advance = float
 ) -> np.ndarray:
-    """Train a classifier on the first len(labels) vectors, and give its guess for every vector."""
+    """Train a classifier on the first len(labels) vectors, and return its prediction for every vector."""
     centred = vectors - vectors[: len(labels)].mean(0)
-    # One scale for all coordinates: the residual stream has no favoured basis.
+    # Use one scale for all coordinates, since the residual stream has no privileged basis.
     x = centred / centred[: len(labels)].square().mean().sqrt().clamp(min=1e-12)
     generator = torch.Generator().manual_seed(seed)
     first = (
@@ -107,7 +107,7 @@ def probe_guesses(
 
 
 def _epochs(prompts: int, epochs: int, seed: int, device: torch.device) -> Iterator[list[Tensor]]:
-    """Each epoch's batches of indices. They are of even size: a short one would hold few pairs to compare."""
+    """Each epoch's batches of indices. They are of equal size, since a small batch has few pairs to compare."""
     per_pass = math.ceil(prompts / BATCH)
     generator = torch.Generator().manual_seed(seed)
     passes = (torch.randperm(prompts, generator=generator).to(device).tensor_split(per_pass) for _ in count())

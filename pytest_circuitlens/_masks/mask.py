@@ -1,4 +1,4 @@
-"""NeuronMask: some neurons of one block, and the file that holds them. Imports no torch."""
+"""The public `NeuronMask` class, and its file format. It imports no torch."""
 
 from __future__ import annotations
 
@@ -21,9 +21,27 @@ _KEY = "circuitlens_mask"
 
 
 class NeuronMask:
-    """Neurons of one block: output units of its matrices. `find_mask` and `NeuronMask.load` make one.
+    """Some neurons of one attention block or MLP, as circuit probing finds them.
 
-    `len` counts the neurons, and `a & b` has those in both.
+    A neuron here is an output unit of one of the block's matrices. Get a mask from `find_mask` or
+    `NeuronMask.load`. `len(mask)` counts its neurons, and `a & b` has the neurons that are in both masks.
+    `claim.scores(without=mask)` ablates them, on any task and any model of the same shape.
+
+    Parameters
+    ----------
+    block, shape, chosen
+        The block, the model's sizes, and one vector of booleans for each matrix. `find_mask` and `load` supply
+        these, and you do not need to.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import Claim, probing
+    >>> claim = Claim(model, task, ["attn0"])
+    >>> mask = probing.find_mask(claim, "answer", epochs=2)
+    >>> mask.block, list(mask.neurons)
+    ('attn0', ['q', 'k', 'v', 'o'])
+    >>> claim.scores(without=mask).shape
+    (48,)
     """
 
     def __init__(self, block: Node, shape: Shape, chosen: Mapping[str, np.ndarray]) -> None:
@@ -37,11 +55,29 @@ class NeuronMask:
 
     @property
     def neurons(self) -> dict[str, tuple[int, ...]]:
-        """The units in each matrix: q, k, v and o in attention; in, out and perhaps gate in an MLP."""
+        """The indices of the neurons in each matrix: q, k, v and o, or for an MLP in, out and perhaps gate."""
         return self._units.indices
 
     def only(self, matrix: str) -> NeuronMask:
-        """The part in one matrix. "qkv" stands for the queries, keys and values together."""
+        """Keep only the neurons in one matrix.
+
+        Parameters
+        ----------
+        matrix : str
+            A key of `neurons`, or `"qkv"` for the queries, keys and values together.
+
+        Returns
+        -------
+        NeuronMask
+
+        Examples
+        --------
+        >>> from pytest_circuitlens import Claim, probing
+        >>> claim = Claim(model, task, ["attn0"])
+        >>> mask = probing.find_mask(claim, "answer", epochs=2)
+        >>> len(mask.only("qkv")) + len(mask.only("o")) == len(mask)
+        True
+        """
         known = list(self._units.chosen | self._units.pools())
         if matrix not in known:
             raise ClaimError(f"{self.block} has no matrix {brief(matrix)}. {suggestion(matrix, known)}")
@@ -49,12 +85,49 @@ class NeuronMask:
         return self._with({name: chosen & (name in kept) for name, chosen in self._units.chosen.items()})
 
     def overlap(self, other: NeuronMask) -> float:
-        """The neurons in both masks as a share of those in either; 0 if there are none."""
+        """The number of neurons in both masks, divided by the number in either.
+
+        Parameters
+        ----------
+        other : NeuronMask
+            A mask of the same block, in a model of the same shape.
+
+        Returns
+        -------
+        float
+            From 0 to 1. It is 0 if both masks are empty.
+
+        Examples
+        --------
+        >>> from pytest_circuitlens import Claim, probing
+        >>> claim = Claim(model, task, ["attn0"])
+        >>> mask = probing.find_mask(claim, "answer", epochs=2)
+        >>> mask.overlap(mask), mask.only("v").overlap(mask.only("o"))
+        (1.0, 0.0)
+        """
         shared = len(self & other)
         return shared / max(len(self) + len(other) - shared, 1)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file with one vector of booleans a matrix."""
+        """Write the mask as a safetensors file.
+
+        The file has one vector of booleans for each matrix. Its metadata has the format (1), the block and the
+        model's shape, under the key `circuitlens_mask`.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file to write.
+
+        Examples
+        --------
+        >>> from pytest_circuitlens import Claim, probing
+        >>> claim = Claim(model, task, ["attn0"])
+        >>> mask = probing.find_mask(claim, "answer", epochs=2)
+        >>> mask.save("name.safetensors")
+        >>> probing.NeuronMask.load("name.safetensors").block
+        'attn0'
+        """
         shape = {name: getattr(self._units.shape, name) for name in ("layers", "heads", "width", "parallel")}
         header = {"format": FORMAT, "block": self.block, "shape": shape}
         write_output(
@@ -63,7 +136,31 @@ class NeuronMask:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> NeuronMask:
-        """Read a file that `save` wrote."""
+        """Read a mask that `save` wrote.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file to read.
+
+        Returns
+        -------
+        NeuronMask
+
+        Raises
+        ------
+        ClaimError
+            If the file is missing, is not a mask, or is in a newer format.
+
+        Examples
+        --------
+        >>> from pytest_circuitlens import Claim, probing
+        >>> claim = Claim(model, task, ["attn0"])
+        >>> mask = probing.find_mask(claim, "answer", epochs=2)
+        >>> mask.save("name.safetensors")
+        >>> probing.NeuronMask.load("name.safetensors") == mask
+        True
+        """
         hint = "Give a file that NeuronMask.save wrote."
         if not isinstance(path, str | os.PathLike) or not os.path.isfile(path):
             raise ClaimError(f"There is no mask file {path}. {hint}")

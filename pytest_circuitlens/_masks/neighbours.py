@@ -14,12 +14,12 @@ _FLOOR = 1e-5
 
 
 def soft_neighbour_loss(vectors: Tensor, labels: Tensor) -> Tensor:
-    """Mean −log of the share of each vector's neighbours with its label, weighted by exp(cosine − 1)."""
+    """The mean of −log(the share of a vector's neighbours that have its label), weighting each by exp(cosine − 1)."""
     return _Loss.apply(vectors, labels)
 
 
 class _Loss(torch.autograd.Function):
-    """The weights are symmetric, so the gradient takes one matrix product where autograd would take two."""
+    """Has its own backward pass: the weights are symmetric, so one matrix product does where autograd needs two."""
 
     @staticmethod
     def forward(ctx: Any, vectors: Tensor, labels: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ class _Loss(torch.autograd.Function):
         pull, push = upstream / len(units) / own, upstream / len(units) / every
         slopes = (push[:, None] + push).mul_(weights).addcmul_(pull[:, None] + pull, alike, value=-1)
         gradient = slopes @ units
-        outward = (gradient * units).sum(1, keepdim=True)  # a change of length leaves the cosines alone
+        outward = (gradient * units).sum(1, keepdim=True)  # a change of length does not change the cosines
         return gradient.addcmul_(outward, units, value=-1).div_(lengths), None
 
 

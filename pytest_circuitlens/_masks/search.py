@@ -1,4 +1,4 @@
-"""BlockSearch: one circuit_probe measurement for each block, as a table and a plot. Imports no torch."""
+"""The public `BlockSearch` class, which is the result of `search_blocks`. It imports no torch."""
 
 from __future__ import annotations
 
@@ -16,18 +16,49 @@ _KINDS = {"attn": ("attention", "#0072b2", -0.12), "m": ("MLP", "#d55e00", 0.12)
 
 
 class BlockSearch(Mapping[str, Measured]):
-    """Each block's Measurement by the block's name. It prints as a table."""
+    """The result of `search_blocks`: a mapping from each block's name to its `circuit_probe` measurement.
+
+    Printing it gives a table with a row for each block.
+
+    Parameters
+    ----------
+    found : mapping of str to Measurement
+        The measurements, by block. `search_blocks` supplies them.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import Claim, probing
+    >>> claim = Claim(model, task, [], controls=0)
+    >>> search = probing.search_blocks(claim, "answer", blocks=["attn0", "m0"], epochs=2)
+    >>> list(search)
+    ['attn0', 'm0']
+    >>> round(search["m0"]["block_drop"].value, 2)
+    0.0
+    """
 
     def __init__(self, found: Mapping[str, Measured]) -> None:
         self._found = dict(found)
 
     @property
     def strongest(self) -> str:
-        """The block whose circuit costs the most accuracy when it is ablated."""
+        """The name of the block with the largest `ablation_drop`."""
         return max(self, key=lambda block: self[block]["ablation_drop"].value)
 
     def plot(self) -> Figure:
-        """By layer: 1-nearest-neighbour accuracy, and what ablating the circuit and the whole block costs."""
+        """Plot `knn_accuracy`, `ablation_drop` and `block_drop` against the layer, with intervals and controls.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+
+        Examples
+        --------
+        >>> from pytest_circuitlens import Claim, probing
+        >>> claim = Claim(model, task, [], controls=0)
+        >>> search = probing.search_blocks(claim, "answer", blocks=["attn0", "m0"], epochs=2)
+        >>> [axes.get_ylabel() for axes in search.plot().axes]
+        ['knn_accuracy', 'ablation_drop', 'block_drop']
+        """
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
 

@@ -1,4 +1,4 @@
-"""The residual stream of many prompts, one row for each distinct prefix, carried up to a block."""
+"""Computing the residual stream of many prompts up to one block. Prompts that share a prefix share its rows."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ CHUNK_TOKENS = 2048  # tokens in one pass, before shared prefixes are merged
 
 @dataclass(frozen=True)
 class Stream:
-    """What enters one layer."""
+    """The residual stream at the input of one layer."""
 
     x: Tensor  # [rows, d_model]
     token_rows: Tensor  # [prompts, positions]: each token's row, or -1 past the prompt's end
@@ -33,10 +33,10 @@ class Stream:
 
 @dataclass(frozen=True)
 class Streams:
-    """Gives any layer's stream for these prompts. `key` names the weights.
+    """Computes any layer's input for these prompts. `key` identifies the model's weights.
 
-    Each stream stays in the store's memory while it fits, and a deeper one continues from it,
-    so a search of every block runs each layer once.
+    Each result stays in the store's memory while it fits, and a later layer continues from it. So a search of every
+    block runs each layer once.
     """
 
     network: Network
@@ -46,7 +46,7 @@ class Streams:
 
     @torch.no_grad()
     def into(self, layer: int, advance: Callable[[float], object] = float) -> Stream:
-        """`advance` is called with each share of the work that is done."""
+        """The input of this layer. `advance` moves a progress bar by a fraction of the work."""
         device = self.network.device
         token_rows = np.full((len(self.prompts), max(len(p.clean_ids) for p in self.prompts)), -1)
         parts, attended, order, rows = [], [], [], 0
@@ -65,7 +65,7 @@ class Streams:
 
     @torch.no_grad()
     def after(self, block: Node, advance: Callable[[float], object] = float) -> Tensor:
-        """The last token's stream once the block has added to it: [prompts, d_model]."""
+        """The residual stream at the last token, after this block's output is added: [prompts, d_model]."""
         stream = self.into(block.layer, advance)
         if block.kind == "attn":
             return stream.attended
@@ -80,7 +80,7 @@ class Streams:
             yield indices, Batch([self.prompts[index] for index in indices])
 
     def _run(self, batch: Batch, layer: int) -> tuple[Tensor, Tensor]:
-        """One batch's rows into the layer, and its last tokens after that layer's attention."""
+        """For one batch, the layer's input rows, and the last tokens' stream after the layer's attention."""
         steps = ForwardPass(self.network, batch, "clean")
         x = steps.embedded
         keys = [digest("stream", self.key, batch.digest, depth) for depth in range(layer + 1)]

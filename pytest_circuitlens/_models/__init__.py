@@ -1,4 +1,5 @@
-"""Finding, loading, checking and keeping models.
+"""Finding, loading, checking and caching the model of a claim.
 
-A Model says what it computes now, which is the key of its runs, and chooses the engine that may run it.
+A `Model` is either named (a folder or a hub name) or given (an object in memory). It hashes the model's current state
+for the cache key, chooses an engine, and gives a claim a `Runner`. Only `bridge/` knows about TransformerLens.
 """

@@ -1,4 +1,4 @@
-"""Putting a saved PEFT adapter on its base model."""
+"""Loading a saved PEFT adapter onto its base model."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def check_adapter(settings: dict[str, Any], name: str, *, has_weights: bool) -> 
 
 
 def saved_vocabulary(path: Path | None) -> int | None:
-    """How many tokens the adapter saved embeddings for, if it saved any."""
+    """The vocabulary size of the embeddings that were saved with the adapter, or None if there are none."""
     if path is None:
         return None
     with safe_open(path, "numpy") as file:
@@ -53,7 +53,7 @@ def with_adapter(base: Any, folder: Path, config: Any, name: str) -> Any:
         if (size := config.get_text_config().vocab_size) != base.config.get_text_config().vocab_size:
             base.resize_token_embeddings(size, mean_resizing=False)
         model = peft.PeftModel.from_pretrained(base, folder, torch_device="cpu").eval()
-    # peft only warns of these, and leaves the model as if it had no adapter there.
+    # For missing or extra weights peft only warns, and then runs those layers with no adapter.
     saved = peft.load_peft_weights(str(folder), device="cpu").keys()
     needed = peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys()
     placed = peft.get_peft_model_state_dict(model, save_embedding_layers=True).keys() | needed
@@ -67,7 +67,10 @@ def with_adapter(base: Any, folder: Path, config: Any, name: str) -> Any:
 
 @torch.no_grad()
 def _merged(model: Any) -> Any:
-    """A LoRA folded into the weights, for the incremental engine, if that changes nothing but rounding."""
+    """The model with its LoRA merged into the weights, which the incremental engine can run.
+
+    Return None if the adapter cannot be merged, or if merging changes the logits by more than rounding.
+    """
     own, settings = Anatomy(ModelView(model)), model.active_peft_config
     by_token = any(
         getattr(settings, key, None) for key in ("alora_invocation_tokens", "trainable_token_indices")
@@ -76,7 +79,7 @@ def _merged(model: Any) -> Any:
         return None
     clone, tokens = shared_copy(model), probe_tokens(own.config, 2)
     for module in clone.modules():
-        if hasattr(module, "base_layer"):  # merging writes into these
+        if hasattr(module, "base_layer"):  # merging would overwrite these shared weights
             for tensor in module.base_layer.parameters():
                 tensor.data = tensor.data.clone()
     expected, merged = own.logits(tokens), clone.merge_and_unload()

@@ -1,4 +1,4 @@
-"""Hashes of a model's content, so that a changed model never meets an old result."""
+"""Hashes of a model's weights, settings and files, so that cached results are never used for a changed model."""
 
 from __future__ import annotations
 
@@ -20,8 +20,9 @@ from .bridge import view_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WORTH_A_THREAD = 2**20  # bytes
-SUMMED_AT_ONCE = 2**22  # weights, each of which the sum copies into 8 bytes
-_BOOKKEEPING = ("_name_or_path", "architectures", "dtype", "use_cache", "pad_token_id")  # no run reads these
+SUMMED_AT_ONCE = 2**22  # how many weights are summed at a time; each is copied into 8 bytes
+# These do not affect a run.
+_BOOKKEEPING = ("_name_or_path", "architectures", "dtype", "use_cache", "pad_token_id")
 _FILES = (
     "config.json", "adapter_config.json", "*.safetensors*", "*.bin", "tokenizer*", "*.model", "vocab.*",
     "merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template*",
@@ -29,14 +30,15 @@ _FILES = (
 
 
 def of_modules(model: Any, skipped: Container[int] = (), unread: Container[Module] = ()) -> str:
-    """Reads every tensor, as a change through `.data` leaves no other trace.
+    """Hash the modules, their settings and their tensors. Every tensor is read, since edits to `.data` leave no trace.
 
-    A tensor that is stored at `skipped` counts by where it lies, and those of the `unread` modules do not count.
+    A tensor whose storage address is in `skipped` is hashed by its address, and not by its values. The tensors of
+    the `unread` modules are left out.
     """
     view = view_of(model)
     content, seen, read = xxhash.xxh3_128(), set[int](), list[torch.Tensor]()
     for name, module in view.named_modules():
-        # TransformerLens's own components note each call in their attributes.
+        # TransformerLens's modules record each call in their attributes, so those are not settings.
         own = {} if type(module).__module__.startswith("transformer_lens.") else settings(module)
         content.update(repr((name, type(module).__qualname__, _plain(own))).encode())
         if module in unread:
@@ -58,20 +60,20 @@ def of_modules(model: Any, skipped: Container[int] = (), unread: Container[Modul
 
 @torch.no_grad()
 def of_behaviour(anatomy: Anatomy) -> str:
-    """One short forward pass, which shows the changes that no attribute does."""
+    """Hash the logits of one short forward pass, which reveals changes that are not visible in any attribute."""
     return _of_values(anatomy.logits(probe_tokens(anatomy.config)))
 
 
 @torch.no_grad()
 def of_first_blocks(anatomy: Anatomy, count: int) -> str:
-    """All that decides the stream after `count` blocks. No later block is run."""
+    """Hash everything that determines the residual stream after `count` blocks, without running later ones."""
     later = {module for layer in anatomy.layers[count:] for module in layer.block.modules()}
     stream = anatomy.activation(probe_tokens(anatomy.config), anatomy.layers[count].points["resid"])
     return digest(_of_values(stream), of_modules(anatomy.model, unread=later))
 
 
 def _of_tensors(tensors: list[torch.Tensor]) -> list[str]:
-    """On a CPU this is much of a short call, so torch's threads share it. A GPU's stream is the caller's."""
+    """Hash each tensor. Large CPU tensors are hashed in threads, and GPU tensors on the caller's CUDA stream."""
 
     def hashed(tensor: torch.Tensor) -> str:
         return xxhash.xxh3_128_hexdigest(_bits(tensor.detach()).cpu().numpy().data)
@@ -86,7 +88,7 @@ def _of_values(values: torch.Tensor) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """The numbers and text in a value, in an order that is the same in every process."""
+    """Only the numbers and strings in a value, in an order that is the same in every process."""
     if isinstance(value, dict):
         return sorted((str(key), repr(_plain(item))) for key, item in value.items())
     if isinstance(value, list | tuple):
@@ -102,7 +104,7 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
     bits = tensor.contiguous().view(-1).view(_INTEGERS[tensor.element_size()])
     if tensor.device.type == "cpu" or tensor.dim() < 2:
         return bits
-    # Copying every weight off a GPU would take longer than most runs; exact sums along both axes stand in.
+    # Copying every weight off a GPU would take longer than most runs, so hash exact sums along both axes.
     grid = bits.view(len(tensor), -1)
     across, down = [], []
     for columns in grid.split(SUMMED_AT_ONCE, 1):
@@ -116,19 +118,19 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _packed(module: Module) -> dict[str, torch.Tensor | None]:
-    """The weights that torch's quantisation keeps outside a module's parameters."""
+    """The weights of a module that torch has quantised, which are not among its parameters."""
     own: Any = module
     if type(module).__name__ not in ("LinearPackedParams", "EmbeddingPackedParams"):
         return {}
     weight, bias = own._weight_bias() if hasattr(own, "_weight_bias") else (own._weight(), None)
     if not weight.is_quantized:
         return {"weight": weight, "bias": bias}
-    # With the integers, each row's size fixes its scale.
+    # Together with the integers, each row's sum determines its scale.
     return {"weight": weight.int_repr(), "sums": weight.dequantize().abs().sum(1), "bias": bias}
 
 
 def stamp_of_folders(folders: Iterable[str]) -> str:
-    """Cheap, and changes whenever one of the model's files is written."""
+    """Hash the files' sizes and times. This is cheap, and changes whenever a file is written."""
     states = [(path.name, path.stat()) for path in _model_files(folders)]
     return digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in states])
 

@@ -1,4 +1,4 @@
-"""GivenModel: a model that the user loaded, and may change at any time."""
+"""GivenModel: a model object that the user passed in, and may change between calls."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class GivenModel(Model):
         self._subject = given
         self._first_lent: ModelState | None = None
         self._bridge: Any = given if is_bridge(given) else None
-        self._sides: list[UnsharedState] = []  # the model and a bridge that was lent for it
+        self._sides: list[UnsharedState] = []  # for the model, and for the bridge that was made from it
 
     @property
     def shape(self) -> Shape:  # type: ignore[override]
@@ -64,11 +64,11 @@ class GivenModel(Model):
         return tokenizer_of(self._given)
 
     def _inspect(self) -> ModelState:
-        """The user's own model is the subject, until they change the bridge that was lent for it."""
+        """Claims run the user's model, unless the user has changed the bridge that was made from it."""
         if is_bridge(self._given) and (source := MADE_FROM.get(self._given)) and source.has_changed:
             raise ClaimError(
-                "The model or tokenizer that this bridge was made from has been changed since, and the bridge has not "
-                "followed. Call load_model on it again, give the claim the model itself, or change the bridge instead."
+                "The model or tokenizer that this bridge was made from has been changed since, and the bridge lacks "
+                "that change. Call load_model again, give the claim the model itself, or change the bridge instead."
             )
         model_changed, bridge_changed = self._changes()
         if model_changed and bridge_changed:
@@ -82,6 +82,7 @@ class GivenModel(Model):
         return state
 
     def _changes(self) -> list[bool]:
+        """Whether the model has changed since the bridge was made, and whether the bridge has."""
         if self._bridge is None or self._bridge is self._given:
             return [False, False]
         return [side.has_changed for side in self._sides]

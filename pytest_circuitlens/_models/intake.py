@@ -1,4 +1,4 @@
-"""The checks on a model, a device and a dtype that are handed in."""
+"""Checking the model, the device and the dtype that the user asks for."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .refusals import require_language_model
 
 
 def checked_name(model: Any) -> str:
-    """What reports call a model in memory, if it is a language model."""
+    """The name of a model object in reports. Anything but a causal language model is refused."""
     view = view_of(model)
     view.require_one_model()
     config, kind = getattr(view.core, "config", None), type(view.core).__name__
@@ -32,7 +32,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def choose_device(given: Any, worker: int = 0) -> str:
-    """By default CUDA if present. Workers that are not told which GPU to use take them in turn."""
+    """The device's full name. The default is CUDA if there is one, with xdist workers spread over the GPUs."""
     if given in (None, "cuda") and torch.cuda.is_available():
         return f"cuda:{worker % torch.cuda.device_count()}"
     if str(given).startswith("mps"):

@@ -1,4 +1,7 @@
-"""A bridge shares most weights with the model that it was made from. A change to anything else reaches only one."""
+"""Noticing when a model and the bridge that was made from it no longer agree.
+
+They share most weights, so an edit to those reaches both. Any other change reaches only one of them.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from .tokenizer_state import tokenizer_stamp
 
 
 class UnsharedState:
-    """The model or the bridge, with all that it does not share as it was when the bridge was made."""
+    """A hash of everything that one of the two does not share, taken when the bridge was made."""
 
     def __init__(self, model: Any, shared: set[int], tokenizer: Any = None) -> None:
         self._model, self._shared, self._tokenizer = weakref.ref(model), shared, tokenizer
@@ -22,11 +25,11 @@ class UnsharedState:
     @classmethod
     def of_model(cls, model: Any, bridge: Any, tokenizer: Any = None) -> UnsharedState:
         used = BridgeView(bridge).used_parameters()
-        return cls(model, _places(model.parameters()) & _places(used), tokenizer)
+        return cls(model, _storage_addresses(model.parameters()) & _storage_addresses(used), tokenizer)
 
     @classmethod
     def of_bridge(cls, model: Any, bridge: Any) -> UnsharedState:
-        return cls(bridge, _places(model.parameters()))
+        return cls(bridge, _storage_addresses(model.parameters()))
 
     @property
     def has_changed(self) -> bool:
@@ -39,9 +42,9 @@ class UnsharedState:
         return digest(own, list(users_code(view_of(model))))
 
 
-# By the bridge that load_model gave.
+# For each bridge that load_model returned, the state of the model that it was made from.
 MADE_FROM: weakref.WeakKeyDictionary[Any, UnsharedState] = weakref.WeakKeyDictionary()
 
 
-def _places(tensors: Any) -> set[int]:
+def _storage_addresses(tensors: Any) -> set[int]:
     return {tensor.untyped_storage().data_ptr() for tensor in tensors}

@@ -1,4 +1,4 @@
-"""`load_model`: a bridge for the user to hold."""
+"""The public function `load_model`."""
 
 from __future__ import annotations
 
@@ -17,13 +17,49 @@ if TYPE_CHECKING:
 def load_model(
     model: Any, *, tokenizer: Any = None, device: Any = None, dtype: Any = None
 ) -> TransformerBridge:
-    """A TransformerBridge in evaluation mode, from a hub name (`name@revision` too), a folder or a Hugging Face model.
+    """Load a model as a TransformerLens `TransformerBridge`, in evaluation mode.
 
-    A Hugging Face `model` is left as it was, and keeps its `device` and `dtype` unless others are given. The bridge
-    has its adapters and hooks as they are now, and shares its weights where it can. Change the bridge from here on: a
-    claim on it is refused once the model has a change that the bridge lacks. `tokenizer` replaces the model's own.
+    A claim does not need this, since it also takes a name, a folder or a Hugging Face model. Use it to add
+    TransformerLens hooks, to supply a tokenizer, or to load a trusted checkpoint that has only `pytorch_model.bin`.
+
+    A Hugging Face model is not modified. The bridge has the adapters and hooks that the model has now, and shares its
+    weights where it can. Make any later changes to the bridge. If the model gets a change that the bridge lacks,
+    claims on the bridge raise `ClaimError`.
+
+    Parameters
+    ----------
+    model : str, path-like or torch.nn.Module
+        A hub name (or `name@revision`), the folder of a model or of a PEFT adapter, or a Hugging Face model. A
+        bridge is returned as it is, and takes no other argument.
+    tokenizer : transformers.PreTrainedTokenizerBase, optional
+        The tokenizer to use. The default is the one that was saved with the model.
+    device : str or torch.device, optional
+        A Hugging Face model keeps its device by default. For a name or folder the default is `--circuit-device`, or
+        else CUDA if there is one.
+    dtype : {"float32", "float64", "bfloat16", "float16"} or torch.dtype, optional
+        A Hugging Face model keeps its dtype by default. For a name or folder the default is `--circuit-dtype`, or
+        else float32.
+
+    Returns
+    -------
+    TransformerBridge
+
+    Raises
+    ------
+    ClaimError
+        If the model cannot be loaded, is not a causal language model, or computes something that a bridge cannot
+        reproduce.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import Claim, load_model
+    >>> bridge = load_model(model)
+    >>> bridge.cfg.n_layers, bridge.cfg.n_heads
+    (3, 8)
+    >>> Claim(bridge, task, circuit).scores().shape
+    (48,)
     """
-    # Not above, since a file of claims imports this name while it is collected, and these import torch.
+    # These import torch, and a test file imports load_model while pytest collects it.
     from .bridge import build_bridge, is_bridge
     from .intake import checked_name, choose_device, dtype_name
     from .link import MADE_FROM, UnsharedState
@@ -46,7 +82,8 @@ def load_model(
             return build_bridge(loaded, source.tokenizer() if tokenizer is None else tokenizer, source.name)
         name, own = checked_name(model), tokenizer
         if own is None:
-            with suppress(ModelUnavailable):  # token ids need none, and text is then refused
+            # Prompts of token ids need no tokenizer, and text is refused later.
+            with suppress(ModelUnavailable):
                 own = tokenizer_of(model)
         bridge = build_bridge(model, own, name, device and choose_device(device), dtype and dtype_name(dtype))
         MADE_FROM[bridge] = UnsharedState.of_model(model, bridge, tokenizer)

@@ -1,4 +1,4 @@
-"""Model: what a claim knows of its model, and which engine may run it as it is now."""
+"""Model: a claim's handle on its model. It tracks changes to the model, and chooses the engine that can run it."""
 
 from __future__ import annotations
 
@@ -38,19 +38,22 @@ from .snapshot import Snapshot
 from .tokenizer_state import start_and_end_ids, tokenizer_stamp
 
 CPU_MEMORY = 10**9
-KEPT_TASKS = 16  # tokenised, for the next claim on the same model
+KEPT_TASKS = 16  # how many tokenised tasks are cached for later claims on the same model
 ENGINES = {"incremental": IncrementalEngine, "hooks": HooksEngine}
 
 
 class ModelState(NamedTuple):
-    """What a model computes now. With an `unknown` part no hash can say, and results serve one call only."""
+    """Identifies the function that a model computes at this moment.
 
-    key: str
-    unknown: str | None = None
-    known: str | None = None  # of the blocks before the unknown part, whose activations outlast a call
+    No hash can describe code of the user's, so for such a model `key` is random and results last for one call.
+    """
+
+    key: str  # part of the cache key of every run
+    unknown: str | None = None  # why the model cannot be hashed, if it cannot
+    known: str | None = None  # a hash of the blocks before the user's code, whose activations stay valid
 
     def is_like(self, other: ModelState) -> bool:
-        """The key of a model with the user's code is new at each call, so it is not compared."""
+        """Whether the model is unchanged, as far as can be told. A random `key` is not compared."""
         return (self.unknown or self.key, self.known) == (other.unknown or other.key, other.known)
 
     @classmethod
@@ -76,14 +79,16 @@ class ModelState(NamedTuple):
 
 
 class Model(ABC):
+    """What `NamedModel` and `GivenModel` share: the engines, the tokenised tasks, and the bridge lent to the user."""
+
     name: str
     shape: Shape
-    outline: Anatomy  # its modules, which need not hold weights
+    outline: Anatomy  # the model's layers, possibly without weights
     revision: str | None = None
     origin: str  # the folder or the repository that it came from, if that is known
-    edited = False  # since it was lent, as of the latest call
-    _as_requested: tuple[Any, str, str]  # the configuration, dtype and device while the user does not hold it
-    resolve: Callable[..., TaskPrompts]  # (task, n=) to its prompts, which claims share
+    edited = False  # whether the user has changed it since it was lent, as of the latest call
+    _as_requested: tuple[Any, str, str]  # the configuration, dtype and device, when `held` is None
+    resolve: Callable[..., TaskPrompts]  # resolve(task, n=...) tokenises a task, with a cache
 
     def __init__(
         self, machine: MachineSettings, store: Store, release_others: Callable[[Model], None]
@@ -92,13 +97,13 @@ class Model(ABC):
         self._engines: dict[str, Engine] = {}
         self._state = ModelState("")
         self._vocabulary: tuple[Vocabulary, object] | None = None
-        self._built_on: list[int] = []  # the modules and tensors that the engines hold
-        self._no_tokenizer: ModelUnavailable | None = None  # why its tokenizer could not be had
-        self._suspended = 0  # calls that wait for a function of the user's
-        self._call = ""  # names the outermost `opened` block, while there is one
+        self._built_on: list[int] = []  # identifies the modules and tensors that the engines use
+        self._no_tokenizer: ModelUnavailable | None = None  # why the tokenizer could not be loaded
+        self._suspended = 0  # how many calls are waiting inside `users_turn`
+        self._call = ""  # a random id for the outermost `opened` block, or "" outside one
 
     def subject(self) -> Any:
-        """The module whose forward pass is the truth, loaded if need be."""
+        """The torch module that claims are about. Its weights are loaded if they are not yet."""
         return self.held()
 
     def anatomy(self) -> Anatomy:
@@ -107,11 +112,11 @@ class Model(ABC):
 
     @abstractmethod
     def held(self) -> Any | None:
-        """The subject, if the user has it and so may have changed it."""
+        """The subject if the user may have changed it, or None if the model's files describe it."""
 
     @abstractmethod
     def lend(self) -> Any:
-        """A bridge, for the user to hold."""
+        """A TransformerBridge of the model, for `claim.model` and the `model` fixture."""
 
     @abstractmethod
     def _lent_view(self) -> BridgeView | None:
@@ -126,7 +131,7 @@ class Model(ABC):
 
     @cached_property
     def _own_tokenizer(self) -> Any:
-        """Token ids need none, so a failure is raised only for text."""
+        """None if it cannot be loaded. That is an error only once a task has text."""
         try:
             return self._load_tokenizer()
         except ModelUnavailable as error:
@@ -134,11 +139,12 @@ class Model(ABC):
             return None
 
     @abstractmethod
-    def _inspect(self) -> ModelState: ...
+    def _inspect(self) -> ModelState:
+        """Find the model's current state, and update `edited`."""
 
     @property
     def config(self) -> Any:
-        """Of the language model, without any other part."""
+        """The configuration of the language model, without that of any vision or audio part."""
         return held.config if (held := self._held_view()) else self._as_requested[0]
 
     @property
@@ -155,15 +161,15 @@ class Model(ABC):
 
     @property
     def processed(self) -> bool:
-        """Whether TransformerLens has folded and centred the weights, which changes what zero means."""
+        """Whether TransformerLens has folded and centred the weights, which changes what zero ablation means."""
         return (lent := self._lent_view()) is not None and lent.has_processed_weights
 
     def vocabulary(self) -> Vocabulary:
-        """The same object for as long as the tokenizer stays the same."""
+        """What tokenising needs. A change to the tokenizer gives a new object, and clears the tokenised tasks."""
         lent, config = self._lent_view(), self.config
         tokenizer = lent.tokenizer if lent else self._own_tokenizer
         own_start, own_end = lent.start_and_end_ids() if lent else start_and_end_ids(tokenizer)
-        # A chat model's end token closes a turn, so any start token comes before it.
+        # The end token is a last resort, since in a chat model it closes a turn.
         starts = [
             own_start,
             getattr(config, "bos_token_id", None),
@@ -175,7 +181,7 @@ class Model(ABC):
         )
         context = getattr(config, "max_position_embeddings", None)
         now = Vocabulary(tokenizer, config.vocab_size, context, start, self.name)
-        # Only a bridge's tokenizer is in the user's hands.
+        # The user can only reach, and so change, the tokenizer of a bridge.
         stamp = now, lent is not None and tokenizer_stamp(tokenizer)
         if self._vocabulary is None or stamp != self._vocabulary:
             self._vocabulary = stamp
@@ -183,30 +189,30 @@ class Model(ABC):
         return self._vocabulary[0]
 
     def address(self) -> str | os.PathLike[str]:
-        """How a claim file names this model."""
+        """The hub name or folder to write in a claim file."""
         raise ClaimError(
             "A claim file cannot hold a model that exists only in memory. Save the model with "
             "save_pretrained, or push it to the hub, and give the claim that folder or name."
         )
 
     def undoing_edits(self) -> Callable[[], None]:
-        """A function that puts the model that the user holds back as it is now."""
+        """Return a function that restores the user's model to its current state."""
         return Snapshot(self.lend()).restore
 
     def network(self) -> Network:
-        """The plain weights, for work that only the incremental engine's models allow."""
+        """The weights as the incremental engine reads them. The model must be one that it can run."""
         engine = self._engine("incremental")
         assert isinstance(engine, IncrementalEngine)
         return engine.network
 
     def release(self) -> bool:
-        """Let go of all that can be made again, and say whether there was any."""
+        """Free everything that can be loaded or built again. Return whether there was anything."""
         had, self._engines = bool(self._engines), {}
         return had
 
     @contextmanager
     def opened(self, engine: str, longest_prompt: int, *, on_edges: bool = False) -> Iterator[Runner]:
-        """A runner for the model as it is now."""
+        """Yield a runner for the model in its current state. `engine` is an engine's name, or "auto"."""
         with TURNS:
             outer = self._call
             if not outer:
@@ -232,7 +238,11 @@ class Model(ABC):
 
     @contextmanager
     def users_turn(self, name: str) -> Iterator[None]:
-        """Inside `opened`, around the user's function `name`. It may change the model, so its calls look again."""
+        """Wrap a call, inside `opened`, of the user's function `name`.
+
+        The function may change the model for a while, so any claim that it runs inspects the model again. It must
+        undo the change before it returns.
+        """
         call, before, self._call = self._call, self._state, ""
         self._suspended += 1
         try:
@@ -246,7 +256,7 @@ class Model(ABC):
             )
 
     def _drop_stale_engines(self) -> None:
-        """Keep of the engines only what still holds for the model as it is now."""
+        """Inspect the model, and drop whatever the engines cached that a change has made invalid."""
         before, self._state = self._state, self._inspect()
         if self._state != before:
             hooks, self._engines = self._engines.get("hooks"), {}
@@ -261,6 +271,7 @@ class Model(ABC):
         return digest(self._state.key, self.dtype, device, purpose, code_version())
 
     def _reason_for_hooks(self, longest_prompt: int, on_edges: bool) -> str | None:
+        """Why the hooks engine must run this model, or None if the incremental engine can."""
         if self._state.unknown:
             return self._state.unknown
         if not family_of(self.config).incremental:
@@ -269,7 +280,7 @@ class Model(ABC):
             return "its edges pass through a norm after attention"
         if longest_prompt > longest_exact_prompt(self.config):
             return "the prompts are so long that the rotary embedding stretches"
-        # Prompts of about one length share a check.
+        # Round up to a power of two, so that prompts of similar length share one check.
         length = int(min(2 ** (longest_prompt - 1).bit_length(), longest_exact_prompt(self.config)))
 
         def check() -> dict[str, np.ndarray]:
@@ -288,13 +299,14 @@ class Model(ABC):
             anatomy, memory = self.anatomy(), self._machine.memory
             if memory is None:
                 memory = free_memory(self.device) // 2 if self.device.startswith("cuda") else CPU_MEMORY
-            # The user's code may suit the user's prompts alone.
+            # Skip the check if there is user code, which may fail on arbitrary tokens.
             if not self._engines and not self._state.unknown:
                 require_causal(anatomy, self.name)
             self._engines[name] = ENGINES[name](anatomy, self.shape, memory)
             self._built_on = _identity(anatomy.model)
         for other in self._engines.keys() - {name}:
-            self._engines[other].set_memory(self._engines[other].memory)  # the budget is for both together
+            # Frees its cache, since the engines share one budget.
+            self._engines[other].set_memory(self._engines[other].memory)
         return self._engines[name]
 
 

@@ -1,4 +1,4 @@
-"""Models: finds each claim's model, so that claims share it, and releases the ones that are not in use."""
+"""Models: the cache of loaded models, which claims on the same model share."""
 
 from __future__ import annotations
 
@@ -21,20 +21,25 @@ from .sources import ModelSource, commit_of
 
 
 class Models:
-    """A workspace's models. Only the one in use keeps its activations, and its weights unless the user holds them."""
+    """A workspace's models. Only the one in use keeps its activations and weights, unless the user holds another."""
 
     def __init__(self, machine: MachineSettings) -> None:
         self._shared = machine, Store(machine.cache), self._release_others
         self._commits: dict[str, str | ModelUnavailable] = {}
-        self._asked: dict[str, set[str]] = {}  # for each model, its own name and an adapter's base's
+        # For each name, the hub names looked up: its own and its base's.
+        self._asked: dict[str, set[str]] = {}
         self._named: weakref.WeakValueDictionary[ModelSource, NamedModel] = weakref.WeakValueDictionary()
         self._given: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
-        self._kept: list[NamedModel] = []  # the latest, and those whose bridge the user holds
+        self._kept: list[NamedModel] = []  # the most recent model, and those that are loaded or lent
         if machine.threads:
             torch.set_num_threads(machine.threads)
 
     def get(self, given: Any, lent: Any = None) -> Model:
-        """`lent` is the bridge that the caller handed out for it before, whose edits stay the caller's."""
+        """The Model for a name, a folder or an object.
+
+        `lent` is a bridge that the caller got for this model earlier. If the caller has edited it, they get their
+        edited model back, and everyone else gets a fresh one.
+        """
         if lent is not None and (own := [m for m in self._kept if m.retired and m.lent() is lent]):
             return own[0]
         if not isinstance(given, str | os.PathLike):
@@ -50,12 +55,12 @@ class Models:
         return model
 
     def look_again(self, given: Any) -> None:
-        """Forget what the hub said of this name, and why it failed to load. A branch may have moved."""
+        """Forget this name's commit and any failure to load it, since a branch may have moved."""
         if not isinstance(given, str | os.PathLike):
             return
         asked = self._asked.pop(os.fspath(given), set())
         self._commits = {name: answer for name, answer in self._commits.items() if name not in asked}
-        with suppress(ModelUnavailable):  # `get` raises it
+        with suppress(ModelUnavailable):  # `get` will raise it again
             if model := self._named.get(self._source(given)):
                 model.forget_failures()
 
@@ -73,7 +78,7 @@ class Models:
         return bool(model.origin) and source.name in (model.origin, os.path.realpath(model.origin))
 
     def blueprint(self, given: Any) -> tuple[Any, ...]:
-        """Equal for models in which a component's name means the same: one architecture and one shape."""
+        """The architecture and shape. Where these are equal, a name such as "9.9" refers to the same part."""
         is_named = isinstance(given, str | os.PathLike)
         config = self._source(given).config().get_text_config() if is_named else self.get(given).config
         return config.model_type, shape_of(config), getattr(config, "num_key_value_heads", None)
@@ -81,10 +86,10 @@ class Models:
     def _release_others(self, needed: Model) -> None:
         others = [m for m in (*self._kept, *self._given.values()) if m is not needed and not m.in_use]
         if [model for model in others if model.release() and isinstance(model, NamedModel)]:
-            gc.collect()  # a model's modules refer to each other, so nothing else frees its weights
+            gc.collect()  # modules have reference cycles, so only this frees their weights
 
     def _source(self, given: str | os.PathLike[str]) -> ModelSource:
-        """A folder or a link may change at any time, so it is looked at anew."""
+        """Locate the model afresh each time, since a folder or a symbolic link can change."""
         asked = self._asked.setdefault(os.fspath(given), set())
 
         def commit(name: str) -> str:
@@ -94,7 +99,7 @@ class Models:
         return ModelSource.find(given, commit)
 
     def _commit(self, name: str) -> str:
-        """Asks the hub once for each name, also when the answer is no."""
+        """The commit for a hub name. The hub is asked once for each name, even if that fails."""
         if name not in self._commits:
             try:
                 self._commits[name] = commit_of(name)

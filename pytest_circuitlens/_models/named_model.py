@@ -28,13 +28,13 @@ from .tokenizer_state import tokenizer_stamp
 
 
 class NamedModel(Model):
-    """Until it is lent to the user, its files say what it is."""
+    """Its state is the hash of its files, until the user edits the bridge that was lent for it."""
 
     def __init__(self, source: ModelSource, name: str, machine: MachineSettings, *shared: Any) -> None:
         super().__init__(machine, *shared)
         self._source, self.name, self.revision = source, short_name(name), source.revision
         self.origin = source.name
-        self._stamp = fingerprint.stamp_of_folders(source.folders)  # before anything is read
+        self._stamp = fingerprint.stamp_of_folders(source.folders)  # taken before any file is read
         self._whole_config = source.config()
         self._as_requested = (
             self._whole_config.get_text_config(),
@@ -42,11 +42,11 @@ class NamedModel(Model):
             choose_device(machine.device, machine.worker),
         )
         self.loaded: Any = None  # the Hugging Face model
-        self._bridge: Any = None  # kept with it, since changes to the one reach the other
-        self.lent: Callable[[], Any] = lambda: None  # the bridge, for as long as anyone holds it
+        self._bridge: Any = None  # kept alive with `loaded`, since the two share weights
+        self.lent: Callable[[], Any] = lambda: None  # a weak reference to the bridge
         self._as_lent, self._settings = ModelState(""), ""
-        self.on_loan = False  # lent since it was last taken back
-        self.retired = False  # a test edited it, so only those who hold its bridge still use it
+        self.on_loan = False  # whether it has been lent since the last `take_back`
+        self.retired = False  # a test edited it, so new claims get a fresh copy
         self._failure: ModelUnavailable | None = None
 
     @cached_property
@@ -54,7 +54,7 @@ class NamedModel(Model):
         stated = shape_of(self.config)
         if family_of(self.config).incremental:
             return stated
-        return self.outline.shape  # a hybrid lacks heads in some layers
+        return self.outline.shape  # in a hybrid model, some layers have no heads
 
     @cached_property
     def outline(self) -> Anatomy:  # type: ignore[override]
@@ -97,14 +97,14 @@ class NamedModel(Model):
         return self.lent()
 
     def forget_failures(self) -> None:
-        """The user may have logged in, or freed memory, since."""
+        """Allow another try at loading, since the user may have logged in or freed memory."""
         self._failure = None
         if self._no_tokenizer:
             self._no_tokenizer = None
             del self._own_tokenizer
 
     def take_back(self) -> None:
-        """Retire it if the bridge is not as it was lent."""
+        """End the loan after a test. If the test changed the bridge, retire this model."""
         self.on_loan, bridge = False, self.lent()
         if bridge is None or self.retired:
             return
@@ -140,7 +140,7 @@ class NamedModel(Model):
         return state
 
     def _inspect(self) -> ModelState:
-        """The files say what the model is, until the user changes the bridge that was lent for it."""
+        """The state of the files, or that of the bridge if the user has changed it."""
         state = self._as_lent if self.lent() is None else ModelState.of(self.lent(), self.device)
         self.edited = state != self._as_lent
         return (
@@ -150,7 +150,7 @@ class NamedModel(Model):
         )
 
     def _require_same_files(self) -> None:
-        """Or one checkpoint's results would be kept under another's key."""
+        """Refuse files that changed during loading, or one checkpoint's results would be cached under another's key."""
         if self.outdated:
             raise ClaimError(
                 f"The files of {self.name} changed while they were being read. Wait until the checkpoint is "
@@ -159,7 +159,7 @@ class NamedModel(Model):
 
 
 def _settings(bridge: Any) -> str:
-    """What changes none of our runs, or only the tokens, and yet what a test's own call of the bridge gives."""
+    """Hash the settings that do not affect our runs, but do affect what the next test gets by calling the bridge."""
     view = BridgeView(bridge)
     tokenizer = view.tokenizer
     return digest(

@@ -1,4 +1,4 @@
-"""The tokenizer of a model in memory, which knows its repository or folder, but not its commit or subfolder."""
+"""Finding the tokenizer of a model object, which records its repository or folder but not its commit or subfolder."""
 
 from __future__ import annotations
 
@@ -18,17 +18,22 @@ from .bridge import view_of
 from .sources import ALL_WEIGHTS, CONFIG, ModelSource
 from .tokenizer_state import tokenizer_stamp
 
-_COMPARED = 64  # tensors of a file, by their first rows
+_COMPARED = 64  # how many of a file's tensors are compared, each by its first row
 
 
 class _Place(NamedTuple):
+    """A folder that the model may have been loaded from."""
+
     source: ModelSource
     subfolder: str
     folder: Path
 
 
 def tokenizer_of(model: Any) -> Any:
-    """That of the files it came from. None if those have none or are gone, and an error if they cannot be told."""
+    """The tokenizer that was saved with the model, or None if there is none or the folder is gone.
+
+    Raise ModelUnavailable if it is unclear which files the model came from.
+    """
     core = view_of(model).core
     if not (name := core.config.name_or_path) or (os.path.isabs(name) and not os.path.isdir(name)):
         return None
@@ -49,12 +54,12 @@ def tokenizer_of(model: Any) -> Any:
 
 
 def _places(name: str) -> Iterator[_Place]:
-    """Loading a model leaves its files here, so it came from one of these."""
+    """The local folders with this name, including the hub's cache. The model was loaded from one of them."""
     from huggingface_hub import constants, file_download
 
     roots = {ModelSource(os.path.realpath(name), None, spelling=name): Path(name)}
     if not os.path.isdir(name):
-        with suppress(ValueError):  # the name of a folder that is gone
+        with suppress(ValueError):  # not a hub name, but a folder that is gone
             cached = Path(
                 constants.HF_HUB_CACHE, file_download.repo_folder_name(repo_id=name, repo_type="model")
             )
@@ -75,7 +80,7 @@ def _tokenizer_at(place: _Place) -> Any:
 
 @torch.no_grad()
 def _equal_tensors(core: Any, folder: Path) -> int:
-    """How many of the saved tensors begin as the model's do. A model that has been trained since may match none."""
+    """How many saved tensors have the same first row as the model's. After more training, none may match."""
     own = {
         name.removeprefix(f"{core.base_model_prefix}."): tensor for name, tensor in core.named_parameters()
     }

@@ -1,4 +1,4 @@
-"""Why a model cannot be loaded, in one message with the cure."""
+"""Turning the reasons that a model cannot be loaded into one clear error."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _OTHER_PURPOSES = re.compile(
 
 
 def require_language_model(config: Any, architecture: str, name: str) -> None:
-    """Refuse by its class a model that predicts no next token."""
+    """Refuse a model whose class does not predict the next token."""
     if getattr(config, "is_encoder_decoder", False):
         what = f"an encoder-decoder ({architecture})"
     elif _OTHER_PURPOSES.search(architecture):
@@ -32,7 +32,10 @@ def require_language_model(config: Any, architecture: str, name: str) -> None:
 
 @contextmanager
 def loading_errors(name: str, refusal: Callable[[str], ClaimError] | None = None) -> Iterator[None]:
-    """Turn whatever the libraries raise while loading into one message, and hold back their logging."""
+    """Silence the libraries' logging and warnings in the block, and turn any error into ModelUnavailable.
+
+    `refusal`, if it is given, builds the error from the cause instead.
+    """
     from transformers.utils import logging as transformers_logging
 
     bars, level = transformers_logging.is_progress_bar_enabled(), logging.root.manager.disable
@@ -46,7 +49,7 @@ def loading_errors(name: str, refusal: Callable[[str], ClaimError] | None = None
         except Exception as error:
             if refusal:
                 raise refusal(gist(error)) from None
-            if "trust_remote_code" in str(error):  # transformers would advise running it
+            if "trust_remote_code" in str(error):  # do not pass on transformers' advice to run it
                 raise ModelUnavailable(
                     f"Cannot load the model {name!r}: it needs code from its own files, which is never run here."
                 ) from None

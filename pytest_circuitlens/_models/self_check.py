@@ -1,4 +1,4 @@
-"""Checks against the model's own forward pass, made before an engine is trusted with it."""
+"""Checks on a few arbitrary tokens, made before an engine is trusted with a model."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ from .._spec.run import Run
 def incremental_mismatch(
     incremental: Callable[[], Engine], hooks: Engine, anatomy: Anatomy, longest: int
 ) -> str | None:
-    """Why the incremental engine cannot run this model; None if it gives what the model's own modules give."""
+    """Why the incremental engine cannot run this model, or None if its logits match the hooks engine's."""
     ablated = [Node("head", 0, hooks.shape.heads - 1), Node("mlp", hooks.shape.layers // 2)]
     runs = [Run(), Run("without", frozenset(map(Member, ablated)), "resample")]
-    # Several single heads of one layer take a shortcut of their own.
+    # Single-head knockouts in one layer take a separate code path, so check that too.
     runs += [Run("without", frozenset([Member(head)]), "resample") for head in hooks.shape.nodes("head")[:3]]
     short, long = _batch(probe_tokens(anatomy.config, 4)), _batch(probe_tokens(anatomy.config, 2, longest))
     expected = torch.cat([*hooks.logits(short, runs), *hooks.logits(long, [Run()])])
@@ -41,7 +41,7 @@ def incremental_mismatch(
 
 @torch.no_grad()
 def require_causal(anatomy: Anatomy, name: str) -> None:
-    """Refuse a model whose tokens read those after them, since its last position predicts no next token."""
+    """Refuse a model in which a token attends to later ones, since it does not predict the next token."""
     tokens = probe_tokens(anatomy.config).repeat(2, 1)
     half = tokens.shape[1] // 2
     tokens[1, half:] = (tokens[1, half:] + 1) % anatomy.config.vocab_size

@@ -1,4 +1,4 @@
-"""Putting a model that exists only in memory back as it was, since it cannot be loaded again."""
+"""Saving and restoring a model that exists only in memory, and so cannot be loaded again after a test edits it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .bridge import view_of
 
 
 class Snapshot:
-    """The modules' attributes, hooks among them, stay in memory. The tensors go to a temporary file."""
+    """A model's state. Module attributes, including hooks, are kept in memory, and tensors in a temporary file."""
 
     def __init__(self, model: Any) -> None:
         self._model, self._content = model, fingerprint.of_modules(model)
@@ -29,7 +29,7 @@ class Snapshot:
             (t, t.data, t.requires_grad) for t in {id(t): t for t in own if not t.is_meta}.values()
         ]
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - closed by restore
-        for _, data, _ in self._tensors:  # one at a time, so that restoring needs room for one
+        for _, data, _ in self._tensors:  # one at a time, so that restoring needs little extra memory
             torch.save(data, self._file, _use_new_zipfile_serialization=False)
 
     def restore(self) -> None:

@@ -20,7 +20,7 @@ CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 ALL_WEIGHTS = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
-# Masks and rotary tables, which earlier versions of transformers saved beside the weights.
+# Attention masks and rotary tables, which older versions of transformers saved with the weights.
 _OLD_BUFFERS = re.compile(
     r"\.(masked_bias|causal_mask|inv_freq|position_ids|embed_positions|(attn|attention)\.bias)$"
 )
@@ -53,10 +53,12 @@ def commit_of(name: str) -> str:
 
 @dataclass(frozen=True)
 class ModelSource:
+    """Where a model's files are: a folder, or a repository at one commit."""
+
     name: str  # without a revision
     revision: str | None  # the commit; None for a folder
-    base: ModelSource | None = None  # if this is an adapter, the model that it goes on
-    spelling: str = field(default="", compare=False)  # of a folder, as the user gave it
+    base: ModelSource | None = None  # the base model, if this is an adapter
+    spelling: str = field(default="", compare=False)  # a folder's path as the user wrote it
 
     @classmethod
     def find(cls, given: str | os.PathLike[str], commit: Callable[[str], str] = commit_of) -> ModelSource:
@@ -74,7 +76,8 @@ class ModelSource:
                 f"a name on the hub. {error}"
             ) from None
         with loading_errors(base.name):
-            if base.name == source.name:  # transformers puts a repository's adapter on its own weights
+            # The repository has both, and transformers applies the adapter itself.
+            if base.name == source.name:
                 return source
             if base._base_name() is None:
                 return replace(source, base=base)
@@ -90,7 +93,7 @@ class ModelSource:
         is_here = not isinstance(given, HubName) and os.path.isdir(folder)
         if is_here and any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG)):
             return cls(str(folder.resolve()), None, spelling=text)
-        # A folder of claims may share its name with a model on the hub; a folder of weights does not.
+        # An unrelated folder may have the same name as a hub model. One with weights was meant as the model.
         has_weights = is_here and any(
             any(folder.glob(p)) for p in ("*model*.safetensors", "*.bin", f"*/*{CONFIG}")
         )
@@ -105,7 +108,7 @@ class ModelSource:
 
     @property
     def folders(self) -> list[str]:
-        """Those of its files that may change at any time."""
+        """The local folders of the model and its base. Unlike a commit, they can change at any time."""
         return [source.name for source in (self, self.base) if source and not source.revision]
 
     @property
@@ -113,13 +116,13 @@ class ModelSource:
         return [f"{s.name}@{s.revision}" for s in (self, self.base) if s and s.revision]
 
     def file(self, name: str) -> Path | None:
-        """One of its files, fetched if need be. None if there is no such file; an error if that cannot be known."""
+        """The path of one file, downloaded if need be, or None if there is no such file."""
         if (found := self._cached(name)) is not None or self.revision is None:
             return found or None
         return hub_file(self.name, name, self.revision)
 
     def first_file(self, *names: str) -> Path | None:
-        """Any of these, so that one that is here already spares asking the hub for the others."""
+        """The path of any one of these files. A file that is already cached saves asking the hub."""
         return next(filter(None, map(self._cached, names)), None) or next(
             filter(None, map(self.file, names)), None
         )
@@ -143,12 +146,12 @@ class ModelSource:
         return config
 
     def notice(self, device: str) -> str:
-        """What to tell someone who is about to wait for `load`."""
+        """The line to show while `load` runs."""
         here = (self.base or self)._has_weights_here()
         return f"{'Loading' if here else 'Downloading and loading'} {short_name(self.name)!r} on {device}"
 
     def load(self, device: str, dtype: str, *, pickles: bool = False) -> Any:
-        """The Hugging Face model. `pickles` allows PyTorch's own weight files where there are no safetensors."""
+        """Load the Hugging Face model. With `pickles`, PyTorch's .bin files are allowed if there are no safetensors."""
         with loading_errors(self.name):
             if settings := self._adapter_settings():
                 from .adapters import check_adapter
@@ -160,13 +163,13 @@ class ModelSource:
                 from .adapters import with_adapter
 
                 model = with_adapter(model, self._folder(), self.config(), self.name)
-            # The tensors map the file, so that writing to it would change them.
+            # Copy the tensors. They are memory-mapped, so overwriting the file would change them.
             for tensor in (*model.parameters(), *model.buffers()):
                 tensor.data = tensor.data.to(device, copy=True)
             return model.eval()
 
     def tokenizer(self, subfolder: str = "") -> Any:
-        """Its own, or an adapter's base's, or None."""
+        """The model's tokenizer, or else its base model's, or None."""
         with loading_errors(self.name):
             from transformers import AutoTokenizer
 
@@ -174,12 +177,12 @@ class ModelSource:
                 name, options = self._for_transformers(*(f"{subfolder}/*",) * bool(subfolder))
                 if name != self.name and self.revision and not self.base:
                     options["config"] = config = self.config()
-                    config.name_or_path = self.name  # which is where transformers looks for it
+                    config.name_or_path = self.name  # transformers reads the name from here
                 return AutoTokenizer.from_pretrained(name, subfolder=subfolder, **options)
         return self.base.tokenizer() if self.base else None
 
     def _cached(self, name: str) -> Any:
-        """The file's path if it is here, False if it is known not to exist, and otherwise None."""
+        """The file's path if it is on disk, False if it is known not to exist, and None if the hub must be asked."""
         if self.revision is None:
             return (path := Path(self.name, name)).is_file() and path
         from huggingface_hub import try_to_load_from_cache
@@ -208,11 +211,11 @@ class ModelSource:
         except LocalEntryNotFoundError:
             if not self._has_weights_here():
                 raise
-            return None  # the hub is out of reach, and whatever fetched these weights fetched no adapter
+            return None  # offline, and the weights were downloaded without an adapter
         return json.loads(path.read_bytes()) if path else None
 
     def _base_name(self) -> str | None:
-        """Of the model that its adapter goes on. As in transformers, a whole model in a folder is its own base."""
+        """The name of the base model, or None if this is not an adapter or the folder has the full weights too."""
         settings = self._adapter_settings()
         if settings is None or (self.revision is None and self._has_weights_here()):
             return None
@@ -223,16 +226,17 @@ class ModelSource:
             )
         if os.path.isdir(base):
             return str(base)
-        # This is no hub name. It was written from where the training ran, which is often the folder above.
+        # The path is relative to where the training ran, which is often the adapter's parent folder.
         if base.startswith(".") and self.revision is None:
             return str(Path(self.name).parent / base)
         return f"{base}@{settings['revision']}" if settings.get("revision") else base
 
     def _for_transformers(self, *large: str) -> tuple[str, dict[str, Any]]:
-        """The name as the user gave it, by which transformers chooses some things, and the options to load it with.
+        """The name and options for `from_pretrained`. The user's spelling is kept, since transformers looks at the
+        name.
 
-        Where a folder has the name of a model on the hub, transformers would load that. It gets the model's own
-        files instead: all the small ones, and those that match `large`.
+        If a local folder has the name of a hub model, transformers would load the folder. So in that case this
+        downloads the hub model's small files and those that match `large`, and returns their path.
         """
         options: dict[str, Any] = {"trust_remote_code": False}
         if self.revision is None:
@@ -267,14 +271,14 @@ class ModelSource:
             name,
             dtype=getattr(torch, dtype),
             attn_implementation="eager",
-            use_safetensors=is_plain,  # left open, transformers would ask the hub to convert a checkpoint
+            use_safetensors=is_plain,  # if None, transformers would ask the hub to convert the checkpoint
             output_loading_info=True,
             **options,
         )
-        # transformers would fill the first kind with random numbers, and compute without the second.
+        # transformers would initialise missing weights at random, and ignore unexpected ones.
         if missing := report["missing_keys"]:
             raise ModelUnavailable(
-                f"The model {self.name} lacks weights such as {min(missing)}. Save it again, whole."
+                f"The model {self.name} lacks weights such as {min(missing)}. Save it again with all its weights."
             )
         if unused := [key for key in report["unexpected_keys"] if not _OLD_BUFFERS.search(key)]:
             raise ModelUnavailable(
@@ -285,7 +289,7 @@ class ModelSource:
         return model
 
     def _has_plain_weights(self, config: Any, *, pickles: bool) -> bool:
-        """Whether transformers will read its own safetensors, and unless `pickles` nothing more."""
+        """Whether the weights are in standard safetensors files. Without `pickles`, quantised ones do not count."""
         redirected = any(
             getattr(config, key, None) for key in ("transformers_weights", "quantization_config")
         )
@@ -309,20 +313,20 @@ def _adapter_settings_at(repository: str, commit: str) -> dict[str, Any] | None:
 
 
 def _check_memory(config: Any, name: str, device: str, itemsize: int) -> None:
-    """Refuse at once a model that would otherwise get the process killed."""
+    """Refuse a model that does not fit in memory, before loading it gets the process killed."""
     from .._modules.alterations import skeleton
 
     needed = skeleton(config).num_parameters() * itemsize
     for place in dict.fromkeys([device, "cpu"]):  # the weights are loaded on the host, and then moved
         if needed > (free := free_memory(place)):
-            cure = (
+            fix = (
                 "another --circuit-device"
                 if place == device
                 else 'a model that you load with device_map="auto"'
             )
             raise ModelUnavailable(
                 f"The model {name} needs {needed / 1e9:.1f} GB of memory, and {place} has {free / 1e9:.1f} GB "
-                f"free. Free some, or use --circuit-dtype bfloat16, {cure} or a smaller model."
+                f"free. Free some, or use --circuit-dtype bfloat16, {fix} or a smaller model."
             )
 
 

@@ -2,15 +2,16 @@
 
 from typing import Any
 
-PROBE_TEXT = "When Zoë paid $1,024.50, THE café\nclosed."  # shows most changes to a tokenizer
+# Most changes to a tokenizer alter how this is split.
+PROBE_TEXT = "When Zoë paid $1,024.50, THE café\nclosed."
 
 
 def tokenizer_stamp(tokenizer: Any) -> object:
-    """Cheap, and changes when the user changes what the tokenizer gives."""
+    """A cheap value that changes when the user changes the tokenizer's behaviour."""
     if tokenizer is None:
         return None
     template, specials = getattr(tokenizer, "chat_template", None), tokenizer.special_tokens_map
-    specials = {name: token for name, token in specials.items() if name != "pad_token"}  # no prompt is padded
+    specials = {name: token for name, token in specials.items() if name != "pad_token"}  # claims never use it
     return len(tokenizer), tokenizer.encode(PROBE_TEXT), repr(template), repr(specials)
 
 

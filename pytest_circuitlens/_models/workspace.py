@@ -1,4 +1,4 @@
-"""Workspace: the models and runs that claims share. It imports torch only when a claim asks it for a model."""
+"""Workspace: the settings, loaded models and cached runs that claims share. It imports torch only on first use."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 
 
 class Workspace(MachineSettings):
-    strictness = Strictness()  # which flags fail a pass
+    strictness = Strictness()  # which flags turn a passing verdict into a failure
 
     @property
     def has_models(self) -> bool:
-        """Whether a claim has asked for one. Reading `models` imports torch."""
+        """Whether any claim has asked for a model. Check this first, since reading `models` imports torch."""
         return "models" in vars(self)
 
     @cached_property
@@ -42,7 +42,7 @@ _ACTIVE: list[Workspace] = []  # not a context variable, which a user's new thre
 
 
 def current_workspace() -> Workspace:
-    """pytest's while it runs; in a script or a notebook, one that is made on first use."""
+    """The workspace of the running pytest session. In a script or a notebook, one is made on first use."""
     if not _ACTIVE:
         _ACTIVE.append(Workspace())
     return _ACTIVE[-1]

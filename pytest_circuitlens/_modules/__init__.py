@@ -1,4 +1,5 @@
-"""A torch model as the user has it: where its activations lie, and what the user has done to it.
+"""Working with a torch model's own modules: finding its activations, hooking them, and running it exactly.
 
-Nothing here knows of prompts or runs. The engines and the checks on a model are built on it.
+`Anatomy` says where each site is in a given model, and `alterations` finds what the user has changed in it. The
+engines are built on these. Nothing here knows about prompts or runs.
 """

@@ -1,4 +1,4 @@
-"""What a configuration alone shows of whether a model can be loaded by name and run."""
+"""Checking from the configuration alone whether a model can be loaded and run."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from .wrappers import ModelView
 
 
 def require_runnable(config: Any, name: str, *, quantised: bool = False) -> None:
-    """Refuse a model before its weights are fetched. `quantised` lets one through whose files are quantised."""
+    """Refuse an unusable model before its weights are downloaded. `quantised` allows quantised weights."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        cure = "Use a model that was made for it."
+        fix = "Use a model that was made for it."
         if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-            cure = "Load it with AutoModelForImageTextToText, and give the claim that model."
+            fix = "Load it with AutoModelForImageTextToText, and give the claim that model."
         raise ModelUnavailable(
-            f"{name} is a {config.model_type} model, which AutoModelForCausalLM does not load. {cure}"
+            f"{name} is a {config.model_type} model, which AutoModelForCausalLM does not load. {fix}"
         )
     stated = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
     if not quantised and (settings := next(filter(None, stated), None)):

@@ -1,4 +1,4 @@
-"""What the user has done to a model's modules: code of their own, and departures from the stock model."""
+"""Finding what the user has changed in a model: hooks and other code of their own, and modules that are not stock."""
 
 from __future__ import annotations
 
@@ -31,9 +31,9 @@ SCALARS = (bool, int, float, str, type(None))
 
 
 def users_code(view: ModelView) -> dict[int, str]:
-    """The hooks, functions and classes in a model that no library wrote, by id, each with its place.
+    """Describe each hook, function and class in the model that does not come from a known library, by its id.
 
-    Such code may read any state, so nothing short of running it says what it does.
+    Such code may read any state, so the only way to know what it does is to run it.
     """
     found = global_users_code(view.config)
     for name, module in view.named_modules():
@@ -42,7 +42,7 @@ def users_code(view: ModelView) -> dict[int, str]:
 
 
 def global_users_code(config: Any) -> dict[int, str]:
-    """The user's code that any model of this family would run: hooks on every module, and patches to its classes."""
+    """The user's code that every model of this family would run: global hooks, and patches to its classes."""
     from transformers import AttentionInterface
 
     everywhere = torch.nn.modules.module
@@ -61,6 +61,7 @@ def global_users_code(config: Any) -> dict[int, str]:
 
 
 def users_code_in(module: Module) -> Iterator[tuple[int, str]]:
+    """The id and a description of each piece of the user's code on this module itself."""
     for number, hook in (module._forward_hooks | module._forward_pre_hooks).items():
         if type(module).__name__ == "HookPoint" or not _is_library_code(hook):
             yield number, "a hook on"
@@ -75,12 +76,12 @@ def users_code_in(module: Module) -> Iterator[tuple[int, str]]:
 
 
 def users_blocks(anatomy: Anatomy) -> range:
-    """No code of the user's runs before or after these blocks. They start at −1 if some lies outside every block."""
+    """The range of blocks in which the user's code runs. It starts at −1 if some runs outside the blocks."""
     layers, owners = anatomy.layers, defaultdict(list)
     for number, layer in enumerate(layers):
         for module in layer.block.modules():
             owners[module].append(number)
-        # Code on the block itself may read its input, which the block before must then really have made.
+        # A hook on a block may read the block's input, so the block before it must really run.
         for module in (layer.block, layer.points["resid"].module):
             owners[module].append(max(number - 1, 0))
     altered = [module for _, module in anatomy.view.named_modules() if any(users_code_in(module))]
@@ -91,7 +92,7 @@ def users_blocks(anatomy: Anatomy) -> range:
 
 
 def difference_from_stock(view: ModelView) -> str | None:
-    """The first way in which the model's modules are not those that transformers builds from its configuration."""
+    """The first difference from the modules that transformers builds for this configuration, or None."""
     core = view.core
     if not view.is_transparent:
         return f"the model is inside a {type(view.model).__name__}"
@@ -117,7 +118,10 @@ def difference_from_stock(view: ModelView) -> str | None:
 
 
 def scales_by_batch(view: ModelView) -> str | None:
-    """The first module that rounds its input on one scale for all tokens and prompts, which then sway each other."""
+    """The name of the first module that quantises its input with one scale for the whole batch, or None.
+
+    In such a model, each token's result depends on the other tokens and prompts.
+    """
     view = as_view(view)  # HANDOFF
     for name, module in view.named_modules():
         home, kind = type(module).__module__, type(module).__name__
@@ -127,12 +131,12 @@ def scales_by_batch(view: ModelView) -> str | None:
 
 
 def settings(module: Module) -> dict[str, Any]:
-    """A module's own attributes, but for torch's bookkeeping and what only says where it came from."""
+    """A module's attributes, except torch's bookkeeping and those that only record where it came from."""
     return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
 
 
 def skeleton(config: Any) -> Any:
-    """The stock model, with no weights."""
+    """The stock model for this configuration, on the meta device, so with no weights."""
     from transformers import AutoModelForCausalLM
 
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
@@ -151,7 +155,7 @@ _BOOKKEEPING = {
 
 
 def _is_users_class(kind: type) -> bool:
-    """A subclass that adds no method but a constructor behaves as its parent does."""
+    """Whether the user wrote any of the class's methods. A constructor does not count."""
     return any(
         not from_library(base.__module__)
         and any(
@@ -165,7 +169,7 @@ def _is_users_class(kind: type) -> bool:
 def _is_library_code(function: Any) -> bool:
     if isinstance(function, functools.partial):
         return _is_library_code(function.func)
-    # By where its code lives, since functools.wraps gives a user's wrapper the library's __module__.
+    # Use the function's globals, since functools.wraps gives a user's wrapper the library's __module__.
     home = getattr(function, "__globals__", {}).get("__name__") or getattr(function, "__module__", None)
     wrapped = getattr(function, "__wrapped__", None)
     return from_library(home or "builtins") and (wrapped is None or _is_library_code(wrapped))

@@ -39,6 +39,7 @@ class Anatomy:
 
     @cached_property
     def shape(self) -> Shape:
+        """The model's sizes, and the sites that its layers lack."""
         absent = [
             Site(kind, n)
             for n, layer in enumerate(self.layers)
@@ -71,7 +72,7 @@ class Anatomy:
         return Matrix(module, wrapped=self.original(module))
 
     def logits(self, tokens: Tensor, **options: Any) -> Tensor:
-        """The model's own forward pass, in float32 at least: [prompts, positions, vocabulary]."""
+        """Run the model's own forward pass, in at least float32. Returns [prompts, positions, vocabulary]."""
         tokens, taken = tokens.to(self.device), self._signature.parameters
         if hasattr(self.core, "config") and any(
             p.name == "use_cache" or p.kind == p.VAR_KEYWORD for p in taken.values()
@@ -80,14 +81,14 @@ class Anatomy:
         if "attention_mask" in taken and taken["attention_mask"].default is inspect.Parameter.empty:
             options["attention_mask"] = torch.ones_like(tokens)
         if self.dtype.itemsize < 4:
-            with self.eager_attention(only_for="flash"):  # which takes only half precision
+            with self.eager_attention(only_for="flash"):  # flash attention takes only half precision
                 output = wide_pass(partial(self.model, tokens, **options), self.dtype)
         else:
             output = self.model(tokens, **options)
         return output if isinstance(output, Tensor) else getattr(output, "logits", output[0])
 
     def activation(self, tokens: Tensor, point: Point) -> Tensor:
-        """The model's own forward pass, cut off at this point."""
+        """Run the forward pass as far as `point`, and return the activation there."""
 
         def stop(value: Tensor) -> Tensor:
             raise Reached(value)
@@ -98,11 +99,12 @@ class Anatomy:
         except Reached as reached:
             return reached.args[0]
         raise ClaimError(
-            f"The forward pass went round its {type(point.module).__name__}. Give a model that runs every block."
+            f"The forward pass skipped its {type(point.module).__name__}. Give a model that runs every block."
         )
 
     def point(self, site: Site) -> Point:
-        if site.layer == len(self.layers):  # the stream before the last norm
+        """Where to hook this site. A site that cannot be ablated on its own is refused."""
+        if site.layer == len(self.layers):  # the residual stream after the last block
             return Point(self.layers[-1].block, "output")
         point = self.layers[site.layer].points[site.kind]
         if (
@@ -123,7 +125,7 @@ class Anatomy:
         return point
 
     def require_width(self, site: Site) -> None:
-        """Refuse the neurons, or the heads' outputs, of a layer that has another number of them than the first."""
+        """Refuse a layer whose number of neurons, or width of head outputs, differs from the first layer's."""
         matrix = self.layers[site.layer].matrices.get("o" if site.kind == "z" else "out")
         if (width := matrix and matrix.in_features) and width != self.shape.width_of(site):
             raise ClaimError(
@@ -132,7 +134,7 @@ class Anatomy:
             )
 
     def other_reader(self, layer: Layer) -> str | None:
-        """A matrix of attention that reads the stream and is none of q, k and v, as a gate or an indexer does."""
+        """The name of a matrix in attention, other than q, k and v, that reads the residual stream, such as a gate."""
         known = {name for names in ATTENTION_MATRICES.values() for name in names}
         for name, child in self.original(layer.attention).named_children():
             reads = (getattr(module, "in_features", None) for module in child.modules())
@@ -149,7 +151,10 @@ class Anatomy:
 
     @contextmanager
     def eager_attention(self, only_for: str = "") -> Iterator[None]:
-        """Inside it attention forms its weights, in any dtype, in place of a library's kernel that has such a name."""
+        """Use eager attention in the block, which exposes the attention weights and takes any dtype.
+
+        With `only_for`, only a kernel that has this word in its name is replaced.
+        """
         kernel = self.config._attn_implementation or ""
         if only_for not in kernel or not any(word in kernel for word in ("sdpa", "flash", "flex")):
             yield

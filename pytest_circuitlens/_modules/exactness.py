@@ -1,4 +1,4 @@
-"""Running a model exactly, and telling whether two of its forward passes agree."""
+"""Running a model deterministically at full precision, and comparing the logits of two forward passes."""
 
 from __future__ import annotations
 
@@ -17,10 +17,7 @@ PROBE_LENGTH = 8
 
 @contextmanager
 def exact_arithmetic(view: ModelView | None, device: str) -> Iterator[None]:
-    """No dropout, autocast, TF32 or compiled graph inside the block: a run's key knows of none.
-
-    All is restored after it.
-    """
+    """Turn off dropout, autocast, TF32 and torch.compile in the block, since the cache key does not include them."""
     with ExitStack() as restore:
         for _, module in () if view is None else view.named_modules():
             if module.training:
@@ -33,11 +30,11 @@ def exact_arithmetic(view: ModelView | None, device: str) -> Iterator[None]:
             if (precision := torch.get_float32_matmul_precision()) != "highest":
                 restore.callback(torch.set_float32_matmul_precision, precision)
                 torch.set_float32_matmul_precision("highest")
-        except RuntimeError:  # torch refuses that call once the precision has been set backend by backend
+        except RuntimeError:  # torch raises this if the precision was set for single backends
             for backend in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
                 restore.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
                 backend.fp32_precision = "ieee"
-        cudnn: Any = torch.backends.cudnn  # its convolutions use TF32 unless they are told not to
+        cudnn: Any = torch.backends.cudnn  # its convolutions use TF32 by default
         try:
             restore.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
             cudnn.allow_tf32 = False
@@ -49,7 +46,7 @@ def exact_arithmetic(view: ModelView | None, device: str) -> Iterator[None]:
 
 
 def probe_tokens(config: Any, count: int = 1, length: int = PROBE_LENGTH) -> Tensor:
-    """The same few arbitrary prompts every time: [count, length]."""
+    """Arbitrary token ids for trying a model, the same on every call: [count, length]."""
     context = getattr(config, "max_position_embeddings", None) or 0
     length = min(length, context) if context > 0 else length
     return torch.as_tensor(
@@ -58,14 +55,14 @@ def probe_tokens(config: Any, count: int = 1, length: int = PROBE_LENGTH) -> Ten
 
 
 def disagreement(found: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
-    """The largest gap between two sets of logits' log-probabilities, or 0 if rounding in `dtype` explains it."""
+    """The largest difference in log-probability between two sets of logits, or 0 if rounding in `dtype` explains it."""
     found, expected = found.double().cpu(), expected.double().cpu()
     if found.shape != expected.shape:
         return float("inf")
-    known = expected.isfinite()  # what is not is refused when a run is read out, with its prompt
+    known = expected.isfinite()  # non-finite logits are reported later, with their prompt
     found, expected = found.where(known, 0), expected.where(known, 0)
     gap = float((found.log_softmax(-1) - expected.log_softmax(-1)).abs().max())
-    # Rounding grows with the logits' spread and, as some models add a large constant to them, with their size.
+    # Rounding error grows with the logits' spread, and with their size, since some models add a large constant.
     spread, size = float(expected.std(-1).mean()), float(expected.abs().max())
     half = dtype.itemsize < 4
     allowed = 0.1 * spread + 4 * torch.finfo(dtype).eps * size if half else 2e-4 * spread + 2e-5 * size

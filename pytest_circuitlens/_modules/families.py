@@ -1,4 +1,4 @@
-"""How each family of models wires its block, where its modules' names do not say."""
+"""The table of model families: the facts about each family's block that its modules' names do not show."""
 
 from __future__ import annotations
 
@@ -8,23 +8,23 @@ from typing import Any, Literal
 from .._errors import ModelUnavailable
 from .._spec.components import Shape
 
-# A fused matrix holds q, k and v in this order, in so many pieces: a number, or one for each key head.
+# The order of q, k and v in a fused matrix, and how many times that order repeats.
 Fused = tuple[str, int | Literal["key heads"]]
 
 
 @dataclass(frozen=True)
 class Family:
-    """The defaults describe a Llama. A family that is not in the table gets them, and the hooks engine."""
+    """The defaults describe a Llama. A family that is not in the table runs on the hooks engine."""
 
-    incremental: bool = False  # whether that engine knows the block
-    activation: str = "hidden_act"  # the configuration's key for it
-    parallel: bool | str = False  # whether the MLP runs beside the heads, or the key that says so
+    incremental: bool = False  # whether the incremental engine implements this block
+    activation: str = "hidden_act"  # the configuration key that names the activation function
+    parallel: bool | str = False  # whether the MLP runs beside attention, or the key that says so
     fused: Fused | None = None
-    norms: tuple[str, ...] = ("before",)  # where they stand: "before" attention and the MLP, or "after" each
+    norms: tuple[str, ...] = ("before",)  # "before" attention and the MLP, "after" them, or both
     norm_offset: float = 0  # added to each norm's weight
-    refused: str = ""  # why no claim can be run on it, where its configuration does not show that
-    scales_stream: bool = False  # whether one factor on a site and the stream comes after their sum
-    sums: bool = True  # False where no sum can vouch for attn and mlp, and they are the modules' own outputs
+    refused: str = ""  # why the family cannot be used, if its configuration does not show it
+    scales_stream: bool = False  # whether the stream is scaled after an output is added to it
+    sums: bool = True  # False skips the check that attn and mlp are added to the stream
 
 
 _STACKED: Fused = ("qkv", 1)
@@ -74,12 +74,12 @@ def family_of(config: Any) -> Family:
 
 
 def first_layers(config: Any) -> Any:
-    """The first layer's configuration. Where layers differ, as in Gemma 4, the model's own refuses to give sizes."""
+    """The first layer's configuration. If layers differ, as in Gemma 4, the model's own gives no sizes."""
     return config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
 
 
 def shape_of(config: Any) -> Shape:
-    """As far as the configuration tells: it does not say which layers lack heads or an MLP."""
+    """The model's sizes from its configuration, which does not say if some layers lack heads or an MLP."""
     if cause := family_of(config).refused:
         raise ModelUnavailable(
             f"A {config.model_type} model cannot be used, since {cause}. Use another family."

@@ -17,10 +17,10 @@ from .._errors import ModelUnavailable
 from .families import family_of, shape_of
 from .point import Point
 
-# What transformers calls each module. Of two that a block has, the earlier here counts.
+# The names that transformers uses for each module. If a block has two of them, the earlier name here wins.
 _ATTENTION = ("self_attn", "attn", "attention", "self_attention")
 _MLP = ("mlp", "feed_forward", "ffn", "block_sparse_moe", "mlp_block")
-_SHARED_MLP = ("shared_mlp",)  # beside the routed experts
+_SHARED_MLP = ("shared_mlp",)  # a shared expert, which runs beside the routed ones
 ATTENTION_MATRICES = {
     "q": ("q_proj",),
     "k": ("k_proj",),
@@ -80,16 +80,16 @@ class Matrix(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """A hybrid's layer may lack attention or an MLP."""
+    """The modules of one block. In a hybrid model, a layer may have no attention or no MLP."""
 
     block: Module
     attention: Module | None
-    mlps: tuple[Module, ...]  # routed experts and a shared one are one MLP
-    points: dict[str, Point]  # of each kind of site, and mlp_in
+    mlps: tuple[Module, ...]  # routed experts and a shared expert count as one MLP
+    points: dict[str, Point]  # where to hook each kind of site, and "mlp_in"
     matrices: dict[str, Matrix]  # q, k, v, o, in, gate and out
     attention_norm: Module | None
     mlp_norm: Module | None
-    norms_after: tuple[Module, Module] | None  # of what attention and the MLP write, in Gemma and OLMo
+    norms_after: tuple[Module, Module] | None  # on the outputs of attention and the MLP, in Gemma and OLMo
 
 
 class Stack(NamedTuple):
@@ -129,7 +129,7 @@ def _layer(block: Module, config: Any) -> Layer:
         config,
     )
     points, after = {"resid": Point(block, "input")}, None
-    # Gemma and OLMo norm what attention writes, under the name that others give the MLP's norm.
+    # In Gemma and OLMo, post_attention_layernorm is applied to attention's output. Elsewhere it is the MLP's norm.
     if mlp_after := named_child(block, _NORM_AFTER_MLP):
         after = named_child(block, _NORM_AFTER_ATTENTION), mlp_after
     if "o" in matrices:
@@ -146,7 +146,7 @@ def _layer(block: Module, config: Any) -> Layer:
             "mlp_in": Point(mlp, "input", shared),
             "mlp": Point(last, "output", None if mlp_after else shared),
         }
-    elif "out" in matrices:  # OPT's matrices stand in the block itself
+    elif "out" in matrices:  # OPT has no MLP module, and keeps its matrices in the block
         points["mlp_in"] = Point(matrices["in"].module, "input")
         points["mlp"] = Point(matrices["out"].module, "output")
     norm = named_child(block, _ATTENTION_NORM)
@@ -186,17 +186,18 @@ def _fused_units(config: Any, port: str, width: int) -> slice | Tensor:
 
 
 def _adds_stream(module: Module) -> bool:
-    """As Bloom's and MPT's do, to their own output."""
+    """Whether the module adds the residual stream to its own output, as in Bloom and MPT."""
     return "residual" in inspect.signature(module.forward).parameters
 
 
 def named_child(module: Module | None, names: tuple[str, ...]) -> Any:
+    """The module's child that has the first of these names, or None."""
     children = {} if module is None else _active(module)._modules
     return next((children[name] for name in names if children.get(name) is not None), None)
 
 
 def _descendant(module: Module | None, names: tuple[str, ...], class_ending: tuple[str, ...] = ()) -> Any:
-    """The nearest module of such a name, or else of such a class. Users wrap blocks in modules of their own."""
+    """The nearest descendant with one of these names, or else with such a class name. Users may wrap blocks."""
     named = (child for parent in _breadth_first(module) if (child := named_child(parent, names)) is not None)
     others = islice(_breadth_first(module), 1, None) if class_ending else ()
     return next(
@@ -212,7 +213,7 @@ def _breadth_first(module: Module | None) -> Iterator[Module]:
 
 
 def _active(module: Any) -> Module:
-    """Of a module that peft trains as a whole, the copy that runs."""
+    """For a module in peft's `modules_to_save`, the copy that runs. Any other module is returned as it is."""
     if (copies := module._modules.get("modules_to_save")) is None:
         return module
     chosen = [name for name in module.active_adapters if name in copies and not module.disable_adapters]

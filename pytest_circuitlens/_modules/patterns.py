@@ -1,4 +1,4 @@
-"""Attention weights, as the model's own attention gives them."""
+"""Reading attention patterns from the model's own attention modules."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from .point import Point
 def attention_weights(
     anatomy: Anatomy, tokens: Tensor, layers: Sequence[int], index: tuple[np.ndarray, np.ndarray, np.ndarray]
 ) -> dict[int, Tensor]:
-    """For each layer, [prompts, heads] at these prompts, queries and keys. Padding on the right changes none."""
+    """For each layer, the weights [prompts, heads] at the (prompt, query, key) indices in `index`."""
     found, (prompts, query, key) = {}, index
 
     def keep(layer: int, module: Any, inputs: Any, output: Any) -> None:
         for pattern in output if isinstance(output, tuple) else [output]:  # [prompts, heads, queries, keys]
             if isinstance(pattern, Tensor) and pattern.dim() == 4:
-                # From the end, since prompt tuning puts tokens in front.
+                # Count from the end, since prompt tuning adds tokens at the front.
                 found[layer] = pattern[prompts, :, query - tokens.shape[1], key - tokens.shape[1]].to(
                     anatomy.device
                 )

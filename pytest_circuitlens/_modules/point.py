@@ -1,4 +1,4 @@
-"""Point: an activation among a model's modules, and the hook that changes it."""
+"""Point: the place of one activation among a model's modules, and the hook that changes it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Change = Callable[[Tensor], Tensor]
 
 
 class Reached(Exception):
-    """Ends a forward pass, and carries the activation that was wanted."""
+    """Raised by a hook to stop the forward pass early. It carries the activation."""
 
 
 class Point(NamedTuple):
@@ -23,11 +23,12 @@ class Point(NamedTuple):
 
     module: Module
     side: Literal["input", "output"]
-    beside: Module | None = None  # reads the same input and adds to the output, as a shared expert does
-    gain: float = 1  # what the block multiplies the output by
+    # A second module with the same input, whose output is added, such as a shared expert.
+    beside: Module | None = None
+    gain: float = 1  # the factor that the block applies to the output
 
     def hook(self, change: Change) -> ExitStack:
-        """Pass the activation through `change`, after the user's own hooks and in this thread alone."""
+        """Replace the activation `x` with `change(x)`. This runs after the user's hooks, and only in this thread."""
         thread, handles = threading.get_ident(), ExitStack()
         whole = self._joined(change if self.gain == 1 else lambda x: change(x * self.gain) / self.gain)
 
@@ -59,7 +60,10 @@ class Point(NamedTuple):
         return handles
 
     def _joined(self, change: Change) -> Change:
-        """Of two modules, both read one changed input, and the later one writes for both."""
+        """Apply `change` once for `module` and `beside` together.
+
+        Both get the same changed input. For outputs, the first returns zeros and the second returns the changed sum.
+        """
         held: list[Tensor] = []
 
         def read(x: Tensor) -> Tensor:

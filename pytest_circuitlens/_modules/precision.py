@@ -1,6 +1,7 @@
-"""Float32 arithmetic on weights in half precision, which stay as they are and are held once.
+"""Computing in float32 with weights that stay in half precision, so that memory use does not double.
 
-A head's effect is a small difference of two runs, and rounding each to half precision can be larger than that.
+A head's effect is a small difference between two runs, and half-precision rounding can be larger than that. "To
+widen" here is to convert to float32.
 """
 
 from __future__ import annotations
@@ -45,7 +46,7 @@ def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def _on_tensor_cores(x: Tensor, weight: Tensor) -> Tensor | None:
-    """They take both halves of x, and sum in float32. torch refuses that below compute capability 8."""
+    """Multiply in bfloat16 with float32 accumulation, by splitting `x` in two. None where torch cannot."""
     if x.is_cuda and weight.dtype == torch.bfloat16 and torch.__version__ >= "2.8":
         with suppress(RuntimeError):
             parts = torch.mm(halves(x).flatten(0, -2), weight.detach().T, out_dtype=torch.float32)
@@ -56,7 +57,7 @@ def _on_tensor_cores(x: Tensor, weight: Tensor) -> Tensor | None:
 def _by_expert(
     x: Tensor, weights: Tensor, offs: Tensor, bias: Tensor | None = None, out_dtype: Any = None
 ) -> Tensor:
-    """A grouped product, with no more than one expert widened at a time. `weights` is [experts, inputs, outputs]."""
+    """A grouped matmul that widens one expert at a time. `weights` is [experts, inputs, outputs]."""
     ends = offs.tolist()
     parts = [
         wide_linear(x[start:end], weights[expert].T, None if bias is None else bias[expert])
@@ -67,7 +68,7 @@ def _by_expert(
 
 
 def _product(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Any other product. For the way back autograd keeps each weight as it is, and not its float32 copy."""
+    """Any other product in float32. Autograd saves the half-precision weights, and not their float32 copies."""
     originals: dict[int, Tensor] = {}
 
     def argument(value: Any) -> Any:
@@ -92,7 +93,7 @@ def _product(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 class _WideProduct(torch.autograd.Function):
-    """Widens the weight again on the way back. Autograd would keep a float32 copy of every matrix until then."""
+    """A linear layer that widens its weight again in the backward pass, to avoid keeping a float32 copy."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -105,18 +106,18 @@ class _WideProduct(torch.autograd.Function):
 
 
 def halves(x: Tensor) -> Tensor:
-    """Two tensors in bfloat16 whose sum is x to 16 bits: [2, ...]."""
+    """Split `x` into two bfloat16 tensors whose sum has 16 bits of precision: [2, ...]."""
     high = x.bfloat16()
     return torch.stack([high, (x - high).bfloat16()])
 
 
 def arithmetic_for(dtype: torch.dtype) -> AbstractContextManager[Any]:
-    """The context in which modules with such weights are called."""
+    """The context in which to call modules whose weights have this dtype."""
     return WideArithmetic() if dtype.itemsize < 4 else nullcontext()
 
 
 def wide_pass(forward: Callable[[], Any], dtype: torch.dtype) -> Any:
-    """The pass of a model in half precision. One that runs only in its own arithmetic is refused, with the cure."""
+    """Run a half-precision model's forward pass in float32. A model that only works in half precision is refused."""
     try:
         with WideArithmetic():
             return forward()
@@ -139,7 +140,7 @@ def _runs(forward: Callable[[], Any]) -> bool:
 
 
 class WideArithmetic(TorchFunctionMode):
-    """Inside it a model's own modules compute in float32, since each weight is widened where it is used."""
+    """Makes a model's own modules compute in float32, by widening each weight where it is used."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
@@ -153,7 +154,7 @@ class WideArithmetic(TorchFunctionMode):
             return _product(function, args, kwargs)
 
         def argument(value: Any) -> Any:
-            # A matrix may only be indexed or turned here, so it waits for its product.
+            # Widen only vectors. A matrix may just be indexed or transposed here, and is widened in its product.
             return widened(value) if isinstance(value, Tensor) and value.dim() < 2 else value
 
         if name not in ("__get__", "__setitem__") and not (name.endswith("_") and not name.endswith("__")):

@@ -1,8 +1,8 @@
-"""Wiring: what one pass shows of how each site reaches the stream.
+"""Checking, in one forward pass, that each attention and MLP output is really added to the residual stream.
 
-A module's name does not say that its output is all of a site, or that the block adds it as it is. So each block's
-stream is read wherever a module shows it, and some later reading must be an earlier one plus the site times a gain.
-Readings on both sides of each norm count, so a block that norms its stream after each sum passes too.
+A module's name does not prove that its output is the whole of a site, or that the block adds it unscaled. So we
+record the stream wherever a module of the block sees it, and look for two readings with `later = earlier + gain ×
+output`. The inputs and outputs of norms both count, so a block that normalises after each sum passes too.
 """
 
 from __future__ import annotations
@@ -28,18 +28,23 @@ from .point import Point
 
 WRITTEN = ("attn", "mlp")  # the kinds of site that a block adds to the stream
 READ_TOKENS = 8
-NUDGE = 0.1  # of the stream's size, added to each written site, so that one which is 0 shows its gain too
+NUDGE = 0.1  # noise added to each output, relative to the stream, so that a zero output shows its gain
 _INSTEAD = "Name other parts, or another site."
 
 
 @dataclass(frozen=True)
 class Wiring:
-    gains: dict[Site, float] = field(default_factory=dict)  # those that are not 1
-    unusable: dict[Site, str] = field(default_factory=dict)  # and why
-    unscaled: set[Site] = field(default_factory=set)  # they can be replaced whole, but have no known gain
+    """What the check found for each site."""
+
+    gains: dict[Site, float] = field(default_factory=dict)  # only the gains that are not 1
+    unusable: dict[Site, str] = field(default_factory=dict)  # with the reason
+    unscaled: set[Site] = field(default_factory=set)  # these can be ablated whole, but their gain is unknown
 
     def point(self, anatomy: Anatomy, site: Site, *, vectors: bool) -> Point:
-        """`vectors` says that a direction or a dictionary is to be used there."""
+        """Where to hook this site, with its gain.
+
+        `vectors` says that a direction or a dictionary will be used there.
+        """
         place = f"{site} of this {anatomy.config.model_type} model"
         if site in self.unusable:
             raise ClaimError(f"The site {place} cannot be used: {self.unusable[site]}. {_INSTEAD}")
@@ -58,43 +63,48 @@ class Wiring:
 
 @torch.no_grad()
 def wiring_of(anatomy: Anatomy, prompt: Tensor, *, is_stock: bool) -> Wiring:
-    """`prompt` is [1, positions]. The user's code, and prompt tuning, may add tokens and call a module again."""
+    """Run the check on `prompt`, [1, positions].
+
+    If the model has user code or prompt tuning, it may add tokens or call a module twice, so those are allowed.
+    """
     exact = is_stock and not hasattr(anatomy.model, "peft_config")
-    watches = [_Watch(layer, anatomy.config.hidden_size, prompt.shape[1], exact) for layer in anatomy.layers]
+    recorders = [
+        _BlockRecorder(layer, anatomy.config.hidden_size, prompt.shape[1], exact) for layer in anatomy.layers
+    ]
     with ExitStack() as hooks:
-        for watch in watches:
-            watch.install(hooks)
-        if is_stock:  # to its end, since a model may loop over its blocks
+        for recorder in recorders:
+            recorder.install(hooks)
+        if is_stock:  # run the whole pass, since a model may loop over its blocks
             anatomy.logits(prompt)
         else:
             anatomy.activation(prompt, Point(anatomy.layers[-1].block, "output"))
     wiring, family = Wiring(), family_of(anatomy.config)
-    for number, watch in enumerate(watches):
-        is_users = any(any(users_code_in(module)) for module in watch.layer.block.modules())
-        for kind in watch.layer.points.keys() & set(SITE_KINDS):
+    for number, recorder in enumerate(recorders):
+        is_users = any(any(users_code_in(module)) for module in recorder.layer.block.modules())
+        for kind in recorder.layer.points.keys() & set(SITE_KINDS):
             site = Site(kind, number)
-            if cause := watch.obstacle(kind):
+            if cause := recorder.obstacle(kind):
                 wiring.unusable[site] = cause
             elif kind not in WRITTEN or not family.sums:
                 continue
-            elif gain := watch.gain(kind, scales_stream=family.scales_stream or is_users):
+            elif gain := recorder.gain(kind, scales_stream=family.scales_stream or is_users):
                 wiring.gains.update({site: gain} if abs(gain - 1) > 1e-4 else {})
-            elif kind == "mlp" and (other := watch.other_writer()):
+            elif kind == "mlp" and (other := recorder.other_writer()):
                 wiring.unusable[site] = f"the block's {other} may be a part of its MLP, and would be left out"
             elif not is_users:
                 wiring.unscaled.add(site)  # the user's code may add what it likes to the stream
-    if cause := watches[-1].obstacle("out"):
-        wiring.unusable[Site("resid", len(watches))] = cause
+    if cause := recorders[-1].obstacle("out"):
+        wiring.unusable[Site("resid", len(recorders))] = cause
     return wiring
 
 
 class _Reading(NamedTuple):
-    label: str  # a kind of site, "stream", or the name of another module that has weights of its own
+    label: str  # a kind of site, "stream", or the name of another module with weights
     values: Tensor  # [tokens, width]
 
 
-class _Watch:
-    """What one block showed, in the order of the pass."""
+class _BlockRecorder:
+    """Records one block's activations, in the order of the forward pass."""
 
     def __init__(self, layer: Layer, width: int, tokens: int, exact: bool) -> None:
         self.layer, self.width, self.tokens, self.exact = layer, width, tokens, exact
@@ -115,7 +125,7 @@ class _Watch:
         own |= {layer.block, *(matrix.module for matrix in layer.matrices.values())}
         for name, module in layer.block.named_modules():
             if module not in own:
-                # A module around attention or the MLP is a wrapper, and no writer of its own.
+                # A module that contains attention or the MLP is only a wrapper, and writes nothing itself.
                 weighs = any(p.dim() > 1 for p in module.parameters()) and own.isdisjoint(module.modules())
                 hooks.enter_context(module.register_forward_pre_hook(partial(self._read, "stream")))
                 hooks.enter_context(
@@ -123,39 +133,40 @@ class _Watch:
                         partial(self._read, name if weighs else "stream"), prepend=True
                     )
                 )
-        # Before the user's hooks, which may add to the stream.
+        # Record before the user's hooks, which may add to the stream.
         hooks.enter_context(layer.block.register_forward_hook(self._leave, prepend=True))
 
     def obstacle(self, kind: str) -> str | None:
+        """Why this kind of site cannot be used in the block, or None."""
         if not self.calls[kind]:
-            return "the forward pass goes round that module, or a bridge's model was wrapped a second time"
+            return "the forward pass skips that module, or the model was wrapped a second time"
         if self.calls[kind] > 1 and self.exact:
             return "the forward pass runs that module more than once"
-        if not self._is_a_grid(self.shapes[kind], kind):
+        if not self._has_vector_per_token(self.shapes[kind], kind):
             return f"it holds {list(self.shapes[kind])} for {self.tokens} tokens, and not one vector a token"
         return None
 
     def gain(self, kind: str, *, scales_stream: bool) -> float | None:
-        """By which the site is multiplied on its way into the stream. None if no sum accounts for it."""
+        """The factor on the site's output when it is added to the stream, or None if no sum fits the readings."""
         labels = [reading.label for reading in self.readings]
         if kind not in labels or len({reading.values.shape for reading in self.readings}) > 1:
             return None
         site, streams = labels.index(kind), [n for n, label in enumerate(labels) if label == "stream"]
-        # Beside attention may run the MLP or a state-space mixer. Beside the MLP may run only attention.
+        # The MLP or a state-space mixer may run in parallel with attention, but only attention with the MLP.
         beside = [
             n
             for n, label in enumerate(labels)
             if label not in ("stream", kind) and (kind == "attn" or label == "attn")
         ]
         values = torch.stack([reading.values for reading in self.readings])  # [readings, tokens, width]
-        weights = 1 / values.norm(dim=2).amax(0).clamp(min=1e-30)  # so that no token decides
+        weights = 1 / values.norm(dim=2).amax(0).clamp(min=1e-30)  # so that no large token dominates the fit
         values, unit = values * weights[:, None], weights / weights.norm()
         sizes = values.flatten(1).norm(dim=1).numpy()
-        if len(unit) > 2:  # the block may add a bias of its own
+        if len(unit) > 2:  # project out any bias that the block adds
             values = values - unit[:, None] * (unit @ values)[:, None]
         gram = (values.flatten(1) @ values.flatten(1).T).numpy()
         if not np.isfinite(gram).all():
-            return 1  # the run is refused, with its prompt, when it is read out
+            return 1  # non-finite values are reported later, with their prompt
         for after in (n for n in streams if n > site):
             for before in (n for n in reversed(streams) if n < site):
                 terms = [site, before, *(n for n in beside if n < after)]
@@ -170,7 +181,7 @@ class _Watch:
         return None
 
     def other_writer(self) -> str | None:
-        """A module with weights that gives a vector a token after attention has."""
+        """The name of another module with weights that outputs a stream-sized vector after attention."""
         labels = [reading.label for reading in self.readings]
         later = labels[labels.index("attn") :] if "attn" in labels else labels
         return next((label for label in later if label not in ("stream", *WRITTEN)), None)
@@ -202,13 +213,13 @@ class _Watch:
         self.inside = False
 
     def _keep(self, label: str, x: Any) -> None:
-        if isinstance(x, Tensor) and x.is_floating_point() and self._is_a_grid(x.shape, "resid"):
+        if isinstance(x, Tensor) and x.is_floating_point() and self._has_vector_per_token(x.shape, "resid"):
             self.rounding = max(self.rounding, torch.finfo(x.dtype).eps)
             values = x.detach().reshape(-1, self.width)[-min(self.tokens, READ_TOKENS) :]
             self.readings.append(_Reading(label, values.to("cpu", torch.float64, copy=True)))
 
-    def _is_a_grid(self, shape: torch.Size, kind: str) -> bool:
-        """Whether it is [1, positions, width] or [positions, width]. A bridge keeps heads on an axis of their own."""
+    def _has_vector_per_token(self, shape: torch.Size, kind: str) -> bool:
+        """Whether the shape is [1, positions, width] or [positions, width]. "z" may also have an axis of heads."""
         if len(shape) not in (2, 3, 4 if kind == "z" else 3) or (len(shape) > 2 and shape[0] != 1):
             return False
         positions = shape[len(shape) > 2]

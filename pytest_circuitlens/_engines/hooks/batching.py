@@ -1,8 +1,8 @@
-"""Whether a model keeps a batch's prompts apart.
+"""Checking that a model gives each prompt the same result in a batch as it does alone.
 
-A library's modules are tried once, on their results. For the user's code equal results on one run do not show it:
-`if x[0, -1] @ u > 0` may hold for every clean prompt, and for only some ablated ones. So that code's torch calls are
-followed on a batch and on one prompt, and their sizes compared.
+For library modules it is enough to compare the logits once. For the user's code it is not: a hook with `if x[0, -1]
+@ u > 0` may take the same branch on every clean prompt, and differ only on ablated ones. So we record the torch
+calls that the user's code makes on a batch and on one prompt, and compare their tensors' sizes.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from ..._modules.anatomy import Anatomy
 from ..._modules.exactness import disagreement, probe_tokens
 from .skipping import last_token_only
 
-# These read no value of any tensor but their first argument, or of none.
+# Calls that read the values of their first argument only, and calls that read no values at all.
 _READ_FIRST = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 _READ_NONE = {"size", "dim", "numel", "__len__", "stride", "is_contiguous", "is_floating_point"}
 _SIZED_BY_VALUE = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"}
@@ -30,13 +30,13 @@ _PASSED_THROUGH = ("torch.", "pytest_circuitlens._modules.precision.")
 
 @torch.no_grad()
 def same_as_alone(anatomy: Anatomy) -> bool:
-    """Whether a batch, of which only the last token is unembedded, gives a prompt the logits of its own whole pass."""
+    """Whether a prompt's logits are the same alone and in a batch where only the last token is unembedded."""
     tokens = probe_tokens(anatomy.config, 3)
     alone = anatomy.logits(tokens[1:2])[:, -1]
     try:
         with last_token_only(anatomy, range(0), len(tokens), narrow=False, columns=None):
             together = anatomy.logits(tokens)[1:2, -1]
-    except Exception as error:  # the model's code, which need not expect this, may raise anything
+    except Exception as error:  # the model's code may raise anything on this unusual pass
         if is_out_of_memory(error):
             raise
         return False
@@ -44,13 +44,15 @@ def same_as_alone(anatomy: Anatomy) -> bool:
 
 
 class Call(NamedTuple):
+    """One torch call that the user's code made."""
+
     name: str
-    inputs: list[int]  # each tensor's size
-    outputs: list[int] | None  # None if values may reach Python, which can branch on them
+    inputs: list[int]  # the number of elements in each tensor
+    outputs: list[int] | None  # None if the values may reach Python, which could branch on them
 
 
 class UsersCalls(TorchFunctionMode):
-    """Inside it, `calls` collects the torch calls that the user's code makes."""
+    """While it is active, `calls` collects the torch calls that the user's code makes."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -72,7 +74,7 @@ class UsersCalls(TorchFunctionMode):
 
 
 def keeps_apart(together: list[Call], alone: list[Call], prompts: int) -> bool:
-    """Whether both made the same calls, and each that read the batch gave every prompt its own result."""
+    """Whether both runs made the same calls, and every call on the batch gave one result for each prompt."""
 
     def sound(many: Call, one: Call) -> bool:
         if many.inputs == one.inputs:
@@ -89,6 +91,7 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _called_by_user() -> bool:
+    """Whether the nearest Python frame outside torch is the user's code."""
     frame = sys._getframe(2)
     while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_PASSED_THROUGH):
         frame = frame.f_back

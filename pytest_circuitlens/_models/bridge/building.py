@@ -1,7 +1,7 @@
-"""A TransformerBridge that computes what the user's model computes.
+"""Building a `TransformerBridge` that computes the same function as the user's model.
 
-A bridge writes attention, norms and fused matrices anew from the raw weights, and so drops whatever else those
-modules do. Such a component is made to run the original module instead, and the whole is then compared.
+A component that would skip an adapter or a hook is told to call the original module. The bridge's logits are then
+compared with the model's, and a bridge that still differs is refused.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def _checked_bridge(model: Any, tokenizer: Any, name: str, device: str | None, d
     if not patched:
         clone.set_attn_implementation("eager")
     architecture = next(kind for kind in type(clone).__mro__ if kind.__module__.startswith("transformers."))
-    # Splitting fused matrices draws random numbers, which must not shift the user's own.
+    # Splitting fused matrices draws random numbers, which must not advance the user's generator.
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         bridge = build_bridge_from_module(
             clone.eval(),
@@ -62,7 +62,8 @@ def _checked_bridge(model: Any, tokenizer: Any, name: str, device: str | None, d
     view.remember_tokenizer(tokenizer)
     for _, component, _ in list(skipping_users_code(view)):
         call_original(component)
-    # A short prompt may not show a patch, and half precision's rounding may hide a changed setting.
+    # Comparing logits is not enough for a patched class, which a short prompt may not exercise, or for a changed
+    # setting, which half precision may hide.
     if (
         patched
         or (min(own.dtype.itemsize, view.dtype.itemsize) < 4 and difference_from_stock(view_of(own.core)))
@@ -77,7 +78,7 @@ def _checked_bridge(model: Any, tokenizer: Any, name: str, device: str | None, d
 
 
 def _require_no_wrapper_code(own: Anatomy, name: str) -> None:
-    """Only the Hugging Face model goes into a bridge, so what is around it must add nothing."""
+    """Only the Hugging Face model goes into the bridge, so refuse a wrapper that computes something itself."""
     around = set(own.model.modules()) - set(own.core.modules())
     adapters = getattr(own.model, "peft_config", {}).values()
     if any(any(users_code_in(module)) for module in around) or any(
@@ -94,7 +95,7 @@ def _refusal(name: str, cause: str) -> ModelUnavailable:
 
 
 def _unnamed_copy(tokenizer: Any) -> Any:
-    """A copy with no name, since TransformerLens would load a named one again, without its added tokens."""
+    """A copy of the tokenizer with no name. TransformerLens would reload a named one, and lose its added tokens."""
     if tokenizer is not None:
         tokenizer = copy.deepcopy(tokenizer)
         tokenizer.name_or_path = tokenizer.init_kwargs["name_or_path"] = ""
@@ -103,6 +104,7 @@ def _unnamed_copy(tokenizer: Any) -> Any:
 
 @torch.no_grad()
 def _logit_gap(bridge: Any, own: Anatomy) -> float:
+    """The largest difference in log-probability on arbitrary tokens, or 0 if it is only rounding."""
     tokens, bridged = probe_tokens(own.config, 2), Anatomy(BridgeView(bridge))
     with exact_arithmetic(own.view, str(own.device)):
         try:
@@ -110,14 +112,14 @@ def _logit_gap(bridge: Any, own: Anatomy) -> float:
         except (IndexError, RuntimeError):
             if not users_code(own.view):
                 raise
-            return 0  # a hook may suit only the user's own prompts; the bridge runs every module that has one
+            return 0  # the user's hook may only work on their own prompts, and the bridge does call it
         coarser = min(own.dtype, bridged.dtype, key=lambda dtype: dtype.itemsize)
         return disagreement(bridged.logits(tokens), expected, coarser)
 
 
 @torch.no_grad()
 def _first_difference(bridge: Any, own: Anatomy) -> str:
-    """The first module, in the order of the forward pass, whose output is not the same in both."""
+    """The name of the first module whose output differs between the model and the bridge."""
     outputs: tuple[dict[str, Tensor], dict[str, Tensor]] = {}, {}
 
     def keep(seen: dict[str, Tensor], name: str, value: Tensor) -> Tensor:

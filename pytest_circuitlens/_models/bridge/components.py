@@ -28,7 +28,7 @@ def original_module(module: Any) -> Any:
 
 
 def reimplemented(bridge: ModelView) -> Iterator[tuple[str, Any, list[Module]]]:
-    """The components that do not call their original module, each with the modules that it passes by."""
+    """Each component that does not call its original module: its name, itself, and the modules that it skips."""
     from transformer_lens.model_bridge import generalized_components as components
 
     attention = components.AttentionBridge
@@ -49,16 +49,16 @@ def reimplemented(bridge: ModelView) -> Iterator[tuple[str, Any, list[Module]]]:
 
 
 def skipping_users_code(bridge: ModelView) -> Iterator[tuple[str, Any, str]]:
-    """The components that pass by an adapter or the user's own code, and what that is."""
-    for name, component, passed in reimplemented(bridge):
-        found = [what.rpartition(" ")[0] for module in passed for _, what in users_code_in(module)]
-        found += ["an adapter" for module in passed if type(module).__module__.startswith("peft.")]
+    """Each component that skips an adapter or the user's code: its name, itself, and what it skips."""
+    for name, component, skipped in reimplemented(bridge):
+        found = [what.rpartition(" ")[0] for module in skipped for _, what in users_code_in(module)]
+        found += ["an adapter" for module in skipped if type(module).__module__.startswith("peft.")]
         if found:
             yield name.replace("._original_component", ""), component, found[0]
 
 
 def call_original(component: Any) -> None:
-    """The component keeps its hook points in and out, and attention keeps hook_z."""
+    """Make the component call its original module. It keeps its input and output hook points, and hook_z."""
     from transformer_lens.model_bridge import generalized_components as components
 
     if isinstance(component, components.NormalizationBridge):
@@ -67,9 +67,9 @@ def call_original(component: Any) -> None:
         is_attention = isinstance(component, components.AttentionBridge)
         base = components.AttentionBridge if is_attention else components.base.GeneralizedComponent
         vars(component)["forward"] = MethodType(base.forward, component)
-        if fused := component._modules.get("qkv"):  # it lost its hook points, since it was never to be called
+        if fused := component._modules.get("qkv"):  # the bridge never calls it, so it has no hook points
             vars(fused)["forward"] = original_module(fused).__call__
         output, original = component._modules.get("o"), original_module(component)
         for name, child in original._modules.items():
-            if output is not None and child is original_module(output):  # hook_z is on the way into it
+            if output is not None and child is original_module(output):  # hook_z is the input of this module
                 original._modules[name] = output

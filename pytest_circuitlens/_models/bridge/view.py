@@ -136,7 +136,7 @@ def _layer(bridge: Any, points: dict[str, Module], number: int, config: Any) -> 
     attention, mlp = named_child(block, ("attn",)), named_child(block, ("mlp",))
     found = {name: named_child(attention, (name,)) for name in ATTENTION_MATRICES}
     found |= {name: named_child(mlp, (name,)) for name in ("in", "gate", "out")}
-    # A component that runs the original module leaves the bridge's split of a fused matrix unused.
+    # A component that calls its original module does not use the bridge's split of a fused matrix.
     if attention is not None and "forward" in vars(attention) and found["qkv"] is not None:
         found |= dict.fromkeys("qkv")
     if mlp is not None and "forward" in vars(mlp):
@@ -156,7 +156,7 @@ def _layer(bridge: Any, points: dict[str, Module], number: int, config: Any) -> 
     }
     own.setdefault("resid", Point(block, "input"))
     for kind in own.keys() & {"attn", "mlp"}:
-        # Where the block scales an output, its hook point fires only for TransformerLens's own hooks.
+        # If the block scales this output, its hook point fires only for TransformerLens's own hooks.
         if scaled := named_child(block, (vars(block).get(f"scaled_{kind}_submodule") or "",)):
             own[kind] = Point(scaled, "output")
     norm, after = named_child(block, ("ln1",)), None

@@ -23,13 +23,15 @@ _OTHER_LAYOUTS = "For another layout, such as Gemma Scope's, use Dictionary.from
 
 @dataclass(frozen=True)
 class Files:
+    """The location of one dictionary's configuration and weights."""
+
     source: Path | HubName
-    folder: Path  # for the hub, where it is cached
+    folder: Path  # for a hub id, the folder in the local cache
     commit: str | None = None
 
     @classmethod
     def find(cls, given: object) -> Files:
-        """A folder, or `owner/repository/subfolder@revision`, whose last two parts may be left out."""
+        """Locate a folder, or a hub id `owner/repository/subfolder@revision` with optional subfolder and revision."""
         if not isinstance(given, str | os.PathLike):
             raise ClaimError(
                 f"{brief(given)} is not a folder or a hub id. Wrap an object as Dictionary(sae)."
@@ -57,8 +59,8 @@ class Files:
         return flatten(config)
 
     def training_run(self, depth: int) -> dict[str, Any]:
-        """sparsify names the model, and at times that it trains a transcoder, only in a file `depth` folders up."""
-        run = self._table("../" * depth + "config.json")
+        """The model's name and the transcoder flag from sparsify's config.json, which is `depth` folders up."""
+        run = self._optional_json("../" * depth + "config.json")
         inner = run.get("sae")
         return (
             {"model_name": run.get("model"), "transcode": run.get("transcode") or inner.get("transcode")}
@@ -67,12 +69,12 @@ class Files:
         )
 
     def scale(self) -> float | None:
-        """The factor that a checkpoint of SAELens keeps beside its weights."""
-        factor = self._table("activation_scaler.json").get("scaling_factor")
+        """The input scaling factor that a SAELens checkpoint stores beside its weights, or None."""
+        factor = self._optional_json("activation_scaler.json").get("scaling_factor")
         return float(factor) if isinstance(factor, int | float) and 0 < factor < math.inf else None
 
-    def _table(self, name: str) -> dict[str, Any]:
-        """Of a JSON file that need not exist."""
+    def _optional_json(self, name: str) -> dict[str, Any]:
+        """The content of a JSON file, or {} if there is no such file."""
         path: Path | None = Path(os.path.normpath(self.folder / name))
         if self.commit:
             parts = posixpath.normpath(f"{str(self.source).partition('@')[0]}/{name}").split("/")
@@ -85,7 +87,7 @@ class Files:
         return content if isinstance(content, dict) else {}
 
     def stamp(self, design: Design) -> object:
-        """Cheap, and changes whenever the weights are written."""
+        """A cheap value that changes whenever the weights file is written."""
         if self.commit:
             return self.commit
         try:
@@ -95,7 +97,7 @@ class Files:
         return status.st_size, status.st_mtime_ns, status.st_ino
 
     def weights(self, design: Design) -> Path:
-        """The file of weights, downloaded if need be, with its header checked against the configuration."""
+        """The path of the weights, downloaded if need be. Their shapes are checked against the configuration."""
         path = self.folder / design.file
         if self.commit:
             path = _download(f"{str(self.source).partition('@')[0]}@{self.commit}", design.file)
@@ -122,7 +124,7 @@ class Files:
         return path
 
     def digest(self, design: Design) -> str:
-        """A commit fixes the content, so nothing is downloaded for this."""
+        """A hash of the weights file. On the hub the commit identifies it, so nothing is downloaded."""
         if self.commit:
             return f"{str(self.source).partition('@')[0]}@{self.commit}"
         with self.weights(design).open("rb") as file:
@@ -130,18 +132,19 @@ class Files:
 
 
 def _what_is_in(folder: Path) -> str:
+    """Say why this folder holds no dictionary, and what to give instead."""
     if not os.path.isdir(folder):
         cause = "it is a file" if os.path.exists(folder) else "there is no such folder"
         return (
             f"{cause}. Give the folder with {CONFIG} and the weights, or a hub id like 'owner/name/layers.6'."
         )
     inside = sorted(path.parent.name for path in folder.glob(f"*/{CONFIG}"))
-    cure = (
+    fix = (
         f"Name one of its folders: {first_few(inside)}"
         if inside
         else "Give one that SAELens or sparsify wrote"
     )
-    return f"it has no {CONFIG}. {cure}. {_OTHER_LAYOUTS}"
+    return f"it has no {CONFIG}. {fix}. {_OTHER_LAYOUTS}"
 
 
 def _download(name: str, file: str, *, needed: bool = True) -> Any:
@@ -155,7 +158,7 @@ def _download(name: str, file: str, *, needed: bool = True) -> Any:
         if (path := hub_file(repository, inside, revision or None)) is None and needed:
             raise FileNotFoundError("the repository has no such file")
         return path
-    except Exception as error:  # the hub's own, and those of its HTTP client
+    except Exception as error:  # the hub client and its HTTP library raise many types
         cause = (str(error).strip().splitlines() or [""])[0][:200].rstrip(".")
         raise ClaimError(
             f"{brief(name, 300)} is not a folder here, and its {file} cannot be fetched from the hub "

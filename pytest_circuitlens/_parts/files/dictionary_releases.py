@@ -1,4 +1,4 @@
-"""SAELens's published dictionaries. It knows each release's layout, scale and centring, so it loads them."""
+"""Loading published dictionaries through SAELens, which knows each release's layout, scale and centring."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from unittest.mock import patch
 from ..._errors import ClaimError, brief, gist
 from .dictionary_settings import check_settings, check_size, flatten
 
-# Several of its loaders call torch.load, which with this reads tensors only, whatever else is set.
+# Several SAELens loaders call torch.load. These variables make it read only tensors, and run no code.
 _NO_PICKLES = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
 
 
 def load_release(release: str, sae_id: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its settings and its tensors, with the release's scale folded in."""
+    """The dictionary's settings and tensors, with the release's scaling factor folded into the weights."""
     if not isinstance(release, str) or not isinstance(sae_id, str):
         raise ClaimError(
             f"A release and an id are text, as in SAELens's list, not {brief((release, sae_id))}."
@@ -31,7 +31,7 @@ def load_release(release: str, sae_id: str) -> tuple[dict[str, Any], dict[str, A
         from sae_lens import SAE
         from sae_lens.loading.pretrained_sae_loaders import load_sae_config_from_huggingface
 
-        # Before the weights are downloaded. The scale is folded in only afterwards.
+        # Check the settings before downloading the weights. SAELens folds the scale in afterwards.
         stated = flatten(load_sae_config_from_huggingface(release, sae_id))
         check_settings(stated, place, scale_is_known=True)
         check_size(stated["d_in"], stated["d_sae"], place)

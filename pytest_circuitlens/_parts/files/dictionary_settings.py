@@ -1,4 +1,4 @@
-"""What a dictionary's settings say that it computes, and which of them cannot be honoured."""
+"""Interpreting a dictionary's cfg.json: what the dictionary computes, and which settings are not supported."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..._errors import ClaimError, brief
 
 CONFIG = "cfg.json"
-# An architecture, and its vectors of one number a feature. The coder has a row for each.
+# Each architecture with its per-feature parameters. `_engines/coder.py` implements each of them.
 ARCHITECTURES = {
     "standard": ("b_enc",),
     "jumprelu": ("b_enc", "threshold"),
@@ -16,10 +16,11 @@ ARCHITECTURES = {
     "topk": ("b_enc",),
     "groupmax": ("b_enc",),
 }
-SCALES = ("scaling_factor", "finetuning_scaling_factor")  # of each feature before decoding, in early SAELens
+# Per-feature factors before decoding, in old SAELens.
+SCALES = ("scaling_factor", "finetuning_scaling_factor")
 _TRANSCODER = "it is a transcoder, which reads one site and writes another"
 _SKIP = "it has a skip connection, so its output is not a sum of features"
-# A setting, the values of it that can be honoured, and why no other can.
+# For each setting, the values that are supported, and why the others are not.
 _LIMITS: dict[str, tuple[tuple[Any, ...], str]] = {
     "transcode": ((False,), _TRANSCODER),
     "hook_name_out": ((), _TRANSCODER),
@@ -32,7 +33,7 @@ _LIMITS: dict[str, tuple[tuple[Any, ...], str]] = {
         "it rescales its input, so a feature has no fixed direction",
     ),
 }
-# The settings of SAELens 6 and of sparsify that are honoured, or that matter only in training.
+# The settings of SAELens 6 and sparsify that are supported, or that only matter in training.
 _KNOWN = {
     *_LIMITS, "d_in", "d_sae", "dtype", "device", "architecture", "metadata", "apply_b_dec_to_input", "k",
     "reshape_activations", "rescale_acts_by_decoder_norm", "decoder_init_norm", "l1_coefficient", "lp_norm",
@@ -44,16 +45,16 @@ _OTHER_WAYS = "Load it with Dictionary.from_pretrained(release, sae_id), or wrap
 
 
 class Design(NamedTuple):
-    """What the weights compute."""
+    """The architecture and sizes of a dictionary: all that is needed to run its weights."""
 
     architecture: str
     width: int
     size: int
-    k: int | None  # how many features a row keeps
+    k: int | None  # for TopK, how many features are active at a token
     shifts_input: bool  # b_dec is subtracted before encoding
-    rescaled: bool  # features are measured along unit decoder rows
-    sparsify: bool  # its encoder is a Linear layer: [size, width], under other names
-    scale: float = 1.0  # by which its input was multiplied in training, if that is not yet in the weights
+    rescaled: bool  # activations are scaled by the norms of the decoder's rows
+    sparsify: bool  # saved by sparsify, whose encoder is [size, width] and has other names
+    scale: float = 1.0  # the factor on its input in training, if not yet folded into the weights
 
     @property
     def file(self) -> str:
@@ -68,13 +69,16 @@ class Design(NamedTuple):
 
 
 def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
-    """SAELens 6 moved what concerns the model into `metadata`."""
+    """Merge `metadata`, where SAELens 6 keeps the settings about the model, into the other settings."""
     metadata = config.get("metadata")
     return {**config, **(metadata if isinstance(metadata, Mapping) else {})}
 
 
 def check_known(config: Mapping[str, Any], place: object) -> None:
-    """Before SAELens 6, the file held a whole training run's settings, and no more of those can appear."""
+    """Refuse a setting that is not known here, since it may change what the dictionary computes.
+
+    Files from before SAELens 6 are exempt. They hold many training settings, and no new ones can appear in them.
+    """
     is_current = "metadata" in config or "d_sae" not in config
     unknown = [key for key in config if is_current and key not in _KNOWN and not key.startswith("jumprelu_")]
     if isinstance(options := config.get("activation_fn_kwargs"), Mapping):
@@ -89,8 +93,8 @@ def check_known(config: Mapping[str, Any], place: object) -> None:
 def check_settings(settings: Mapping[str, Any], place: object, *, scale_is_known: bool = False) -> None:
     options = settings.get("activation_fn_kwargs")
     settings = {**settings, **(options if isinstance(options, Mapping) else {})}
-    for key, (honoured, cause) in _LIMITS.items():
-        if settings.get(key) is not None and settings[key] not in honoured:
+    for key, (supported, cause) in _LIMITS.items():
+        if settings.get(key) is not None and settings[key] not in supported:
             raise ClaimError(
                 f"Cannot use the dictionary {place}: {cause} ({key} is {brief(settings[key])}). Use one that "
                 "reconstructs a whole site as a sum of features."
@@ -116,18 +120,18 @@ def check_size(width: int, size: int, place: object) -> None:
 
 
 def is_scaled(settings: Mapping[str, Any]) -> bool:
-    """SAELens sets this to "none" once it has folded the factor into the weights."""
+    """Whether the input must be scaled. SAELens sets this to "none" once the factor is folded into the weights."""
     return settings.get("normalize_activations") in ("expected_average_only_in", True)
 
 
 def processing(settings: Mapping[str, Any], name: str) -> bool:
-    """Whether TransformerLens processed the model's weights in this way for the dictionary's training."""
+    """Whether the dictionary was trained on a model with this TransformerLens weight-processing option."""
     options = settings.get("model_from_pretrained_kwargs")
     return bool({**settings, **(options if isinstance(options, Mapping) else {})}.get(name))
 
 
 def require_stated_centring(settings: Mapping[str, Any], place: object) -> None:
-    """Early versions of SAELens centred the stream of some models, and did not say so."""
+    """Refuse a file from an old SAELens, which centred some models' residual streams without recording it."""
     version = str(settings.get("sae_lens_training_version") or settings.get("sae_lens_version") or "0")
     is_stated = settings.keys() & {"metadata", "model_from_pretrained_kwargs", "center_writing_weights"}
     if not is_stated and version.partition(".")[0] in ("0", "1", "2", "3"):
@@ -172,11 +176,9 @@ def design_of(settings: Mapping[str, Any], place: object) -> Design:
         if isinstance(options := settings.get("activation_fn_kwargs"), Mapping):
             k = options.get("k", k)
     if architecture not in known:
-        cause = (
-            _TRANSCODER if "transcoder" in str(architecture) else "its architecture is not one that is read"
-        )
+        cause = _TRANSCODER if "transcoder" in str(architecture) else "its architecture is not supported"
         raise ClaimError(
-            f"Cannot use the dictionary {place}: {cause} ({brief(architecture)}). Those read are "
+            f"Cannot use the dictionary {place}: {cause} ({brief(architecture)}). The supported ones are "
             f"{', '.join(sorted(known))}. Save a BatchTopK with save_inference_model; wrap another autoencoder "
             "as Dictionary(sae, site=...)."
         )

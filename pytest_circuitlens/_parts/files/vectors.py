@@ -1,4 +1,4 @@
-"""Vectors as people hold and save them: lists, arrays and tensors, in files that are never run as code."""
+"""Reading a direction's vectors from lists, arrays, tensors and files. No file is ever run as code."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4",
 
 
 def as_array(value: Any, what: str) -> np.ndarray:
-    """A new array of shape [d] or [k, d], of float32 if it had no more precision and otherwise of float64."""
+    """Copy into a checked array [d] or [k, d]. It is float32 if that loses no precision, and otherwise float64."""
     try:
         array = np.asarray(_without_tensors(value, what))
     except ClaimError:
@@ -52,7 +52,7 @@ def _without_tensors(value: Any, what: str, depth: int = 0) -> Any:
         _check_count(value.numel(), what)
         value = value.detach().cpu()
         return (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
-    # NumPy would give every item the room of the longest text or list.
+    # Refuse other items now, since NumPy would allocate the size of the longest string for every item.
     if depth and not isinstance(value, (Real, np.ndarray, np.generic, *(list, tuple) * (depth < 2))):
         raise ClaimError(
             f"{what} has the item {brief(value)}. Give real numbers, as [d] for one direction or [k, d] for a subspace."
@@ -90,11 +90,11 @@ def read_vector(path: Path, key: str | int | None) -> tuple[Any, Mapping[str, st
         content = named[str(key)]
     elif key is not None:
         raise ClaimError(f"{path} holds one vector with no name. Leave out key={brief(key)}.")
-    return content() if isinstance(content, _Stored) else content, metadata
+    return content() if isinstance(content, _StoredTensor) else content, metadata
 
 
 def row_of(content: Any, row: Any, path: Path) -> Any:
-    """One vector of an array that has one for each layer, or each position and layer."""
+    """Index the leading axes of an array that has a vector for each layer, or for each position and layer."""
     indices = plain(row)
     for axis, index in enumerate(indices if isinstance(indices, list | tuple) else [indices]):
         size = len(content) if _may_be_vector(content) else 0
@@ -108,7 +108,7 @@ def row_of(content: Any, row: Any, path: Path) -> Any:
 
 
 def read_layers(path: Path, key: str | int | None) -> dict[int, Any]:
-    """Each vector of a file, by the block whose incoming stream it is for."""
+    """The file's vectors, each by the number of the block whose input it applies to."""
     if path.suffix.lower() == ".gguf":
         return _control_vector(path)
     content = as_array(read_vector(path, key)[0], f"The array in {path}")
@@ -118,7 +118,7 @@ def read_layers(path: Path, key: str | int | None) -> dict[int, Any]:
 
 
 def _control_vector(path: Path) -> dict[int, Any]:
-    """llama.cpp adds `direction.l` to the output of block l."""
+    """Read a llama.cpp control vector. `direction.l` is added to the output of block l, which is the input of l + 1."""
     read_bytes(path)
     if find_spec("gguf") is None:
         raise ClaimError(f"Reading {path} needs the gguf package. Install it, or this package's extra [sae].")
@@ -136,7 +136,7 @@ def _control_vector(path: Path) -> dict[int, Any]:
 
 
 def _may_be_vector(value: object) -> bool:
-    return isinstance(value, list | tuple | _Stored) or bool(getattr(value, "ndim", 0))
+    return isinstance(value, list | tuple | _StoredTensor) or bool(getattr(value, "ndim", 0))
 
 
 def _broken(path: Path, error: object) -> ClaimError:
@@ -152,14 +152,15 @@ def _json(path: Path) -> tuple[Any, dict[str, str]]:
 
 def _npy(path: Path) -> tuple[Any, dict[str, str]]:
     read_bytes(path)
-    try:  # mapped, so that a header cannot ask for more memory than the file has; pickles cannot be mapped
+    # Memory-map it, so that a header cannot ask for more memory than the file holds, and pickles are refused.
+    try:
         return np.lib.format.open_memmap(path, mode="r"), {}
     except Exception as error:
         raise _broken(path, error) from None
 
 
-class _Stored:
-    """One tensor of a safetensors file, decoded only if it is chosen. NumPy itself has no bfloat16."""
+class _StoredTensor:
+    """One tensor of a safetensors file, decoded when it is called. This is done here since NumPy has no bfloat16."""
 
     def __init__(self, path: Path, entry: dict[str, Any]) -> None:
         self._path, self._entry = path, entry
@@ -176,7 +177,9 @@ class _Stored:
 def _safetensors(path: Path) -> tuple[Any, dict[str, str]]:
     content = read_bytes(path)
     try:
-        tensors = {name: _Stored(path, entry) for name, entry in sorted(safetensors.deserialize(content))}
+        tensors = {
+            name: _StoredTensor(path, entry) for name, entry in sorted(safetensors.deserialize(content))
+        }
         with safetensors.safe_open(path, framework="numpy") as file:
             return tensors, file.metadata() or {}
     except safetensors.SafetensorError as error:

@@ -1,4 +1,4 @@
-"""What can be learnt of a user's own dictionary object without calling it, and without importing torch."""
+"""Inspecting a user's own SAE object for its settings and weights, without calling it or importing torch."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ import xxhash
 from ..._deferred import np
 from .dictionary_settings import flatten
 
-_MOST_OBJECTS = 20_000  # past this it holds something else, such as the model
+_MOST_OBJECTS = 20_000  # stop here, since the object must refer to something large, such as the model
 
 
 def settings_of(sae: Any) -> dict[str, Any]:
-    """Its attributes, and over them those of its `cfg`, where SAELens and sparsify keep theirs."""
+    """The object's attributes, overridden by those of its `cfg`, where SAELens and sparsify keep their settings."""
     config = _fields(getattr(sae, "cfg", None))
     return flatten(_fields(sae) | config | {"metadata": _fields(config.get("metadata"))})
 
@@ -30,11 +30,11 @@ def first_count(settings: Mapping[str, Any], *names: str) -> int | None:
 
 
 def tensors_of(sae: Any) -> list[Any]:
-    """The tensors and arrays that it holds, or that its two functions do."""
+    """The tensors and arrays that can be reached from the object, or from its `encode` and `decode`."""
     waiting, seen, found = [sae.decode, sae.encode, sae], dict[int, Any](), []
     while waiting and len(seen) < _MOST_OBJECTS:
         if id(value := waiting.pop()) not in seen:
-            seen[id(value)] = value  # kept, so that its id is not used again
+            seen[id(value)] = value  # keep a reference, so that its id is not reused
             if isinstance(value, np.ndarray) or (hasattr(type(value), "detach") and hasattr(value, "shape")):
                 found.append(value)
             else:
@@ -43,7 +43,7 @@ def tensors_of(sae: Any) -> list[Any]:
 
 
 def hash_of(tensors: Iterable[Any]) -> str | None:
-    """None if there are none, or one cannot be read."""
+    """A hash of the tensors, or None if there are none or one cannot be read."""
     content, count = xxhash.xxh3_128(), 0
     try:
         for tensor in tensors:
