@@ -42,9 +42,11 @@ def find_mask(claim: Claim, variable: str | None = None, **options: Any) -> Neur
 
     Examples
     --------
-    >>> from pytest_circuitlens import Claim, probing
-    >>> probing.find_mask(Claim(model, task, ["attn0"]), "answer", epochs=2)
-    <NeuronMask: ... neurons of attn0 (q .../64, k .../64, v .../64, o .../64)>
+    >>> from pytest_circuitlens import Claim, Task, probing
+    >>> words = {"X": ["Ann", "Bob"], "Y": ["Cy", "Di", "Ed"], "T": ["art", "golf", "hats"]}
+    >>> pairs = Task.from_templates([{"clean": "ask {X} of {Y} about {T}", "answer": " {X}"}], words)
+    >>> probing.find_mask(Claim(model, pairs, ["attn0"]), "answer", epochs=2)
+    <NeuronMask: 4 neurons of attn0 (q 0/64, k 0/64, v 2/64, o 2/64)>
     """
     from ._metrics.block_fitting import Question
 
@@ -78,11 +80,13 @@ def search_blocks(
 
     Examples
     --------
-    >>> from pytest_circuitlens import Claim, probing
-    >>> claim = Claim(model, task, [], controls=0)
+    >>> from pytest_circuitlens import Claim, Task, probing
+    >>> words = {"X": ["Ann", "Bob"], "Y": ["Cy", "Di", "Ed"], "T": ["art", "golf", "hats"]}
+    >>> pairs = Task.from_templates([{"clean": "ask {X} of {Y} about {T}", "answer": " {X}"}], words)
+    >>> claim = Claim(model, pairs, [], controls=0)
     >>> search = probing.search_blocks(claim, "answer", blocks=["attn0", "m0"], epochs=2)
     >>> [round(search[block]["knn_accuracy"].value, 2) for block in search]
-    [1.0, 0.12]
+    [1.0, 0.5]
     """
     _check_claim(claim, "search_blocks")
     options = _with_variable(variable, options)

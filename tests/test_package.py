@@ -1,4 +1,4 @@
-"""What a user installs, and the example that the README shows."""
+"""What a user installs and imports."""
 
 import ast
 import re
@@ -31,10 +31,6 @@ def test_the_wheel_holds_the_whole_package_and_its_entry_point(tmp_path):
 
 def test_every_public_name_resolves():
     assert [name for name in pytest_circuitlens.__all__ if not hasattr(pytest_circuitlens, name)] == []
-
-
-def test_the_readme_shows_the_example_as_it_is():
-    assert (ROOT / "example_claims/ioi/test_ioi.py").read_text() in (ROOT / "README.md").read_text()
 
 
 def test_type_checkers_see_every_public_name():

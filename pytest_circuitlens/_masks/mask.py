@@ -35,13 +35,15 @@ class NeuronMask:
 
     Examples
     --------
-    >>> from pytest_circuitlens import Claim, probing
-    >>> claim = Claim(model, task, ["attn0"])
+    >>> from pytest_circuitlens import Claim, Task, probing
+    >>> words = {"X": ["Ann", "Bob"], "Y": ["Cy", "Di", "Ed"], "T": ["art", "golf", "hats"]}
+    >>> pairs = Task.from_templates([{"clean": "ask {X} of {Y} about {T}", "answer": " {X}"}], words)
+    >>> claim = Claim(model, pairs, ["attn0"])
     >>> mask = probing.find_mask(claim, "answer", epochs=2)
     >>> mask.block, list(mask.neurons)
     ('attn0', ['q', 'k', 'v', 'o'])
     >>> claim.scores(without=mask).shape
-    (48,)
+    (64,)
     """
 
     def __init__(self, block: Node, shape: Shape, chosen: Mapping[str, np.ndarray]) -> None:
@@ -72,8 +74,10 @@ class NeuronMask:
 
         Examples
         --------
-        >>> from pytest_circuitlens import Claim, probing
-        >>> claim = Claim(model, task, ["attn0"])
+        >>> from pytest_circuitlens import Claim, Task, probing
+        >>> words = {"X": ["Ann", "Bob"], "Y": ["Cy", "Di", "Ed"], "T": ["art", "golf", "hats"]}
+        >>> pairs = Task.from_templates([{"clean": "ask {X} of {Y} about {T}", "answer": " {X}"}], words)
+        >>> claim = Claim(model, pairs, ["attn0"])
         >>> mask = probing.find_mask(claim, "answer", epochs=2)
         >>> len(mask.only("qkv")) + len(mask.only("o")) == len(mask)
         True
@@ -99,8 +103,10 @@ class NeuronMask:
 
         Examples
         --------
-        >>> from pytest_circuitlens import Claim, probing
-        >>> claim = Claim(model, task, ["attn0"])
+        >>> from pytest_circuitlens import Claim, Task, probing
+        >>> words = {"X": ["Ann", "Bob"], "Y": ["Cy", "Di", "Ed"], "T": ["art", "golf", "hats"]}
+        >>> pairs = Task.from_templates([{"clean": "ask {X} of {Y} about {T}", "answer": " {X}"}], words)
+        >>> claim = Claim(model, pairs, ["attn0"])
         >>> mask = probing.find_mask(claim, "answer", epochs=2)
         >>> mask.overlap(mask), mask.only("v").overlap(mask.only("o"))
         (1.0, 0.0)
@@ -121,8 +127,10 @@ class NeuronMask:
 
         Examples
         --------
-        >>> from pytest_circuitlens import Claim, probing
-        >>> claim = Claim(model, task, ["attn0"])
+        >>> from pytest_circuitlens import Claim, Task, probing
+        >>> words = {"X": ["Ann", "Bob"], "Y": ["Cy", "Di", "Ed"], "T": ["art", "golf", "hats"]}
+        >>> pairs = Task.from_templates([{"clean": "ask {X} of {Y} about {T}", "answer": " {X}"}], words)
+        >>> claim = Claim(model, pairs, ["attn0"])
         >>> mask = probing.find_mask(claim, "answer", epochs=2)
         >>> mask.save("name.safetensors")
         >>> probing.NeuronMask.load("name.safetensors").block
@@ -154,8 +162,10 @@ class NeuronMask:
 
         Examples
         --------
-        >>> from pytest_circuitlens import Claim, probing
-        >>> claim = Claim(model, task, ["attn0"])
+        >>> from pytest_circuitlens import Claim, Task, probing
+        >>> words = {"X": ["Ann", "Bob"], "Y": ["Cy", "Di", "Ed"], "T": ["art", "golf", "hats"]}
+        >>> pairs = Task.from_templates([{"clean": "ask {X} of {Y} about {T}", "answer": " {X}"}], words)
+        >>> claim = Claim(model, pairs, ["attn0"])
         >>> mask = probing.find_mask(claim, "answer", epochs=2)
         >>> mask.save("name.safetensors")
         >>> probing.NeuronMask.load("name.safetensors") == mask

@@ -27,8 +27,10 @@ class BlockSearch(Mapping[str, Measured]):
 
     Examples
     --------
-    >>> from pytest_circuitlens import Claim, probing
-    >>> claim = Claim(model, task, [], controls=0)
+    >>> from pytest_circuitlens import Claim, Task, probing
+    >>> words = {"X": ["Ann", "Bob"], "Y": ["Cy", "Di", "Ed"], "T": ["art", "golf", "hats"]}
+    >>> pairs = Task.from_templates([{"clean": "ask {X} of {Y} about {T}", "answer": " {X}"}], words)
+    >>> claim = Claim(model, pairs, [], controls=0)
     >>> search = probing.search_blocks(claim, "answer", blocks=["attn0", "m0"], epochs=2)
     >>> list(search)
     ['attn0', 'm0']
@@ -53,8 +55,10 @@ class BlockSearch(Mapping[str, Measured]):
 
         Examples
         --------
-        >>> from pytest_circuitlens import Claim, probing
-        >>> claim = Claim(model, task, [], controls=0)
+        >>> from pytest_circuitlens import Claim, Task, probing
+        >>> words = {"X": ["Ann", "Bob"], "Y": ["Cy", "Di", "Ed"], "T": ["art", "golf", "hats"]}
+        >>> pairs = Task.from_templates([{"clean": "ask {X} of {Y} about {T}", "answer": " {X}"}], words)
+        >>> claim = Claim(model, pairs, [], controls=0)
         >>> search = probing.search_blocks(claim, "answer", blocks=["attn0", "m0"], epochs=2)
         >>> [axes.get_ylabel() for axes in search.plot().axes]
         ['knn_accuracy', 'ablation_drop', 'block_drop']

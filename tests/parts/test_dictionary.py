@@ -111,7 +111,7 @@ def test_identity_follows_content(tmp_path):
 @pytest.mark.parametrize(
     ("sample", "settings", "message"),
     [
-        ("standard", {"architecture": "temporal"}, "architecture is not one that is read .'temporal'"),
+        ("standard", {"architecture": "temporal"}, "architecture is not supported .'temporal'"),
         ("standard", {"architecture": ["standard"]}, "architecture is not one"),
         ("standard", {"architecture": "skip_transcoder"}, "it is a transcoder"),
         ("standard", {"architecture": "jumprelu"}, "'threshold' is missing"),
