@@ -307,7 +307,7 @@ def test_a_file_of_too_many_parts_is_refused_unparsed(
     tmp_path, monkeypatch, load, name, start, piece, count, what
 ):
     monkeypatch.delattr(json, "loads")
-    monkeypatch.delattr(prompts, "_unpadded")
+    monkeypatch.delattr(prompts, "_without_cell_padding")
     with pytest.raises(ClaimError, match=f"000 {what}, the limit"):
         load(saved(tmp_path, name, start + piece * count))
 

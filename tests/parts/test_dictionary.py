@@ -112,7 +112,7 @@ def test_identity_follows_content(tmp_path):
     ("sample", "settings", "message"),
     [
         ("standard", {"architecture": "temporal"}, "architecture is not supported .'temporal'"),
-        ("standard", {"architecture": ["standard"]}, "architecture is not one"),
+        ("standard", {"architecture": ["standard"]}, "architecture is not supported"),
         ("standard", {"architecture": "skip_transcoder"}, "it is a transcoder"),
         ("standard", {"architecture": "jumprelu"}, "'threshold' is missing"),
         ("jumprelu", {"architecture": "standard"}, "no such tensor"),
