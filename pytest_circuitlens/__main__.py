@@ -12,10 +12,11 @@ from pathlib import Path
 from . import _draft_command, _run_command
 from ._errors import ClaimError
 from ._files import CSV, LATEX, MARKDOWN, PAGE, RESULTS, write_output
-from ._record.record import merge
+from ._record.merging import merge
+from ._record.reading import read_record
 from ._report.latex import render_latex
 from ._report.markdown import render_markdown
-from ._report.outputs import check_writable, read_record, same_file, save_results, stamp
+from ._report.outputs import check_writable, same_file, save_results, stamp
 from ._report.tables import render_csv
 from ._report.terminal import printable, tally
 
@@ -56,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
-        return 130  # as a shell reports it
+        return 130  # the status that a shell gives for Ctrl-C
 
 
 def _report(given: argparse.Namespace) -> int:
@@ -71,7 +72,7 @@ def _report(given: argparse.Namespace) -> int:
             check_writable(path, kind)
     record = merge([read_record(path) for path in given.results])
 
-    # First, since the plots' names are known, and can be refused, only now.
+    # Plots go first. Their names could not be checked earlier, and a refusal should leave nothing written.
     if given.svg:
         from ._report.plots import save_plots
 

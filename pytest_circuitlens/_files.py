@@ -1,6 +1,7 @@
-"""Writing files: in one step, with the mode kept, and only over a file of the same kind.
+"""Writing output files safely: atomically, with their permissions kept, and only over a file of the same type.
 
-A new output is a `Kind` below. `write_output` writes it, and `check_output` refuses its path beforehand.
+To add an output, define a `FileType` below. `write_output` writes one, and `check_output` checks its path
+beforehand.
 """
 
 from __future__ import annotations
@@ -19,18 +20,21 @@ from typing import NamedTuple
 from ._errors import ClaimError
 
 MAX_RESULTS_BYTES = 256 * 10**6
-_HEAD = 2 * 10**6  # bytes; a page has its title, which may be as long as a claim file, above its heading
+PLOT_MARKER = "data-generator", "pytest-circuitlens"  # an attribute of the <svg> element of each plot
+# How many bytes to read to recognise a file. A page's heading comes after its title, which can be very long.
+_HEAD = 2 * 10**6
 _LOCK = ".circuitlens.lock"
 _DRAFT = re.compile(r"\.[0-9a-f]{32}\.tmp")
 _PATIENCE = 120  # seconds that one writer waits for another
 
 
-class Kind(NamedTuple):
-    """A kind of output. It is told by its content, as any release wrote it: a name proves nothing."""
+class FileType(NamedTuple):
+    """A type of output file. It is recognised by its content, as any release wrote it, and never by its name."""
 
     noun: str
     start: bytes  # a pattern that the file begins with
-    rearranged: Callable[[Path], bool] = lambda _: False  # tells one whose start another tool has changed
+    # recognises a file that another tool has reformatted
+    rearranged: Callable[[Path], bool] = lambda _: False
 
     def recognises(self, path: Path) -> bool:
         with path.open("rb") as file:
@@ -47,19 +51,24 @@ def _holds_results(path: Path) -> bool:
         return False
 
 
-RESULTS = Kind("a results file", rb'\{\s*"format": \d+,\s*"command": ', _holds_results)
-PAGE = Kind("a report page", rb'\s*<!doctype html>.*?<h1>Circuit claims <span class="verdict ')
-MARKDOWN = Kind("a Markdown report", rb"## Circuit claims: (passed|failed)\r?\n")
-CSV = Kind("a CSV table of results", rb"claim,test,task,metric,quantity,threshold,options,")
-LATEX = Kind("a LaTeX table of results", rb"% Circuit claims, written by pytest-circuitlens\.")
-PLOT = Kind("a plot of a report", rb'<svg [^>]*><defs><style type="text/css">.*?fill: #1d232b')
-CLAIM_FILE = Kind("a claim file", rb"""(.*?\n)?[ \t]*["']?format["']?[ \t]*=[ \t]*\d""")
-MASK = Kind("a mask file", rb'.{8}\{"__metadata__":\{"circuitlens_mask":')
-DIRECTION = Kind("a direction file", rb'.{8}\{"__metadata__":\{"circuitlens_direction":')
+RESULTS = FileType("a results file", rb'\{\s*"format": \d+,\s*"command": ', _holds_results)
+PAGE = FileType("a report page", rb'\s*<!doctype html>.*?<h1>Circuit claims <span class="verdict ')
+MARKDOWN = FileType("a Markdown report", rb"## Circuit claims: (passed|failed)\r?\n")
+CSV = FileType("a CSV table of results", rb"claim,test,task,metric,quantity,threshold,options,")
+LATEX = FileType("a LaTeX table of results", rb"% Circuit claims, written by pytest-circuitlens\.")
+PLOT = FileType(
+    "a plot of a report",
+    rb'<svg [^>]*%b="%b"' % tuple(map(str.encode, PLOT_MARKER))
+    # Plots from before the marker start like this. matplotlib's own have a prolog, line breaks and ids.
+    + rb'|<svg [^>]*><defs><style type="text/css">\*\{stroke-linejoin: round; stroke-linecap: butt\}</style></defs><g><g>',
+)
+CLAIM_FILE = FileType("a claim file", rb"""(.*?\n)?[ \t]*["']?format["']?[ \t]*=[ \t]*\d""")
+MASK = FileType("a mask file", rb'.{8}\{"__metadata__":\{"circuitlens_mask":')
+DIRECTION = FileType("a direction file", rb'.{8}\{"__metadata__":\{"circuitlens_direction":')
 
 
-def obstacle(path: str | os.PathLike[str], kind: Kind) -> str | None:
-    """Why what is at `path` must not be replaced. An empty file, as `mktemp` makes, holds nothing to lose."""
+def obstacle(path: str | os.PathLike[str], kind: FileType) -> str | None:
+    """Say why `path` must not be overwritten, or return None if it may be. An empty file always may be."""
     target = Path(os.path.realpath(path))
     try:
         if not target.exists():
@@ -75,15 +84,15 @@ def obstacle(path: str | os.PathLike[str], kind: Kind) -> str | None:
     return None
 
 
-def check_output(path: str | os.PathLike[str], kind: Kind) -> None:
+def check_output(path: str | os.PathLike[str], kind: FileType) -> None:
     if cause := obstacle(path, kind):
         raise ClaimError(f"Cannot write {path}: {cause}. Choose another path, or move it away.")
 
 
 def write_output(
-    path: str | os.PathLike[str], content: str | bytes, kind: Kind, *, like: Path | None = None
+    path: str | os.PathLike[str], content: str | bytes, kind: FileType, *, like: Path | None = None
 ) -> None:
-    """Write to a path that the user chose."""
+    """Write to a path that the user chose, unless that would replace a file of another type."""
     with writing(path):
         check_output(path, kind)
         write_atomically(path, content, like=like)
@@ -91,7 +100,7 @@ def write_output(
 
 @contextmanager
 def writing(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Take turns with other processes that write to this file's folder, and clear the drafts of killed ones."""
+    """Lock the file's folder against other runs, and delete the temporary files that killed runs left there."""
     from filelock import FileLock, Timeout
 
     folder = Path(os.path.realpath(path)).parent
@@ -117,12 +126,13 @@ def writing(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def write_beside(
-    path: Path, ending: str, content: bytes, kind: Kind, *, spare: Callable[[Path], bool] = lambda _: False
+    path: Path, ending: str, content: bytes, kind: FileType, *, spare: Callable[[Path], bool] = lambda _: False
 ) -> Path:
-    """Write `content` to `path.ending`, and say where it went.
+    """Write `content` to `path.ending`, and return where it went.
 
-    An earlier file there is replaced only if it is `spare`, and otherwise gets a number. The user did not choose
-    these names, so a file of another kind keeps its own.
+    An earlier file there is overwritten only if `spare` accepts it, and is otherwise moved to a numbered
+    name. The user did not choose these names, so a file of another type stays where it is and ours takes the
+    next number.
     """
 
     def is_ours(other: Path) -> bool:
@@ -141,20 +151,20 @@ def write_beside(
 
 
 def remove(path: Path) -> None:
-    """Delete a file that nothing needs, if that can be done."""
+    """Delete a file that is no longer needed, and ignore any failure."""
     with suppress(OSError):
         path.unlink()
 
 
 def write_atomically(path: str | os.PathLike[str], content: str | bytes, *, like: Path | None = None) -> None:
-    """Replace whatever is at `path`, making its folder if need be. A new file gets the mode of `like`."""
+    """Replace `path` in one step, creating its folder if necessary. A new file gets the permissions of `like`."""
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         earlier = next((p for p in (target, like) if p and p.exists()), None)
         try:
-            # Private content is never open to others.
+            # Start private, so that a private file's new content is never readable by others.
             draft.touch(0o600 if earlier else 0o666, exist_ok=False)
             draft.write_bytes(content.encode() if isinstance(content, str) else content)
             if earlier:
@@ -171,7 +181,7 @@ def _unwritable(path: str | os.PathLike[str], error: OSError) -> ClaimError:
 
 
 def _copy_access(source: Path, draft: Path) -> None:
-    """The mode, and the group and owner that it speaks of, as far as this user and file system allow."""
+    """Copy the group, owner and mode, as far as this user and this file system allow."""
     with suppress(OSError, AttributeError):  # Windows has no chown
         os.chown(draft, -1, source.stat().st_gid)
         os.chown(draft, source.stat().st_uid, -1)

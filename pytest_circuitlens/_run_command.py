@@ -15,7 +15,8 @@ ABOUT = (
     "Run the *.claim.toml files at each PATH. No conftest.py, test module or pytest configuration is read, so the "
     "files may be a stranger's. The exit status is pytest's."
 )
-# pytest's own options that load no code. Any other is refused, since a command may be pasted from a stranger's page.
+# The options of pytest that load no code. Any other is refused, since the command may be pasted from a stranger's
+# page.
 _SWITCHES = (
     "-v",
     "--verbose",
@@ -36,6 +37,8 @@ _DATA_ONLY = ("-c", os.devnull, "--rootdir=.", "--circuit-data-only")
 
 
 class _PassOn(argparse.Action):
+    """Collects a flag for pytest instead of storing its value."""
+
     def __call__(self, _: object, given: argparse.Namespace, value: object, flag: str | None = None) -> None:
         given.flags = [*given.flags, *_words(str(flag), value)]
 
@@ -61,15 +64,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(given: argparse.Namespace) -> int:
     import pytest
 
-    # `python -m` puts the working folder first, where a stranger's torch.py would be imported.
+    # `python -m` puts the working folder first on the path, so a stranger's torch.py there would be imported.
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != os.getcwd()]
-    os.environ["PYTHONSAFEPATH"] = "1"  # and so does the `python -c` that starts each of xdist's workers
+    os.environ["PYTHONSAFEPATH"] = "1"  # the same for the `python -c` that starts each xdist worker
     paths = [f"./{path}" if path.startswith(("-", "@")) else path for path in given.paths]
     return int(pytest.main([*_DATA_ONLY, *given.flags, *paths]))
 
 
 def _words(flag: str, value: object) -> Iterator[str]:
-    """A value is joined to its flag, so that pytest cannot read it as a flag or as a file of flags."""
+    """Yield the flag with its value joined on, so that pytest cannot read the value as a flag or a file of flags."""
     if flag == "-p" and not re.fullmatch(r"no:[\w-]+", str(value)):
         raise ClaimError(
             "-p would load a plugin, and `run` loads no code. Give only -p no:NAME, or use pytest itself."

@@ -1,5 +1,6 @@
-"""Define a metric of your own with `@metrics.metric`, as the built-in ones are."""
+"""Define a metric of your own with `@metrics.metric`. It can return a `Curve`, `Bars`, `Heatmap` or `Scatter`."""
 
-from ._metrics.declaring import metric
+from ._metrics.user import metric
+from ._spec.plots import Bars, Curve, Heatmap, Scatter
 
-__all__ = ["metric"]
+__all__ = ["Bars", "Curve", "Heatmap", "Scatter", "metric"]

@@ -1,4 +1,4 @@
-"""Judging a threshold on as few of the prompts as settle it."""
+"""Judging a threshold on only as many prompts as it takes to be sure of the verdict."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from typing import Any
 from .._errors import Inconclusive
 from .._metrics import measure
 from .._record.record import Description
-from .._spec.catalogue import metric_named, shown_name
+from .._spec.catalogue import facts_of, metric_named, shown_name
 from .._spec.circuit import Circuit
 from .._spec.threshold import Threshold
-from .._study.looks import RISING, STEADY, is_clear
+from .._study.looks import is_clear
 from .._study.study import Study
 from .measurement import Measurement
-from .verdicts import Verdict, verdict_on
+from .verdicts import Verdict, ruling_of, verdict_on
 
 
 def settled_early(
@@ -24,17 +24,17 @@ def settled_early(
     metric_name: str,
     options: dict[str, Any],
     threshold: Threshold,
-    standing_in: Callable[[Circuit], Any],
+    with_control: Callable[[Circuit], Any],
     claim: Description,
 ) -> Verdict | None:
-    """The verdict of the first look, short of all prompts, whose interval is clear of the threshold."""
+    """Return the verdict from the first 16, 32, 64, ... prompts on which it is clear, or None if it needs them all."""
     name, looks, total = threshold.quantity, len(study.sample.pieces), len(study.sample.prompts)
-    if name not in STEADY | RISING or not (metric := metric_named(metric_name)).built_in:
+    if not (on_few_prompts := facts_of(name).on_few_prompts):
         return None
-    rising = name in RISING
+    metric, rising = metric_named(metric_name), on_few_prompts == "underestimated"
     for look in range(1, looks):
         with study.looking(look), suppress(Inconclusive):
-            finding, used = measure(study, metric, options, standing_in), len(study.sample.prompts)
+            finding, used = measure(study, metric, options, with_control), len(study.sample.prompts)
             if name in finding.unjudged or not is_clear(
                 finding.quantities[name], threshold.bound, looks, rising=rising
             ):
@@ -44,6 +44,7 @@ def settled_early(
             details = {**finding.details, "prompts_used": used}
             finding = replace(finding, details=details, notes=[*finding.notes, note])
             verdict = verdict_on(Measurement(metric_name, finding, options, claim), threshold)
-            if not any(doubt.fails for doubt in verdict._doubts):  # a flag that fails needs every prompt
+            # a flag may fail a test only on all of the prompts
+            if not any(doubt.fails for doubt in ruling_of(verdict).doubts):
                 return verdict
     return None

@@ -1,4 +1,4 @@
-"""Verdict: how a measurement stands against a threshold, and whether a flag takes the evidence away."""
+"""Verdicts: whether a measurement meets a threshold, and whether a flag fails the pass all the same."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from msgspec import structs
 
 from .._errors import ClaimError, first_few
 from .._models.workspace import current_workspace
+from .._record import doubts
 from .._record.record import Doubt, Entry, JudgedThreshold
-from .._report import doubts, tables, terminal
-from .._spec.catalogue import HIGH, LOW, METRIC_OF, METRICS
+from .._report import tables, terminal
+from .._spec.catalogue import METRICS, facts_of
 from .._spec.threshold import Threshold, meets
-from .measurement import Measurement
+from .measurement import Measurement, measured_of
 from .watching import watcher
 
 if TYPE_CHECKING:
@@ -25,31 +26,59 @@ Outcome = Literal["passed", "failed", "inconclusive", "reported", "skipped"]
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """The outcome of one threshold, or of a report-only metric. It is true if it passed or was reported."""
+    """The outcome of one threshold, or of a metric that has none and is only reported.
+
+    `Claim.judge` returns these; you do not build one yourself. A verdict is true if it passed or was reported.
+
+    Attributes
+    ----------
+    metric : str
+        The metric that was measured.
+    threshold : Threshold or None
+        The threshold that was judged, or None for a metric that is only reported.
+    flags : tuple of str
+        Reasons to trust the result less: any of "borderline", "uninformative", "padded", "template_dependent"
+        and
+        "in_sample".
+    reason : str or None
+        Why it could not be judged, or why it failed although the value meets the threshold.
+    measurement : Measurement or None
+        The figures. If the metric could not be computed, it has at most the full model's own.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import Claim, q
+    >>> (verdict,) = Claim(model, task, circuit).judge(q.faithfulness > 0.7)
+    >>> verdict.quantity, verdict.outcome, verdict.flags
+    ('output_variants', 'passed', ())
+    """
 
     metric: str
     threshold: Threshold | None
     _outcome: Outcome
-    flags: tuple[str, ...] = ()  # of FLAGS
-    reason: str | None = (
-        None  # why it could not be judged or computed, or why a value that is met still fails
-    )
+    flags: tuple[str, ...] = ()
+    reason: str | None = None
     measurement: Measurement | None = None
     _doubts: tuple[Doubt, ...] = ()  # only a value that meets its threshold has any
 
     @property
     def outcome(self) -> Outcome:
-        """Unlike the verdict's truth, this tells a miss from what could not be judged."""
+        """One of "passed", "failed", "inconclusive", "reported" and "skipped".
+
+        Unlike `passed`, this tells a missed threshold from one that could not be judged.
+        """
         if test := watcher():
             test.examined(self)
         return self._outcome
 
     @property
     def quantity(self) -> str:
+        """The name of the quantity that was judged, or of the metric if there is no threshold."""
         return self.metric if self.threshold is None else self.threshold.quantity
 
     @property
     def passed(self) -> bool:
+        """Whether the outcome is "passed" or "reported". This is also the verdict's truth value."""
         return _answered([self], self._is_true)
 
     def __bool__(self) -> bool:
@@ -59,38 +88,86 @@ class Verdict:
         return repr(Verdicts([self]))
 
     def to_frame(self) -> DataFrame:
+        """Return the verdict as a table. This needs pandas.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The same columns as `Verdicts.to_frame` gives.
+
+        Examples
+        --------
+        >>> from pytest_circuitlens import Claim, q
+        >>> (verdict,) = Claim(model, task, circuit).judge(q.faithfulness > 0.7)
+        >>> verdict.to_frame().loc[0, "verdict"]
+        'passed'
+        """
         return Verdicts([self]).to_frame()
 
     @property
     def _is_true(self) -> bool:
         return self._outcome in ("passed", "reported")
 
-    def _entry(self) -> Entry:
-        entry = Entry.blank(self.metric) if self.measurement is None else self.measurement._entry()
-        entry.verdict, entry.flags, entry.reason = self._outcome, list(self.flags), self.reason
-        if self.threshold is not None:
-            is_judged = self._outcome in ("passed", "failed")
-            met = (self._outcome == "passed" or bool(self._doubts)) if is_judged else None
-            entry.thresholds = [JudgedThreshold.of(self.threshold, met, self.flags)]
-            entry.thresholds[0].doubts = list(self._doubts)
+    def _entry(self) -> Entry:  # HANDOFF
+        return ruling_of(self).entry()
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """What a Verdict holds, for the rest of the package. `ruling_of` returns it.
+
+    Reading `outcome` here does not tell the running test that the user has looked at it.
+    """
+
+    verdict: Verdict
+    outcome: Outcome
+    doubts: tuple[Doubt, ...]
+
+    def entry(self) -> Entry:
+        """Return the verdict as an entry of the results record, which has no key yet."""
+        verdict, measurement = self.verdict, self.verdict.measurement
+        entry = Entry.blank(verdict.metric) if measurement is None else measured_of(measurement).entry()
+        entry.verdict, entry.flags, entry.reason = self.outcome, list(verdict.flags), verdict.reason
+        if verdict.threshold is not None:
+            is_judged = self.outcome in ("passed", "failed")
+            met = (self.outcome == "passed" or bool(self.doubts)) if is_judged else None
+            entry.thresholds = [JudgedThreshold.of(verdict.threshold, met, verdict.flags)]
+            entry.thresholds[0].doubts = list(self.doubts)
         return entry
 
 
-class Verdicts(tuple[Verdict, ...]):
-    """What `Claim.judge` gives. It is true only if every verdict is, so `assert claim.judge(...)` can fail.
+def ruling_of(verdict: Verdict) -> Ruling:
+    return Ruling(verdict, verdict._outcome, verdict._doubts)
 
-    With no threshold among them it could not, so asking for its truth is then an error. Skipped verdicts do not
-    count, and if every threshold was skipped it is false.
+
+class Verdicts(tuple[Verdict, ...]):
+    """A tuple with one `Verdict` for each threshold and reported metric, which `Claim.judge` returns.
+
+    It is true only if every verdict is, so `assert claim.judge(...)` works as a test. Printing it shows a table.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import Claim, q
+    >>> verdicts = Claim(model, task, circuit).judge(q.faithfulness > 0.7, q.recovery > 0.9)
+    >>> [verdict.outcome for verdict in verdicts]
+    ['passed', 'failed']
+    >>> bool(verdicts)
+    False
     """
 
     @property
     def passed(self) -> bool:
+        """Whether every verdict passed. This is also the tuple's truth value.
+
+        Skipped verdicts do not count, but if every threshold was skipped the answer is False. With no
+        threshold at all nothing could fail, so asking raises `ClaimError`.
+        """
         if all(verdict.threshold is None for verdict in self):
             metrics = list(dict.fromkeys(verdict.metric for verdict in self))
-            name, direction = next(iter(METRICS[metrics[0]].quantities.items()))
+            name, facts = next(iter(METRICS[metrics[0]].quantities.items()))
             raise ClaimError(
                 f"With no threshold, {first_few(metrics)} can neither pass nor fail. Give one, as in "
-                f"claim.judge(q.{name} {'<' if direction == LOW else '>'} 0.5)."
+                f"claim.judge(q.{name} {'<' if facts.good == 'low' else '>'} 0.5)."
             )
         judged = [verdict for verdict in self if verdict._outcome != "skipped"]
         return _answered(
@@ -101,16 +178,33 @@ class Verdicts(tuple[Verdict, ...]):
         return self.passed
 
     def to_frame(self) -> DataFrame:
-        """A row for each threshold, with its verdict and flags, and one for each other quantity."""
-        return tables.to_frame([verdict._entry() for verdict in self], judged=True)
+        """Return the verdicts as a table. This needs pandas.
+
+        Returns
+        -------
+        pandas.DataFrame
+            One row for each threshold and for each other quantity. It has the columns of
+            `Measurement.to_frame`, and
+            `threshold`, `verdict` and `flags`.
+
+        Examples
+        --------
+        >>> from pytest_circuitlens import Claim, q
+        >>> frame = Claim(model, task, circuit).judge(q.faithfulness > 0.7).to_frame()
+        >>> frame.loc[0, ["quantity", "threshold", "verdict"]].tolist()
+        ['output_variants', '> 0.7', 'passed']
+        """
+        return tables.to_frame([ruling_of(verdict).entry() for verdict in self], judged=True)
 
     def __repr__(self) -> str:
         several = len({verdict.metric for verdict in self}) > 1
-        return terminal.table([verdict._entry() for verdict in self], summarised=several)
+        return terminal.table([ruling_of(verdict).entry() for verdict in self], summarised=several)
 
 
 def verdict_on(measurement: Measurement, threshold: Threshold | None) -> Verdict:
-    metric, finding = measurement.metric, measurement._finding
+    """Judge a measurement against a threshold. With no threshold, the measurement is only reported."""
+    measured = measured_of(measurement)
+    metric, finding = measured.metric, measured.finding
     seen = ("in_sample",) if finding.in_sample else ()
     if threshold is None:
         return Verdict(metric, None, "reported", seen, measurement=measurement)
@@ -122,18 +216,18 @@ def verdict_on(measurement: Measurement, threshold: Threshold | None) -> Verdict
         return Verdict(metric, threshold, "inconclusive", reason=reason, measurement=measurement)
     if not met:
         return Verdict(metric, threshold, "failed", seen, measurement=measurement)
-    positive = METRIC_OF[name].quantities[name] == (HIGH if comparison[0] == ">" else LOW)
-    effect, allow = current_workspace().strictness.effect, measurement._claim.allow or ()
+    positive = facts_of(name).good == ("high" if comparison[0] == ">" else "low")
+    effect, allow = current_workspace().strictness.effect, measured.claim.allow or ()
     found = tuple(
         structs.replace(doubt, effect=effect(str(doubt.flag), name, comparison, bound, allow))
-        for doubt in doubts.of_pass(measurement._entry(), name, comparison, bound, positive=positive)
+        for doubt in doubts.of_pass(measured.entry(), name, comparison, bound, positive=positive)
     )
     flags, reason = tuple(str(doubt.flag) for doubt in found), refusal(found)
     return Verdict(metric, threshold, "failed" if reason else "passed", flags, reason, measurement, found)
 
 
 def refusal(found: Sequence[Doubt]) -> str | None:
-    """Why a value that meets its threshold fails, if it does."""
+    """Explain why a value that meets its threshold fails all the same, or return None if it passes."""
     failing = {str(doubt.flag): doubt.effect for doubt in found if doubt.fails}
     if not failing:
         return None
@@ -147,6 +241,7 @@ def refusal(found: Sequence[Doubt]) -> str | None:
 
 
 def _answered(verdicts: Sequence[Verdict], answer: bool) -> bool:
+    """Return `answer`, and tell the running test that it asked for the truth of these verdicts."""
     if test := watcher():
         test.asked(verdicts, answer)
     return answer

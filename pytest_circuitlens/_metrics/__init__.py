@@ -1,4 +1,9 @@
-"""The metrics, one module a family. Importing it declares them all, and imports nothing heavy."""
+"""The built-in metrics, with one module for each family, and the code that runs a user's own.
+
+Importing this package fills the catalogue in `_spec/catalogue.py`, and imports nothing heavy. A metric reads
+a `Study`
+and returns a `Finding`. `declaring.built_in` says how to add one.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +16,11 @@ from .._spec.catalogue import Metric
 from .._spec.circuit import Circuit
 from .._spec.results import Finding
 from .._study.study import Study
+
+# The report's summary lists its evidence in the order in which the metrics are declared.
 from . import (  # noqa: F401
     decoding,
+    dose,
     effect,
     faithfulness,
     generalization,
@@ -30,7 +38,10 @@ from .user import user_finding
 def measure(
     study: Study, metric: Metric, options: Mapping[str, Any], claim_on: Callable[[Circuit], Any]
 ) -> Finding:
-    """The metric's finding, with the model's own score. Inconclusive carries that score as its measurement."""
+    """Run a metric, and add the full model's figures to its finding.
+
+    If the metric is inconclusive, the exception carries those figures as its `measurement`.
+    """
     own = Finding({}, notes=study.field_warnings)
     with study.collecting_cautions() as cautions:
         try:
@@ -45,7 +56,7 @@ def measure(
             if metric.built_in:
                 finding: Finding = metric.function(study, **options)
             else:
-                finding = user_finding(study, metric, claim_on)
+                finding = user_finding(study, metric, options, claim_on)
             study.review_ablation()
             seen = study.in_sample(study.sample) or finding.in_sample
         except Inconclusive as error:

@@ -1,4 +1,4 @@
-"""What the probing metrics fit to a block. It imports torch, so they import it only when they run."""
+"""Training the masks and probes of the probing metrics. This imports torch, so they import it only when they run."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 
 from .._engines.incremental.network import Network
 from .._engines.linear import Linear
-from .._errors import ClaimError, brief
+from .._errors import ClaimError, brief, is_number, plain
 from .._masks.blocks import gated_block
 from .._masks.examples import Examples, block_of
 from .._masks.fitting import Advance, bytes_to_fit, fit_mask, probe_guesses
@@ -28,11 +28,11 @@ from .._study.sample import Sample
 from .._study.study import Study
 
 MAX_EPOCHS = 100_000
-_STREAM_SHARE = 0.2  # of a progress bar, for reaching the block
+_STREAM_SHARE = 0.2  # the share of the progress bar for running the model up to the block
 
 
 class Question:
-    """Does this block compute this variable?"""
+    """The question "does this block compute this variable?", with the prompts and labels that answer it."""
 
     def __init__(self, study: Study, variable: str) -> None:
         self.study, self.variable, self.seed = study, variable, study.method.seed
@@ -42,7 +42,7 @@ class Question:
         self.key = self.block, prompts, examples.labels.tolist(), examples.trained_on, self.seed
 
     def held_out(self) -> Sample:
-        """The prompts that are judged, if there are enough."""
+        """Return the held-out prompts, which are the ones that are judged. With too few, the test is inconclusive."""
         sample = self.study.subset(
             f"the held-out prompts of {self.study.task._called}", self.examples.held_out
         )
@@ -50,10 +50,12 @@ class Question:
         return sample
 
     def streams(self, *, gated: bool) -> Streams:
+        """Prepare to compute the residual stream at the block, after checking the model and the memory budget."""
         model, prompts = self.study.model, self.examples.prompts
-        # Whichever engine runs the ablations, the fit reads plain weights, which must be the whole model.
+        # Fitting reads the weights directly, whichever engine runs the ablations. So they must be all that the model
+        # computes with: no hooks and no adapters.
         with model.opened("auto", longest := max(len(prompt.clean_ids) for prompt in prompts)) as runner:
-            if obstacle := runner.engine_note or _ungated(model.network(), longest):
+            if obstacle := runner.engine_note or _why_unmaskable(model.network(), longest):
                 raise ClaimError(
                     f"Probing works on a block's plain weights, and cannot on {model.name}: "
                     f"{obstacle}. Use a GPT-2, Pythia or Llama-like model with no hooks on it."
@@ -71,8 +73,8 @@ class Question:
 
     @contextmanager
     def progress(self) -> Iterator[tuple[Advance, Advance]]:
-        """One bar, advanced first by reaching the block and then by fitting."""
-        # A total just over 1, so that rounding cannot carry the shares past it.
+        """Show one progress bar. Yields two callbacks: one for reaching the block, and one for fitting."""
+        # The total is just over 1, so that rounding errors in the shares cannot overshoot it.
         with self.study.runner.machine.progress(f"probing {self.block} for {self.variable}", 1.0001) as bar:
             yield lambda x: bar.update(_STREAM_SHARE * x), lambda x: bar.update((1 - _STREAM_SHARE) * x)
 
@@ -85,11 +87,7 @@ class Question:
 
     def fit(self, epochs: int, penalty: float) -> tuple[NeuronMask, Arrays]:
         epochs = whole_number("The option epochs", epochs, 1, MAX_EPOCHS)
-        if (
-            isinstance(penalty, bool)
-            or not isinstance(penalty, numbers.Real)
-            or not 0 <= float(penalty) < math.inf
-        ):
+        if not is_number(penalty := plain(penalty)) or penalty < 0:
             raise ClaimError(
                 f"The option penalty is {brief(penalty)}. Give a number from 0 up, such as 1e-7."
             )
@@ -98,7 +96,10 @@ class Question:
         return NeuronMask(self.block, self.study.shape, fit), fit
 
     def _train(self, epochs: int, penalty: float) -> Arrays:
-        """Each matrix's chosen neurons, the loss by epoch, and the held-out hits with and without the mask."""
+        """Train the mask.
+
+        Returns each matrix's chosen neurons, each epoch's loss, and the held-out hits with and without it.
+        """
         study, examples, streams = self.study, self.examples, self.streams(gated=True)
         with self.progress() as (reaching, fitting):
             stream = streams.into(self.block.layer, reaching)
@@ -123,7 +124,7 @@ class Question:
         return {**chosen, "losses": losses, "hits": hits(chosen), "unmasked_hits": hits(unmasked)}
 
     def guesses(self, hidden: int) -> np.ndarray:
-        """A probe's guess at each prompt's label, from the residual stream after the block."""
+        """Return a probe's prediction of each prompt's label, from the residual stream after the block."""
 
         def compute() -> Arrays:
             with self.progress() as (reaching, fitting):
@@ -137,7 +138,7 @@ class Question:
 
 
 def run_without(study: Study, mask: NeuronMask) -> Run:
-    """The run that ablates a mask which may have been found in another model."""
+    """Return the run that ablates a neuron mask, after checking that the mask fits this model."""
     run = Run(silenced=mask._neurons(study.shape))
     parts = Anatomy(study.model.subject()).layers[mask._block.layer].matrices
     try:
@@ -149,8 +150,8 @@ def run_without(study: Study, mask: NeuronMask) -> Run:
     return run
 
 
-def _ungated(network: Network, longest: int) -> str | None:
-    """What the gated blocks would leave out of this network."""
+def _why_unmaskable(network: Network, longest: int) -> str | None:
+    """Say why a masked block would not compute what this network does, or return None if it would."""
     if not network.is_a_plain_sum:
         return "its blocks end in a norm, so a neuron has no output of its own"
     windows = [block.scoring.window for block in network.blocks if block.scoring.window]

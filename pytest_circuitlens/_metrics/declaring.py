@@ -1,77 +1,95 @@
-"""The decorator that makes a function a metric."""
+"""How a function becomes a metric: the decorator of built-in metrics, and the steps shared with the users' one."""
 
 from __future__ import annotations
 
 import inspect
-import sys
+import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from .._errors import ClaimError, brief
-from .._spec.catalogue import ALIASES, HIGH, LOW, METRIC_OF, METRICS, NEITHER, PROTOCOLS, Metric
-from .._spec.method import check_choice
+from .._spec.catalogue import METRIC_OF, METRICS, Facts, Metric
 from .._spec.threshold import THRESHOLD_TEXT
 
-_DIRECTIONS = {"high": HIGH, "low": LOW, "neither": NEITHER}
+F = TypeVar("F", bound=Callable[..., Any])
+
+_PARAMETERS = re.compile(r"^Parameters\n-+\n", re.MULTILINE)
+_PARAMETER = re.compile(r"^(\w+)(?: :.*)?\n((?: +.*\n?)+)", re.MULTILINE)
 
 
-def metric(
-    function: Callable[..., Any] | None = None,
-    /,
-    *,
-    good: str = "high",
-    default: str | Sequence[str] = (),
-    quantities: Sequence[str] | Mapping[str, str] | None = None,
-    needs_behaviour: bool = True,
-) -> Any:
-    """Make a function of a claim a metric, which has the function's name.
+def built_in(
+    quantities: Facts | Mapping[str, Facts], *, default: str | Sequence[str] = (), **facts: Any
+) -> Callable[[F], F]:
+    """Declare a built-in metric: a function that takes a Study and returns a Finding.
 
-    The function returns one value a prompt, one number, or a mapping of those with the keys `quantities`.
-    `good` is the side that supports a claim: "high", "low" or "neither". `quantities` may map each name to its
-    own. `default` is the threshold, such as "> 0.9", or several that name their quantities. Unless
-    `needs_behaviour` is False, the metric is inconclusive on a model that does not do the task.
+    `quantities` maps each quantity to its facts. A bare `Facts` is for one quantity with the function's name.
+    `default` has the default thresholds, and `facts` are the optional fields of `Metric`.
+
+    The docstring is a part of the declaration. Its first paragraph says what a pass shows, and is printed in
+    reports. Then come what the metric is for, a paragraph that starts with "Does not show:", and a "Parameters"
+    section for its options.
     """
-    if function is None:
-        return partial(
-            metric, good=good, default=default, quantities=quantities, needs_behaviour=needs_behaviour
-        )
-    if not inspect.isfunction(function):
-        raise ClaimError(
-            f"metric decorates a function, not {brief(function)}. Write @metrics.metric(default='> 0.9')."
-        )
-    name, built_in = function.__name__, str(function.__module__).startswith(f"{__package__}.")
-    directions = _directions(name, [name] if quantities is None else quantities, good)
+
+    def declare(function: F) -> F:
+        named = {function.__name__: quantities} if isinstance(quantities, Facts) else quantities
+        register(described(function, named, default, built_in=True, **facts))
+        return function
+
+    return declare
+
+
+def described(
+    function: Callable[..., Any],
+    quantities: Mapping[str, Facts],
+    default: str | Sequence[str],
+    *,
+    built_in: bool,
+    **facts: Any,
+) -> Metric:
+    """Build the catalogue's entry from the function's name, signature and docstring."""
+    name = function.__name__
     texts = default if isinstance(default, list | tuple) else [default]
-    thresholds = tuple(_threshold(name, text, list(directions)) for text in texts if text is not None)
-    shows, _, does_not_show = " ".join((function.__doc__ or "").split()).partition(" Does not show: ")
-    options = function.__kwdefaults__ or {} if built_in else {}
-    new = Metric(
-        name, function, built_in, directions, thresholds, shows, does_not_show, options, needs_behaviour
+    prose, *sections = _PARAMETERS.split(inspect.cleandoc(function.__doc__ or ""), maxsplit=1)
+    about, _, does_not_show = prose.partition("Does not show:")
+    # A user's metric has no page in the manual, so its report gets the whole description.
+    shows, _, purpose = about.partition("\n\n") if built_in else (about, "", "")
+    return Metric(
+        name=name,
+        function=function,
+        built_in=built_in,
+        quantities=quantities,
+        thresholds=tuple(_threshold(name, text, list(quantities)) for text in texts if text is not None),
+        shows=_one_line(shows),
+        purpose=_one_line(purpose),
+        does_not_show=_one_line(does_not_show),
+        options=_options(function),
+        option_help={option: _one_line(text) for option, text in _PARAMETER.findall("".join(sections))},
+        **facts,
     )
-    if not built_in:
-        _require_free_names(new)
-    for quantity in METRICS[name].quantities if name in METRICS else ():
+
+
+def register(metric: Metric) -> None:
+    """Add the metric to the catalogue, in the place of an earlier one with its name."""
+    for quantity in METRICS[metric.name].quantities if metric.name in METRICS else ():
         del METRIC_OF[quantity]
-    METRICS[name] = new
-    METRIC_OF.update(dict.fromkeys(directions, new))
-    return function
+    METRICS[metric.name] = metric
+    METRIC_OF.update(dict.fromkeys(metric.quantities, metric))
 
 
-def _directions(name: str, quantities: Any, good: str) -> dict[str, int]:
-    names = list(quantities) if isinstance(quantities, list | tuple | Mapping) else []
-    if not names or not all(str(n).isidentifier() and str(n)[0] != "_" for n in (name, *names)):
+def _options(function: Callable[..., Any]) -> dict[str, Any]:
+    """Map the function's keyword arguments to their defaults. The first argument is the claim or the study."""
+    _, *rest = list(inspect.signature(function, follow_wrapped=False).parameters.values()) or [None]
+    named = [one for one in rest if one and one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
+    if required := [one.name for one in named if one.default is one.empty]:
         raise ClaimError(
-            f"The metric {name} has the quantities {brief(quantities)}. Give the function a name, and any "
-            "quantities= as a list of names, that can be written after `q.` and start with a letter."
+            f"The option {required[0]} of the metric {function.__name__} has no default. Give it one, as in "
+            f"def {function.__name__}(claim, {required[0]}=1)."
         )
-    sides = quantities if isinstance(quantities, Mapping) else dict.fromkeys(names, good)
-    for side in sides.values():
-        check_choice("good direction", side, list(_DIRECTIONS))
-    return {quantity: _DIRECTIONS[side] for quantity, side in sides.items()}
+    return {one.name: one.default for one in named}
 
 
 def _threshold(name: str, text: object, quantities: list[str]) -> str:
+    """Check a default threshold, and add the quantity's name to one like "> 0.9"."""
     bare = len(quantities) == 1 and str(text).lstrip().startswith(("<", ">"))
     whole = f"{quantities[0]} {text}" if bare else str(text)
     if not (match := THRESHOLD_TEXT.fullmatch(whole)) or match[1] not in quantities:
@@ -82,20 +100,5 @@ def _threshold(name: str, text: object, quantities: list[str]) -> str:
     return whole
 
 
-def _require_free_names(new: Metric) -> None:
-    for name in (new.name, *new.quantities):
-        owner = METRICS.get(name) or METRIC_OF.get(name)
-        if name in PROTOCOLS or name in ALIASES or (owner and owner.built_in):
-            raise ClaimError(f"The metric {new.name} takes the built-in name {name!r}. Choose another.")
-        if owner and (owner.name != new.name or _in_another_module(owner, new)):
-            raise ClaimError(
-                f"The metric {new.name} takes the name {name!r}, which the metric {owner.name} of "
-                f"{owner.function.__module__} has. Choose another, or define it once, in conftest.py."
-            )
-
-
-def _in_another_module(old: Metric, new: Metric) -> bool:
-    """A notebook may redefine any metric. A second test file would change what the first one measures."""
-    home = old.function.__module__
-    still_there = getattr(sys.modules.get(home), old.name, None) is old.function
-    return still_there and new.function.__module__ not in (home, "__main__")
+def _one_line(text: str) -> str:
+    return " ".join(text.split())

@@ -16,16 +16,23 @@ from .._spec.results import Finding
 from .._study.bootstrap import interval, quantity, ratio
 from .._study.damage import dose_orders, quarters
 from .._study.study import Study
-from .declaring import metric
+from collections.abc import Iterator
+from .._record.record import Doubt, Entry
+from .._spec.catalogue import Bar, Facts
+from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
+from .declaring import built_in
 
 FOLDS, SHUFFLES = 5, 5
-FEWEST_A_LABEL, FEWEST_PROMPTS = 3, 20
+FEWEST_PER_LABEL, FEWEST_PROMPTS = 3, 20
 KEPT_ACCURACY = 0.9
 READ_IN_PLACE = ("neuron", "feature", "direction")
 
 
 class _Probe:
-    """The distinct prompts whose labels are common enough, and balanced accuracy on them."""
+    """A linear probe's data and its balanced accuracy.
+
+    It uses the distinct prompts whose labels are common enough.
+    """
 
     def __init__(self, study: Study) -> None:
         self.study, sample = study, study.sample
@@ -40,12 +47,12 @@ class _Probe:
             for prompt in distinct
         ]
         counts = Counter(labels)
-        usable = np.array([counts[label] >= FEWEST_A_LABEL for label in labels])
+        usable = np.array([counts[label] >= FEWEST_PER_LABEL for label in labels])
         names, self.labels = np.unique(np.array(labels)[usable], return_inverse=True)
         if len(names) < 2 or usable.sum() < FEWEST_PROMPTS:
             raise Inconclusive(
                 f"A probe needs 2 labels and {FEWEST_PROMPTS} distinct prompts, "
-                f"counting only labels with {FEWEST_A_LABEL} prompts or more; "
+                f"counting only labels with {FEWEST_PER_LABEL} prompts or more; "
                 f"there are {len(names)} and {usable.sum()}. Add prompts, or a coarser `label` field."
             )
         if not len(study.circuit):
@@ -54,12 +61,15 @@ class _Probe:
         if self.left_out:
             study.caution(
                 f"The probe leaves out {counted(self.left_out, 'prompt')}, "
-                f"since a label needs {FEWEST_A_LABEL} prompts."
+                f"since a label needs {FEWEST_PER_LABEL} prompts."
             )
         self.rows, self.chance = sample.bootstrap.first_rows[usable], 1 / len(names)
 
     def accuracy(self, senders: list[Member], *, shuffled: bool = False) -> np.ndarray:
-        """Its draws. Resamples reweight each prompt's cross-validated result; nothing is refitted."""
+        """Return the bootstrap draws of the accuracy of a probe on these parts.
+
+        A resample only reweights each prompt's cross-validated result. The probe is not fitted again.
+        """
         study, senders = self.study, sorted(senders, key=str)
         labels = study.rng("shuffled labels").permutation(self.labels) if shuffled else self.labels
         prompts = study.sample.digest, self.rows.tolist(), labels.tolist()
@@ -68,31 +78,32 @@ class _Probe:
         hits = study.remember(key, lambda: {"hits": self._hits(senders, labels)})["hits"]
         by_label = np.zeros((2, labels.max() + 1, len(study.sample.prompts)))
         by_label[0, labels, self.rows], by_label[1, labels, self.rows] = hits, 1
-        recalls = ratio(*study.sample.mean(by_label))  # NaN where a resample lacks the label
+        recalls = ratio(*study.sample.mean(by_label))  # NaN where a resample has no prompt with the label
         return ratio(np.nansum(recalls, 0), np.isfinite(recalls).sum(0))
 
     def _hits(self, senders: list[Member], labels: np.ndarray) -> np.ndarray:
+        """For each prompt, the share of the shuffles in which a probe that was not trained on it gets it right."""
         import sklearn
         from sklearn.linear_model import RidgeClassifier
-        from sklearn.model_selection import StratifiedKFold
+        from sklearn.model_selection import StratifiedKFold, cross_val_predict
+        from sklearn.pipeline import make_pipeline
         from sklearn.preprocessing import StandardScaler
 
-        # Parts of the claim's circuit share one reading of it.
+        # Read the whole circuit's outputs once, so that probes on its subsets find them in the cache.
         own = _senders(self.study.circuit)
         outputs = self.study.sample.outputs(own if set(senders) <= set(own) else senders)
         features = np.concatenate([outputs[sender][self.rows] for sender in senders], 1)
         hits, folds = np.zeros(len(labels)), min(FOLDS, np.bincount(labels).min())
+        probe = make_pipeline(StandardScaler(), RidgeClassifier(alpha=1))
         with sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
             for seed in self.study.rng("folds").integers(2**31, size=SHUFFLES):
-                splits = StratifiedKFold(folds, shuffle=True, random_state=seed).split(features, labels)
-                for train, test in splits:
-                    scaled = StandardScaler().fit(features[train]).transform(features)
-                    ridge = RidgeClassifier(alpha=1).fit(scaled[train], labels[train])
-                    hits[test] += ridge.predict(scaled[test]) == labels[test]
+                splits = StratifiedKFold(folds, shuffle=True, random_state=seed)
+                hits += cross_val_predict(probe, features, labels, cv=splits) == labels
         return hits / SHUFFLES
 
 
 def _senders(circuit: Circuit) -> list[Member]:
+    """The parts whose outputs the probe reads. For an edge, that is its sender."""
     read = (
         Member(part.sender if isinstance(part, Edge) else part, place if part.kind in READ_IN_PLACE else None)
         for part, place in circuit._members
@@ -101,7 +112,7 @@ def _senders(circuit: Circuit) -> list[Member]:
 
 
 def _layer(sender: Member) -> int:
-    """The last layer that it reads. The stream that enters a block is the work of the one before."""
+    """The last layer that contributes to this part. The residual stream that enters block n ends with layer n - 1."""
     part = sender.component
     layers = (
         [part.layer] if isinstance(part, Node) else [s.layer - (s.kind == "resid") for s in sites_of(part)]
@@ -109,9 +120,12 @@ def _layer(sender: Member) -> int:
     return max(0, *layers)
 
 
-@metric(good="high", default="> 0.7")
+@built_in(Facts("high"), default="> 0.7")
 def subnetwork_probe(study: Study) -> Finding:
     """A linear probe can read the label from the circuit's outputs at the last token.
+
+    Use it to see whether the circuit holds the information. It is the cross-validated, balanced accuracy of a
+    ridge classifier that predicts each prompt's `label`, or else its answer. Chance is in the details.
 
     Does not show: That the model uses that information. Random heads often hold it too, so read the control.
     """
@@ -141,9 +155,27 @@ def subnetwork_probe(study: Study) -> Finding:
     )
 
 
-@metric(good="neither")
+def _share_plot(entry: Entry, shares: Numbers, accuracy: Numbers, chance: float | None = None) -> Iterator[Plot]:
+    yield Curve(
+        shares,
+        {"circuit": accuracy},
+        levels={"chance": chance},
+        xscale="percent",
+        yrange=(0, 1),
+        name="probe-by-share",
+        title="Probe accuracy by share of the circuit",
+        caption="The probe reads more and more of the circuit, the most damaging components first.",
+        xlabel="share of the circuit that the probe reads",
+        ylabel="balanced accuracy",
+    )
+
+
+@built_in(Facts("neither"), plot=_share_plot)
 def boundary_sweep(study: Study) -> Finding:
     """The smallest share of the circuit from which the probe still reads the label.
+
+    Use it to see how concentrated the information is. At 0.25, the most damaging quarter of the circuit keeps
+    90% of the probe's accuracy above chance.
 
     Does not show: That the rest of the circuit is idle.
     """
@@ -171,9 +203,27 @@ def boundary_sweep(study: Study) -> Finding:
     )
 
 
-@metric(good="neither")
+def _depth_plot(entry: Entry, layers: Numbers, accuracy: Numbers, chance: float | None = None) -> Iterator[Plot]:
+    yield Curve(
+        layers,
+        {"circuit": accuracy},
+        levels={"chance": chance},
+        xscale="integer",
+        yrange=(0, 1),
+        name="probe-by-layer",
+        title="Probe accuracy by depth",
+        caption="The probe reads the circuit's components up to each layer.",
+        xlabel="last layer that the probe reads",
+        ylabel="balanced accuracy",
+    )
+
+
+@built_in(Facts("neither"), plot=_depth_plot)
 def epistemic_gradient(study: Study) -> Finding:
     """How fast the label becomes readable from the circuit as depth grows.
+
+    Use it to see at which layers the information arrives. A probe reads the circuit's parts up to each layer,
+    and the value is the slope of its accuracy against depth. Above 0, later parts add to it.
 
     Does not show: Where the label is computed: it may only be moved to the last token there.
     """

@@ -1,4 +1,4 @@
-"""Whether a circuit's dictionaries fit the model. Every metric reports that, and none runs if they do not."""
+"""Whether a circuit's dictionaries reconstruct the model's activations. If they do not, no other metric runs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,11 @@ from .._errors import MissingInput, NotApplicable
 from .._parts.dictionary import Dictionary
 from .._spec.results import Finding, Quantity
 from .._study.study import Study
-from .declaring import metric
+from collections.abc import Iterator
+from .._record.record import Doubt, Entry
+from .._spec.catalogue import Bar, Facts
+from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
+from .declaring import built_in
 
 MOST_UNEXPLAINED = 0.5
 
@@ -18,7 +22,7 @@ def _by_dictionary(study: Study) -> dict[str, float]:
 
 
 def reconstruction(study: Study) -> dict[str, Quantity]:
-    """The worst dictionary's unexplained variance, or nothing for a circuit with no features."""
+    """Return the worst dictionary's unexplained variance, or nothing for a circuit with no features."""
     shares = _by_dictionary(study).values()
     return {"unexplained_variance": Quantity(max(shares))} if shares else {}
 
@@ -33,9 +37,12 @@ def require_reconstruction(study: Study, others: Iterable[Dictionary] = ()) -> N
             )
 
 
-@metric(good="low", needs_behaviour=False)
+@built_in(Facts("low"), needs_behaviour=False, always_reported=True)
 def unexplained_variance(study: Study) -> Finding:
     """The share of the activations' variance that the circuit's dictionary fails to reconstruct on the task.
+
+    Use it to check that a sparse autoencoder fits the model and the site. Every metric reports it for a
+    circuit with features, and above 0.5 no other metric runs.
 
     Does not show: That the error is idle. Ablate the dictionary's error to see that.
     """

@@ -1,4 +1,4 @@
-"""The effect size of directions, which have no "rest" to be compared with, only random ones like them."""
+"""The effect size of directions. There are no "other directions" to list, so they are compared with random ones."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ FEWEST_CONTROLS = 39  # so that beating them all has p = 0.025
 
 
 def direction_effect_size(study: Study) -> Finding:
-    """The circuit's directions are ablated together and at their own positions, and so are each control's."""
+    """Ablate the circuit's directions together, at their own positions, and compare that with random directions."""
     sample, own, count = study.sample, _directions(study.circuit), max(FEWEST_CONTROLS, study.control_count)
     controls = [_directions(study.control("controls", number)) for number in range(count)]
     if any(control._weight < own._weight for control in controls):
@@ -26,12 +26,13 @@ def direction_effect_size(study: Study) -> Finding:
     changes = sample.changes([*map(study.without, (own, *controls))], sample.full, "ablating directions")
     signed = ratio(-sample.mean(changes), sample.height)  # [circuits, draws]
     ours, theirs = np.abs(signed[0]), np.abs(signed[1:])
-    d, values = _standing(ours, theirs), theirs[:, 0]
-    of_controls = np.array([_standing(value, np.delete(values, n)) for n, value in enumerate(values)])
+    d, values = _z_score(ours, theirs), theirs[:, 0]
+    of_controls = np.array([_z_score(value, np.delete(values, n)) for n, value in enumerate(values)])
     correction = 1 - 3 / (4 * (count - 1) - 1)
     p = float((1 + (values >= ours[0]).sum()) / (1 + count))
     each, others = signed[:1], theirs
-    if len(own) > 1:  # together, one direction that matters would hide any number that do not
+    # Superiority ablates each direction alone. Together, one that matters would hide any number that do not.
+    if len(own) > 1:
         singles = [c._subset([c._components[n % len(c)]]) for n, c in enumerate(controls)]
         runs = [*map(study.without, [*(own._subset([part]) for part in own._components), *singles])]
         alone = ratio(-sample.mean(sample.changes(runs, sample.full, "each direction")), sample.height)
@@ -42,9 +43,9 @@ def direction_effect_size(study: Study) -> Finding:
     return Finding(
         {
             "cohens_d": quantity(d, of_controls),
-            "glass_delta": quantity(d, of_controls),  # the spread is the controls' alone in both
+            "glass_delta": quantity(d, of_controls),  # both use only the controls' spread
             "hedges_g": quantity(correction * d, correction * of_controls),
-            "superiority": quantity((1 + wins) / 2, [0.5]),  # the median control's
+            "superiority": quantity((1 + wins) / 2, [0.5]),  # the median control gets 0.5 by definition
         },
         {
             "damage": dict(zip(map(str, own._components), each[:, 0].tolist(), strict=True)),
@@ -64,5 +65,5 @@ def _directions(circuit: Circuit) -> Circuit:
     return circuit._subset(part for part in circuit._components if part.kind == "direction")
 
 
-def _standing(damage: np.ndarray, controls: np.ndarray) -> np.ndarray:
+def _z_score(damage: np.ndarray, controls: np.ndarray) -> np.ndarray:
     return (damage - controls.mean(0)) / np.maximum(controls.std(0, ddof=1), SMALLEST_SD)

@@ -1,4 +1,4 @@
-"""What ablating the circuit does: effect size, dose-response and knockout."""
+"""What ablating the circuit does: all of it at once (knockout), and one part at a time (effect size)."""
 
 from __future__ import annotations
 
@@ -27,26 +27,87 @@ from .._study.damage import (
 )
 from .._study.sizes import SIZES, Side, sizes
 from .._study.study import Study
-from .declaring import metric
+from collections.abc import Iterator
+from .._record.record import Doubt, Entry
+from .._spec.catalogue import Bar, Facts
+from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
+from .._errors import first_few
+from .._record.doubts import SAYS_LITTLE
+from .._record.figures import number
+from .damage_plots import damage_plots
+from .declaring import built_in
 from .directions import direction_effect_size
 
 PERMUTATIONS = 9999
-NOISE_BAND = 0.1  # above the empty circuit's recovery; once the behaviour is gone the curve is noise
-MOST_LEFT = 0.8  # with more, the behaviour is not gone, however little the empty circuit takes
-SMALLEST_SLOPE = 0.05  # a random circuit's is near 0, and a pass should need a tenth of the behaviour removed
-IDLE_DOSE = 1e-6
-STRENGTH_DOSES = (0.0, 0.25, 0.5, 0.75, 1.0)
+CHANCE = 0.05  # a larger permutation p-value could be chance
+LEAST_SUPERIORITY = 0.8  # below this, a few of the circuit's parts carry its effect size
 
 
-@metric(quantities=SIZES, good="high", default="cohens_d > 0.8")
+@built_in({"recovery": Facts("low", "unbiased", Bar("<", 0.5, "needed", "share of the score left without it"))})
+def knockout(study: Study) -> Finding:
+    """The share of the score that is left when the circuit is ablated.
+
+    Use it to see whether the model needs the circuit. At 0 the behaviour is gone, and below 0 the model
+    prefers the wrong answer.
+
+    Does not show: That the circuit is idle when much is left: backup components can take over.
+    """
+    sample = study.sample
+    scores = sample.scores([study.without(circuit) for circuit in study.circuits], "knockout")
+    full, without = sample.full.mean(), float(scores[0].mean())
+    explanation = f"The score is {full:z.2f} in the full model and {without:z.2f} without the circuit."
+    return Finding({"recovery": quantity(sample.share(scores))}, {"without": without}, [explanation])
+
+
+def _doubts(entry: Entry) -> Iterator[Doubt]:
+    """A large effect size can come from chance, or from a few strong members among many idle ones."""
+    details, superiority = entry.typed_details, entry.estimate("superiority").value
+    # A very small model has fewer than 20 circuits of a given size, so even its best one cannot reach p = 0.05.
+    if details.permutation_p is not None and details.smallest_p <= CHANCE < details.permutation_p:
+        yield Doubt(
+            "uninformative",
+            "within chance",
+            f"chance could give as large a gap (permutation p = {number(details.permutation_p)}), {SAYS_LITTLE}. "
+            "Add the parts outside it that do most damage, or rely on another test.",
+        )
+    if superiority is not None and superiority < LEAST_SUPERIORITY:
+        reason = (
+            f"superiority is {number(superiority)}, under {LEAST_SUPERIORITY}, so a part of the circuit carries its "
+            "effect size. Try it without its weakest members."
+        )
+        if details.below_median:
+            names = first_few(details.below_median, 40)
+            reason += f" These members matter less than the median outsider, though they may be backups: {names}."
+        yield Doubt("padded", "padded", reason)
+
+
+# On few prompts, noise adds to the absolute damage of the parts outside the circuit, which lowers every effect size.
+@built_in(
+    {
+        "cohens_d": Facts(
+            "high", "underestimated", Bar(">", 0.8, "needed", "Cohen's d", won_by_size=False), doubts=_doubts
+        ),
+        "glass_delta": Facts("high", "underestimated", rescales="cohens_d", doubts=_doubts),
+        "hedges_g": Facts("high", "underestimated", rescales="cohens_d", doubts=_doubts),
+        "superiority": Facts("high"),
+    },
+    default="cohens_d > 0.8",
+    plot=damage_plots,
+)
 def effect_size(study: Study) -> Finding:
     """Ablated one at a time, the circuit's components change the score more than the others do.
+
+    Use it to see whether you named the parts that matter. Each part is ablated alone, and its damage is the
+    share of the score that is lost. `cohens_d` says by how many standard deviations the circuit's parts do
+    more damage than the rest, and over 0.8 is large. `superiority` is how often a member beats an outsider,
+    which tells whether a few strong members carry many idle ones.
 
     Does not show: That they work together, that they are enough, or that their positions are right.
     """
     study.require_rest()
     own = {component.kind for component in study.circuit._components}
-    first, *others = (kind for kind in KINDS if kind in own)  # pooled, the MLPs would swamp the heads
+    # Each kind gets its own effect size. If they were pooled, the MLPs would swamp the heads.
+    first, *others = (kind for kind in KINDS if kind in own)
     finding = _effect_size_over(study, first)
     details, notes = dict(finding.details), list(finding.notes)
     for kind in others:
@@ -130,14 +191,18 @@ def _quantities(
     controls: Sequence[Sequence[Component]],
     rng: np.random.Generator,
 ) -> dict[str, Quantity]:
-    """From each component's draws of damage. `counts` says how many the measured ones stand for on each side."""
+    """Compute the effect sizes from each part's bootstrap draws of damage.
+
+    `inside` and `outside` may be samples. `counts` has the number of parts that each stands for.
+    """
     ours, theirs = (
         Side.of(np.array([signed[c] for c in side]), count, rng)
         for side, count in zip((inside, outside), counts, strict=True)
     )
     of_controls = []
     for control in filter(None, controls):
-        # The circuit's own members are among a control's rest, each side by what it stands for.
+        # A control is compared with everything else, which includes the circuit's members. Each sampled part is
+        # weighted by the number of parts that it stands for.
         taken, size = set(control), min(counts)
         left = [c for c in outside if c not in taken]
         weights = [counts[0] / len(inside)] * len(inside) + [
@@ -153,14 +218,15 @@ def _quantities(
 
 
 def _splits(inside: int, outside: int) -> int:
-    """How many circuits of this size there are."""
+    """The number of different circuits of this size."""
     return math.comb(inside + outside, inside)
 
 
 def _permutation_p(inside: np.ndarray, outside: np.ndarray, rng: np.random.Generator) -> float:
-    # SciPy's permutation_test refuses a side of one, and a circuit may be one head.
+    # SciPy's permutation_test refuses a sample of one, and a circuit may be a single head.
     every, size, observed = np.concatenate([inside, outside]), len(inside), inside.sum() * (1 - 1e-12)
-    if _splits(size, len(outside)) <= PERMUTATIONS:  # exact, so that chance cannot carry 1 in 20 past 0.05
+    # Enumerate when possible, so that sampling noise cannot push a p of exactly 1/20 past 0.05.
+    if _splits(size, len(outside)) <= PERMUTATIONS:
         return float((np.sum(list(combinations(every.tolist(), size)), 1) >= observed).mean())
     shuffled = rng.permuted(np.tile(every, (PERMUTATIONS, 1)), axis=1)
     return float(((shuffled[:, :size].sum(1) >= observed).sum() + 1) / (PERMUTATIONS + 1))
@@ -177,114 +243,3 @@ def _effect_reading(d: float, delta: float) -> str:
     return f"The effect is {size}" + (", against a uniform background." if d > 0.5 and delta > 2 * d else ".")
 
 
-@metric(
-    quantities=["monotonicity", "selectivity"],
-    good="high",
-    default=["monotonicity >= 0.8", "selectivity > 2"],
-)
-def dose_response(study: Study, *, by: str = "auto") -> Finding:
-    """The behaviour fades as more of the circuit is ablated, and faster than for random circuits.
-
-    Does not show: That every component matters: one dominant head can give the same curve.
-    """
-    check_choice("value for by", by, ("auto", "components", "strength"))
-    study.require_rest()
-    sample, circuits = study.sample, study.circuits
-    if by == "auto":
-        by = (
-            "strength" if [part.kind for part in study.circuit._components] == ["direction"] else "components"
-        )
-    orders = [[] for _ in circuits] if by == "strength" else dose_orders(study, circuits)
-    doses: list[Any] = [STRENGTH_DOSES if by == "strength" else quarters(len(order)) for order in orders]
-    runs = [
-        study.without(circuit).at(dose) if by == "strength" else study.without(circuit._subset(order[:dose]))
-        for circuit, order, steps in zip(circuits, orders, doses, strict=True)
-        for dose in steps
-    ]
-    height = sample.height
-    recovery = 1 + ratio(sample.mean(sample.changes(runs, sample.full, "dose-response")), height)
-    curves = np.split(recovery, np.cumsum([len(steps) for steps in doses])[:-1])  # [doses, draws] each
-    floor = float(sample.share(sample.scores([study.empty])[0])[0]) if study.floor_runs else None
-
-    rounding = _rounding_of_mean(study) / height[0]
-    falls = [_steps_down(curve[:, 0], floor or 0.0, rounding) for curve in curves]
-    monotonic = [float(np.mean(steps)) for steps in falls]
-    lost = np.array([1 - curve[-1] for curve in curves])
-    background = np.abs(lost[1:]).mean(0) if len(lost) > 1 else np.nan
-    selectivity = quantity(lost / np.maximum(background, SMALLEST_SLOPE))
-    curve, order, steps = curves[0][:, 0], orders[0], doses[0]
-    reading = _dose_reading(monotonic[0], selectivity.value, curve)
-    listed = ", ".join(f"{dose:g}" if by == "strength" else str(dose) for dose in steps)
-    dosed = f"At strengths {listed}" if by == "strength" else f"With {listed} components ablated"
-    explanation = [
-        f"{reading} {dosed}, "
-        f"the share of the score that is left is {', '.join(f'{value:z.2f}' for value in curve)}.",
-    ]
-    if len(circuits) > 1:
-        explanation.append(
-            f"Random circuits of this size change the score by {np.abs(lost[1:, 0]).mean():z.0%}."
-        )
-    for (before, after), fell in zip(pairwise(steps), falls[0], strict=True):
-        if not fell and by == "strength":
-            explanation.append(f"It does not fall from strength {before:g} to {after:g}.")
-        elif not fell:
-            added = ", ".join(map(str, order[before:after][:8])) + (", ..." if after - before > 8 else "")
-            explanation.append(f"It does not fall on adding {added}.")
-    details = {
-        "by": by,
-        "fractions": [dose / steps[-1] for dose in steps],
-        "faithfulness_at_fraction": curve.tolist(),
-        "order": [str(component) for component in order[:MOST_MEASURED]],
-        "control_curves": [
-            {"fractions": [dose / counts[-1] for dose in counts], "recovery": other[:, 0].tolist()}
-            for counts, other in zip(doses[1:], curves[1:], strict=True)
-        ],
-        "floor": floor,
-        "reading": reading,
-    }
-    no_controls = "Selectivity compares with random circuits, and there are none. Set controls to 1 or more."
-    return Finding(
-        {"monotonicity": Quantity(monotonic[0], control=median(monotonic[1:])), "selectivity": selectivity},
-        details,
-        explanation,
-        unjudged={} if len(circuits) > 1 else {"selectivity": no_controls},
-    )
-
-
-def _rounding_of_mean(study: Study) -> float:
-    """Some models, such as Pythia, round far more than others. A dose too small to matter shows how much."""
-    sample = study.sample
-    jitter = sample.scores([study.without(study.circuit).at(IDLE_DOSE)])[0] - sample.full
-    return max(sample.noise, 3 * float(np.linalg.norm(jitter)) / len(jitter))  # three standard errors
-
-
-def _steps_down(curve: np.ndarray, floor: float, rounding: float) -> np.ndarray:
-    before, after = curve[:-1], curve[1:]
-    gone = np.maximum(before, after) <= min(floor + NOISE_BAND, MOST_LEFT)
-    regained = np.diff(curve.clip(min=0)) > NOISE_BAND
-    return (before - after > rounding) | (gone & ~regained)
-
-
-def _dose_reading(monotonicity: float, selectivity: float, curve: np.ndarray) -> str:
-    if selectivity <= 2:
-        return "Not selective: ablating the circuit does too little, next to ablating random components."
-    if len(curve) > 3 and curve[-1] < 0.5 and curve[len(curve) // 2] > 0.9:
-        return "Redundant: little happens until most of the circuit is gone."
-    if monotonicity < 0.8:
-        return "A sign of compensation: the score does not keep falling as the dose grows."
-    if monotonicity == 1 and selectivity > 3 and (np.diff(curve) < 0).all():
-        return "A textbook response: every dose takes more, and random components take little."
-    return "A good response: the score falls with the dose."
-
-
-@metric(quantities=["recovery"], good="low")
-def knockout(study: Study) -> Finding:
-    """The share of the score that is left when the circuit is ablated.
-
-    Does not show: That the circuit is idle when much is left: backup components can take over.
-    """
-    sample = study.sample
-    scores = sample.scores([study.without(circuit) for circuit in study.circuits], "knockout")
-    full, without = sample.full.mean(), float(scores[0].mean())
-    explanation = f"The score is {full:z.2f} in the full model and {without:z.2f} without the circuit."
-    return Finding({"recovery": quantity(sample.share(scores))}, {"without": without}, [explanation])

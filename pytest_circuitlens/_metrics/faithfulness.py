@@ -1,4 +1,4 @@
-"""What the circuit can do by itself: the output variants, and corrupt-and-restore."""
+"""What the circuit can do by itself: faithfulness and its variants, and restoring it on corrupt prompts."""
 
 from __future__ import annotations
 
@@ -12,7 +12,11 @@ from .._study.bootstrap import quantity, ratio
 from .._study.predictions import excerpt
 from .._study.sample import Sample
 from .._study.study import Study
-from .declaring import metric
+from collections.abc import Iterator
+from .._record.record import Doubt, Entry
+from .._spec.catalogue import Bar, Facts
+from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
+from .declaring import built_in
 
 
 def faithfulness_draws(
@@ -22,7 +26,7 @@ def faithfulness_draws(
     ablation: str | None = None,
     name: str = "score",
 ) -> np.ndarray:
-    """F of each circuit on this sample: [circuits, draws]."""
+    """Return the bootstrap draws of each circuit's faithfulness on this sample: [circuits, draws]."""
     full, empty = sample.mean(sample.summaries([Run(), study.only(Circuit(), ablation)])[name])
     span = sample.denominator(
         full - empty,
@@ -35,13 +39,17 @@ def faithfulness_draws(
 
 
 def alone(study: Study) -> dict[str, np.ndarray]:
-    """The summaries of the circuit and then each control, with all else ablated: [circuits, prompts]."""
+    """Run the circuit, and then each control, with everything else ablated. Each summary is [circuits, prompts]."""
     return study.sample.summaries([study.only(circuit) for circuit in study.circuits], "circuits alone")
 
 
-@metric(quantities=OF_THE_MODEL, good="high", needs_behaviour=False)
+@built_in(dict.fromkeys(OF_THE_MODEL, Facts("high", "unbiased")), needs_behaviour=False, always_reported=True)
 def full_score(study: Study) -> Finding:
     """How well the full model does the task. Every other metric reports it too.
+
+    Use it to check that the model does the task at all, or still does it after fine-tuning. `full_score` is
+    the mean score, `full_accuracy` is how often the top token is an answer, and `answer_probability` is the
+    mean probability of the answers.
 
     Does not show: Anything about the circuit.
     """
@@ -57,9 +65,28 @@ def full_score(study: Study) -> Finding:
     return Finding({}, explanation=[f"The model errs on half the prompts or more. {predictions.advice()}"])
 
 
-@metric(good="high", default="> 0.7")
+def _plot(entry: Entry, full_scores: Numbers, only_scores: Numbers, prompts: Sequence[str] = ()) -> Iterator[Plot]:
+    total = entry.claim.prompts if entry.claim else 0
+    some = f" ({len(full_scores):,} of {total:,} prompts)" if len(full_scores) < total else ""
+    yield Scatter(
+        full_scores,
+        only_scores,
+        list(prompts),
+        name="prompts",
+        title="The circuit alone against the full model",
+        caption="One point a prompt. On the dashed line the circuit alone scores as the full model does. The prompts "
+        "furthest from it are numbered.",
+        xlabel=f"score in the full model{some}",
+        ylabel="score with only the circuit",
+    )
+
+
+@built_in(Facts("high", "unbiased", Bar(">", 0.7, "enough", "faithfulness")), default="> 0.7", plot=_plot)
 def output_variants(study: Study) -> Finding:
     """Faithfulness: the share of the behaviour that the circuit keeps when all else in scope is ablated.
+
+    Use it to see whether the circuit can do the task alone. At 1 it does as well as the full model, and at 0
+    no better than with everything ablated. Above 1.2, it probably lacks parts that work against the answer.
 
     Does not show: That it works as the model does. A mean can hide prompts that err in opposite directions.
     """
@@ -98,9 +125,12 @@ def output_variants(study: Study) -> Finding:
     )
 
 
-@metric(good="low", default="< 1")
+@built_in(Facts("low", "unbiased"), default="< 1")
 def output_variants_kl(study: Study) -> Finding:
     """The circuit alone predicts nearly the same distribution over the vocabulary as the full model.
+
+    Use it to compare the whole prediction, and not only the answer's score. It is the mean KL divergence, in
+    nats, between the full model's next-token distribution and that of the circuit alone.
 
     Does not show: That the answer is right: most of the distribution is about other tokens.
     """
@@ -117,9 +147,12 @@ def output_variants_kl(study: Study) -> Finding:
     )
 
 
-@metric(good="high", default="> 0.7")
+@built_in(Facts("high", "unbiased"), default="> 0.7")
 def output_variants_topk(study: Study) -> Finding:
     """The circuit alone keeps the full model's five likeliest tokens.
+
+    Use it to see whether the circuit considers the same candidates as the model. At 0.8 it keeps four of the
+    five.
 
     Does not show: That it ranks them in the same order.
     """
@@ -136,9 +169,12 @@ def output_variants_topk(study: Study) -> Finding:
     )
 
 
-@metric(good="high")
+@built_in(Facts("high", "unbiased"))
 def mean_centered_logit(study: Study) -> Finding:
     """Faithfulness on the answer's logit against the whole vocabulary, with no wrong answer involved.
+
+    Use it to see whether the circuit raises the answer, and does not just lower the wrong one. A value far
+    below faithfulness means that it mostly suppresses the wrong answer.
 
     Does not show: Whether the answer beats its nearest rival.
     """
@@ -147,9 +183,13 @@ def mean_centered_logit(study: Study) -> Finding:
     return Finding({"mean_centered_logit": measured}, explanation=[explanation])
 
 
-@metric(good="high", default="> 0.5")
+@built_in(Facts("high", "unbiased", Bar(">", 0.5, "enough", "share restored")), default="> 0.5")
 def corrupt_restore_behavioral(study: Study) -> Finding:
     """The circuit's clean outputs bring the behaviour back on the corrupt prompts.
+
+    This is activation patching in the denoising direction. The model runs on the corrupt prompts, and the
+    circuit's activations are patched in from the clean run. At 1 all of the lost score comes back, and at 0
+    none.
 
     Does not show: That the circuit computes the answer: late heads that only carry it pass too.
     """

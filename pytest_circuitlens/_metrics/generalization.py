@@ -1,4 +1,4 @@
-"""Protocol D02, and faithfulness on related tasks."""
+"""Protocol D02, on whether the circuit generalises, and faithfulness on related tasks."""
 
 from __future__ import annotations
 
@@ -16,11 +16,16 @@ from .._study.bootstrap import distance, quantity, ratio
 from .._study.predictions import excerpt
 from .._study.sample import Sample
 from .._study.study import Study
-from .declaring import metric
+from collections.abc import Iterator
+from .._record.record import Doubt, Entry
+from .._spec.catalogue import Bar, Facts
+from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
+from .._record.figures import number
+from .declaring import built_in
 from .faithfulness import alone, faithfulness_draws
 
 BINS = 5
-GENERALISABLE = 0.5  # with no more faithfulness than this, there is nothing to generalise
+GENERALISABLE = 0.5  # a circuit that is no more faithful than this has nothing to generalise
 
 
 def _answer_loss_rise(study: Study) -> np.ndarray:
@@ -29,9 +34,12 @@ def _answer_loss_rise(study: Study) -> np.ndarray:
     return log_answer[0] - log_answer[1:]
 
 
-@metric(good="high", default="> 0.5")
+@built_in(Facts("high", "unbiased"), default="> 0.5")
 def ce_delta(study: Study) -> Finding:
     """Without the circuit, the model gives the answer less probability.
+
+    Use it to measure a knockout in loss instead of score. It is the mean rise of the answer's cross-entropy,
+    in nats, when the circuit is ablated. At 0.7 the answer's probability typically halves.
 
     Does not show: That the harm is specific to this task.
     """
@@ -44,9 +52,27 @@ def ce_delta(study: Study) -> Finding:
     return Finding({"ce_delta": quantity(sample.mean(rise))}, explanation=explanation)
 
 
-@metric(good="high")
+def _token_plot(entry: Entry, rise_by_token: Numbers, rise_on_answer: float | None = None) -> Iterator[Plot]:
+    yield Curve(
+        list(range(1, len(rise_by_token) + 1)),
+        {"": rise_by_token},
+        levels={"the rise on the answer": rise_on_answer},
+        style="steps",
+        xscale="integer",
+        name="tokens",
+        title="Harm to the prompt's own tokens",
+        caption="A circuit that serves only the task leaves the model's other predictions alone.",
+        xlabel="token of the prompt",
+        ylabel="rise in −log P without the circuit (nats)",
+    )
+
+
+@built_in(Facts("high", "unbiased"), plot=_token_plot)
 def per_token_nll(study: Study) -> Finding:
     """How much more the ablation hurts the answer than the prompt's own tokens.
+
+    Use it to see whether ablating the circuit harms this task or the model in general. It is `ce_delta` minus
+    the mean rise of the loss on the prompt's tokens. Near 0, every token suffers alike.
 
     Does not show: What the ablation does to other text.
     """
@@ -70,9 +96,28 @@ def per_token_nll(study: Study) -> Finding:
     )
 
 
-@metric(good="low", default="< 0.1")
+def _calibration_plot(entry: Entry, bins: list[dict[str, float | None]]) -> Iterator[Plot]:
+    yield Curve(
+        list(range(1, len(bins) + 1)),
+        {"only the circuit": [one["only"] for one in bins], "full model": [one["full"] for one in bins]},
+        style="gaps",
+        ticks=[f"n = {number(one['count'])}" for one in bins],
+        yrange=(0, 1),
+        name="calibration",
+        title="Confidence",
+        caption="Prompts in bins of equal size. The metric is the mean gap between the two curves.",
+        xlabel="prompts, from the circuit's least sure to its surest",
+        ylabel="mean probability of the answer",
+    )
+
+
+@built_in(Facts("low"), default="< 0.1", plot=_calibration_plot)
 def calibration(study: Study) -> Finding:
     """The circuit alone is as confident as the full model, from the hard prompts to the easy ones.
+
+    Use it to see whether the circuit is over- or underconfident. The prompts are sorted into five bins by the
+    circuit's confidence, and the value is the mean gap to the full model's. At 0.1 their probabilities are
+    typically ten points apart.
 
     Does not show: That either is calibrated against the truth.
     """
@@ -109,9 +154,22 @@ def _calibration_error(own: np.ndarray, full: np.ndarray) -> float:
     return float(sum(abs(gap[rows].sum()) for rows in _bins(own)) / len(gap))
 
 
-@metric(good="low", default="< 0.2")
+def _none_held_out(entry: Entry) -> Iterator[Doubt]:
+    if entry.claim and not entry.claim.held_out:
+        yield Doubt(None, "but these are two halves, as none was held out", "the circuit may have met both halves.")
+
+
+@built_in(
+    Facts("low", bar=Bar("<", 0.2, "general", "gap on held-out prompts", identifies=False), doubts=_none_held_out),
+    default="< 0.2",
+    on_other_prompts=True,
+)
 def generalization_gap(study: Study) -> Finding:
     """The circuit is as faithful on held-out prompts as on the others.
+
+    Use it to see whether the circuit is overfitted to the prompts that you studied. It is the absolute
+    difference between faithfulness on those and on the rows with `split="test"`. With no such rows, two
+    halves of the prompts are compared.
 
     Does not show: That it is faithful on prompts unlike either set.
     """
@@ -150,7 +208,10 @@ def generalization_gap(study: Study) -> Finding:
 
 
 def _difference(first: Sample, here: np.ndarray, second: Sample, there: np.ndarray) -> Quantity:
-    """Each sample has groups of its own, so the reaches of their intervals over groups add in squares."""
+    """Subtract the draws of two independent samples.
+
+    Each sample has its own groups, so the half-widths of their intervals over groups add in quadrature.
+    """
     signed = first.bootstrap.finished(quantity(here - there))
     sides = first.bootstrap.finished(quantity(here)), second.bootstrap.finished(quantity(there))
     reaches = [side.group_high - side.value for side in sides if side.group_high is not None]
@@ -167,6 +228,7 @@ def _faithfulness_on(study: Study, sample: Sample, circuits: Sequence[Circuit]) 
 
 
 def _halves(study: Study) -> tuple[Sample, Sample, str]:
+    """Split the prompts in two: by group if there are several, and else by row."""
     prompts = study.sample.prompts
     by_group = len({str(prompt.group) for prompt in prompts}) > 1
     keys = [str(prompt.group) if by_group else prompt.clean_ids for prompt in prompts]
@@ -182,9 +244,12 @@ def _halves(study: Study) -> tuple[Sample, Sample, str]:
     return first, study.apart(second, first), "group" if by_group else "row"
 
 
-@metric(good="high", default="> 0.5")
+@built_in(Facts("high", "unbiased"), default="> 0.5")
 def mdl_compression(study: Study) -> Finding:
     """A small share of the components explains a large share of the output distribution.
+
+    Use it to weigh how much a circuit explains against its size. It is the share of the KL divergence that
+    the circuit explains, times the share of the scope that it leaves out.
 
     Does not show: A code length: the measure only follows the spirit of minimum description length.
     """
@@ -207,9 +272,11 @@ def mdl_compression(study: Study) -> Finding:
     )
 
 
-@metric(good="high")
+@built_in(Facts("high", "unbiased"))
 def normative_account(study: Study) -> Finding:
     """How often the circuit alone prefers the right answer.
+
+    This is the accuracy of the circuit alone. Compare it with the full model's, which is in the details.
 
     Does not show: That it errs where the model errs. The details count the shared mistakes.
     """
@@ -225,9 +292,12 @@ def normative_account(study: Study) -> Finding:
     )
 
 
-@metric(good="high")
+@built_in(Facts("high"))
 def error_boundary(study: Study) -> Finding:
     """The circuit alone finds the same prompts easy and hard as the full model.
+
+    Use it to see whether the circuit struggles where the model does. It is the Spearman correlation of their
+    scores over the prompts. The details name the prompts on which the circuit falls furthest short.
 
     Does not show: That their scores are close: only the ranks are compared.
     """
@@ -261,14 +331,21 @@ def error_boundary(study: Study) -> Finding:
 
 
 def _spearman(first: np.ndarray, second: np.ndarray) -> float:
-    # Several times quicker than spearmanr, which also works out a p-value for each of the resamples.
+    # This is several times faster than spearmanr, which would also compute a p-value for every resample.
     ranks = scipy.stats.rankdata([first, second], axis=1)
     return float(np.corrcoef(ranks)[0, 1]) if np.ptp(ranks, axis=1).all() else np.nan
 
 
-@metric(good="high", default="> 0.5")
+@built_in(
+    Facts("high", bar=Bar(">", 0.5, "general", "faithfulness on related tasks", identifies=False)),
+    default="> 0.5",
+    on_other_prompts=True,
+)
 def cross_task_generalization(study: Study) -> Finding:
     """The circuit is faithful on every related task.
+
+    Use it to see whether the circuit does more than the one task. It is the lowest faithfulness over the
+    tasks that you gave as `related`.
 
     Does not show: That it serves no unrelated task just as well.
     """

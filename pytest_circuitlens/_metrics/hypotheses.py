@@ -1,4 +1,4 @@
-"""The hypothesis tests of Shi et al. 2024."""
+"""The hypothesis tests of Shi et al. 2024: equivalence, independence, sufficiency, necessity and minimality."""
 
 from __future__ import annotations
 
@@ -16,17 +16,24 @@ from .._study.bootstrap import distance, median
 from .._study.controls import DEFAULT_CONTROLS, random_edges
 from .._study.damage import outside, sampled
 from .._study.study import Study
-from .declaring import metric
+from collections.abc import Iterator
+from .._record.record import Doubt, Entry
+from .._spec.catalogue import Bar, Facts
+from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
+from .declaring import built_in
 
 ALPHA, SHARE_TO_BEAT = 0.05, 0.9
 REFERENCE_CIRCUITS = 100
-FEWEST_REFERENCES = 29  # 0.9 ** 28 is above ALPHA
-TIE = 0.01  # of the full model's mean score
+FEWEST_REFERENCES = 29  # with 28, beating every one of them still has p = 0.9 ** 28, which is above ALPHA
+TIE = 0.01  # scores that differ by less than this share of the full model's mean score are tied
 PERMUTATIONS, CONTROL_PERMUTATIONS, MOST_HSIC_PROMPTS = 1000, 99, 1000
 
 
 def _references(study: Study, count: int) -> list[Circuit]:
-    """Drawn from the whole scope: against circuits from outside it, a random one passes too often."""
+    """Draw random circuits from the whole scope, so they may overlap the claim's.
+
+    If they came only from outside it, a random circuit would pass too often.
+    """
     study.controls_run = count
     return [study.control("references", n, overlap=True) for n in range(count)]
 
@@ -43,14 +50,17 @@ def _reference_count(study: Study) -> int:
 
 
 def _with_controls(study: Study, intervention: Callable[[Circuit], Run]) -> np.ndarray:
-    """Scores of the circuit and of the few references that give a median."""
+    """Score the circuit, and then the few random circuits whose median is the control."""
     circuits = [study.circuit, *_references(study, min(study.control_count, DEFAULT_CONTROLS))]
     return study.sample.scores([intervention(circuit) for circuit in circuits], "random circuits")
 
 
-@metric(quantities=["win_rate_gap"], good="low", default="< 0.1")
+@built_in({"win_rate_gap": Facts("low")}, default="< 0.1")
 def equivalence(study: Study) -> Finding:
     """The circuit alone outscores the full model about as often as it falls short.
+
+    Use it to see whether the circuit is biased to one side of the model. At 0 it scores higher on half of the
+    prompts, and at 0.5 one of the two always wins.
 
     Does not show: That the differences are small: it reads only their signs.
     """
@@ -69,9 +79,12 @@ def equivalence(study: Study) -> Finding:
     )
 
 
-@metric(quantities=["independence_p"], good="high", default="> 0.05")
+@built_in({"independence_p": Facts("high")}, default="> 0.05")
 def independence(study: Study) -> Finding:
     """No dependence was found between the model's scores with and without the circuit.
+
+    Use it to see whether ablating the circuit removes every trace of the behaviour. It is the p-value of a
+    permutation test of HSIC. A small one means that the ablated scores still follow the full model's.
 
     Does not show: That there is none: few prompts make this test easy to pass.
     """
@@ -100,6 +113,7 @@ def _hsic_p(
     rng: np.random.Generator,
     permutations: int = PERMUTATIONS,
 ) -> float:
+    """The p-value of a permutation test of HSIC, with Gaussian kernels at the median distance."""
     kernels = []
     for values in (first, second):
         distances = np.abs(values[:, None] - values)
@@ -112,9 +126,12 @@ def _hsic_p(
     return float((statistics >= statistics[0]).mean())
 
 
-@metric(quantities=["sufficiency_p"], good="low", default="< 0.05")
+@built_in({"sufficiency_p": Facts("low")}, default="< 0.05")
 def sufficiency(study: Study) -> Finding:
     """Alone, the circuit is closer to the full model than nine in ten random circuits are.
+
+    Use it for a p-value on whether the circuit is enough. By default it runs 100 random circuits of the same
+    size, each alone, and a binomial test compares them with yours.
 
     Does not show: That it is close: random circuits are a low bar.
     """
@@ -123,9 +140,12 @@ def sufficiency(study: Study) -> Finding:
     )
 
 
-@metric(quantities=["necessity_p"], good="low", default="< 0.05")
+@built_in({"necessity_p": Facts("low")}, default="< 0.05")
 def partial_necessity(study: Study) -> Finding:
     """Ablating the circuit changes the score more than ablating nine in ten random circuits does.
+
+    Use it for a p-value on whether the circuit is needed. By default it ablates 100 random circuits of the
+    same size, and a binomial test compares them with yours.
 
     Does not show: That the behaviour is gone without it.
     """
@@ -137,6 +157,10 @@ def partial_necessity(study: Study) -> Finding:
 def _beats_references(
     study: Study, name: str, intervention: Callable[[Circuit], Run], sign: int, claim: str
 ) -> Finding:
+    """Test whether the circuit beats over 90% of random circuits in its squared gap to the full model's scores.
+
+    With `sign` 1 a smaller gap wins, and with -1 a larger one.
+    """
     sample, count = study.sample, _reference_count(study)
     runs = [intervention(circuit) for circuit in (study.circuit, *_references(study, count))]
     gaps = np.square(sample.changes(runs, sample.full, name.removesuffix("_p"))).mean(1)
@@ -161,9 +185,13 @@ def _beats_references(
     )
 
 
-@metric(quantities=["redundant_share"], good="low", default="<= 0")
+@built_in({"redundant_share": Facts("low")}, default="<= 0")
 def minimality(study: Study) -> Finding:
     """No member of the circuit matters as little as a random outsider.
+
+    Use it to find parts that the circuit could do without. It compares removing each member with adding a
+    random part from outside. The value is the share of members that matter no more than those, and the
+    details name them.
 
     Does not show: That no smaller circuit would do: members are taken out one at a time.
     """
@@ -199,11 +227,11 @@ def minimality(study: Study) -> Finding:
 
 
 def _outsiders(study: Study, count: int) -> list[Member]:
-    """Drawn with replacement, each at the position of a random member."""
+    """Draw parts from outside the circuit, with replacement. Each takes the position of a random member."""
     circuit, shape, rng = study.circuit, study.shape, study.rng("outsiders")
     pool: list[Component]
     if study.scope.on_edges:
-        # An edge that leads nowhere changes nothing, and any member would beat it.
+        # Only draw edges that lead into the circuit. Any other changes nothing, so every member would beat it.
         pool = list(islice(random_edges(shape, circuit, rng, attached=True), 100 * count))
     else:
         pool = [node for kind in study.scope.kinds for node in outside(study, kind)]

@@ -1,4 +1,4 @@
-"""Interchange, attention and steering."""
+"""Metrics about mechanisms: interchange interventions, attention patterns and steering."""
 
 from __future__ import annotations
 
@@ -16,11 +16,18 @@ from .._spec.run import Run
 from .._study.bootstrap import quantity
 from .._study.sample import FEWEST_PROMPTS, TRUSTED_PROMPTS
 from .._study.study import Study
-from .declaring import metric
+from collections.abc import Iterator
+from .._record.record import Doubt, Entry
+from .._spec.catalogue import Bar, Facts
+from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
+from .declaring import built_in
 
 
 def _share_among(study: Study, eligible: np.ndarray, hits: np.ndarray, which: str) -> Quantity | None:
-    """From [circuit and then controls, prompts] of hits. None if too few prompts are eligible."""
+    """Return the share of the eligible prompts that are hits, or None if too few are eligible.
+
+    `hits` is [circuits, prompts], with the claim's circuit first and then its controls.
+    """
     prompts = list(compress(study.sample.prompts, eligible))
     if (count := len({prompt.clean_ids for prompt in prompts})) < FEWEST_PROMPTS:
         return None
@@ -29,9 +36,16 @@ def _share_among(study: Study, eligible: np.ndarray, hits: np.ndarray, which: st
     return study.sample.bootstrap.share(hits[0], hits[1:, eligible].mean(1), among=eligible)
 
 
-@metric(quantities=["interchange_accuracy"], good="high", default="> 0.7")
+@built_in(
+    {"interchange_accuracy": Facts("high", "unbiased", Bar(">", 0.7, "enough", "interchange accuracy"))},
+    default="> 0.7",
+)
 def interchange(study: Study) -> Finding:
     """Given the circuit's clean values, the model gives the clean answer on the corrupt prompts.
+
+    This is interchange intervention accuracy. It takes the prompts that the model gets right and whose
+    corrupt version it does not, and counts those on which patching in the circuit's clean activations brings
+    the answer back.
 
     Does not show: That the model uses these parts when it is left alone: a patch can wake a dormant path.
     """
@@ -53,11 +67,34 @@ def interchange(study: Study) -> Finding:
     return Finding({"interchange_accuracy": accuracy}, {"eligible": int(eligible.sum())}, explanation)
 
 
-@metric(good="high", needs_behaviour=False)
+def _attention_plot(entry: Entry, by_head: dict[str, float | None]) -> Iterator[Plot]:
+    (shown, which), measured = lowest_bars(by_head, "heads"), entry.estimate("attention")
+    yield Bars(
+        shown,
+        levels={"mean": measured.value, "random heads": measured.control},
+        xrange=(0, 1),
+        name="attention",
+        title="Attention by head",
+        caption="Each head's mean weight from the query's position to the key's.",
+        xlabel=f"attention from {entry.options.get('query')} to {entry.options.get('key')}{which}",
+    )
+
+
+@built_in(Facts("high", "unbiased"), needs_behaviour=False, plot=_attention_plot)
 def attention(study: Study, *, query: Any = "end", key: Any = None) -> Finding:
     """The circuit's heads attend from one position to another.
 
+    Use it to test a claim such as "the name movers attend to the indirect object". The value is the attention
+    weight, averaged over the heads and the prompts.
+
     Does not show: That what they read there matters to the answer.
+
+    Parameters
+    ----------
+    query : str or int, default "end"
+        The position that attends: a name from the task, "end", or a token's index.
+    key : str or int
+        The position that is attended to. It must be given.
     """
     from .._runs.readouts import Attention
 
@@ -95,7 +132,7 @@ def _heads(circuit: Circuit) -> list[Node]:
 
 
 def steering_runs(study: Study) -> list[Run]:
-    """Adding the directions and features of the circuit, and then those of each control."""
+    """Return the runs that add the circuit's directions and features, and then those of each control."""
 
     def vectors(circuit: Circuit) -> Circuit:
         parts = (part for part in circuit._components if part.kind in ("direction", "feature"))
@@ -106,13 +143,40 @@ def steering_runs(study: Study) -> list[Run]:
     return [study.add(own) for own in map(vectors, study.circuits) if len(own)]
 
 
-@metric(
-    quantities=["steering_effect", "flip_rate"], good="high", default="flip_rate > 0.5", needs_behaviour=False
+def _steering_plot(entry: Entry, full_scores: Numbers, steered_scores: Numbers) -> Iterator[Plot]:
+    yield Scatter(
+        full_scores,
+        steered_scores,
+        name="steering",
+        title="Steering",
+        caption="One point a prompt. On the dashed line steering changes nothing, and above it the score rises.",
+        xlabel="score unsteered",
+        ylabel=f"score steered at strength {entry.options.get('strength', 1)}",
+    )
+
+
+@built_in(
+    {
+        "steering_effect": Facts("high", "unbiased"),
+        "flip_rate": Facts("high", "unbiased", Bar(">", 0.5, won_by_size=False)),
+    },
+    default="flip_rate > 0.5",
+    needs_behaviour=False,
+    plot=_steering_plot,
 )
 def steering(study: Study, *, strength: float = 1.0) -> Finding:
     """Adding the circuit's directions turns the model towards the task's answers.
 
+    Use it to test a steering vector or a feature. Give the task the answers that you want to steer towards.
+    `steering_effect` is the mean change of the score, and `flip_rate` is the share of wrong answers that turn
+    right.
+
     Does not show: That the model uses them unsteered, or that it is otherwise unharmed.
+
+    Parameters
+    ----------
+    strength : float, default 1.0
+        The multiple of the vectors to add. A negative one steers the other way.
     """
     if not is_number(strength):
         raise ClaimError(f"The option strength is {brief(strength)}. Give a number, such as 1 or -2.")

@@ -13,7 +13,11 @@ from .._spec.results import Finding, Quantity
 from .._spec.run import Run
 from .._study.bootstrap import quantity
 from .._study.study import Study
-from .declaring import metric
+from collections.abc import Iterator
+from .._record.record import Doubt, Entry
+from .._spec.catalogue import Bar, Facts
+from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
+from .declaring import built_in
 
 if TYPE_CHECKING:
     from .._masks.mask import NeuronMask
@@ -22,22 +26,70 @@ DEFAULT_DRAWS = 5
 MAX_HIDDEN = 65_536
 
 
-@metric(
-    quantities={
-        "knn_accuracy": "high",
-        "ablation_drop": "high",
-        "block_drop": "high",
-        "circuit_neurons": "neither",
+def _circuit_plot(
+    entry: Entry,
+    accuracy_by_label: dict[str, float | None],
+    chance: float | None = None,
+    unmasked_accuracy: float | None = None,
+) -> Iterator[Plot]:
+    yield _label_bars(
+        accuracy_by_label,
+        {"with no mask": unmasked_accuracy, "chance": chance},
+        name="labels",
+        title=f"Circuit probe accuracy: {entry.options.get('variable', 'label')}",
+        caption="How well the masked block's output sorts the prompts of each label.",
+    )
+
+
+def _residual_plot(
+    entry: Entry, accuracy_by_label: dict[str, float | None], chance: float | None = None
+) -> Iterator[Plot]:
+    yield _label_bars(
+        accuracy_by_label,
+        {"chance": chance},
+        name="residual-labels",
+        title=f"Residual probe accuracy: {entry.options.get('variable', 'label')}",
+        caption="How well a probe reads each label from the residual stream after the block.",
+    )
+
+
+def _label_bars(accuracy: dict[str, float | None], levels: dict[str, float | None], **text: str) -> Bars:
+    shown, which = lowest_bars(accuracy, "labels")
+    return Bars(shown, levels, None, (0, 1), xlabel=f"accuracy{which}", **text)
+
+
+@built_in(
+    {
+        "knn_accuracy": Facts("high"),
+        "ablation_drop": Facts("high"),
+        "block_drop": Facts("high"),
+        "circuit_neurons": Facts("neither"),
     },
     default=["knn_accuracy > 0.9", "ablation_drop > 0.03"],
     needs_behaviour=False,
+    on_other_prompts=True,
+    probe_method="neurons of {block} zeroed",
+    plot=_circuit_plot,
 )
 def circuit_probe(
     study: Study, *, variable: str = "label", epochs: int = 90, penalty: float = 1e-7
 ) -> Finding:
     """Some neurons of the block sort prompts by the variable, and ablating them hurts the task.
 
+    Use it to test whether one attention or MLP block computes a variable. It trains a binary mask over the
+    block's neurons. On held-out prompts, `knn_accuracy` is how well the masked output tells the variable, and
+    `ablation_drop` is the accuracy that the model loses without those neurons.
+
     Does not show: That the block is needed for the task: block_drop says that.
+
+    Parameters
+    ----------
+    variable : str, default "label"
+        The field of the task's rows that holds the variable.
+    epochs : int, default 90
+        How many passes over the training prompts the mask gets.
+    penalty : float, default 1e-7
+        The weight of the sparsity penalty. A higher one keeps fewer neurons.
     """
     from .block_fitting import Question
 
@@ -48,9 +100,9 @@ def circuit_probe(
     study.controls_run = len(draws)
 
     runs = [Run(silenced=ablated._neurons(study.shape)) for ablated in (mask, mask._whole_block(), *draws)]
-    # 1 where the answer is right: [the full model and then each mask ablated, prompts].
+    # 1 where the answer is right: [runs, prompts]. The first run is the full model, and the rest ablate a mask each.
     right = (sample.margins([Run(), *runs], f"ablating in {block}") > 0).astype(float)
-    # Rounded, so that 30 prompts in 1,000 are 0.03 and not a hair more; + 0 turns −0 into 0.
+    # Round, so that 30 prompts in 1,000 give exactly 0.03. Adding 0 turns −0 into 0.
     drops = sample.mean(right[0] - right[1:]).round(12) + 0
     knn = sample.bootstrap.share(fit["hits"])
     drop, whole = map(sample.bootstrap.finished, (quantity(drops[0], drops[2:, 0]), quantity(drops[1])))
@@ -102,11 +154,26 @@ def circuit_probe(
     )
 
 
-@metric(quantities=["probe_accuracy"], good="high", needs_behaviour=False)
+@built_in(
+    {"probe_accuracy": Facts("high")},
+    needs_behaviour=False,
+    on_other_prompts=True,
+    probe_method="residual stream after {block}",
+    plot=_residual_plot,
+)
 def residual_probe(study: Study, *, variable: str = "label", hidden: int = 0) -> Finding:
     """A probe can read the variable from the residual stream after the block.
 
+    This is the ordinary probe, to compare with `circuit_probe`. The value is its accuracy on held-out prompts.
+
     Does not show: That the block computes the variable, or that the model uses it.
+
+    Parameters
+    ----------
+    variable : str, default "label"
+        The field of the task's rows that holds the variable.
+    hidden : int, default 0
+        The number of ReLU units in the probe's hidden layer, or 0 for a linear probe.
     """
     from .block_fitting import Question
 
@@ -136,7 +203,7 @@ def residual_probe(study: Study, *, variable: str = "label", hidden: int = 0) ->
 
 
 def _controls(study: Study, mask: NeuronMask) -> tuple[list[NeuronMask], list[str]]:
-    """Random masks of the same size, or a note that says why there are none."""
+    """Draw random masks of the same size, or return a note that says why there are none."""
     count = DEFAULT_DRAWS if study.method.controls is None else study.method.controls
     if count and (crowded := mask._crowded()):
         return [], [

@@ -1,4 +1,4 @@
-"""A ranking's quality at every size, and a circuit against the one that a ranking would choose."""
+"""Metrics about attribution: how good a ranking is at every size, and whether it finds a better circuit."""
 
 from __future__ import annotations
 
@@ -13,25 +13,48 @@ from .._spec.results import Finding
 from .._spec.scope import Scope
 from .._study.bootstrap import quantity
 from .._study.study import Study
-from .declaring import metric
+from collections.abc import Iterator
+from .._record.record import Doubt, Entry
+from .._spec.catalogue import Bar, Facts
+from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
+from .declaring import built_in
 from .faithfulness import faithfulness_draws
 
-SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # MIB's
-MOST_NAMED = 200  # parts in the details
+SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # the circuit sizes of the MIB benchmark
+MOST_NAMED = 200  # the most parts that the details list
 
 
-@metric(quantities={"cpr": "high", "cmd": "low"})
+def _plot(entry: Entry, shares: Numbers, by_magnitude: Numbers, by_signed_score: Numbers) -> Iterator[Plot]:
+    yield Curve(
+        shares,
+        {"by magnitude": by_magnitude, "by signed score": by_signed_score},
+        levels={"full model": 1},
+        xscale="log_percent",
+        name="ranking-curve",
+        title="Faithfulness of the top of the ranking",
+        caption="The best-scored parts alone, in growing shares. On the level line they score as the full model "
+        "does. By signed score the parts that oppose the answer come last, so that curve can rise above it.",
+        xlabel="share of the parts kept",
+        ylabel="faithfulness",
+    )
+
+
+@built_in({"cpr": Facts("high"), "cmd": Facts("low")}, plot=_plot)
 def ranking_curve(study: Study) -> Finding:
     """How faithful the top of the circuit's ranking is at each size: the two areas of the MIB benchmark.
 
+    Use it to judge a method of circuit discovery, and not one circuit. The circuit must carry scores, as one
+    from `discovery.rank(...).top(n)` does. `cpr` is the area under the curve of faithfulness, and `cmd` is
+    the area between the curve and 1.
+
     Does not show: That the claim's own circuit is faithful. The largest sizes give most of each area.
     """
-    found, whole = _carried(study)
+    found, whole = _ranking_of(study)
     signed = sorted(found.scores, key=lambda part: -found.scores[part])
     sizes = [int(share * len(signed)) for share in SHARES]
     tops = [found.connected(order[:size]) for order in (signed, found.order) for size in sizes[:-1]]
     draws = faithfulness_draws(whole, study.sample, tops).reshape(2, len(sizes) - 1, -1)
-    # With every part, the circuit is the full model.
+    # The largest size needs no run: it is the full model, whose faithfulness is 1.
     by_sign, by_magnitude = np.concatenate([draws, np.ones_like(draws[:, :1])], 1)
     cpr, cmd = (quantity(np.trapezoid(curve, SHARES, axis=0)) for curve in (by_sign, abs(1 - by_magnitude)))
     curve = ", ".join(
@@ -49,8 +72,8 @@ def ranking_curve(study: Study) -> Finding:
     )
 
 
-def _carried(study: Study) -> tuple[Ranked, Study]:
-    """The circuit's scores, and the study with all that they rank in scope."""
+def _ranking_of(study: Study) -> tuple[Ranked, Study]:
+    """Return the scores that the circuit carries, and a copy of the study whose scope is everything that they rank."""
     given = study.circuit._scores
     scores = {
         part: score
@@ -72,11 +95,19 @@ def _carried(study: Study) -> tuple[Ranked, Study]:
     return Ranked(scores), whole
 
 
-@metric(quantities=["rival_advantage"], good="low")
+@built_in({"rival_advantage": Facts("low")})
 def rival(study: Study, *, steps: int = 5) -> Finding:
     """How much more faithful a circuit of the same size is when attribution chooses it.
 
+    Use it to see whether attribution patching finds a better circuit than yours. The rival is chosen on half
+    of the prompts, and both are judged on the other half. Above 0, the rival is more faithful.
+
     Does not show: That no better circuit exists: the rival is one estimate, from half of the prompts.
+
+    Parameters
+    ----------
+    steps : int, default 5
+        The number of steps of integrated gradients in the ranking that chooses the rival.
     """
     circuit, scope, steps = study.circuit, study.scope, checked_steps(steps)
     if (

@@ -12,16 +12,37 @@ from .._spec.results import Finding, Quantity
 from .._spec.threshold import as_threshold, meets
 from .._study.bootstrap import distance, quantity, ratio
 from .._study.study import Study
-from .declaring import metric
+from collections.abc import Iterator
+from .._record.record import Doubt, Entry
+from .._spec.catalogue import Bar, Facts
+from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
+from .declaring import built_in
 from .faithfulness import faithfulness_draws
 
-ABLATIONS = ("mean", "resample", "clean_mean", "zero")  # those that robustness compares
-SEARCH_STEPS, CANDIDATES_A_STEP, PIECES = 4, 4, 26
+ABLATIONS = ("mean", "resample", "clean_mean", "zero")  # the ones that robustness compares
+SEARCH_STEPS, CANDIDATES_PER_STEP, PIECES = 4, 4, 26
 
 
-@metric(quantities=["worst_faithfulness"], good="high")
+def _plot(entry: Entry, faithfulness: dict[str, float | None]) -> Iterator[Plot]:
+    yield Bars(
+        faithfulness,
+        levels={"full model": 1},
+        name="ablations",
+        title="Faithfulness under each ablation",
+        caption="The same circuit and prompts. Only the value written in place of an ablated component differs.",
+        xlabel="faithfulness",
+    )
+
+
+@built_in(
+    {"worst_faithfulness": Facts("high", bar=Bar(">", 0.7, "general", "faithfulness under the worst ablation"))},
+    plot=_plot,
+)
 def robustness(study: Study) -> Finding:
     """Whether faithfulness survives each of the four ablations.
+
+    Use it to see whether the result depends on how you ablate. The value is the lowest faithfulness under
+    `mean`, `resample`, `clean_mean` and `zero` ablation, and the details name those that change the verdict.
 
     Does not show: Which ablation asks the right question. Zero ablation harms most circuits.
     """
@@ -43,16 +64,19 @@ def robustness(study: Study) -> Finding:
         f"Faithfulness by ablation: {listed}.",
         f"The verdict on faithfulness > {threshold.bound:g} {verdict}.",
     ]
-    # The lowest of only some could pass where the lowest of all would fail.
+    # If an ablation could not run, the lowest of the others might pass where the lowest of all four would fail.
     worst = Quantity(math.nan) if obstacles else quantity(np.min(list(draws.values()), 0))
     unjudged = {"worst_faithfulness": " ".join(obstacles)} if obstacles else {}
     details = {"faithfulness": values, "flips": flips}
     return Finding({"worst_faithfulness": worst}, details, explanation, unjudged=unjudged)
 
 
-@metric(quantities=["incompleteness"], good="low")
+@built_in({"incompleteness": Facts("low")})
 def completeness(study: Study) -> Finding:
     """Whether the circuit and the full model react alike when the same part is taken out of both.
+
+    Use it to look for backup paths that the circuit lacks, as in Wang et al. 2022. It removes subsets of the
+    circuit from both, and gives the largest gap between their scores as a share of the full score.
 
     Does not show: The worst case: it searches some subsets, so the value is a lower bound.
     """
@@ -65,14 +89,14 @@ def completeness(study: Study) -> Finding:
         gaps.update(zip(subsets, ratio(scores[::2] - scores[1::2], sample.height), strict=True))
         return max(subsets, key=lambda subset: abs(gaps[subset][0]))
 
-    # Roles can share a component at different positions, so each is taken out whole.
+    # Two roles can hold one component at different positions, so remove a role's components at every position.
     roles = {role: circuit._subset(circuit[role]._components) for role in circuit.roles}
     current, rng = worst_of([circuit._subset(()), *roles.values()]), study.rng("completeness")
     components = sorted(circuit._components, key=str)
-    # Greedy: each step moves a few seeded pieces into or out of the subset, and goes on from the worst.
+    # Greedy search: each step tries moving a few random pieces into or out of the subset, and keeps the largest gap.
     for _ in range(SEARCH_STEPS if components else 0):
         pieces = np.array_split(rng.permutation(len(components)), min(PIECES, len(components)))
-        moved = [{components[index] for index in piece} for piece in pieces[:CANDIDATES_A_STEP]]
+        moved = [{components[index] for index in piece} for piece in pieces[:CANDIDATES_PER_STEP]]
         current = worst_of([circuit._subset(set(current._components) ^ piece) for piece in moved])
 
     worst = max(gaps, key=lambda subset: abs(gaps[subset][0]))

@@ -17,34 +17,96 @@ from .._study.bootstrap import interval, quantity, ratio
 from .._study.sample import Sample
 from .._study.study import Study
 from ..tasks import plain_text
-from .declaring import metric
+from collections.abc import Iterator
+from .._record.record import Doubt, Entry
+from .._spec.catalogue import Bar, Facts
+from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
+from .declaring import built_in
+from collections.abc import Mapping
+from .dose import single_dose
 from .mechanisms import steering_runs
 
 STRENGTHS = {"without": (0, 0.1, 0.2, 0.35, 0.5, 0.75, 1), "add": (0, 0.25, 0.5, 1, 2, 4, 8)}
 MOST_STRENGTHS = 100
-ONSET = 0.1  # the effect that counts as one
+ONSET = 0.1  # the smallest change of the score, as a share of it, that counts as an effect
 SMALLEST_OFF_TARGET = 0.001
 RATIOS = ("therapeutic_ratio", "selectivity_index")
 _PLAIN_TEXT = plain_text()
 
 
-@metric(
-    quantities={
-        "max_effect": "high",
-        "ec50": "neither",
-        "onset": "neither",
-        "off_target_onset": "high",
-        **dict.fromkeys(RATIOS, "high"),
+def _plot(
+    entry: Entry,
+    strengths: Numbers,
+    effect: Numbers,
+    off_target_effect: Numbers,
+    effect_interval: Any = None,
+    off_target_interval: Any = None,
+    control_effects: Sequence[Numbers] = (),
+    off_target_tasks: Sequence[str] = (),
+) -> Iterator[Plot]:
+    off = f"off target ({off_target_tasks[0] if len(off_target_tasks) == 1 else 'the worst'})"
+    start, end = entry.estimate("onset").value, entry.estimate("off_target_onset").value
+    bands = {"on the task": effect_interval, off: off_target_interval}
+    yield Curve(
+        strengths,
+        {"on the task": effect, off: off_target_effect},
+        intervals={label: band for label, band in bands.items() if band},
+        controls=[(strengths, control) for control in control_effects],
+        levels={"": ONSET},
+        window=(start, end) if start is not None and end is not None and start < end else None,
+        name="strength",
+        title="Effect against strength",
+        caption="The edit's effect on the task and off target, with 95% intervals. In the shaded window the first "
+        f"has reached {ONSET} and the second has not.",
+        xlabel=f"strength of {'steering' if _steers(entry.options) else 'the ablation'}",
+        ylabel="change of the score, as a share of it",
+    )
+
+
+def _steers(options: Mapping[str, Any]) -> bool:
+    return options.get("edit") == "add"
+
+
+@built_in(
+    {
+        "max_effect": Facts(
+            "high",
+            bar=Bar(">", 0.5, "graded", "largest effect over strengths"),
+            doubts=lambda entry: single_dose(entry.typed_details.strengths),
+        ),
+        "ec50": Facts("neither"),
+        "onset": Facts("neither"),
+        "off_target_onset": Facts("high"),
+        "therapeutic_ratio": Facts("high", bar=Bar(">", 2, "specific", "therapeutic ratio")),
+        "selectivity_index": Facts("high", bar=Bar(">", 10, "specific", "selectivity index")),
     },
     default=["max_effect > 0.5", "therapeutic_ratio > 2", "selectivity_index > 10"],
-    needs_behaviour=False,  # steering may be towards what the model does not do
+    needs_behaviour=False,  # steering may be towards something that the model does not do by itself
+    steers=_steers,
+    plot=_plot,
 )
 def strength_response(
     study: Study, *, strengths: Any = None, off_target: Any = None, edit: str = "without"
 ) -> Finding:
     """There is a range of strengths at which the edit changes the task and leaves other behaviour alone.
 
+    Use it to find how hard you can ablate or steer before unrelated behaviour suffers. `onset` and
+    `off_target_onset` are the strengths at which the task's score and an off-target score have changed by
+    10%, and `therapeutic_ratio` is the second over the first. `max_effect` is the largest change on the task,
+    and `ec50` the strength that gives half of it. `selectivity_index` is the effect on the task over the
+    off-target effect, at the onset.
+
     Does not show: That nothing else is harmed: only the off-target tasks are watched.
+
+    Parameters
+    ----------
+    strengths : list of float, optional
+        Up to 100 rising strengths; 0 is added if it is missing. By default there are seven, from 0 to 1 for
+        ablating and from 0 to 8 for steering.
+    off_target : list of Task, optional
+        The tasks that the edit should leave alone. The default is `tasks.plain_text()`.
+    edit : {"without", "add"}, default "without"
+        Whether to ablate the circuit, or to steer by adding its directions and features.
     """
     check_choice("edit", edit, list(STRENGTHS))
     doses, tasks = _checked_strengths(STRENGTHS[edit] if strengths is None else strengths), _tasks(off_target)
@@ -139,7 +201,7 @@ def _tasks(given: Any) -> list[Task]:
 
 
 def _effects(sample: Sample, runs: Sequence[Run], doses: np.ndarray, *, unsigned: bool = False) -> np.ndarray:
-    """The change of the score as a share of the unedited one: [runs, strengths, draws]."""
+    """Return the change of the score as a share of the unedited score: [runs, strengths, draws]."""
     steered = runs[0].kind == "add"
     height = sample.mean(sample.full) if steered else sample.height
     if unsigned := unsigned or steered:
@@ -152,6 +214,7 @@ def _effects(sample: Sample, runs: Sequence[Run], doses: np.ndarray, *, unsigned
 
 
 def _off_target(study: Study, other: Study, edit: str, doses: np.ndarray) -> np.ndarray:
+    """Return the absolute effect of the edit on one off-target task: [strengths, draws]."""
     with other.opened(), other.collecting_cautions() as cautions:
         other.sample.require_enough_prompts()
         run = steering_runs(other)[0] if edit == "add" else other.without(other.circuit)
@@ -164,7 +227,10 @@ def _off_target(study: Study, other: Study, edit: str, doses: np.ndarray) -> np.
 
 
 def _first_reaching(curve: np.ndarray, level: Any, doses: np.ndarray) -> np.ndarray:
-    """For [strengths, draws] that start at 0, each draw's first strength at `level`, or NaN if it has none."""
+    """Interpolate the first strength at which each draw of `curve` reaches `level`, or NaN if it never does.
+
+    `curve` is [strengths, draws], and starts at 0.
+    """
     reached, draws = (curve >= level) & (np.asarray(level) > 0), np.arange(curve.shape[1])
     after = np.maximum(reached.argmax(0), 1)
     low, high = curve[after - 1, draws], curve[after, draws]

@@ -12,7 +12,7 @@ import pytest
 from . import options
 from .collection import Collection, DataOnly
 from .loans import LOANS, Loans
-from .machine import Machine, from_controller
+from .machine import WorkspaceSetup, from_controller
 from .outcomes import Outcomes
 from .results import Results, check_files, sent_baseline
 from .selection import Selection
@@ -52,7 +52,7 @@ def pytest_configure(config: pytest.Config) -> None:
     told = from_controller(config)
     baseline = check_files(settings) if told is None else sent_baseline(told)
     loans = config.stash[LOANS] = Loans()
-    plugins = [Machine(config), Collection(config), Uncollected(), Outcomes(baseline), loans]
+    plugins = [WorkspaceSetup(config), Collection(config), Uncollected(), Outcomes(baseline), loans]
     if baseline:
         plugins.append(Selection(baseline))
     if told is None:

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from .._claim.running import running_claim
+from .._claim.verdicts import ruling_of
 from .._errors import ClaimError, ClaimFailed, Inconclusive, brief
 from .._report.terminal import explain, printable, printable_lines
 from .._spec.catalogue import METRIC_OF, METRICS
 from .._spec.protocol import Check
 from .._spec.results import OF_THE_MODEL
-from .._spec.threshold import Threshold, as_threshold
+from .._spec.threshold import Threshold, as_threshold, name_as_written
 from .running import running_test
 
 if TYPE_CHECKING:
@@ -79,12 +80,12 @@ def assert_therapeutic_window(
     return _assert_metric("assert_therapeutic_window", "strength_response", thresholds, claim, **options)
 
 
-def assert_holds(*thresholds: Threshold | str, claim: Claim | None = None) -> None:
+def assert_holds(*thresholds: Threshold | str, claim: Claim | None = None, **options: Any) -> None:
     """Every threshold is met, whichever metrics they belong to."""
     if not thresholds:
         raise ClaimError("assert_holds needs a threshold, as in assert_holds(q.faithfulness > 0.7).")
     chosen = [as_threshold(threshold) for threshold in thresholds]
-    _judge(running_claim(claim), [_asserted(METRIC_OF[one.quantity].name, one) for one in chosen])
+    _judge(running_claim(claim), [_asserted(METRIC_OF[one.quantity].name, one) for one in chosen], **options)
 
 
 def assert_no_counterexample(*, claim: Claim | None = None, **options: Any) -> None:
@@ -111,7 +112,7 @@ def _assert_metric(
     for threshold in thresholds:
         if threshold.quantity not in (*METRICS[metric].quantities, *OF_THE_MODEL):
             raise ClaimError(
-                f"{helper} judges {', '.join(METRICS[metric].quantities)}, and {threshold._typed} belongs "
+                f"{helper} judges {', '.join(METRICS[metric].quantities)}, and {name_as_written(threshold)} belongs "
                 f"to the metric {METRIC_OF[threshold.quantity].name}. Write assert_holds(q.{threshold})."
             )
     verdicts = _judge(running_claim(claim), [_asserted(metric, one) for one in thresholds], **options)
@@ -128,18 +129,27 @@ def _judge(claim: Claim, checks: Sequence[Check], /, **options: Any) -> list[Ver
     """Judge them all before raising, so that the report has every value."""
     if test := running_test():
         claim = test.claim_in_use = test.stopping_as_asked(claim)
-    verdicts = [claim._verdict(check, **options) for check in dict.fromkeys(checks)]
+    chosen = _options_by_metric([check.metric for check in checks], options)
+    verdicts = [claim._verdict(check, **chosen[check.metric]) for check in dict.fromkeys(checks)]
     if test:
         test.record(claim, verdicts)
 
-    # What cannot be judged comes first, or an expected failure of another threshold would cover it.
-    if faults := [verdict for outcome in _ERRORS for verdict in verdicts if verdict._outcome == outcome]:
-        message = "\n".join(explain(verdict._entry()) for verdict in faults)
-        raise _ERRORS[faults[0]._outcome](message, faults[0].measurement)
-    for verdict in verdicts:
-        if verdict._outcome == "skipped":
-            pytest.skip(printable(f"{verdict.quantity} does not apply. {verdict.reason}"))
+    # Inconclusive comes first. Otherwise an expected failure of another threshold would hide it.
+    rulings = list(map(ruling_of, verdicts))
+    if faults := [ruling for outcome in _ERRORS for ruling in rulings if ruling.outcome == outcome]:
+        message = "\n".join(explain(ruling.entry()) for ruling in faults)
+        raise _ERRORS[faults[0].outcome](message, faults[0].verdict.measurement)
+    if skipped := next((ruling.verdict for ruling in rulings if ruling.outcome == "skipped"), None):
+        pytest.skip(printable(f"{skipped.quantity} does not apply. {skipped.reason}"))
     return verdicts
+
+
+def _options_by_metric(names: Sequence[str], options: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Give each metric the options that it has. One that none of them has is an error."""
+    metrics = [METRICS[name] for name in names]
+    if unknown := {name: v for name, v in options.items() if all(name not in m.options for m in metrics)}:
+        max(metrics, key=lambda metric: len(metric.options)).checked_options(unknown)
+    return {m.name: {name: v for name, v in options.items() if name in m.options} for m in metrics}
 
 
 _ERRORS = {"inconclusive": Inconclusive, "failed": ClaimFailed}

@@ -19,7 +19,7 @@ from .protocols import marks_of
 from .sources import CHECK, MODEL
 
 
-class ClaimFile(pytest.File):
+class ClaimFileCollector(pytest.File):
     def collect(self) -> Iterator[ClaimFileTest]:
         try:
             content = read_claim_file(self.path)

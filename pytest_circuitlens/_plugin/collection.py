@@ -26,9 +26,9 @@ class Collection:
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
         if not file_path.name.endswith(SUFFIX):
             return None
-        from .claim_files import ClaimFile
+        from .claim_files import ClaimFileCollector
 
-        return ClaimFile.from_parent(parent, path=file_path)
+        return ClaimFileCollector.from_parent(parent, path=file_path)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
@@ -91,6 +91,6 @@ class DataOnly:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collect_file(self) -> Generator[None, Sequence[pytest.Collector], Sequence[pytest.Collector]]:
-        from .claim_files import ClaimFile
+        from .claim_files import ClaimFileCollector
 
-        return [collector for collector in (yield) if isinstance(collector, ClaimFile)]
+        return [collector for collector in (yield) if isinstance(collector, ClaimFileCollector)]

@@ -13,10 +13,12 @@ import pytest
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from .._claim.measurement import measured_of
+from .._claim.verdicts import ruling_of
 from .._errors import ClaimFailed, Inconclusive, ModelUnavailable, NotApplicable
-from .._record.record import Entry, Estimate, JudgedThreshold, Outcome, json_safe
+from .._record.record import Entry, Estimate, JudgedThreshold, EntryVerdict, json_safe
 from .._report import terminal
-from .._report.baseline import Baseline, Damage, damage_in
+from .._report.baseline import Baseline, Damage
 from .._report.publishing import Scrubber
 from .._spec.results import listed
 from .._study.predictions import quoted
@@ -38,7 +40,7 @@ class Ending:
     def __init__(self, test: RunningTest, report: pytest.TestReport, error: BaseException | None) -> None:
         self._test, self._report, self._error = test, report, error
         self._judged = _merged(
-            (claim, replace(verdict._entry(), shared=id(verdict) in test.shared or UNSET))
+            (claim, replace(ruling_of(verdict).entry(), shared=id(verdict) in test.shared or UNSET))
             for claim, verdict in test.judged
         )
         self._entries = [entry for _, entry in self._judged]
@@ -208,7 +210,7 @@ class Ending:
         first += f" {' '.join(rest[0].split())}" if first.endswith(":") and rest else ""
         return replace(self._blank("failed", first), explanation=rest[:20])
 
-    def _blank(self, verdict: Outcome, reason: str | None) -> Entry:
+    def _blank(self, verdict: EntryVerdict, reason: str | None) -> Entry:
         metric = self._check.metric if self._check and not self._entries else None
         entry = Entry.blank(metric, verdict, reason)
         if metric and self._check and (threshold := self._check.threshold) is not None:
@@ -287,6 +289,6 @@ def _what_it_says(claim: Any) -> str:
 
 def _damage(claim: Any) -> Damage:
     try:
-        return damage_in(claim.measure("effect_size")._entry())
+        return measured_of(claim.measure("effect_size")).entry().damage
     except Exception:  # it only adds to an explanation, and an error in a report hook would end the session
         return {}

@@ -32,7 +32,7 @@ def to_worker(node: Any) -> dict[str, Any]:
     return node.workerinput.setdefault("circuitlens", {})
 
 
-class Machine:
+class WorkspaceSetup:
     """Every claim that is built during the session, by a fixture or by hand, gets the flags' workspace."""
 
     def __init__(self, config: pytest.Config) -> None:

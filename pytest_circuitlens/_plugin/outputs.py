@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 
 from .._errors import ClaimError
-from .._files import PAGE, RESULTS, Kind, check_output, write_beside, write_output, writing
+from .._files import PAGE, RESULTS, FileType, check_output, write_beside, write_output, writing
 from .._record.record import Record, to_json
 from .._report.baseline import Baseline
 from .._report.outputs import same_file, save_results, stamp
@@ -20,13 +20,13 @@ from .options import SETTINGS
 
 class _Written(NamedTuple):
     path: Path
-    kind: Kind
+    kind: FileType
     render: Callable[[Record], str]
     status: int
     stamp: object
 
 
-class Outputs:
+class ResultFiles:
     def __init__(self, config: pytest.Config, baseline: Baseline | None) -> None:
         self._settings, self._root, self._baseline = config.stash[SETTINGS], config.rootpath, baseline
         self._as_found = {path: stamp(path) for path in (self._settings.json, self._settings.html)}
@@ -89,5 +89,5 @@ class Outputs:
             self._note(path, PAGE, render_page, record)
         return f"The report is in {path}{kept}"
 
-    def _note(self, path: Path, kind: Kind, render: Callable[[Record], str], record: Record) -> None:
+    def _note(self, path: Path, kind: FileType, render: Callable[[Record], str], record: Record) -> None:
         self._written.append(_Written(path, kind, render, record.exit_status, stamp(path)))

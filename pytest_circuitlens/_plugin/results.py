@@ -17,7 +17,7 @@ from .selection import LEFT_OUT
 if TYPE_CHECKING:
     from .._record.record import Entry, Record
     from .._report.baseline import Baseline
-    from .outputs import Outputs
+    from .outputs import ResultFiles
 
 
 def check_files(settings: Settings) -> Baseline | None:
@@ -26,8 +26,9 @@ def check_files(settings: Settings) -> Baseline | None:
     if not (any(files.values()) or settings.cache):
         return None
     from .._files import PAGE, RESULTS
+    from .._record.reading import read_record
     from .._report.baseline import Baseline
-    from .._report.outputs import check_writable, read_record, same_file
+    from .._report.outputs import check_writable, same_file
     from .._report.terminal import printable
 
     for one, other in combinations(files, 2):
@@ -71,11 +72,11 @@ class Results:
         self._tests: dict[str, _Attempt] = {}  # each test's latest
         self._last_claim: Any = None
         self._models: dict[str, set[str]] = {"ran": set(), "held": set()}
-        self._outputs: Outputs | None = None
+        self._outputs: ResultFiles | None = None
         if self._settings.json or self._settings.html:
-            from .outputs import Outputs
+            from .outputs import ResultFiles
 
-            self._outputs = Outputs(config, baseline)
+            self._outputs = ResultFiles(config, baseline)
         self._unavailable: set[str] = set()
         self._cut_short = False
         self._collected: Sequence[str] = ()  # by xdist's workers

@@ -107,8 +107,11 @@ class RunningTest:
     @property
     def mistook_inconclusive(self) -> bool:
         """Whether it knows of an inconclusive verdict only that it is false, as a miss is."""
-        unexamined = self._taken_for_false - self._examined
-        return any(id(v) in unexamined and v._outcome == "inconclusive" for _, v in self.judged)
+        if not (unexamined := self._taken_for_false - self._examined):
+            return False
+        from .._claim.verdicts import ruling_of
+
+        return any(id(v) in unexamined and ruling_of(v).outcome == "inconclusive" for _, v in self.judged)
 
     def _adopt(self, verdicts: Sequence[Verdict]) -> None:
         """Verdicts from an import, or from a fixture that an earlier test set up, become this test's too."""

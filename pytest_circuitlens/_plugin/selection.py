@@ -61,7 +61,7 @@ class Selection:
     def _left_out(
         self, session: pytest.Session, files: dict[Path, str], name_of: Callable[[Node], str]
     ) -> Iterator[str]:
-        from .._record.record import is_under
+        from .._record.merging import is_under
 
         # By name, since pytest may collect a file twice and make new nodes each time.
         reached = {node.nodeid for node in (*self._opened, *session.items)}

@@ -1,6 +1,7 @@
-"""The results record, from which every report is drawn. Its fields, in order, are those of the results file.
+"""The types of the results record. Their fields, in order, are those of the results file.
 
-To add to the file, add a field with a default, which older files then get. An UNSET field is not written.
+To add to the file, add a field with a default. If older files need more than that default, add a step to
+`upgrading.py`. A field that is UNSET is not written.
 """
 
 from __future__ import annotations
@@ -15,22 +16,23 @@ from contextlib import suppress
 from importlib import metadata
 from typing import Any, Final, Literal, TypeVar, get_args
 
-from msgspec import UNSET, Struct, UnsetType, convert
+from msgspec import UNSET, Struct, UnsetType, ValidationError, convert, to_builtins
 from msgspec.structs import asdict, replace
 
-from .._parts.kinds import KINDS, Kind
+from .._parts.kinds import KINDS
 from .._spec.catalogue import shown_name
 from .._spec.components import parse
 from .._spec.flags import Effect
+from .._spec.plots import AnyPlot, Plot
 from .._spec.results import Quantity, Traced
-from .._spec.threshold import COMPARISONS, Threshold
+from .._spec.threshold import COMPARISONS, Threshold, name_as_written
 
 FORMAT: Final = 3
-Outcome = Literal[
+EntryVerdict = Literal[
     "passed", "failed", "inconclusive", "reported", "known_failure", "regressed", "skipped", "error"
 ]
-VERDICTS = get_args(Outcome)
-NOT_JUDGED: Any = ""  # the verdict of a bare measurement, which no file holds
+VERDICTS = get_args(EntryVerdict)
+NOT_JUDGED: Any = ""  # the verdict of a measurement that was never judged; no file has it
 NUMBERS = ("value", "low", "high", "control", "group_low", "group_high")
 _LIBRARIES = ("pytest-circuitlens", "pytest", "torch", "transformer-lens", "transformers", "numpy", "scipy")
 
@@ -39,11 +41,11 @@ V = TypeVar("V")
 
 
 class Doubt(Struct, frozen=True):
-    """Why a pass deserves less trust. One with no flag only qualifies the summary."""
+    """A reason to trust a pass less. A doubt with no flag never fails a test, and only shows in the summary."""
 
     flag: str | None
-    brief: str  # follows the figure in the summary
-    reason: str  # why the pass is less evidence, and what to do
+    brief: str  # a few words that follow the value in the summary
+    reason: str  # the full explanation, with what to do
     effect: Effect = "noted"
 
     @property
@@ -52,7 +54,7 @@ class Doubt(Struct, frozen=True):
 
 
 class Estimate(Struct):
-    """A quantity. What could not be computed is None, and a count stays an int."""
+    """A quantity as it is stored. A number that could not be computed is None, and a count stays an int."""
 
     value: int | float | None
     low: int | float | None = None
@@ -62,7 +64,8 @@ class Estimate(Struct):
     group_high: int | float | UnsetType | None = UNSET
     jackknife: list[float] | UnsetType = UNSET
     by_prompt: list[float] | UnsetType = UNSET
-    doubts: list[Doubt] | UnsetType = UNSET  # at the summary's bar
+    doubts: list[Doubt] | UnsetType = UNSET  # judged at the quantity's fixed bar, for the summary
+    outdated: str | UnsetType = UNSET  # why a value from an earlier release cannot be compared with today's
 
     @classmethod
     def of(cls, quantity: Quantity) -> Estimate:
@@ -75,16 +78,18 @@ class Estimate(Struct):
 
     @property
     def numbers(self) -> dict[str, float]:
-        """The value, and those of the intervals' ends and the control that it has."""
+        """The value, the ends of its intervals and its control, leaving out those that it lacks."""
         return {name: found for name in NUMBERS if (found := getattr(self, name)) not in (None, UNSET)}
 
     @property
     def over_groups(self) -> Estimate:
-        """With the interval over groups in the place of the one over prompts."""
+        """A copy whose `low` and `high` are those of the interval over groups."""
         return Estimate(self.value, self.numbers.get("group_low"), self.numbers.get("group_high"))
 
 
 class JudgedThreshold(Struct, kw_only=True):
+    """A threshold and whether it was met. `met` is None if it could not be judged."""
+
     quantity: str
     comparison: Literal[">", ">=", "<", "<="]
     bound: int | float
@@ -95,17 +100,17 @@ class JudgedThreshold(Struct, kw_only=True):
 
     @classmethod
     def of(cls, threshold: Threshold, met: bool | None = None, flags: Sequence[str] = ()) -> JudgedThreshold:
-        alias = UNSET if threshold._typed == threshold.quantity else threshold._typed
+        alias = UNSET if (written := name_as_written(threshold)) == threshold.quantity else written
         return replace(convert(vars(threshold) | {"met": met, "flags": flags}, cls), alias=alias)
 
     @property
     def name(self) -> str:
-        """The quantity, by the name that the user gave it or else by the one that people read."""
+        """The quantity's name in reports: the alias that the user wrote, if there is one."""
         return self.alias or shown_name(self.quantity)
 
     @property
     def holds(self) -> bool:
-        """Whether it is met, and no flag takes the evidence away."""
+        """Whether the threshold is met and no flag fails the pass."""
         return bool(self.met) and not any(doubt.fails for doubt in self.doubts)
 
     def accepts(self, value: float | None) -> bool:
@@ -118,8 +123,8 @@ class MethodUsed(Struct):
     seed: int
 
 
-class Source(Struct):
-    """A direction or a dictionary. Its name says neither where it is nor which numbers it holds."""
+class PartIdentity(Struct):
+    """The sites and a hash of a direction or a dictionary, which its name alone does not tell."""
 
     kind: Literal["direction", "dictionary"]
     sites: list[str]
@@ -127,14 +132,14 @@ class Source(Struct):
 
 
 class Description(Struct, kw_only=True):
-    """A claim: what is needed to repeat a measurement."""
+    """A claim as it is stored: everything that is needed to repeat a measurement."""
 
     title: str | None = None
     source: str | None = None
     model: str
     stated_model: str | None = None
     revision: str | None = None
-    edited: bool | UnsetType = UNSET  # the model was changed after it was handed out
+    edited: bool | UnsetType = UNSET  # whether the user changed the model after it was loaded
     dtype: str
     device: str
     engine: str
@@ -148,28 +153,26 @@ class Description(Struct, kw_only=True):
     prompts_hash: str
     circuit: dict[str, list[str]]
     size: int
-    kind: str  # as in "heads and MLPs"
-    scope_share: float | UnsetType = UNSET  # of all that is in scope, how much the circuit holds
+    kind: str  # the scope in words, as in "heads and MLPs"
+    kinds: list[str] = []  # the same as keys of KINDS
+    scope_share: float | UnsetType = UNSET  # the share of the scope that the circuit holds
     method: MethodUsed
-    stated_controls: int | UnsetType | None = UNSET
+    stated_controls: int | UnsetType | None = UNSET  # the claim's setting; UNSET only before the upgrade
     overrides: list[str] = []
     allow: list[str] | UnsetType = UNSET  # the flags that the claim accepts
-    parts: dict[str, Source] | UnsetType = UNSET  # by name; only for a circuit that has some
+    parts: dict[str, PartIdentity] | UnsetType = UNSET  # the circuit's directions and dictionaries
 
-    @property
-    def kinds(self) -> list[Kind]:
-        return [kind for kind in KINDS.values() if f"{kind.noun}s" in self.kind.split(" and ")]
-
-    @property
-    def controls_setting(self) -> int | None:
-        """A record without `stated_controls` has the claim's own setting in `method`, with 10 for None."""
-        return self.method.controls if self.stated_controls is UNSET else self.stated_controls
+    def __post_init__(self) -> None:  # HANDOFF: delete once Claim._description passes kinds=
+        self.kinds = self.kinds or [n for n, kind in KINDS.items() if f"{kind.noun}s" in self.kind.split(" and ")]
 
     def same_circuit(self, other: Description) -> bool:
         return (self.circuit, self.parts) == (other.circuit, other.parts)
 
     def kind_of(self, component: str) -> str:
-        """Of a name with no position. The user chose those of directions and dictionaries, so they come first."""
+        """The kind of the part with this name, which has no position.
+
+        Users name their directions and dictionaries freely, so those names are looked up before any parsing.
+        """
         if component in (self.parts or ()):
             return "direction"
         if component.rpartition(".")[0] in (self.parts or ()):
@@ -178,16 +181,38 @@ class Description(Struct, kw_only=True):
 
     @property
     def components(self) -> list[str]:
-        """The circuit's names in the order given, without their positions."""
+        """The names of the circuit's parts, in the order given and without their positions."""
         names = (name for names in self.circuit.values() for name in names)
         return list(dict.fromkeys(n if n in (self.parts or ()) else n.rpartition("@")[0] or n for n in names))
 
     def with_controls(self, count: int | None) -> Description:
         return replace(self, method=replace(self.method, controls=count))
 
+    def as_stated(self) -> Description:
+        """A copy that is equal for all of one claim's metrics, although they may run different numbers of controls."""
+        return self.with_controls(None)
+
     def same_claim(self, other: Description) -> bool:
-        """One claim's metrics may run different numbers of controls."""
-        return self.with_controls(self.controls_setting) == other.with_controls(other.controls_setting)
+        return self.as_stated() == other.as_stated()
+
+
+Source = PartIdentity  # HANDOFF
+
+
+class Details(Struct):
+    """The keys of an entry's `details` that verdicts, reports and baselines read, with their types."""
+
+    prompts_used: int | None = None  # set if an adaptive claim stopped early
+    lower_bounds: list[str] = []  # the quantities whose true value may be larger
+    off_target_hash: str | None = None  # of the further prompts that the metric ran
+    block: str | None = None  # the block that was probed
+    damage: dict[str, float | None] = {}  # the share of the score lost without each part
+    sampled: bool = False  # whether a sample of the parts stood in for all
+    below_median: list[str] = []  # the members that do less damage than the median outsider
+    permutation_p: float | None = None
+    smallest_p: float = 0  # that any circuit of this size could get
+    fractions: list[float | None] | None = None  # the doses of a dose-response curve
+    strengths: list[float | None] | None = None  # and of a strength curve
 
 
 class Entry(Struct, kw_only=True):
@@ -196,7 +221,7 @@ class Entry(Struct, kw_only=True):
     key: str
     nodeid: str
     metric: str | None
-    verdict: Outcome
+    verdict: EntryVerdict
     reason: str | None = None
     claim: Description | None = None
     flags: list[str] = []
@@ -206,15 +231,17 @@ class Entry(Struct, kw_only=True):
     quantities: dict[str, Estimate]
     details: dict[str, Any] = {}
     options: dict[str, Any] = {}
+    plots: list[AnyPlot] | UnsetType = UNSET  # those that the metric returned; see `Metric.plot` for the others
     expected: bool | UnsetType = UNSET  # the test asked for this outcome and got it
-    shared: bool | UnsetType = UNSET  # a fixture judged it, and so it goes with the first test to use that
+    # whether a fixture of wider scope judged it; it is listed under the first test that used the fixture
+    shared: bool | UnsetType = UNSET
     compared_with: str | UnsetType = UNSET
     changed: list[str] | UnsetType = UNSET
     regressed: list[str] | UnsetType = UNSET  # the quantities that got worse
     comparable: bool | UnsetType = UNSET
 
     @classmethod
-    def blank(cls, metric: str | None, verdict: Outcome = NOT_JUDGED, reason: str | None = None) -> Entry:
+    def blank(cls, metric: str | None, verdict: EntryVerdict = NOT_JUDGED, reason: str | None = None) -> Entry:
         return cls(key="", nodeid="", metric=metric, verdict=verdict, reason=reason, quantities={})
 
     @property
@@ -223,18 +250,18 @@ class Entry(Struct, kw_only=True):
 
     @property
     def test(self) -> str:
-        """The key less its file: the test, and then the metric if there is one."""
+        """The key without its file: the test, and then the metric if there is one."""
         return self.key.partition("::")[2]
 
     @property
     def test_key(self) -> str:
-        """The key less its metric, which all of one test's entries share."""
+        """The key without its metric, which all of one test's entries share."""
         key = re.sub(r"#[0-9]+\Z", "", self.key)
         return key.removesuffix(f"::{self.metric}") if self.metric else key
 
     @property
     def name(self) -> str:
-        """The quantities that regressed, else the one that the entry tests, else its metric, else its test."""
+        """What to call the entry: the quantities that regressed, else the tested one, else the metric or the test."""
         if self.regressed:
             typed = {threshold.quantity: threshold.name for threshold in self.thresholds}
             return ", ".join(typed.get(name, shown_name(name)) for name in self.regressed)
@@ -242,14 +269,21 @@ class Entry(Struct, kw_only=True):
 
     @property
     def shown_verdict(self) -> str:
-        """A test that passed with nothing judged, as its reason says, must not read as a claim that passed."""
+        """The verdict, or "ran" for a test that passed without judging any threshold."""
         return "ran" if self.verdict == "passed" and self.reason and not self.thresholds else self.verdict
 
     @property
-    def prompts_used(self) -> int | None:
-        """If it stopped early."""
-        used = self.details.get("prompts_used")
-        return used if isinstance(used, int) else None
+    def typed_details(self) -> Details:
+        """The details that reports read. A file may hold anything there, so details of a wrong type count as absent."""
+        try:
+            return convert(self.details, Details)
+        except (ValidationError, UnicodeError):
+            return Details()
+
+    @property
+    def damage(self) -> dict[str, float]:
+        """Each part's damage, leaving out those that could not be computed."""
+        return {name: value for name, value in self.typed_details.damage.items() if value is not None}
 
     @property
     def was_judged(self) -> bool:
@@ -266,24 +300,23 @@ class Entry(Struct, kw_only=True):
         return self.verdict == "regressed" or self.comparable is False
 
     @property
-    def controls_run(self) -> Any:
-        """In a record without `stated_controls`, only the details have the number, where it was not 10."""
-        if isinstance(drops := self.details.get("control_drops"), list):
-            return len(drops)
-        return self.details.get("controls", self.claim and self.claim.method.controls)
+    def controls_run(self) -> int | None:
+        return self.claim.method.controls if self.claim else None
 
     def estimate(self, quantity: str) -> Estimate:
         return self.quantities.get(quantity, Estimate(None))
 
 
 class Overview(Struct):
-    """The keys that a baseline lacks, and those that only it has."""
+    """The keys of the tests that the baseline lacks, and of those that only the baseline has."""
 
     new: list[str]
     vanished: list[str]
 
 
 class Record(Struct, kw_only=True):
+    """The results of one run, or of several that were merged."""
+
     format: Literal[1, 2, 3]
     command: str = ""
     finished: bool = True
@@ -304,7 +337,7 @@ class Record(Struct, kw_only=True):
 
 
 def make_record(entries: Iterable[Entry], **run: Any) -> Record:
-    """A record of this process's run. `run` has the record's other fields."""
+    """Make the record of this process's run. `run` gives the record's other fields."""
     versions = {"python": platform.python_version()}
     for library in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
@@ -313,7 +346,7 @@ def make_record(entries: Iterable[Entry], **run: Any) -> Record:
 
 
 def json_safe(data: Any) -> Any:
-    """`data` as strict JSON holds it: NumPy's types become Python's, and NaN and infinity become None."""
+    """Convert `data` to what strict JSON can hold: NumPy's types become Python's, and NaN and infinity None."""
     if data is None or isinstance(data, bool):
         return data
     if hasattr(data, "tolist"):
@@ -322,19 +355,26 @@ def json_safe(data: Any) -> Any:
         return int(data)
     if isinstance(data, numbers.Real):
         return float(data) if math.isfinite(data) else None
+    if isinstance(data, Plot):  # with its shape, and without the fields that have their defaults
+        return json_safe(to_builtins(data, enc_hook=json_safe))
     if isinstance(data, Struct):
         return {name: json_safe(value) for name, value in asdict(data).items() if value is not UNSET}
     if isinstance(data, Mapping):
         return {str(name): json_safe(value) for name, value in data.items()}
     if isinstance(data, list | tuple):
         return [json_safe(value) for value in data]
-    return str(data)
+    if isinstance(data, set | frozenset):
+        return sorted(map(json_safe, data), key=str)
+    if isinstance(data, str):
+        return str(data)
+    # An option may be a function or an object. Its address would differ from the baseline's in every run.
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", str(data))
 
 
 def to_json(data: Record | list[Entry], indent: int | None = 1) -> str:
     # msgspec's own JSON refuses the lone surrogates that a prompt or a path may hold.
     text = json.dumps(json_safe(data), indent=indent, allow_nan=False)
-    # A list of numbers takes one line. No string holds a bare newline, so none is touched.
+    # Put each list of numbers on one line. JSON strings hold no raw newline, so none of them can match.
     return re.sub(r"\[\n[-+.,e0-9\s]++\]", lambda found: "".join(found[0].split()), text) + "\n"
 
 
@@ -343,49 +383,20 @@ def from_json(text: str, shape: type[V]) -> V:
 
 
 def grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
-    """Each key's distinct values, in the order in which they first appear."""
+    """Collect each key's distinct values, in the order in which they first appear."""
     groups: dict[K, list[V]] = {}
     for key, value in dict.fromkeys(pairs):
         groups.setdefault(key, []).append(value)
     return groups
 
 
-def is_under(key: str, tests: Iterable[str]) -> bool:
-    """Whether the key belongs to one of these tests or classes."""
-    return any(key == test or key.startswith((f"{test}::", f"{test}#")) for test in tests)
-
-
-def not_run(keys: set[str], entries: Sequence[Entry]) -> list[str]:
-    """Those of a baseline's keys that no entry accounts for, not even as skipped."""
-    idle = [entry.key for entry in entries if not entry.was_judged]
-    return sorted(key for key in keys - {e.compared_with for e in entries} if not is_under(key, idle))
-
-
 def by_claim(entries: Iterable[Entry]) -> list[tuple[Description, list[Entry]]]:
-    """Each claim with its entries in one file, in the order in which they first appear."""
+    """Group the entries by their file and claim, in the order in which they first appear."""
     groups: dict[str, tuple[Description, list[Entry]]] = {}
     for entry in entries:
         if claim := entry.claim:
-            name = repr((entry.file, claim.with_controls(claim.controls_setting)))
+            name = repr((entry.file, claim.as_stated()))
             groups.setdefault(name, (claim, []))[1].append(entry)
     return list(groups.values())
 
 
-def merge(records: Sequence[Record]) -> Record:
-    """The shards of a run as one record. It succeeded only if every shard did."""
-    entries = {json.dumps(json_safe(e), sort_keys=True): e for record in records for e in record.results}
-    versions = grouped(pair for record in records for pair in record.versions.items())
-    merged = Record(
-        format=FORMAT,
-        command="\n".join(dict.fromkeys(record.command for record in records if record.command)),
-        finished=all(record.finished for record in records),
-        exit_status=next((record.exit_status for record in records if record.exit_status), 0),
-        versions={library: ", ".join(found) for library, found in versions.items()},
-        problems=list(dict.fromkeys(text for record in records for text in record.problems)),
-        results=list(entries.values()),
-    )
-    if compared := [record.baseline for record in records if record.baseline]:
-        new = list(dict.fromkeys(key for shard in compared for key in shard.new))
-        missed = {key for shard in compared for key in shard.vanished}
-        merged.baseline = Overview(new, not_run(missed, merged.results))  # another shard may have the test
-    return merged

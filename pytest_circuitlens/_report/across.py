@@ -1,31 +1,32 @@
-"""A claim that ran on several models, as one table of text, for the terminal, Markdown and the page."""
+"""The table of a claim that ran on several models, as text for the terminal, Markdown and the page."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from .._record.figures import number
 from .._record.record import Record
 from . import terminal
 from .rows import Cell
-from .tables import Table, tables
+from .tables import ClaimTable, tables
 
 OTHER_PROMPTS = "The models' prompts or tokens differ."
 
 
-def compared(record: Record) -> list[Table]:
+def compared(record: Record) -> list[ClaimTable]:
     return [table for table in tables(record) if len(table.models) > 1]
 
 
-def heading(table: Table) -> str:
+def heading(table: ClaimTable) -> str:
     return f"{table.title} ({table.place}), across {len(table.models)} models"
 
 
-def remark(table: Table) -> str:
+def remark(table: ClaimTable) -> str:
     return "" if table.same_prompts else OTHER_PROMPTS
 
 
-def grid(table: Table) -> list[list[str]]:
-    """The header, and then a row for each tested quantity."""
+def grid(table: ClaimTable) -> list[list[str]]:
+    """Return the header, and then a row for each tested quantity."""
     rows = [["quantity", "threshold", *table.labels]]
     for name, (line, cells) in table.chosen(reported=False).items():
         rows.append([name.rstrip(), line.threshold, *map(_text, cells)])
@@ -41,7 +42,7 @@ def summaries(record: Record) -> Iterator[str]:
 
 
 def _text(cell: Cell | None) -> str:
-    """The value, and its verdict unless that is a plain pass."""
+    """Write the value, and its verdict unless that is an ordinary pass."""
     if cell is None:
         return "not run"
-    return f"{terminal.number(cell.estimate.value)} {', '.join(cell.cautions)}".replace("_", " ").rstrip()
+    return f"{number(cell.estimate.value)} {', '.join(cell.cautions)}".replace("_", " ").rstrip()

@@ -1,4 +1,4 @@
-"""Comparing results with an earlier run's."""
+"""Comparing results with those of an earlier run, and explaining what got worse."""
 
 from __future__ import annotations
 
@@ -7,25 +7,27 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
+from .._record.figures import number
 from .._record.record import Description, Entry, Estimate, Overview, Record, by_claim
-from .._spec.catalogue import HIGH, LOW, shown_name
+from .._spec.catalogue import shown_name
 from .._spec.results import OF_THE_MODEL
 from .._spec.threshold import TOLERANCE, is_p_value
 from . import pairing
 from .matching import Matcher, model_of
-from .terminal import estimate, number
+from .terminal import estimate
 
-# Batching, threads and devices move a value by about this much, absolutely and in proportion.
+HIGH, LOW = 1, -1  # the sides to which a value can move
+# The batch size, threads and device change a value by about this much, both absolutely and relatively.
 NOISE = 1e-3
 NOTABLE_DAMAGE = 0.01  # a smaller change in a component's damage is not worth naming
-LARGE_LOSS = 0.25  # of the accuracy or the answer's probability, which any fine-tune moves a little
+# Any fine-tune moves the accuracy and the answer's probability a little, so they regress only on losing this share.
+LARGE_LOSS = 0.25
 
 _LOST = {"full_accuracy": pairing.accuracy_lost, "answer_probability": pairing.probability_lost}
 _HINT = "Undo the change or, if it is meant, make a new baseline with --circuit-json."
 
-_POOLED = ("cohens_d", "hedges_g")
 _UNPAIRED = (
-    "The baseline has no values to compare in pairs, as in format 1, so only a value that leaves its interval "
+    "The baseline has no values to compare in pairs, so only a value that leaves its interval "
     "regresses. That misses small drops: make a new baseline with --circuit-json."
 )
 _NO_VALUES = (
@@ -44,7 +46,7 @@ class Baseline:
         self.record, self.tolerance = record, tolerance
         self._entries = [entry for entry in record.results if entry.was_judged]
         self.matcher = Matcher(self._entries)
-        # Each claim's tested quantities share the chance of a false alarm.
+        # The number of comparisons, over which the chance of a false alarm is divided (Bonferroni's correction).
         self._comparisons = sum(
             len(
                 {"full_score", *(threshold.quantity for entry in own for threshold in entry.thresholds)}
@@ -63,11 +65,12 @@ class Baseline:
         quote_prompts: Callable[[], Sequence[str]] = list,
         quote_model: Callable[[], str] = str,
     ) -> Entry:
-        """The entry as it stands against the baseline, with another verdict if it got worse.
+        """Return a copy of the entry with the result of the comparison. Its verdict changes if it got worse.
 
-        `candidates` are what the matcher found for it among its test's other entries, and `unscored` is why its model
-        has no figures. The functions are called only to explain a regression: for each component's damage now, the
-        prompts that results keep values of, and what the model says now.
+        `candidates` are the baseline's entries that the matcher chose for it. `unscored` is the reason, if
+        any, why the model could not be scored. The three functions are called only to explain a regression.
+        They give each part's damage now, the prompts whose values the results keep, and what the model
+        predicts now.
         """
         if not (candidates := self.matcher.match([entry])[0] if candidates is None else candidates):
             return entry
@@ -103,9 +106,9 @@ class Baseline:
                 continue
             span = f"from {estimate(before)} to {number(now.value)}"
             own = [threshold for threshold in entry.thresholds if threshold.quantity == name]
-            if name in _POOLED and entry.details.get("sampled") and "sampled" not in old.details:
-                changed.append(f"{shown} went {span}, but format 1 pooled a sample of components wrongly")
-            # A p-value is no effect size, and wanders far on either side of its threshold with nothing changed.
+            if before.outdated:
+                changed.append(f"{shown} went {span}, but {before.outdated}")
+            # A p-value varies widely with nothing changed, so it regresses only by crossing its threshold.
             elif is_p_value(name) and any(t.accepts(before.value) and not t.accepts(now.value) for t in own):
                 worse[name] = f"{shown} crossed its threshold, {span}"
             elif name in _LOST and _LOST[name](
@@ -114,7 +117,7 @@ class Baseline:
                 worse[name] = f"{shown} fell {span}"
             elif side := self._side_moved(before, now):
                 move = f"{shown} {'rose' if side == HIGH else 'fell'} {span}"
-                # A threshold says which side is bad, so that a negative claim is guarded too.
+                # The threshold says which side is bad. That also guards a negative claim, such as d < 0.2.
                 bad_sides = {LOW if threshold.comparison[0] == ">" else HIGH for threshold in own}
                 lost_task = name == "full_score" and not own and side == LOW
                 if (side in bad_sides or lost_task) and not is_p_value(name):
@@ -125,7 +128,7 @@ class Baseline:
                 changed.append(f"{shown} moved {span}")
         if not worse:
             return replace(entry, changed=changed)
-        # The entry's own reason goes. Its hint, such as to check the answers, doubts what the baseline proved.
+        # Drop the entry's own reason. Its advice, such as to check the answers, is wrong if the baseline passed.
         cause = _cause(worse, old, entry, same_circuit=old.claim.same_circuit(entry.claim))
         where = self._where(old.claim, entry, measure_damage)
         says = quote_model() if worse.keys() & _LOST.keys() else ""
@@ -134,39 +137,43 @@ class Baseline:
         return replace(entry, verdict="regressed", reason=reason, changed=changed, regressed=[*worse])
 
     def overview(self, entries: Sequence[Entry], left_out: Collection[str] = ()) -> Overview:
-        """The keys that are new, and the baseline's that are gone. Those `left_out` were only not selected."""
+        """List the tests that are new, and the baseline's that are gone.
+
+        Those in `left_out` exist but were not selected.
+        """
         new = (entry.key for entry in entries if entry.was_judged and not entry.compared_with)
         return Overview(list(dict.fromkeys(new)), self.matcher.gone(entries, left_out))
 
     def unmatched(self, entries: Sequence[Entry]) -> list[str]:
-        """The baseline's keys that nothing was compared with."""
+        """Return the baseline's keys that nothing was compared with."""
         return sorted({old.key for old in self._entries} - {e.compared_with for e in entries})
 
     def _side_moved(self, before: Estimate, now: Estimate) -> int:
-        """HIGH or LOW if the value has clearly moved that way, else 0."""
+        """Return HIGH or LOW if the value has clearly moved to that side, and else 0."""
         assert before.value is not None
         assert now.value is not None
         if not before.jackknife or not now.jackknife:
             return _side_left(before, now.value)
         change = now.value - before.value
         allowed = max(self.tolerance * abs(before.value), _noise(before.value))
-        if abs(change) <= allowed:  # which spares importing SciPy
+        if abs(change) <= allowed:  # checked first, to avoid importing SciPy
             return 0
         chance = pairing.margin(before.jackknife, now.jackknife, self._comparisons)
         return LOW if change + chance < -allowed else HIGH if change - chance > allowed else 0
 
     def _where(self, then: Description, entry: Entry, measure_damage: Callable[[], Damage]) -> Iterator[str]:
-        """Which components matter more than they did, and which less."""
+        """Yield sentences on which parts do more damage than in the baseline, and which less."""
         of_claim = (
             e for e in self._entries if e.metric == "effect_size" and e.claim and then.same_claim(e.claim)
         )
-        before = next(map(damage_in, of_claim), {})
+        before = next((old.damage for old in of_claim), {})
         if not before:
             yield "The baseline has no effect_size, so it cannot show which heads changed."
             return
-        now = damage_in(entry) if entry.metric == "effect_size" else measure_damage()
+        now = entry.damage if entry.metric == "effect_size" else measure_damage()
         growth = {name: abs(now[name]) - abs(before[name]) for name in before if name in now}
-        inside = set(entry.claim.components if entry.claim else ())  # damage has no positions
+        # without positions, like the keys of `damage`
+        inside = set(entry.claim.components if entry.claim else ())
         for words, sign, within in (
             ("Damage fell in the circuit at", -1, True),
             ("Damage rose outside the circuit at", 1, False),
@@ -178,13 +185,8 @@ class Baseline:
                 yield f"{words} {listed}."
 
 
-def damage_in(entry: Entry) -> Damage:
-    damage = entry.details.get("damage")
-    pairs = damage.items() if isinstance(damage, dict) else ()
-    return {name: value for name, value in pairs if isinstance(value, int | float)}
-
-
 def _other_parts(then: Description, now: Description) -> Iterator[str]:
+    """Yield a sentence for each direction or dictionary that has kept its name but changed."""
     for name, source in (now.parts or {}).items():
         if (then.parts or {}).get(name, source) != source:
             yield f"the {source.kind} {name} has other numbers or another site than the baseline's"
@@ -193,22 +195,22 @@ def _other_parts(then: Description, now: Description) -> Iterator[str]:
 def _differences(
     candidates: Sequence[Entry], entry: Entry, then: Description, now: Description
 ) -> Iterator[str]:
-    """Why the baseline's values do not measure the same thing."""
+    """Yield each reason why the baseline did not measure the same thing."""
     if any(old.quantities != candidates[0].quantities for old in candidates):
         models = ", ".join(str(model_of(old)) for old in candidates)
         yield f"it holds several results for this test ({models}), and none is clearly this one's"
     if then.prompts_hash != now.prompts_hash:
         yield f"it was made with other prompts ({then.prompts} then, {now.prompts} now)"
-    if len({e.details.get("off_target_hash") for e in (candidates[0], entry)} - {None}) > 1:
+    if len({e.typed_details.off_target_hash for e in (candidates[0], entry)} - {None}) > 1:
         yield "it was made with other off-target prompts"
     before, after = (
         {"dtype": claim.dtype, "score": claim.score, **asdict(claim.method), **options}
         for claim, options in ((then, candidates[0].options), (now, entry.options))
     )
-    # Either the setting or the number that ran must be the same: a model can change how many can be drawn.
-    stated, ran = now.controls_setting, candidates[0].controls_run
-    unset_then = then.stated_controls is UNSET and then.controls_setting == 10
-    same = then.controls_setting == stated or (unset_then and stated is None) or ran == entry.controls_run
+    # The controls match if either the setting or the number that ran is the same, since the model can change how many
+    # can be drawn.
+    stated, ran = now.stated_controls, candidates[0].controls_run
+    same = then.stated_controls == stated or ran == entry.controls_run
     before["controls"] = ran
     after["controls"] = ran if same else entry.controls_run if stated is None else stated
     for name in after:
@@ -221,8 +223,8 @@ def _noise(value: float) -> float:
 
 
 def _side_left(before: Estimate, value: float) -> int:
-    """HIGH or LOW if `value` is beyond the interval, else 0."""
-    # With no interval, and where a bootstrap's misses its own estimate, the estimate is an end.
+    """Return HIGH or LOW if `value` lies beyond the baseline's interval on that side, and else 0."""
+    # Include the estimate itself: there may be no interval, and a bootstrap interval can miss its own estimate.
     ends = [end for end in (before.value, before.low, before.high) if end is not None]
     low, high = min(ends), max(ends)
     return LOW if value < low - _noise(low) else HIGH if value > high + _noise(high) else 0
@@ -231,7 +233,7 @@ def _side_left(before: Estimate, value: float) -> int:
 def _by_prompt(
     worse: Mapping[str, str], old: Entry, entry: Entry, quote_prompts: Callable[[], Sequence[str]]
 ) -> Iterator[str]:
-    """On which prompts the quantities got worse. For those that have no value a prompt, the model's score stands in."""
+    """Say on which prompts the quantities got worse. If none has per-prompt values, use the full model's score."""
     stand_in = ["full_score"] if worse.keys() - _LOST.keys() else []
     names = [name for name in worse if old.estimate(name).by_prompt] or stand_in
     for name in names:
@@ -243,6 +245,7 @@ def _by_prompt(
 
 
 def _cause(worse: Mapping[str, str], old: Entry, entry: Entry, *, same_circuit: bool) -> str:
+    """Say whether it was the model that lost the task, or the circuit that changed."""
     moves = "; ".join(worse.values())
     if own := [name for name in worse if name in OF_THE_MODEL]:
         lost = any((entry.estimate(name).value or 0) < (old.estimate(name).value or 0) for name in own)

@@ -1,6 +1,7 @@
-"""What one claim's results show together: five lines, and a sentence for a paper.
+"""The summary that heads a claim's report: five lines on what the results show, and a sentence for a paper.
 
-Each quantity is held to a fixed bar, so that a lax threshold of the claim's own shows nothing.
+Each quantity is compared with the fixed bar that its metric declares, so a lax threshold in a test proves
+nothing here.
 """
 
 from __future__ import annotations
@@ -9,83 +10,68 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .._errors import counted
+from .._parts.kinds import KINDS
+from .._record.doubts import is_steered
 from .._record.record import Description, Doubt, Entry, JudgedThreshold
-from .._spec.catalogue import shown_name
-from .._spec.flags import BARS
+from .._spec.catalogue import METRICS, Aspect, Bar, built_in_metric, shown_name
 from .._spec.threshold import COMPARISONS
 
 SHOWN, NOT_SHOWN, UNTESTED = "shown", "not shown", "untested"
-_ON_THE_CIRCUIT = ("uninformative", "padded", "in_sample")
+_ON_THE_CIRCUIT = ("uninformative", "padded", "in_sample")  # the other flags are about an interval
+# The summary's lines, each with the words that follow "the circuit is" in the sentence.
+ASPECTS: dict[Aspect, str] = {
+    "needed": "needed",
+    "enough": "sufficient",
+    "graded": "graded in its effect",
+    "specific": "specific",
+    "general": "general",
+}
 
 
-class Test(NamedTuple):
+class Evidence(NamedTuple):
+    """A quantity that counts towards one line of the summary."""
+
     metric: str
     quantity: str
-    words: str
-
-    @property
-    def comparison(self) -> str:
-        return BARS[self.quantity].comparison
-
-    @property
-    def bar(self) -> float:
-        return BARS[self.quantity].bound
+    bar: Bar
 
 
-class Aspect(NamedTuple):
-    name: str
-    phrase: str  # follows "the circuit is"
-    tests: tuple[Test, ...]  # the first is the one to suggest
+def evidence_for(aspect: Aspect) -> list[Evidence]:
+    """In the order of declaration. The first is the one to suggest when nothing was tested."""
+    return [
+        Evidence(metric.name, quantity, facts.bar)
+        for metric in METRICS.values()
+        for quantity, facts in metric.quantities.items()
+        if facts.bar and facts.bar.aspect == aspect
+    ]
 
 
-ASPECTS = (
-    Aspect("needed", "needed", (
-        Test("knockout", "recovery", "share of the score left without it"),
-        Test("effect_size", "cohens_d", "Cohen's d"),
-    )),
-    Aspect("enough", "sufficient", (
-        Test("output_variants", "output_variants", "faithfulness"),
-        Test("corrupt_restore_behavioral", "corrupt_restore_behavioral", "share restored"),
-        Test("interchange", "interchange_accuracy", "interchange accuracy"),
-    )),
-    Aspect("graded", "graded in its effect", (
-        Test("dose_response", "monotonicity", "monotonicity"),
-        Test("strength_response", "max_effect", "largest effect over strengths"),
-    )),
-    Aspect("specific", "specific", (
-        Test("dose_response", "selectivity", "selectivity over random circuits"),
-        Test("strength_response", "therapeutic_ratio", "therapeutic ratio"),
-        Test("strength_response", "selectivity_index", "selectivity index"),
-    )),
-    Aspect("general", "general", (
-        Test("generalization_gap", "generalization_gap", "gap on held-out prompts"),
-        Test("cross_task_generalization", "cross_task_generalization", "faithfulness on related tasks"),
-        Test("robustness", "worst_faithfulness", "faithfulness under the worst ablation"),
-    )),
-)  # fmt: skip
+class Conclusion(NamedTuple):
+    """One line of the summary."""
 
-
-class Line(NamedTuple):
     aspect: str
     status: str
     detail: str
 
 
 class Summary(NamedTuple):
-    lines: list[Line]
+    lines: list[Conclusion]
     sentence: str
 
 
 class _Reading(NamedTuple):
-    text: str  # the figure, with what is wrong with it
-    missed: bool  # or failed on a flag
+    text: str  # the value, followed by any reasons to doubt it
+    missed: bool  # whether it misses the bar, or fails on a flag
     doubted: bool
 
 
-def only_probes(entries: Sequence[Entry]) -> bool:
-    """Whether the entries probe a block and do nothing else, so that the claim's ablation has no part."""
-    metrics = {entry.metric for entry in entries} - {None, "full_score"}
-    return bool(metrics) and metrics <= {"circuit_probe", "residual_probe"}
+def probe_method(entries: Sequence[Entry]) -> str:
+    """Describe the method if the entries only probe a block, so that the claim's ablation plays no part. Else ""."""
+    names = {entry.metric for entry in entries} - {None, "full_score"}
+    if not names or not all((metric := built_in_metric(name)) and metric.probe_method for name in names):
+        return ""
+    block = next(filter(None, (entry.typed_details.block for entry in entries)), "one block")
+    return next(metric for metric in METRICS.values() if metric.name in names).probe_method.format(block=block)
 
 
 def model_name(claim: Description) -> str:
@@ -93,8 +79,8 @@ def model_name(claim: Description) -> str:
 
 
 def parts(claim: Description) -> str:
-    """As in "26 heads (18% of the scope)"."""
-    one = " or ".join(kind.noun for kind in claim.kinds) or claim.kind
+    """Describe the circuit's size, as in "26 heads (18% of the scope)"."""
+    one = " or ".join(kind.noun for name, kind in KINDS.items() if name in claim.kinds) or claim.kind
     text = counted(claim.size, one, claim.kind)
     if not isinstance(share := claim.scope_share, float):
         return text
@@ -102,59 +88,63 @@ def parts(claim: Description) -> str:
 
 
 def summarise(entries: Sequence[Entry]) -> Summary | None:
-    """Of one claim's entries. None where they did not test its circuit."""
+    """Summarise one claim's entries. Returns None if they did not test its circuit."""
     claim = entries[0].claim
-    if claim is None or only_probes(entries):
+    if claim is None or probe_method(entries):
         return None
-    lines, figures = [], {}
+    lines = []
     for aspect in ASPECTS:
-        readings = list(dict.fromkeys(r for test in aspect.tests for r in _readings(test, entries)))
-        figures[aspect.name] = "; ".join(reading.text for reading in readings)
+        readings = list(dict.fromkeys(r for test in evidence_for(aspect) for r in _readings(test, entries)))
         if not readings:
-            lines.append(Line(aspect.name, UNTESTED, _to_settle(aspect, entries)))
+            lines.append(Conclusion(aspect, UNTESTED, _what_to_run(aspect, entries)))
             continue
         shown = not any(r.missed for r in readings) and not all(r.doubted for r in readings)
-        lines.append(Line(aspect.name, SHOWN if shown else NOT_SHOWN, figures[aspect.name]))
+        figures = "; ".join(reading.text for reading in readings)
+        lines.append(Conclusion(aspect, SHOWN if shown else NOT_SHOWN, figures))
     return Summary(lines, _sentence(claim, lines, entries))
 
 
-def _readings(test: Test, entries: Sequence[Entry]) -> Iterator[_Reading]:
-    meets = COMPARISONS[test.comparison]
+def _readings(test: Evidence, entries: Sequence[Entry]) -> Iterator[_Reading]:
+    """Yield each measured value of one quantity, and how it stands against the bar."""
+    meets, bound = COMPARISONS[test.bar.comparison], test.bar.bound
     judged = [(entry, t) for entry in entries for t in entry.thresholds if t.quantity == test.quantity]
     for entry in entries:
         measured = entry.estimate(test.quantity)
         if entry.metric != test.metric or measured.value is None:
             continue
-        # An entry that stopped early for another of its metric's quantities has a rougher figure for this one.
-        if judged and all(other.prompts_used != entry.prompts_used for other, _ in judged):
+        # Skip an entry that stopped early for another of its metric's quantities: its value for this one is rough.
+        details = entry.typed_details
+        if judged and all(other.typed_details.prompts_used != details.prompts_used for other, _ in judged):
             continue
         own = [t for other, t in judged if other.estimate(test.quantity).value == measured.value]
         if any(t.met is None for t in own):
             continue
-        # A stricter threshold of the claim's own counts too.
-        stricter = [t for t in own if BARS[test.quantity].is_within(t.comparison, t.bound)]
-        bars = [(test.comparison, test.bar), *((t.comparison, t.bound) for t in stricter)]
+        # If the claim's own threshold is stricter than the bar, the value must meet that too.
+        stricter = [t for t in own if test.bar.is_within(t.comparison, t.bound)]
+        bars = [(test.bar.comparison, bound), *((t.comparison, t.bound) for t in stricter)]
         missed = [f"needs {sign} {bar:g}" for sign, bar in bars if not COMPARISONS[sign](measured.value, bar)]
         doubts = [] if missed else _doubts(measured.doubts or [], stricter)
         serious = [doubt for doubt in doubts if doubt.flag != "template_dependent" or doubt.fails]
         remarks = missed[:1] or list(dict.fromkeys(map(_remark, serious or doubts)))
-        digits = 2 if meets(round(measured.value, 2), test.bar) == meets(measured.value, test.bar) else 4
+        digits = 2 if meets(round(measured.value, 2), bound) == meets(measured.value, bound) else 4
         ends = (
             "" if None in (measured.low, measured.high) else f" [{measured.low:z.2f}, {measured.high:z.2f}]"
         )
-        words = (
-            f"{test.words} at least" if test.quantity in entry.details.get("lower_bounds", ()) else test.words
-        )
-        if entry.options.get("edit") == "add":
+        words = test.bar.words + (" at least" if test.quantity in details.lower_bounds else "")
+        if is_steered(entry):
             remarks = ["by steering", *remarks]
-        if entry.prompts_used:
-            remarks = [f"from {entry.prompts_used} of the prompts", *remarks]
+        if details.prompts_used:
+            remarks = [f"from {details.prompts_used} of the prompts", *remarks]
         text = ", ".join([f"{words} {measured.value:z.{digits}f}{ends}", *remarks])
         yield _Reading(text, bool(missed) or any(doubt.fails for doubt in doubts), bool(serious))
 
 
 def _doubts(at_bar: Sequence[Doubt], stricter: Sequence[JudgedThreshold]) -> list[Doubt]:
-    """Where a test judged the quantity, its word on the circuit stands. An interval is still held to the bar."""
+    """Combine the doubts found at the bar with those of the tests whose thresholds are at least as strict.
+
+    Such a test has the last word on the flags about the circuit. The flags about an interval still come from
+    the bar.
+    """
     if not stricter:
         return list(at_bar)
     tested = (doubt for t in stricter for doubt in t.doubts if doubt.flag in _ON_THE_CIRCUIT or doubt.fails)
@@ -165,19 +155,19 @@ def _remark(doubt: Doubt) -> str:
     return f"{doubt.brief}, which the claim allows" if doubt.effect == "allowed" else doubt.brief
 
 
-def _to_settle(aspect: Aspect, entries: Sequence[Entry]) -> str:
+def _what_to_run(aspect: Aspect, entries: Sequence[Entry]) -> str:
     tried = {entry.metric for entry in entries}
-    metrics = list(dict.fromkeys(test.metric for test in aspect.tests))
+    metrics = list(dict.fromkeys(test.metric for test in evidence_for(aspect)))
     stuck = [shown_name(metric) for metric in metrics if metric in tried]
     advice = [f"{' and '.join(stuck)} could not be judged"] if stuck else []
     return "; ".join(advice + [f'run protocol("{metric}")' for metric in metrics if metric not in tried][:1])
 
 
-def _sentence(claim: Description, lines: Sequence[Line], entries: Sequence[Entry]) -> str:
+def _sentence(claim: Description, lines: Sequence[Conclusion], entries: Sequence[Entry]) -> str:
     def phrases(status: str) -> list[str]:
         return [
-            aspect.phrase if status == UNTESTED else f"{aspect.phrase} ({line.detail})"
-            for aspect, line in zip(ASPECTS, lines, strict=True)
+            phrase if status == UNTESTED else f"{phrase} ({line.detail})"
+            for phrase, line in zip(ASPECTS.values(), lines, strict=True)
             if line.status == status
         ]
 
@@ -186,7 +176,7 @@ def _sentence(claim: Description, lines: Sequence[Line], entries: Sequence[Entry
         findings.append(f"was {_joined(shown, 'and')}")
     if not_shown := phrases(NOT_SHOWN):
         findings.append(f"was not shown to be {_joined(not_shown, 'or')}")
-    counted_above = {test.quantity for aspect in ASPECTS for test in aspect.tests}
+    counted_above = {test.quantity for aspect in ASPECTS for test in evidence_for(aspect)}
     others = (t for entry in entries for t in entry.thresholds if t.quantity not in counted_above)
     if missed := list(
         dict.fromkeys(f"{t.name} {t.comparison} {t.bound:g}" for t in others if t.met is False)

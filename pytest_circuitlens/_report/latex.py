@@ -1,4 +1,7 @@
-"""Results as LaTeX for a paper: one table a claim. It needs only booktabs, and compiles with any engine."""
+"""Results as LaTeX for a paper, with one table for each claim.
+
+It needs only booktabs, and compiles with any engine.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +11,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from .._errors import counted
+from .._record.figures import number
 from .._record.record import Estimate, Record
 from . import across, terminal
 from .rows import Cell
-from .tables import Table, tables
+from .tables import ClaimTable, tables
 
-MAX_TEXT = 300  # characters of a title or name
-MAX_ROWS = 36  # of one table, which must fit a page
-MAX_MODELS = 5  # and its width
+MAX_TEXT = 300  # the most characters of a title or a name
+MAX_ROWS = 36  # so that a table fits the height of a page
+MAX_MODELS = 5  # so that it fits the width
 _FIRST_LINE = "% Circuit claims, written by pytest-circuitlens. Needs \\usepackage{booktabs}."
 
 _GREEK = (
@@ -25,7 +29,7 @@ _GREEK = (
 _SIGNS = "leq geq neq approx pm times cdot rightarrow leftarrow leftrightarrow infty in"
 _COMMANDS = {
     **{sign: f"\\{sign}" for sign in "#$%&_{}"},
-    # After a rule or a row's end, these would be read as its argument.
+    # Braced, because after \\ or a rule LaTeX would read these as the command's argument.
     **{sign: f"{{{sign}}}" for sign in "[]*"},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -68,7 +72,10 @@ def render_latex(record: Record) -> str:
 
 
 def escaped(text: str) -> str:
-    """Text that prints as itself. A character that pdfLaTeX has no glyph for prints as its code point."""
+    """Escape text so that it prints as itself.
+
+    A character that pdfLaTeX has no glyph for prints as its code point.
+    """
     shown = unicodedata.normalize("NFC", terminal.visible(text))
     shown = shown if len(shown) <= MAX_TEXT else f"{shown[:MAX_TEXT]}…"
     return re.sub(r"-(?=-)", "-{}", "".join(map(_character, shown)))
@@ -83,7 +90,7 @@ def _character(sign: str) -> str:
     return f"{{[}}U+{ord(sign):04X}{{]}}"
 
 
-def _one_model(table: Table, about: str) -> Iterator[str]:
+def _one_model(table: ClaimTable, about: str) -> Iterator[str]:
     marks: dict[str, str] = {}
     rows = [
         [
@@ -103,7 +110,7 @@ def _one_model(table: Table, about: str) -> Iterator[str]:
         yield from _float(caption, "lrclrl", header, rows[start : start + MAX_ROWS])
 
 
-def _several_models(table: Table, about: str) -> Iterator[str]:
+def _several_models(table: ClaimTable, about: str) -> Iterator[str]:
     chosen = table.chosen(reported=True)
     for first in range(0, len(table.models), MAX_MODELS):
         columns = slice(first, first + MAX_MODELS)
@@ -145,7 +152,7 @@ def _float(caption: str, columns: str, header: list[str], rows: list[list[str]])
     yield from (r"\bottomrule", r"\end{tabular}", r"\end{table}")
 
 
-def _caption(table: Table, title: str) -> str:
+def _caption(table: ClaimTable, title: str) -> str:
     claim = table.claim
     setting = terminal.setting(claim, table.entries).removesuffix(f", {claim.engine} engine")
     if len(table.models) > 1:
@@ -161,7 +168,7 @@ def _value(cell: Cell | None, marks: dict[str, str]) -> str:
 
 
 def _marked(words: Sequence[str], marks: dict[str, str]) -> str:
-    """A letter for each word, which is added to `marks` for the caption."""
+    """Return a superscript letter for each word, and add new ones to `marks` for the caption."""
     letters = sorted(marks.setdefault(word, chr(ord("a") + len(marks) % 26)) for word in words)
     return rf"\textsuperscript{{{','.join(letters)}}}" if letters else ""
 
@@ -174,7 +181,7 @@ def _key(marks: dict[str, str]) -> str:
 
 
 def _number(value: float | None) -> str:
-    return "n/a" if value is None else f"${_powers(terminal.number(value))}$"
+    return "n/a" if value is None else f"${_powers(number(value))}$"
 
 
 def _interval(estimate: Estimate) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from .._record.record import Record, by_claim
 from . import across, evidence, terminal
 
-# What opens markup anywhere in a line, and on GitHub a formula, mention, issue number, emoji or bare link.
+# Whatever can start markup within a line. On GitHub that includes formulas, mentions, issue numbers, emoji and links.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~$&#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
 
 
@@ -56,7 +56,7 @@ def _text(text: str) -> str:
 
 
 def _line(text: str) -> str:
-    """Text at the start of a line, where a dash or a number would open a list."""
+    """Escape text for the start of a line, where a dash or a number would also start a list."""
     return re.sub(r"^([0-9]*)([-+=.)])", r"\1\\\2", _text(text).lstrip())
 
 

@@ -1,4 +1,4 @@
-"""Which entry of a baseline stands for which of this run: by its key, or by its claim when the key has changed."""
+"""Matching this run's entries with a baseline's: by their key, or by their claim if a test was renamed or moved."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
-from .._record.record import Entry, not_run
+from .._record.merging import not_run
+from .._record.record import Entry
 
 
 class Matcher:
@@ -17,7 +18,10 @@ class Matcher:
         self._by_claim = _indexed(entries, _claim)
 
     def match(self, entries: Sequence[Entry]) -> list[list[Entry]]:
-        """For each of one test's entries, the baseline's. There are several only if no model is the obvious one."""
+        """For each of one test's entries, find the baseline's.
+
+        Several are returned only if it is unclear which model's to use.
+        """
         found: list[list[Entry]] = [[] for _ in entries]
         taken: set[str] = set()
         for rule in (self._unchanged, self._moved, self._edited):
@@ -28,10 +32,10 @@ class Matcher:
         return [own or self._unjudged(entry) for entry, own in zip(entries, found, strict=True)]
 
     def gone(self, entries: Sequence[Entry], left_out: Collection[str]) -> list[str]:
-        """The keys that this run neither compared, nor left out, nor skipped, nor failed before reaching."""
+        """List the baseline's keys that have vanished: not compared, deselected, skipped, or cut off by a failure."""
         ran, failed = {e.test_key for e in entries}, {e.test_key for e in entries if e.is_failure}
         measured = _indexed(entries, _measurement)
-        # Two tests of one claim may both have matched the same entry, and the second stands in for its twin.
+        # Two tests of one claim may both have matched the same entry. The second then accounts for an identical one.
         first = {entry.compared_with: entry.key for entry in reversed(entries)}
         spare = {e.key for e in entries if e.compared_with and first[e.compared_with] != e.key}
         gone = []
@@ -50,31 +54,34 @@ class Matcher:
         return [old for old in self._by_key.get(entry.key, ()) if _is_same_measurement(old, entry)]
 
     def _moved(self, entry: Entry) -> list[Entry]:
-        """The same measurement under a key that this test may have had, the likeliest first."""
+        """Find the same measurement under a key that this test may once have had, the likeliest first."""
         same = (old for old in self._by_claim.get(_claim(entry), ()) if _is_same_measurement(old, entry))
         return sorted(
             (old for old in same if self._may_be(old, entry)), key=lambda old: _distance(old, entry)
         )
 
     def _edited(self, entry: Entry) -> list[Entry]:
-        """The same key with another claim, which the comparison then names."""
+        """Find the same key with another claim. The comparison then reports what differs."""
         return self._by_key.get(entry.key, [])
 
     def _unjudged(self, entry: Entry) -> list[Entry]:
-        """The entry with no metric that this test had, as one does that calls `judge` in format 1 or 2."""
+        """Find this test's entry with no metric, which it has if it recorded no verdict when the baseline was made."""
         if not entry.was_judged:
             return []
         moved = (o for o in self._by_claim.get(_claim(entry), ()) if not o.metric and self._may_be(o, entry))
         return self._by_key.get(entry.test_key) or sorted(moved, key=lambda old: _distance(old, entry))[:1]
 
     def _may_be(self, old: Entry, entry: Entry) -> bool:
-        """Another test that still exists may judge the same claim on other weights, so it lends no entry."""
+        """Whether `old` could be this entry's earlier self.
+
+        It cannot if its own test still exists, because that test may judge the same claim on other weights.
+        """
         if old.test_key == entry.test_key or (old.shared and entry.shared and old.file == entry.file):
             return True
         short, long = sorted((old.file, entry.file), key=len)
         is_copy = (
             long.endswith(f"/{short}") and old.test == entry.test
-        )  # out of its project, a key has no folders
+        )  # the keys of a file that was copied out of its project have no folders
         if is_copy or old.test_key not in self.remaining:
             return entry.claim is not None or old.test == entry.test
         is_other_case = old.test_key.partition("[")[0] == entry.test_key.partition("[")[0]
@@ -89,7 +96,7 @@ def _indexed(entries: Iterable[Entry], key: Callable[[Entry], Hashable]) -> dict
 
 
 def _claim(entry: Entry) -> Hashable:
-    """What a claim says, less its model, its title and the names of its roles."""
+    """What identifies a claim, whatever its model, its title and the names of its roles."""
     if (claim := entry.claim) is None:
         return None
     members = frozenset(name for names in claim.circuit.values() for name in names)
@@ -101,13 +108,13 @@ def _measurement(entry: Entry) -> Hashable:
 
 
 def _is_same_measurement(old: Entry, entry: Entry) -> bool:
-    """An option that the metric did not have then makes no difference."""
+    """Compare the metric, claim and options. An option that the metric has gained since is ignored."""
     same_options = all(entry.options.get(name, value) == value for name, value in old.options.items())
     return old.metric == entry.metric and same_options and _claim(old) == _claim(entry)
 
 
 def _distance(old: Entry, entry: Entry) -> list[bool]:
-    """Where the two differ, the most telling first."""
+    """A sort key: in which ways the two differ, the most important first."""
 
     def marks(one: Entry) -> tuple[object, ...]:
         name = one.test_key.partition("::")[2]
@@ -122,7 +129,7 @@ def _stated_model(entry: Entry) -> object:
 
 
 def _on_its_model(found: list[Entry], entry: Entry) -> list[Entry]:
-    """Of one key's entries, those on this run's model, or else the one on the model that the claim states."""
+    """From one key's entries, choose those on this run's model, or else the one on the model that the claim states."""
     same = [old for old in found if model_of(old) == model_of(entry)]
     as_stated = [old for old in found if not (old.claim and old.claim.stated_model)]
     return same or (as_stated if len(as_stated) == 1 else found)

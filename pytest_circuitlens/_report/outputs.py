@@ -1,4 +1,4 @@
-"""Results files: reading one, checking where one will go, and saving one without losing a better one."""
+"""Saving a results file: checking its path before the run, and never losing a better file that is already there."""
 
 from __future__ import annotations
 
@@ -13,57 +13,21 @@ from pathlib import Path
 import msgspec
 
 from .._errors import ClaimError
-from .._files import MAX_RESULTS_BYTES, RESULTS, Kind, check_output, write_beside, write_output, writing
+from .._files import MAX_RESULTS_BYTES, RESULTS, FileType, check_output, write_beside, write_output, writing
 from .._record.record import FORMAT, Record, to_json
 from .._text import check_json_size
-from . import doubts
+from .._record.reading import read_record
 from .matching import model_of
 
 
-def read_record(path: Path) -> Record:
-    """A results file, checked and with every optional field filled in. It may come from a stranger."""
-    hint = "Give a file that --circuit-json wrote."
-    try:
-        if not path.is_file():
-            raise ClaimError(f"There is no results file {path}. {hint}")
-        if path.stat().st_size > MAX_RESULTS_BYTES:
-            raise ClaimError(f"{path} is over the limit of {MAX_RESULTS_BYTES // 10**6} MB. {hint}")
-        content = path.read_bytes()
-    except OSError as error:
-        raise ClaimError(f"Cannot read {path}: {error.strerror}. {hint}") from None
-    try:
-        check_json_size(text := content.decode(json.detect_encoding(content), "surrogatepass"), path)
-        data = json.loads(text, parse_float=_finite, parse_constant=_finite)
-    except ClaimError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise ClaimError(f"{path} is not JSON ({error}). {hint}") from None
-    version = data.get("format") if isinstance(data, dict) else None
-    if isinstance(version, int) and version > FORMAT:
-        raise ClaimError(
-            f"{path} has format {version}, which is newer than format {FORMAT}. Upgrade pytest-circuitlens."
-        )
-    try:
-        record = msgspec.convert(data, Record)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise ClaimError(f"{path} is not a results file: {error}. {hint}") from None
-    for entry in record.results if record.format < 3 else ():
-        doubts.add_to_old(entry)
-    return record
-
-
-def _finite(text: str) -> float | None:
-    return number if math.isfinite(number := float(text)) else None
-
-
-def check_writable(path: Path, kind: Kind | None) -> None:
-    """Refuse a path that could not be written later; with no kind, a folder. Leaves nothing behind."""
+def check_writable(path: Path, kind: FileType | None) -> None:
+    """Refuse a path that could not be written later. With no `kind`, the path is a folder. Nothing is created."""
     try:
         target = Path(os.path.realpath(path))
         if kind is None and target.exists() and not target.is_dir():
             cause = "it is not a folder"
         elif kind and target.suffix in (".py", ".toml", ".jsonl"):
-            # A flag whose value was forgotten takes the next argument, which is a test.
+            # If the user forgot the flag's value, it took the next argument, which is probably a test file.
             cause = "that is the name of a claim or of its prompts"
         else:
             if kind:
@@ -85,7 +49,7 @@ def same_file(one: Path | None, other: Path | None) -> bool:
 
 
 def stamp(path: Path | None) -> tuple[int, ...] | None:
-    """Changes whenever the file is written."""
+    """Return a value that changes whenever the file is written."""
     with suppress(OSError):
         if path:
             status = path.stat()
@@ -96,9 +60,11 @@ def stamp(path: Path | None) -> tuple[int, ...] | None:
 def save_results(
     record: Record, path: Path, *, keep_earlier: bool, as_found: tuple[int, ...] | None
 ) -> tuple[Path, str]:
-    """Write the record, and give its path with a sentence on it. `as_found` is the file's stamp when the run began.
+    """Write the record. Returns the path that it went to, and a sentence that tells the user.
 
-    A file that the run must not replace gets the record beside it. One that is replaced is kept if it had more.
+    With `keep_earlier`, an existing file stays and the record goes beside it. Otherwise the existing file is
+    replaced, and is kept as `.previous` if it has results that the record lacks. `as_found` is its stamp when
+    the run began.
     """
     with writing(path):
         if path.exists() and keep_earlier:
@@ -115,7 +81,7 @@ def save_results(
 
 
 def _write_beside(path: Path, ending: str, content: bytes, record: Record | None) -> Path:
-    """An older copy gives way only if this one makes up for it."""
+    """Write a copy beside `path`. It replaces an older copy only if it has all of that one's tests."""
 
     def is_spare(older: Path) -> bool:
         if (
@@ -140,13 +106,13 @@ def _runs(record: Record) -> set[tuple[str, str | None]]:
 
 
 def _worth_keeping(earlier: Record | None, record: Record, *, is_fresh: bool) -> str | None:
-    """What the file holds that the record does not make up for."""
+    """Describe what the earlier file has that the record lacks, or return None if nothing would be lost."""
     if earlier is None:
         return "the earlier file, which this version cannot read,"
     if is_fresh:
         return "those that another run wrote there meanwhile"
     if earlier.succeeded and not record.succeeded:
         return "those of the last run that passed"
-    # Counted, since a key has an entry for each model.
+    # Count the keys, since a key has one entry for each model.
     then, now = (Counter(e.key for e in one.results if e.was_judged) for one in (earlier, record))
     return "the earlier ones, which have other tests," if then - now else None

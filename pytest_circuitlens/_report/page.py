@@ -14,17 +14,16 @@ import jinja2
 from markupsafe import Markup
 from msgspec.structs import asdict, replace
 
-from .. import _metrics  # noqa: F401 - declares the built-in metrics
 from .._errors import ClaimError
-from .._record.record import Description, Entry, Estimate, Record, Source, by_claim, grouped
-from .._spec.catalogue import METRICS, shown_name
+from .._record.record import Description, Entry, Estimate, Record, PartIdentity, by_claim, grouped
+from .._spec.catalogue import built_in_metric, shown_name
 from .._spec.circuit import NO_ROLE
 from . import across, evidence, plots, terminal
 from .charts.chart import HEIGHT
 from .charts.models import CAPTION
 from .rows import rows
 
-MAX_NAMES = 60  # of one role; the results file has the rest
+MAX_NAMES = 60  # the most parts listed for one role; the results file has the rest
 _SIGNS = {
     "passed": "✓",
     "failed": "✗",
@@ -64,7 +63,7 @@ def render_page(record: Record) -> str:
             ((e.file, e.verdict, e.reason or ""), e.name) for e in results if e.failed_baseline
         ),
         against_baseline=terminal.against_baseline(record),
-        metrics=[METRICS[name] for name in measured if name in METRICS and METRICS[name].built_in],
+        metrics=list(filter(None, map(built_in_metric, measured))),
         header=terminal.HEADER,
         signs=_SIGNS,
         shown_name=shown_name,
@@ -75,7 +74,11 @@ def render_page(record: Record) -> str:
 
 
 def _to_paste(command: str) -> str:
-    """A results file may be a stranger's, so all but one plain call of pytest or `run` is shown as a comment."""
+    """Make a command safe to paste.
+
+    A results file may come from a stranger, so anything but one plain call of pytest or `circuitlens run` is
+    shown as a comment.
+    """
     with suppress(ValueError):
         if (
             f"{command} ".startswith(("pytest ", "circuitlens run "))
@@ -90,7 +93,7 @@ def _template(name: str) -> str:
 
 
 def _visible(value: Any) -> Any:
-    """Escaping stops markup. This stops control characters and direction overrides as well."""
+    """Escape control characters and direction overrides, which Jinja's autoescaping lets through."""
     return value if isinstance(value, Markup) else "\n".join(map(terminal.visible, str(value).split("\n")))
 
 
@@ -113,7 +116,7 @@ def _claim(claim: Description, entries: Sequence[Entry], place: int) -> dict[str
         "evidence": evidence.summarise(entries),
         "rows": list(_rows(entries)),
         "failures": grouped(_failures(at_fault)),
-        # A failure's reason is in its own box.
+        # A failure's reason has a box of its own, so leave it out of the notes.
         "remarks": terminal.remarks([replace(e, reason=None) if e in at_fault else e for e in entries]),
         "readings": grouped(pair for pair in sentences if pair not in told),
         "figures": list(_figures(claim, entries, place)),
@@ -129,7 +132,7 @@ def _across(record: Record) -> Iterator[dict[str, Any]]:
 
 
 def _roles(circuit: Mapping[str, Sequence[str]]) -> list[tuple[str, Sequence[str]]]:
-    """Each role that has members, and last the members that have no role."""
+    """List each role that has members, and then the members that have no role."""
     roles = [(role, names) for role, names in circuit.items() if role != NO_ROLE and names]
     placed = {name for _, names in roles for name in names}
     rest = [name for name in circuit.get(NO_ROLE, ()) if name not in placed]
@@ -139,13 +142,12 @@ def _roles(circuit: Mapping[str, Sequence[str]]) -> list[tuple[str, Sequence[str
 def _rows(entries: Sequence[Entry]) -> Iterator[dict[str, Any]]:
     explained = {entry.metric for entry in entries}
     for text, (line, cell) in terminal.text_rows(entries).items():
-        is_built_in = line.metric in METRICS and METRICS[line.metric].built_in
         yield {
             "text": text,
             "word": cell.verdict.replace("_", " "),
             "verdict": _style(cell.verdict),
             "flags": ", ".join(cell.flags),
-            "metric": line.metric if is_built_in and line.metric in explained else None,
+            "metric": line.metric if built_in_metric(line.metric) and line.metric in explained else None,
             "gauge": _gauge(cell.estimate, line.threshold),
         }
 
@@ -155,7 +157,7 @@ def _style(verdict: str) -> str:
 
 
 def _gauge(quantity: Estimate, threshold: str) -> dict[str, float] | None:
-    """Where a row's values lie, from 0 to 100, on a scale that includes zero."""
+    """Place a row's values on a scale from 0 to 100 that includes zero, for the small picture beside it."""
     if not threshold or quantity.value is None:
         return None
     comparison, bound = threshold.split()
@@ -168,9 +170,9 @@ def _gauge(quantity: Estimate, threshold: str) -> dict[str, float] | None:
 
 
 def _failures(entries: Sequence[Entry]) -> Iterator[tuple[tuple[str, str | None, str], str]]:
-    """Each headline of the failed tests, after its verdict, reason and explanation."""
+    """Yield each headline of the failed tests, keyed by its verdict, reason and explanation."""
     for entry in entries:
-        if entry.comparable is not False:  # the baseline's section says that once
+        if entry.comparable is not False:  # the section on the baseline reports those
             judged = entry.verdict not in ("inconclusive", "error")
             for line in (judged and terminal.headline(entry)) or [entry.name]:
                 yield (entry.verdict, entry.reason, " ".join(entry.explanation)), line
@@ -181,21 +183,21 @@ def _figures(claim: Description, entries: Sequence[Entry], place: int) -> Iterat
         tall = False
         try:
             drawn, caption = Markup(plots.svg(chart, entry, f"f{name}-")), chart.caption
-            tall = chart.size(entry)[1] > 1.5 * HEIGHT
-        except ClaimError as error:  # one plot must not cost the whole report
+            tall = chart.size()[1] > 1.5 * HEIGHT
+        except ClaimError as error:  # show the error in the plot's place, and keep the rest of the page
             drawn, caption = None, str(error)
         yield {"name": name, "title": chart.title, "caption": caption, "svg": drawn, "tall": tall}
 
 
 def _controls(entries: Sequence[Entry]) -> str:
-    """How many ran, and for which metrics if they differ in that."""
+    """Say how many controls ran, and for which metrics if the numbers differ."""
     metrics = grouped((str(e.controls_run), e.metric) for e in entries if e.metric and e.controls_run)
     if len(metrics) < 2:
         return next(iter(metrics), "none")
     return "\n".join(f"{count} for {', '.join(names)}" for count, names in metrics.items())
 
 
-def _source(part: Source) -> str:
+def _source(part: PartIdentity) -> str:
     return f"at {', '.join(part.sites)}" + (f", hash {part.digest}" if part.digest else "")
 
 
@@ -211,7 +213,7 @@ def _method(claim: Description, entries: Sequence[Entry]) -> dict[str, Any]:
         "score": claim.score,
         "prompts": f"{claim.prompts}, and {claim.held_out or 'none'} held out",
         "prompts hash": claim.prompts_hash,
-        **({"seed": claim.method.seed} if evidence.only_probes(entries) else asdict(claim.method)),
+        **({"seed": claim.method.seed} if evidence.probe_method(entries) else asdict(claim.method)),
         "controls": _controls(entries),
         "options": "\n".join(dict.fromkeys(options)) or None,
     }

@@ -1,4 +1,4 @@
-"""Two runs on the same prompts, compared in pairs, so that how hard each prompt is cancels."""
+"""Paired comparisons of two runs on the same prompts, in which each prompt's difficulty cancels out."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from .._deferred import scipy
 from .._errors import counted
 from .._record.record import Estimate
 
-FALSE_ALARMS = 0.05  # in a whole run
-ROUNDING = 1e-4  # of the values' mean size
-NAMED = 3
+FALSE_ALARMS = 0.05  # the chance of any false alarm in a whole run
+ROUNDING = 1e-4  # a smaller change, relative to the values' mean size, is rounding error
+NAMED = 3  # how many prompts a sentence quotes
 _TINY = 1e-300
 
 
 def margin(before: Sequence[float], now: Sequence[float], comparisons: int) -> float:
-    """How far chance could move the change, on one side, given each run's jackknife."""
+    """The one-sided margin of error of the change between two runs, from their jackknife values."""
     moves = [after - earlier for earlier, after in zip_longest(before, now, fillvalue=0.0)]
     count, mean = len(moves), sum(moves) / len(moves)
     error = math.sqrt((count - 1) / count) * math.hypot(*(move - mean for move in moves))
@@ -25,9 +25,10 @@ def margin(before: Sequence[float], now: Sequence[float], comparisons: int) -> f
 
 
 def probability_lost(before: Estimate, now: Estimate, share: float, comparisons: int) -> bool:
-    """Whether a mean probability has clearly lost this share.
+    """Whether a mean probability has clearly fallen by at least `share` of its value.
 
-    The ratio is judged. A few prompts hold most of such a mean, and would hide a loss on all of them in a difference.
+    This tests the ratio. A few prompts make up most of such a mean, so their variance would hide a loss in
+    the difference.
     """
     then, value, moves_then, moves_now = _figures(before, now)
     ratios = [
@@ -38,7 +39,10 @@ def probability_lost(before: Estimate, now: Estimate, share: float, comparisons:
 
 
 def accuracy_lost(before: Estimate, now: Estimate, share: float, comparisons: int) -> bool:
-    """Whether a share of prompts has clearly lost this share. A ratio would be sure of it when two go to none."""
+    """Whether an accuracy has clearly fallen by at least `share` of its value.
+
+    This tests the difference. The ratio would be certain of a loss when just two right answers become none.
+    """
     then, value, moves_then, moves_now = _figures(before, now)
     kept = [(1 - share) * move for move in moves_then]
     return value + margin(kept, moves_now, comparisons) < (1 - share) * then
@@ -51,7 +55,7 @@ def _figures(before: Estimate, now: Estimate) -> tuple[float, float, Sequence[fl
 def moves(
     subject: str, before: Sequence[float], now: Sequence[float], prompts: Sequence[str], *, rose: bool
 ) -> str:
-    """A sentence on how many prompts moved this way, and which moved most."""
+    """Say how many prompts' values moved in this direction, and which moved most."""
     sign, rounding = 1 if rose else -1, ROUNDING * sum(map(abs, before)) / len(before)
     sizes = [sign * (after - earlier) for earlier, after in zip(before, now, strict=True)]
     rows = sorted((row for row, size in enumerate(sizes) if size > rounding), key=lambda row: -sizes[row])

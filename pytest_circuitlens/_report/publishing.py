@@ -1,4 +1,4 @@
-"""Results get published, so their text has no path of this machine and no secret of its environment."""
+"""Removing this machine's paths and secrets from results, since people publish them."""
 
 from __future__ import annotations
 
@@ -8,23 +8,26 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from msgspec import convert
 from msgspec.structs import replace
 
 from .._digest import digest
-from .._record.record import Entry
+from .._record.record import Entry, json_safe
+from .._spec.plots import AnyPlot
 
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|(^|_)(API_?)?KEY($|_)", re.IGNORECASE)
 _SHORTEST_SECRET = 8  # a shorter value, such as TOKENIZERS_PARALLELISM's, is a setting
 _PATH_START = re.compile(r"(?<![\w/\\.~])(?<!:(?=//))(?:/|[A-Za-z]:[\\/])(?=[^\s/])")
 _LONGEST_PATH = 4096
 _FOLDERS = re.compile(r"""[^\s'"(),;\[\]]*[\\/]""")
-# This is a path even if it is none of this machine's. The command to rerun has /path/to/ as a placeholder.
+# Text with three folders counts as a path even if it does not exist here. /path/to/ is the rerun command's
+# placeholder.
 _DEEP_PATH = re.compile(r"(?!/path/to/)(?:[A-Za-z]:)?(?:[\\/]+[\w.@+-]+){3}")
-_PASSWORD = re.compile(r"(?<=://)[^\s/@]+(?=@)")  # in a URL, with the user's name
+_PASSWORD = re.compile(r"(?<=://)[^\s/@]+(?=@)")  # the user name and password in a URL
 
 
 class Scrubber:
-    """Rewrites a path relative to `root`, or from `~`. Any other keeps only its last part."""
+    """Hides secrets, and rewrites paths relative to `root` or to `~`. Any other path keeps only its last part."""
 
     def __init__(self, root: Path) -> None:
         self._root, self._home = root, Path(os.path.expanduser("~"))
@@ -33,16 +36,18 @@ class Scrubber:
         self._secrets = sorted(secrets, key=len, reverse=True)
 
     def entry(self, entry: Entry) -> None:
-        """Scrub in place all that an error message, or the user's own code, may have put a path into."""
+        """Scrub, in place, every field that an error message or the user's code may have put a path into."""
         entry.nodeid = self.key(entry.nodeid)
         entry.reason, entry.notes = self._within(entry.reason), self._within(entry.notes)
         entry.options = self._within(entry.options)
+        if entry.plots:
+            entry.plots = convert(self._within(json_safe(entry.plots)), list[AnyPlot])
         if claim := entry.claim:
             names = ("title", "source", "task", "model", "stated_model", "engine_note")
             entry.claim = replace(claim, **{name: self._within(getattr(claim, name)) for name in names})
 
     def key(self, key: str) -> str:
-        """A test's name, in which two folders that are cut out must stay two."""
+        """Scrub a test's name. A folder is replaced by a short hash, so that different names stay different."""
         return self.text(key, lambda folder: f"...{digest(folder)[:6]}/")
 
     def text(self, text: str, cut: Callable[[str], str] = lambda _: ".../") -> str:
@@ -57,13 +62,14 @@ class Scrubber:
         return "".join([*pieces, text[done:]])
 
     def _folder(self, text: str, cut: Callable[[str], str]) -> tuple[int, str] | None:
-        """If the text begins with a path on this machine: how much of it to replace, and with what."""
+        """If the text starts with a path on this machine, return how many characters to replace, and with what."""
         for folder, name in ((self._root, "."), (self._home, "~")):
             spellings = {str(folder), os.path.realpath(folder), folder.as_posix(), repr(str(folder))[1:-1]}
             for spelt in spellings if folder != folder.parent else ():
                 if found := re.match(rf"{re.escape(spelt)}(?:(?P<slash>[\\/]+)|(?![\w-]|\.\w))", text):
                     return found.end(), name if not found["slash"] else "" if name == "." else "~/"
-        # A folder that exists may have spaces in its name. Past it, the path ends at the first.
+        # The name of a folder that exists may have spaces. After the last such folder, the path ends at the first
+        # space.
         end = 0
         for slash in list(re.finditer(r"[\\/]+", text))[1:]:
             if not os.path.isdir(text[: slash.end()]):
@@ -76,7 +82,7 @@ class Scrubber:
 
     def _within(self, data: Any) -> Any:
         if isinstance(data, Mapping):
-            return {name: self._within(value) for name, value in data.items()}
+            return {self._within(name): self._within(value) for name, value in data.items()}
         if isinstance(data, list):
             return [self._within(value) for value in data]
         return self.text(data) if isinstance(data, str) else data

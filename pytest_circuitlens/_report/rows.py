@@ -1,4 +1,4 @@
-"""One claim's results as rows, each with its own verdict. Every table, in every format, is drawn from these."""
+"""One claim's results as rows, each with its own verdict. Every table, in every format, is made from these."""
 
 from __future__ import annotations
 
@@ -7,15 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .._record.record import Entry, Estimate, JudgedThreshold
-from .._spec.catalogue import shown_name
-from .._spec.results import OF_THE_MODEL
-
-# The quantities that come with every metric, each with the metric that it belongs to.
-OF_EVERY_METRIC = dict.fromkeys(OF_THE_MODEL, "full_score") | {"unexplained_variance": "unexplained_variance"}
+from .._spec.catalogue import METRIC_OF, built_in_metric, shown_name
 
 
-class Line(NamedTuple):
-    """What a row is about. The same claim on another model has the same lines."""
+class RowKey(NamedTuple):
+    """What a row is about. The same claim on another model has rows with the same keys."""
 
     metric: str
     quantity: str
@@ -33,49 +29,51 @@ class Line(NamedTuple):
 
     @property
     def comes_last(self) -> bool:
-        return self.metric in OF_EVERY_METRIC.values()
+        metric = built_in_metric(self.metric)
+        return metric is not None and metric.always_reported
 
 
 class Cell(NamedTuple):
-    """What was found there."""
+    """The result in one row, for one model."""
 
     estimate: Estimate
-    verdict: str = ""  # none for a quantity that only accompanies a tested one
+    verdict: str = ""  # empty for a quantity that only accompanies a tested one
     flags: tuple[str, ...] = ()
     alias: str = ""  # the user's own name for the quantity
-    is_measured: bool = True  # false where the row only says how a test ended
+    is_measured: bool = True  # False if the row has no value, and only says how a test ended
 
     @property
     def cautions(self) -> list[str]:
-        """What sets it apart from a plain pass."""
+        """The verdict and flags, leaving out those of an ordinary pass."""
         return [word for word in (self.verdict, *self.flags) if word not in ("", "passed", "met", "reported")]
 
 
-def rows(entries: Sequence[Entry]) -> list[tuple[Line, Cell]]:
-    """A row for each threshold and each other quantity, with the model's own figures last."""
+def rows(entries: Sequence[Entry]) -> list[tuple[RowKey, Cell]]:
+    """Return a row for each threshold and for each other quantity, with the full model's figures last."""
     return sorted(
         (row for sheet in sheets(entries) for row in sheet.items()), key=lambda row: row[0].comes_last
     )
 
 
-def sheets(entries: Sequence[Entry]) -> list[dict[Line, Cell]]:
-    """The entries' rows. One that disagrees with an earlier one of its line goes on a further sheet."""
+def sheets(entries: Sequence[Entry]) -> list[dict[RowKey, Cell]]:
+    """Return the entries' rows by key. If two results have one key and disagree, the second starts another sheet."""
     tested = {(t.quantity, _options(entry, t.quantity)) for entry in entries for t in entry.thresholds}
-    fullest = max((entry.prompts_used or math.inf for entry in entries if entry.quantities), default=math.inf)
-    found: list[dict[Line, Cell]] = []
-    for entry in entries:
-        stopped_sooner = (entry.prompts_used or math.inf) < fullest
-        for line, cell in _rows_of(entry):
-            is_told_elsewhere = (line.quantity, line.options) in tested or (
-                stopped_sooner and line.comes_last
+    used = [entry.typed_details.prompts_used or math.inf for entry in entries]
+    fullest = max((n for entry, n in zip(entries, used, strict=True) if entry.quantities), default=math.inf)
+    found: list[dict[RowKey, Cell]] = []
+    for entry, prompts in zip(entries, used, strict=True):
+        stopped_sooner = prompts < fullest
+        for key, cell in _rows_of(entry):
+            is_told_elsewhere = (key.quantity, key.options) in tested or (
+                stopped_sooner and key.comes_last
             )
-            if is_told_elsewhere and not (line.threshold or cell.verdict):
+            if is_told_elsewhere and not (key.threshold or cell.verdict):
                 continue
-            sheet = next((s for s in found if line not in s or _agree(s[line], cell)), None)
+            sheet = next((s for s in found if key not in s or _agree(s[key], cell)), None)
             if sheet is None:
                 found.append(sheet := {})
-            if line not in sheet or cell.verdict:
-                sheet[line] = cell
+            if key not in sheet or cell.verdict:
+                sheet[key] = cell
     return found
 
 
@@ -84,42 +82,48 @@ def _agree(one: Cell, other: Cell) -> bool:
     return one.estimate.value == other.estimate.value and len(verdicts) < 2
 
 
+def _home(quantity: str) -> str:
+    """The metric that a quantity belongs to, if every metric reports it, as with full_score. Else ""."""
+    metric = METRIC_OF.get(quantity)
+    return metric.name if metric and metric.always_reported else ""
+
+
 def _options(entry: Entry, quantity: str = "") -> str:
-    given = {} if quantity in OF_EVERY_METRIC else entry.options
+    given = {} if _home(quantity) else entry.options
     return ", ".join(f"{name}={value}" for name, value in given.items() if value is not None)
 
 
-def _rows_of(entry: Entry) -> Iterator[tuple[Line, Cell]]:
+def _rows_of(entry: Entry) -> Iterator[tuple[RowKey, Cell]]:
     metric, worse, flags = entry.metric or "", entry.regressed or (), tuple(entry.flags)
     for threshold in entry.thresholds:
         name = threshold.quantity
-        line = Line(
-            OF_EVERY_METRIC.get(name, metric),
+        key = RowKey(
+            _home(name) or metric,
             name,
             threshold.comparison,
             threshold.bound,
             _options(entry, name),
         )
         yield (
-            line,
+            key,
             Cell(entry.estimate(name), _verdict(threshold, entry), tuple(threshold.flags), threshold.name),
         )
-    # With no threshold, the entry's verdict stands on its metric's own quantities.
+    # With no threshold, the entry's verdict goes in the rows of its metric's own quantities.
     verdict = "" if entry.thresholds else "reported" if worse else entry.verdict
-    own = [name for name in entry.quantities if name == metric or name not in OF_EVERY_METRIC]
+    own = [name for name in entry.quantities if name == metric or not _home(name)]
     if not entry.thresholds and not own:
         ending = verdict if worse and metric else "ran" if worse else entry.shown_verdict
-        line = Line(metric, metric or entry.test, options=_options(entry))
-        yield line, Cell(Estimate(None), ending, flags, is_measured=False)
+        key = RowKey(metric, metric or entry.test, options=_options(entry))
+        yield key, Cell(Estimate(None), ending, flags, is_measured=False)
     for name, estimate in entry.quantities.items():
         if all(name != threshold.quantity for threshold in entry.thresholds):
             cell = Cell(estimate, verdict, flags) if verdict and name in own else Cell(estimate)
-            line = Line(OF_EVERY_METRIC.get(name, metric), name, options=_options(entry, name))
-            yield line, cell._replace(verdict="regressed") if name in worse else cell
+            key = RowKey(_home(name) or metric, name, options=_options(entry, name))
+            yield key, cell._replace(verdict="regressed") if name in worse else cell
 
 
 def _verdict(threshold: JudgedThreshold, entry: Entry) -> str:
-    """The entry's, unless another of its quantities is the one that failed or regressed."""
+    """A threshold's verdict is its entry's, unless it was another quantity that failed or regressed."""
     if entry.regressed and threshold.quantity not in entry.regressed:
         return "met" if threshold.holds else "inconclusive" if threshold.met is None else "failed"
     missed_one = entry.verdict in ("failed", "known_failure") and not all(t.holds for t in entry.thresholds)

@@ -1,4 +1,4 @@
-"""A claim's rows on each model that it ran on, side by side: for DataFrames, CSV, LaTeX and comparing checkpoints."""
+"""One claim's rows for every model that it ran on, side by side. DataFrames, CSV and LaTeX are made from these."""
 
 from __future__ import annotations
 
@@ -14,24 +14,25 @@ from .._deferred import for_tables
 from .._record.record import NUMBERS, Description, Entry, Record, by_claim, grouped
 from .._spec.results import OF_THE_MODEL
 from .evidence import model_name
-from .rows import Cell, Line, rows, sheets
-from .terminal import _shared_test, visible
+from .rows import Cell, RowKey, rows, sheets
+from .terminal import shared_test, visible
 
 _NAMES = ("claim", "test", "task", "metric", "quantity", "threshold", "options")
 _FIGURES = (*NUMBERS, "verdict", "flags")
 _SETTING = ("ablation", "prompts", "prompts_hash")
-# Where the separator is a semicolon, a cell begins after each one, whatever quotes stand around it.
+# Where a spreadsheet would see a formula. In locales that separate by semicolons, a cell also starts after each
+# semicolon, even inside quotes.
 _FORMULA = re.compile(r"""(?:\A|(?<=;))(?=[\s"]*[-=+@＝＋－＠])""")
 
 
 @dataclass
-class Table:
-    """One claim, on each model in the order given."""
+class ClaimTable:
+    """One claim's results on each model, in the order given."""
 
     file: str
-    entries: list[Entry]  # on the first model
+    entries: list[Entry]  # those on the first model
     models: dict[str, Description] = field(default_factory=dict)
-    lines: dict[Line, dict[str, Cell]] = field(default_factory=dict)
+    lines: dict[RowKey, dict[str, Cell]] = field(default_factory=dict)
 
     @property
     def claim(self) -> Description:
@@ -43,8 +44,8 @@ class Table:
 
     @property
     def place(self) -> str:
-        """The file, and what the names of the claim's tests share."""
-        return "::".join(filter(None, [self.file, _shared_test(self.entries)]))
+        """The file, and whatever the names of the claim's tests have in common."""
+        return "::".join(filter(None, [self.file, shared_test(self.entries)]))
 
     @property
     def same_prompts(self) -> bool:
@@ -52,17 +53,18 @@ class Table:
 
     @property
     def labels(self) -> list[str]:
-        """The models' names, less the folder or repository that they share."""
+        """The models' names, without the folder or repository that they share."""
         first = next(iter(self.models))
         starts = [first[: found.end()] for found in re.finditer(r"[/\\@]", first[:1000])]
         common = (s for s in starts if all(model[:-1].startswith(s) for model in self.models))
         shared = max(common, key=len, default="")
         return [model.removeprefix(shared) for model in self.models]
 
-    def chosen(self, *, reported: bool) -> dict[str, tuple[Line, list[Cell | None]]]:
-        """The tested quantities, those of report-only metrics if asked or if none is tested, and the score.
+    def chosen(self, *, reported: bool) -> dict[str, tuple[RowKey, list[Cell | None]]]:
+        """Select the rows for a short table: the tested quantities and the full model's figures.
 
-        Each comes under a name that tells it from the others, with a cell or None for every model.
+        Metrics that are only reported are included if `reported` is true, or if nothing was tested. Each row
+        gets a distinct name, and a cell or None for every model.
         """
         reported = reported or not any(line.threshold for line in self.lines)
         lines = [
@@ -80,12 +82,15 @@ class Table:
         return found
 
 
-def tables(record: Record) -> list[Table]:
-    """A claim that ran twice on one model with different results gets two tables, so that neither is lost."""
+def tables(record: Record) -> list[ClaimTable]:
+    """Return a table for each claim.
+
+    One that ran twice on a model with different results gets two, so neither is lost.
+    """
     claims = by_claim(record.results)
     revisions = grouped((claim.model, claim.revision) for claim, _ in claims)
-    found: list[Table] = []
-    alike: dict[str, list[Table]] = defaultdict(list)
+    found: list[ClaimTable] = []
+    alike: dict[str, list[ClaimTable]] = defaultdict(list)
     for claim, entries in claims:
         model, file = model_name(claim), entries[0].file
         if claim.revision and len(revisions[model]) > 1:
@@ -94,7 +99,7 @@ def tables(record: Record) -> list[Table]:
         for cells in sheets(entries):
             table = next((table for table in same if model not in table.models), None)
             if table is None:
-                found.append(table := Table(file, entries))
+                found.append(table := ClaimTable(file, entries))
                 same.append(table)
             table.models[model] = claim
             for line, cell in cells.items():
@@ -105,7 +110,7 @@ def tables(record: Record) -> list[Table]:
 
 
 def to_frame(entries: Sequence[Entry], *, judged: bool) -> Any:
-    """One claim's lines as a pandas DataFrame. Without `judged`, it has no columns for verdicts."""
+    """Return one claim's rows as a pandas DataFrame. It has columns for verdicts only if `judged` is true."""
     data = [[line.metric, line.quantity, line.threshold, *_figures(cell)] for line, cell in rows(entries)]
     frame = for_tables("pandas", "to_frame()").DataFrame(
         data, columns=["metric", "quantity", "threshold", *_FIGURES]
@@ -115,7 +120,7 @@ def to_frame(entries: Sequence[Entry], *, judged: bool) -> Any:
 
 
 def render_csv(record: Record) -> str:
-    """Every figure in full. If any claim ran on several models, each model has its own columns."""
+    """Write every figure at full precision. If any claim ran on several models, each model has its own columns."""
     found, fields = tables(record), (*_FIGURES, *_SETTING)
     side_by_side = any(len(table.models) > 1 for table in found)
     models = list(dict.fromkeys(model for table in found for model in table.models))
@@ -138,14 +143,14 @@ def render_csv(record: Record) -> str:
 
 
 def _inert(cell: Any) -> Any:
-    """A spreadsheet runs text that looks like a formula, unless an apostrophe comes first."""
+    """Put an apostrophe before text that looks like a formula, so that a spreadsheet does not run it."""
     if not isinstance(cell, str):
         return cell
     return _FORMULA.sub("'", visible(cell))
 
 
 def _figures(cell: Cell) -> list[Any]:
-    """In the order of `_FIGURES`."""
+    """Return the cell's values in the order of `_FIGURES`."""
     return [*map(cell.estimate.numbers.get, NUMBERS), cell.verdict, " ".join(cell.flags)]
 
 
@@ -154,8 +159,8 @@ def _setting(claim: Description) -> tuple[Any, ...]:
 
 
 def _stated(claim: Description) -> tuple[Any, ...]:
-    """What makes it the same claim on another model, whose tokenizer may give other prompts."""
-    method = claim.method.ablation, claim.method.seed, claim.controls_setting, claim.edited
+    """What identifies a claim across models. The prompts' hash is left out, since another tokenizer changes it."""
+    method = claim.method.ablation, claim.method.seed, claim.stated_controls, claim.edited
     return claim.title, claim.task, claim.score, claim.prompts, claim.circuit, claim.parts, method
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from msgspec.structs import asdict
 
 from .._errors import counted, first_few
+from .._record.figures import number
 from .._record.record import (
     VERDICTS,
     Description,
@@ -23,18 +24,20 @@ from .._record.record import (
     by_claim,
     grouped,
 )
-from .evidence import model_name, only_probes, parts, summarise
-from .rows import Cell, Line, rows
+from .._spec.catalogue import built_in_metric
+from .evidence import model_name, parts, probe_method, summarise
+from .rows import Cell, RowKey, rows
 
 WIDTH = 100
-MOST_NARROWING = 40  # of an interval; from 64 prompts, that takes as many as a task may have
-_ON_OTHER_PROMPTS = ("circuit_probe", "residual_probe", "cross_task_generalization", "generalization_gap")
+# Past this factor, narrowing an interval from 64 prompts would take more prompts than a task may have.
+MOST_NARROWING = 40
 _UNPRINTABLE = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")  # controls, direction overrides, lone surrogates
-# GitHub's ::error:: begins a line. Its older ##[error], Azure's ##vso[ and TeamCity's may stand anywhere.
+# Commands that CI servers obey in a log. GitHub's ::error:: must begin a line, but its older ##[error], Azure's
+# ##vso[ and TeamCity's may stand anywhere.
 _CI_COMMAND = re.compile(r"\A(\s*):(?=:)|#(?=#[a-z]*\[)")
 
 
-class Row(NamedTuple):
+class TextRow(NamedTuple):
     quantity: str
     value: str = ""
     interval: str = ""
@@ -44,16 +47,16 @@ class Row(NamedTuple):
     verdict: str = ""
 
 
-HEADER = Row("quantity", "value", "95% interval", "over groups", "threshold", "control", "verdict")
+HEADER = TextRow("quantity", "value", "95% interval", "over groups", "threshold", "control", "verdict")
 
 
 def visible(text: object) -> str:
-    """The text on one line, with whatever a terminal would obey written as an escape."""
+    """Put the text on one line, and escape every character that a terminal would act on."""
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in _UNPRINTABLE else c for c in str(text))
 
 
 def printable(text: object) -> str:
-    """Likewise, and with nothing that a CI server would obey on finding it in a log."""
+    """Like `visible`, and also escape anything that a CI server would run as a command."""
     return _CI_COMMAND.sub(lambda found: f"{found[1] or ''}\\x{ord(found[0][-1]):x}", visible(text))
 
 
@@ -61,18 +64,8 @@ def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 
-def number(value: float | None) -> str:
-    if value is None or math.isnan(value):
-        return "n/a"
-    if isinstance(value, int) or 1000 <= abs(value) < 1e6:
-        return f"{value:.0f}"
-    if abs(value) < 1e-9:  # rounding error
-        return "0.000"
-    return f"{value:.3f}" if 0.001 <= abs(value) < 1000 else f"{value:.1e}"
-
-
 def _beside(value: float | None, bound: float) -> str:
-    """The value, with more digits if it would round onto its bound."""
+    """Write the value, with more digits if it would otherwise look equal to the bound."""
     text = number(value)
     return f"{value:.8g}" if text == number(bound) and value != bound else text
 
@@ -83,20 +76,16 @@ def interval(quantity: Estimate) -> str:
 
 
 def estimate(quantity: Estimate) -> str:
-    """The value with its interval."""
+    """Write the value with its interval."""
     return f"{number(quantity.value)} {interval(quantity)}".rstrip()
 
 
 def setting(claim: Description, entries: Sequence[Entry]) -> str:
-    """What one claim's entries were measured on, in one line."""
+    """Say in one line what a claim's entries were measured on: the model, prompts, method and engine."""
     stated = claim.stated_model
     model = f"stated for {stated}, run on {model_name(claim)}" if stated else model_name(claim)
     score = "" if claim.score == "logit_diff" else f" scored by {claim.score}"
-    method = f"{claim.method.ablation} ablation, {parts(claim)}"
-    if only_probes(entries):
-        block = next((e.details["block"] for e in entries if "block" in e.details), "one block")
-        zeroed = any(entry.metric == "circuit_probe" for entry in entries)
-        method = f"neurons of {block} zeroed" if zeroed else f"residual stream after {block}"
+    method = probe_method(entries) or f"{claim.method.ablation} ablation, {parts(claim)}"
     if claim.allow:
         method += f", allowing {' and '.join(claim.allow)}"
     return f"{model}, {counted(claim.prompts, 'prompt')}{score}, {method}, {claim.engine} engine"
@@ -104,12 +93,12 @@ def setting(claim: Description, entries: Sequence[Entry]) -> str:
 
 def title(claim: Description, entries: Sequence[Entry]) -> str:
     name, file = claim.title or claim.task, entries[0].file
-    place = "::".join(filter(None, [file, _shared_test(entries)]))
+    place = "::".join(filter(None, [file, shared_test(entries)]))
     return f"{name} ({place})" if file else name
 
 
-def _shared_test(entries: Sequence[Entry]) -> str:
-    """What the entries' tests have in common, which tells one file's claims apart."""
+def shared_test(entries: Sequence[Entry]) -> str:
+    """What the names of the entries' tests have in common. This tells apart the claims of one file."""
     tests = [entry.test.rpartition("::")[0] if entry.metric else entry.test for entry in entries]
     functions, cases = zip(*(test.removesuffix("]").partition("[")[::2] for test in tests), strict=True)
     if len(set(functions)) > 1:
@@ -119,16 +108,17 @@ def _shared_test(entries: Sequence[Entry]) -> str:
     return f"{functions[0]}[{shared}]" if shared else functions[0]
 
 
-def text_rows(entries: Sequence[Entry]) -> dict[Row, tuple[Line, Cell]]:
-    """Each of a claim's rows as text, with the row itself."""
+def text_rows(entries: Sequence[Entry]) -> dict[TextRow, tuple[RowKey, Cell]]:
+    """Map each of a claim's rows, as text, to the key and cell that it was written from."""
     return {_row(line, cell): (line, cell) for line, cell in rows(entries)}
 
 
 def remarks(entries: Sequence[Entry]) -> list[str]:
-    """What a reader of one claim's table must also know."""
+    """Return the notes that go under a claim's table: overrides, flags, reasons and warnings."""
     claim, found = entries[0].claim, []
     if claim and claim.overrides:
-        values = {**asdict(claim.method), "controls": claim.controls_setting, "engine": claim.engine}
+        controls = claim.method.controls if claim.stated_controls is None else claim.stated_controls
+        values = {**asdict(claim.method), "controls": controls, "engine": claim.engine}
         settings = (f"{name} = {values[name]}" if name in values else name for name in claim.overrides)
         found.append(f"Flags override the claim's method: {', '.join(settings)}.")
     if claim and claim.dropped:
@@ -147,13 +137,13 @@ def _verdict_of(names: Sequence[str], verdict: str, reason: str | None) -> str:
 
 
 def table(entries: Sequence[Entry], *, summarised: bool = False) -> str:
-    """One claim's results, if `summarised` after what they show together."""
+    """Write one claim's results as a table. With `summarised`, the five lines of evidence come first."""
     if not entries:
         return ""
     grid = [[printable(cell) for cell in row] for row in (HEADER, *text_rows(entries))]
     columns = [i for i in range(len(HEADER)) if any(row[i] for row in grid[1:])]
     widths = {i: max(len(row[i]) for row in grid) for i in columns}
-    numeric = (Row._fields.index("value"), Row._fields.index("control"))
+    numeric = (TextRow._fields.index("value"), TextRow._fields.index("control"))
     lines = [
         "  ".join(row[i].rjust(widths[i]) if i in numeric else row[i].ljust(widths[i]) for i in columns)
         for row in grid
@@ -167,7 +157,7 @@ def table(entries: Sequence[Entry], *, summarised: bool = False) -> str:
 
 
 def headline(entry: Entry) -> list[str]:
-    """Each threshold that is at fault beside its value; every threshold if none is."""
+    """Write a line with the value for each threshold that failed, or for every threshold if none did."""
     thresholds = entry.thresholds
     at_fault = [t for t in thresholds if not t.holds or t.quantity in (entry.regressed or ())]
     if not at_fault and not entry.regressed:
@@ -186,7 +176,7 @@ def headline(entry: Entry) -> list[str]:
 
 
 def explain(entry: Entry) -> str:
-    """Why the entry has its verdict: the value, what it means, and what it was measured on."""
+    """Explain the entry's verdict: the value, what it means, and what it was measured on."""
     body: list[str | None]
     if entry.verdict == "inconclusive" and entry.reason:
         first, body = [f"{entry.name} is inconclusive: {entry.reason}"], []
@@ -202,13 +192,13 @@ def explain(entry: Entry) -> str:
 
 
 def unmeasured(entries: Sequence[Entry]) -> list[str]:
-    """The tests that have no claim to be listed under, gathered by their reason."""
+    """List the tests that have no claim to be shown under, grouped by their reason."""
     tests = grouped(((e.file, e.shown_verdict, e.reason), e.name) for e in entries if not e.claim)
     return [f"{file}: {_verdict_of(names, verdict, why)}" for (file, verdict, why), names in tests.items()]
 
 
 def against_baseline(record: Record) -> list[str]:
-    """What differs from the baseline without being a regression."""
+    """List what differs from the baseline without being a regression."""
     if not record.baseline:
         return []
     changes = (f"{e.file}: {change}" for e in record.results for change in e.changed or ())
@@ -227,7 +217,7 @@ def tally(record: Record) -> str:
 
 
 def summary(record: Record) -> str:
-    """Every claim of a run."""
+    """Write the terminal summary of a whole run."""
     sections = [table(entries, summarised=True) for _, entries in by_claim(record.results)]
     if lines := unmeasured(record.results):
         sections.append("\n".join(["Not measured", *map(_bullet, lines)]))
@@ -247,7 +237,10 @@ def _flag_meanings(entries: Sequence[Entry]) -> Iterator[str]:
 
 
 def _prompts_to_decide(threshold: JudgedThreshold, entry: Entry) -> str | None:
-    """For a pass or a miss whose interval holds the bound. An interval narrows with the root of the prompts."""
+    """If the interval contains the threshold, estimate how many prompts would decide the verdict.
+
+    An interval narrows with the square root of the number of prompts.
+    """
     measured, bound = entry.estimate(threshold.quantity), threshold.bound
     value, low, high = measured.value, measured.low, measured.high
     if threshold.met is None or value is None or low is None or high is None or not low <= bound <= high:
@@ -257,22 +250,23 @@ def _prompts_to_decide(threshold: JudgedThreshold, entry: Entry) -> str | None:
         return f"{threshold.name} is too near its threshold for any practical number of prompts to decide it."
     factor = max((reach / lead) ** 2, 1.1)
     amount = f"{factor:,.{1 if factor < 10 else 0}f} times as many prompts"
-    if entry.claim and entry.metric not in _ON_OTHER_PROMPTS and entry.claim.prompts < 10**9:
+    metric = built_in_metric(entry.metric)
+    if entry.claim and not (metric and metric.on_other_prompts) and entry.claim.prompts < 10**9:
         amount = f"{float(f'{factor * entry.claim.prompts:.2g}'):,.0f} prompts"
     partly = (
-        " Or more: part of its interval is from sampling components." if entry.details.get("sampled") else ""
+        " Or more: part of its interval is from sampling components." if entry.typed_details.sampled else ""
     )
     return f"If {threshold.name} keeps its value, about {amount} would decide it.{partly}"
 
 
-def _row(line: Line, cell: Cell) -> Row:
+def _row(line: RowKey, cell: Cell) -> TextRow:
     name, measured = cell.alias or line.name, cell.estimate
     verdict = _word(cell.verdict) + (f" ({', '.join(cell.flags)})" if cell.flags else "")
     if not cell.is_measured:
-        return Row(name, verdict=verdict)
+        return TextRow(name, verdict=verdict)
     value = number(measured.value) if line.bound is None else _beside(measured.value, line.bound)
     control = number(measured.control).replace("n/a", "")
-    return Row(
+    return TextRow(
         name, value, interval(measured), interval(measured.over_groups), line.threshold, control, verdict
     )
 

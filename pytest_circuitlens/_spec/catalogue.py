@@ -1,31 +1,76 @@
-"""The metrics by name, and the protocols. The decorator `metric` fills the tables as `_metrics` is imported."""
+"""The catalogue of metrics and protocols. It is empty until `_metrics` is imported, whose decorators fill it."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from .._errors import ClaimError, plain, suggestion
 
-HIGH, LOW, NEITHER = 1, -1, 0  # the direction in which a quantity supports a claim
+Good = Literal["high", "low", "neither"]
+Aspect = Literal["needed", "enough", "graded", "specific", "general"]
+
+
+class Bar(NamedTuple):
+    """The fixed level from which a quantity counts as evidence, whatever threshold a test gives it."""
+
+    comparison: str
+    bound: float
+    aspect: Aspect | None = None  # the line of the report's summary that it counts towards
+    words: str = ""  # what that line calls the quantity
+    # Whether reaching it says that this circuit matters and not some other. If so, a padded or uninformative pass fails.
+    identifies: bool = True
+    won_by_size: bool = True  # whether a circuit that holds its whole scope reaches it by definition
+
+    def is_within(self, comparison: str, bound: float) -> bool:
+        """Whether a threshold is at this bar or stricter."""
+        if comparison[0] != self.comparison[0]:
+            return False
+        return bound >= self.bound if comparison[0] == ">" else bound <= self.bound
 
 
 @dataclass(frozen=True)
+class Facts:
+    """What verdicts and reports need to know about one quantity."""
+
+    good: Good = "high"  # the side that supports a claim
+    # Whether an adaptive claim may judge it on fewer prompts. "unbiased": they estimate the same value, so it can
+    # pass or fail early. "underestimated": they give too low a value, so only a lower bound can be settled early.
+    on_few_prompts: Literal["unbiased", "underestimated"] | None = None
+    bar: Bar | None = None
+    rescales: str | None = None  # another quantity that it equals up to scale, and whose bar it shares
+    # Takes an Entry and yields the metric's own reasons, as Doubts, to distrust a value that supports the claim.
+    doubts: Callable[[Any], Iterable[Any]] = lambda entry: ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Metric:
+    """Everything that is known about a metric. The decorators in `_metrics` build these."""
+
     name: str
-    function: Callable[..., Any]  # a built-in one takes a Study and gives a Finding; a user's takes a Claim
+    function: Callable[..., Any]  # a built-in one takes a Study and returns a Finding; a user's takes a Claim
     built_in: bool
-    quantities: Mapping[str, int]  # name -> its good direction
-    thresholds: tuple[str, ...]  # the defaults; none for a report-only metric
+    quantities: Mapping[str, Facts]
+    thresholds: tuple[str, ...]  # the defaults; a metric with none is only reported
     shows: str
+    purpose: str
     does_not_show: str
-    options: Mapping[str, Any]  # name -> default
-    needs_behaviour: bool  # inconclusive when the model does not do the task
+    options: Mapping[str, Any]  # each option's default
+    option_help: Mapping[str, str]
+    needs_behaviour: bool = True  # whether it is inconclusive when the model does not do the task
+    # Takes an Entry and yields plots. Its other parameters are keys of the entry's details, which hold the numbers,
+    # so that the results file stores them once. There is no plot if a parameter with no default has no value.
+    plot: Callable[..., Iterable[Any]] | None = None
+    always_reported: bool = False  # whether every other metric reports its quantities too
+    on_other_prompts: bool = False  # whether it is judged on held-out or related prompts
+    # For a metric that probes a block and ignores the claim's ablation: what to call its method, with {block} in it.
+    probe_method: str = ""
+    steers: Callable[[Mapping[str, Any]], bool] = lambda options: False  # whether these options make it add a vector
 
     def checked_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The defaults with `given` laid over them."""
+        """Return every option, with `given` in the place of the defaults. An unknown name is an error."""
         if unknown := [name for name in given if name not in self.options]:
             hint = suggestion(unknown[0], self.options) if self.options else "It takes none."
             raise ClaimError(f"The metric {self.name} has no option {unknown[0]!r}. {hint}")
@@ -33,7 +78,7 @@ class Metric:
 
 
 METRICS: dict[str, Metric] = {}
-METRIC_OF: dict[str, Metric] = {}  # by quantity
+METRIC_OF: dict[str, Metric] = {}  # the metric that each quantity belongs to
 PROTOCOLS = {
     "D01": (
         "effect_size", "dose_response", "corrupt_restore_behavioral", "output_variants",
@@ -49,8 +94,19 @@ PROTOCOLS = {
 ALIASES = {"faithfulness": "output_variants", "d": "cohens_d"}
 
 
+def facts_of(quantity: str) -> Facts:
+    """Look up a quantity. A stored record may hold one of a user's metric that this process does not know."""
+    return METRIC_OF[quantity].quantities[quantity] if quantity in METRIC_OF else Facts()
+
+
+def built_in_metric(name: str | None) -> Metric | None:
+    """Look up a built-in metric. Reports treat a user's metric alike whether or not its code is loaded."""
+    metric = METRICS.get(name or "")
+    return metric if metric and metric.built_in else None
+
+
 def shown_name(name: str) -> str:
-    """A metric or quantity as people read it. Test ids and the results file keep its own name."""
+    """The name that reports show for a metric or quantity. Test ids and the results file keep the original name."""
     return "faithfulness" if name == ALIASES["faithfulness"] else name
 
 
@@ -64,14 +120,14 @@ def metric_named(name: object) -> Metric:
 
 
 def metric_hint(name: object, known: Iterable[str]) -> str:
-    """For a name that is not among `known`: the metric whose quantity it is, or else the nearest."""
+    """Advice for a name that is not in `known`: the metric that has this quantity, or else the nearest name."""
     text = str(name).removeprefix("q.")
     owner = METRIC_OF.get(ALIASES.get(text, text))
     return f"It is a quantity of the metric {owner.name!r}." if owner else suggestion(name, known)
 
 
 def quantity_named(name: object) -> str:
-    """A quantity's own name, given that or another name for it."""
+    """Resolve an alias such as "faithfulness" to the quantity's name. An unknown name is an error."""
     own = ALIASES.get(str(name), str(name))
     if own in METRIC_OF:
         return own

@@ -13,14 +13,15 @@ from .threshold import Threshold, as_threshold
 
 @dataclass(frozen=True)
 class Check:
-    """One test: a threshold, or with none a report-only metric."""
+    """One test to run: a threshold, or a metric that is only reported if `threshold` is None."""
 
-    name: str  # unique in its plan; the test's id
+    name: str  # the test's id, which is unique in its plan
     metric: str
     threshold: Threshold | None = None
-    known_failure: str | None = None  # the reason
-    skip: str | None = None  # the reason
-    required: bool = False  # the user asked for this very threshold, so it is an error if it cannot apply
+    known_failure: str | None = None  # why the test is expected to fail
+    skip: str | None = None  # why the test is skipped
+    # whether the user wrote this threshold; if so, it is an error when it does not apply
+    required: bool = False
 
 
 def plan(
@@ -30,7 +31,11 @@ def plan(
     known_failures: Mapping[str, str] | None = None,
     skip: Mapping[str, str] | None = None,
 ) -> list[Check]:
-    """The checks of these protocols or metrics. A threshold replaces the default on its quantity, or is added."""
+    """List the tests of these protocols or metrics.
+
+    Each of `thresholds` replaces the default threshold on its quantity, or adds a test if there is no such
+    default.
+    """
     given = list(dict.fromkeys(map(as_threshold, thresholds)))
     tests: list[tuple[str, Threshold | None]] = []
     for metric in {metric.name: metric for name in names for metric in _metrics_of(name)}.values():
@@ -57,7 +62,7 @@ def plan(
             state = "is report-only" if threshold is None else "is also skipped"
             raise ClaimError(f"known_failures names {name}, which {state} and so cannot fail. Remove it.")
         if threshold is not None:
-            if labels[name] > 1:  # an id is part of a baseline's key, so it never has an alias
+            if labels[name] > 1:  # ids are stored in baselines, so they never use an alias
                 name = str(replace(threshold, quantity=name)).replace(" ", "")
             if threshold not in given:
                 threshold = replace(threshold, quantity=aliases.get(threshold.quantity, threshold.quantity))
@@ -79,7 +84,7 @@ def _on(quantity: str, thresholds: list[Threshold]) -> list[Threshold]:
 def _reasons(
     argument: str, reasons: Mapping[str, str] | None, tests: list[tuple[str, Threshold | None]]
 ) -> dict[int, str]:
-    """The reason for each test that `reasons` names, by its quantity or by its metric."""
+    """Map the index of each test that `reasons` names, by its quantity or by its metric, to the reason."""
     if not isinstance(reasons, Mapping | None):
         raise ClaimError(f"{argument} maps each quantity to a reason, like {{'calibration': 'the reason'}}.")
     found = {}

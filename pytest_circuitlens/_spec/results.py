@@ -1,4 +1,4 @@
-"""What a metric gives: quantities, and the words that explain them."""
+"""What a metric returns: its quantities, and the details, plots and sentences that go with them."""
 
 from __future__ import annotations
 
@@ -8,21 +8,41 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from .._errors import NotANumber
+from .plots import AnyPlot
 
-MOST_LISTED = 2000  # prompts in a finding
-OF_THE_MODEL = ("full_score", "full_accuracy", "answer_probability")  # every measurement has these
+MOST_LISTED = 2000  # the most prompts whose values a finding keeps
+# the full model's figures, which every measurement reports
+OF_THE_MODEL = ("full_score", "full_accuracy", "answer_probability")
 
 
 def listed(count: int) -> slice:
-    """The prompts that results keep: all of them, or MOST_LISTED at most, evenly spaced."""
+    """Select the prompts whose values the results keep: all of them, or at most MOST_LISTED, evenly spaced."""
     return slice(None, None, (count - 1) // MOST_LISTED + 1)
 
 
 @dataclass(frozen=True)
 class Quantity:
-    """A point estimate, its 95% interval and the median of the random circuits, where it has them.
+    """One measured value, with its 95% intervals and its control. Index a `Measurement` to get one.
 
-    `low` and `high` speak of more prompts from these templates, and `group_low` and `group_high` of new templates.
+    A quantity is not a number, so comparing it raises an error. Use `value`, or judge a threshold.
+
+    Attributes
+    ----------
+    value : float
+        The estimate, which is what a threshold judges.
+    low, high : float or None
+        The 95% interval for more prompts from the same templates. P-values and counts have none.
+    control : float or None
+        The median value of random circuits like the claim's.
+    group_low, group_high : float or None
+        The 95% interval for new templates. It needs at least four groups of prompts.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import Claim
+    >>> faithfulness = Claim(model, task, circuit).measure("output_variants")["faithfulness"]
+    >>> round(faithfulness.value, 1), faithfulness.control < 0.1
+    (1.0, True)
     """
 
     value: float
@@ -51,7 +71,7 @@ class Quantity:
         )
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, numbers.Number):  # or `!= 0` would always hold
+        if isinstance(other, numbers.Number):  # otherwise `!= 0` would always be true
             self._not_a_number()
         return vars(self) == vars(other) if isinstance(other, Quantity) else NotImplemented
 
@@ -61,12 +81,12 @@ class Quantity:
 
 @dataclass(frozen=True, eq=False)
 class Traced(Quantity):
-    """A quantity with what a baseline needs to compare it in pairs. Users are given the plain one."""
+    """A quantity with the extra numbers that a baseline needs for a paired comparison. Users get a plain Quantity."""
 
     jackknife: Sequence[float] = ()  # how far the value moves when each block of prompts is left out
-    by_prompt: Sequence[float] = ()  # values whose mean it is, where there are such
-    trials: int = 0  # for a share of prompts, how many it is a share of
-    left_out: Any = None  # its last draws, until the sample's bootstrap has read them
+    by_prompt: Sequence[float] = ()  # each prompt's value, if the quantity is their mean
+    trials: int = 0  # if it is a share of prompts, the number of distinct prompts
+    left_out: Any = None  # the raw jackknife values, until `Bootstrap.finished` has used them
 
 
 @dataclass(frozen=True)
@@ -75,9 +95,12 @@ class Finding:
 
     quantities: Mapping[str, Quantity]
     details: Mapping[str, Any] = field(default_factory=dict)
-    explanation: Sequence[str] = ()  # what the values mean, pointing at heads and prompts; shown on failure
-    notes: Sequence[str] = ()  # cautions; always shown
-    unjudged: Mapping[str, str] = field(default_factory=dict)  # a quantity that is NaN -> the cause and hint
+    # What the values mean, naming heads and prompts. The terminal shows it on a failure.
+    explanation: Sequence[str] = ()
+    notes: Sequence[str] = ()  # warnings, which are always shown
+    unjudged: Mapping[str, str] = field(default_factory=dict)  # for each NaN quantity, the cause and the fix
     controls: int = 0  # how many random circuits, outsiders or masks were run
-    lower_bounds: Mapping[str, str] = field(default_factory=dict)  # a quantity that may be larger -> why
+    # for each quantity that is only a lower bound, why
+    lower_bounds: Mapping[str, str] = field(default_factory=dict)
     in_sample: bool = False  # whether the circuit was fitted or chosen on some of the prompts
+    plots: Sequence[AnyPlot] = ()  # stored with the results; for numbers that are in `details`, use `Metric.plot`

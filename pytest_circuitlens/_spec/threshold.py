@@ -1,4 +1,4 @@
-"""Threshold, and the quantities (`q.cohens_d`) that build one when compared with a number."""
+"""Thresholds, and the objects such as `q.cohens_d` that make one when you compare them with a number."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .._errors import ClaimError, UnknownQuantity, brief, is_number, plain
 from .catalogue import METRIC_OF, quantity_named
 
 COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
-TOLERANCE = 0.05  # the share of a baseline's value that may be lost
+TOLERANCE = 0.05  # by default, the share of a baseline's value that may be lost without a regression
 THRESHOLD_TEXT = re.compile(
     r"\s*(?:q\.)?(\w+)\s*([<>]=?)\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)\s*"
 )
@@ -20,26 +20,62 @@ THRESHOLD_TEXT = re.compile(
 
 @dataclass(frozen=True, repr=False)
 class Threshold:
-    """A bound on a quantity, such as `d > 0.8`. It has no truth value: a helper judges it."""
+    """A bound on a quantity, such as `d > 0.8`. You usually make one by comparing `q.NAME` with a number.
+
+    A threshold measures nothing by itself, so it is neither true nor false. Pass it to an assertion helper,
+    to `protocol` or to `Claim.judge`. These also take it as text, such as `"cohens_d > 0.8"`.
+
+    Parameters
+    ----------
+    quantity : str
+        The name of a quantity, or one of the aliases "faithfulness" and "d".
+    comparison : {">", ">=", "<", "<="}
+        How the value must compare with the bound.
+    bound : float
+        A finite number.
+
+    Attributes
+    ----------
+    quantity : str
+        The quantity's name, with an alias resolved.
+    comparison : str
+        As given.
+    bound : float
+        As given.
+
+    Raises
+    ------
+    ClaimError
+        If the quantity is unknown, the bound is not a finite number, or the threshold is used as a truth value.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import Threshold, q
+    >>> threshold = q.faithfulness > 0.7
+    >>> threshold
+    faithfulness > 0.7
+    >>> threshold == Threshold("output_variants", ">", 0.7)
+    True
+    """
 
     quantity: str
     comparison: str
     bound: float
-    _typed: str = field(init=False, compare=False)  # the quantity as the user named it, for display
+    _written: str = field(init=False, compare=False)  # the name or alias that the user wrote, for display
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_typed", str(self.quantity))
+        object.__setattr__(self, "_written", str(self.quantity))
         object.__setattr__(self, "quantity", quantity_named(self.quantity))
         object.__setattr__(self, "bound", plain(self.bound))
         if self.comparison not in COMPARISONS or not is_number(self.bound):
             raise ClaimError(
-                f"'{self._typed} {self.comparison} {brief(self.bound)}' is not a threshold. Compare the "
-                f"quantity with a finite number by <, <=, > or >=, as in q.{self._typed} > 0.8."
+                f"'{self._written} {self.comparison} {brief(self.bound)}' is not a threshold. Compare the "
+                f"quantity with a finite number by <, <=, > or >=, as in q.{self._written} > 0.8."
             )
         object.__setattr__(self, "bound", float(self.bound))
 
     def __repr__(self) -> str:
-        return f"{self._typed} {self.comparison} {repr(self.bound).removesuffix('.0')}"
+        return f"{self._written} {self.comparison} {repr(self.bound).removesuffix('.0')}"
 
     def __bool__(self) -> NoReturn:
         raise ClaimError(
@@ -48,8 +84,13 @@ class Threshold:
         )
 
 
+def name_as_written(threshold: Threshold) -> str:
+    """The threshold's quantity as the user wrote it, which may be an alias."""
+    return threshold._written
+
+
 def as_threshold(given: object) -> Threshold:
-    """A Threshold from itself or from text such as "cohens_d > 0.8"."""
+    """Accept a Threshold, or parse text such as "cohens_d > 0.8"."""
     if isinstance(given, Threshold):
         return given
     if isinstance(given, str) and len(given) < 200 and (match := THRESHOLD_TEXT.fullmatch(given)):
@@ -67,11 +108,13 @@ def meets(value: float | None, threshold: Threshold) -> bool:
 
 
 def is_p_value(quantity: str) -> bool:
-    """The name of every p-value, and of nothing else, ends in `_p`."""
+    """Whether the quantity is a p-value. By convention its name then ends in `_p`, in a user's metric too."""
     return quantity.endswith("_p")
 
 
 class _Comparable:
+    """A quantity's name, which makes a Threshold when it is compared with a number."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 
@@ -106,7 +149,7 @@ class _Comparable:
 
 
 class _Quantities:
-    """Every quantity by name: `q.cohens_d`, `q.faithfulness`."""
+    """The type of `q`, which has an attribute for every quantity in the catalogue."""
 
     def __getattr__(self, name: str) -> _Comparable:
         try:
@@ -120,6 +163,41 @@ class _Quantities:
 
 
 q = _Quantities()
+"""Every quantity by name, those of your own metrics included. Compare one with a number to make a `Threshold`.
+
+Examples
+--------
+>>> from pytest_circuitlens import Claim, q
+>>> Claim(model, task, circuit).judge(q.faithfulness > 0.7, q.recovery < 0.5).passed
+True
+"""
+
 d = _Comparable("cohens_d")
+"""Short for `q.cohens_d`: by how many standard deviations the circuit's parts matter more than the others.
+
+Examples
+--------
+>>> from pytest_circuitlens import d
+>>> d > 0.8
+cohens_d > 0.8
+"""
+
 monotonicity = _Comparable("monotonicity")
+"""Short for `q.monotonicity`: the share of steps at which the score falls as more of the circuit is ablated.
+
+Examples
+--------
+>>> from pytest_circuitlens import monotonicity
+>>> monotonicity >= 0.8
+monotonicity >= 0.8
+"""
+
 selectivity = _Comparable("selectivity")
+"""Short for `q.selectivity`: how many times more of the score goes with the circuit than with a random one.
+
+Examples
+--------
+>>> from pytest_circuitlens import selectivity
+>>> selectivity > 2
+selectivity > 2
+"""

@@ -1,4 +1,7 @@
-"""Stopping early: a threshold is judged on 16, 32, 64, ... of the prompts, until the answer is clear."""
+"""Adaptive stopping: judge a threshold after 16, 32, 64, ... prompts, and stop once the answer is clear.
+
+Each of those checks is called a look, as in sequential testing.
+"""
 
 from __future__ import annotations
 
@@ -11,18 +14,13 @@ from .._spec.prompt import Prompt
 from .._spec.results import OF_THE_MODEL, Quantity, Traced
 
 FIRST_LOOK, ALPHA, ROUNDING = 16, 0.05, 1e-5
-# Fewer prompts estimate the same thing for these. A probe, a maximum or a binned error drifts with their number.
-STEADY = {
-    "corrupt_restore_behavioral", "output_variants", "output_variants_kl", "output_variants_topk",
-    "mean_centered_logit", "ce_delta", "per_token_nll", "mdl_compression", "normative_account", "recovery",
-    "interchange_accuracy", "attention", "steering_effect", "flip_rate", *OF_THE_MODEL,
-}  # fmt: skip
-# Noise adds to the size of other parts' damage, so these are too low on few prompts and only settle a bound below them.
-RISING = {"cohens_d", "glass_delta", "hedges_g", "selectivity"}
 
 
 def looks_of(prompts: Sequence[Prompt], rng: np.random.Generator) -> list[list[int]]:
-    """The rows that each look adds, with each group in its share of the whole. Repeats of a prompt stay together."""
+    """Return the rows that each look adds.
+
+    Every look has the groups in about their overall proportions, and rows that repeat a prompt stay together.
+    """
     rows, groups = defaultdict(list), defaultdict(list)
     for row, prompt in enumerate(prompts):
         rows[prompt.clean_ids].append(row)
@@ -40,7 +38,11 @@ def looks_of(prompts: Sequence[Prompt], rng: np.random.Generator) -> list[list[i
 
 
 def is_clear(measured: Quantity, bound: float, looks: int, *, rising: bool = False) -> bool:
-    """Whether the interval at ALPHA / looks, and the ordinary one, both lie to one side of the bound."""
+    """Whether two confidence intervals both exclude the bound: the usual one, and one at level ALPHA / looks.
+
+    `rising` marks a quantity that few prompts underestimate. It can be clearly above a bound, but never
+    clearly below.
+    """
     if not isinstance(measured, Traced) or measured.low is None or measured.high is None:
         return False
     if measured.trials:
@@ -53,6 +55,8 @@ def is_clear(measured: Quantity, bound: float, looks: int, *, rising: bool = Fal
             return False
         reach = scipy.stats.t.ppf(1 - ALPHA / looks / 2, blocks - 1) * error
         low, high = measured.value - reach, measured.value + reach
-        if rising:  # The circuit's own damage may be the noise. Of a bias in 1/√n, the jackknife sees half.
+        # Noise can also inflate the value, so lower the interval by the estimated bias. The jackknife detects only
+        # half of a bias that shrinks as 1/√n, hence the factor 2.
+        if rising:
             low -= max(0, 2 * (blocks - 1) * float(np.mean(measured.jackknife)))
     return bool(bound < min(low, measured.low) or (not rising and bound > max(high, measured.high)))

@@ -1,4 +1,5 @@
-"""The plots, drawn with matplotlib from an entry of the record alone.
+"""Drawing with matplotlib. `shapes` draws the plot data that metrics give, and `chart` has the shared style.
 
-A Chart says which entries it suits, and draws one.
+The other modules draw what belongs to no metric: an edge circuit, a ranking, bare quantities, and several
+models.
 """

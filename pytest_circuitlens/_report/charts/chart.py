@@ -1,11 +1,11 @@
-"""What every plot shares: its description, its look, and its way to SVG."""
+"""What every plot shares: the Chart record, the style, a few drawing helpers, and the conversion to SVG."""
 
 from __future__ import annotations
 
 import io
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 from xml.etree import ElementTree
@@ -13,15 +13,17 @@ from xml.etree import ElementTree
 import numpy as np
 from matplotlib import style
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
-from ..._record.record import Description, Entry
+from ..._files import PLOT_MARKER
 from ..terminal import visible
 
-# Colour only repeats what a marker, a dash or a label already says.
+# No plot relies on colour alone: a marker, a dash or a label always says the same.
 INK, GREY, PALE, BLUE, ORANGE, GREEN = "#1d232b", "#6b7480", "#c5cbd3", "#1b5e9e", "#c2590a", "#2c7a4b"
-FILL = "#a6c4e2"  # of bars: light enough for a line to show across it
+FILL = "#a6c4e2"  # for bars; light enough for a line to show across it
 WIDTH, HEIGHT = 4.5, 3.7  # inches: a column of a paper, or of the page
+MAX_NUMBERED = 17  # the most rows or columns that a grid can have with room for a number in each cell
 
 _LOOK = {
     "text.parse_math": False,  # a prompt may hold dollar signs
@@ -50,65 +52,65 @@ _LOOK = {
 }
 _SVG, _XLINK = "http://www.w3.org/2000/svg", "http://www.w3.org/1999/xlink"
 
-Draw = Callable[[Axes, Entry], None]
-
 
 @dataclass(frozen=True)
 class Chart:
-    """One kind of plot. It is drawn for an entry whose details hold all of `needs`."""
+    """One plot, ready to be drawn. `draw` and `size` may raise an error if the stored data is malformed."""
 
     name: str
     title: str
     caption: str
-    draw: Draw
-    needs: tuple[str, ...] = ()
-    size: Callable[[Entry], tuple[float, float]] = lambda _: (WIDTH, HEIGHT)
+    draw: Callable[[Axes], None]
+    size: Callable[[], tuple[float, float]] = lambda: (WIDTH, HEIGHT)
 
 
-def chart(name: str, title: str, needs: tuple[str, ...] = (), **more: Any) -> Callable[[Draw], Chart]:
-    """Make a Chart of the function that draws it, whose docstring is its caption."""
-    return lambda draw: Chart(name, title, " ".join((draw.__doc__ or "").split()), draw, needs, **more)
-
-
-class Plot(Figure):
-    """A figure that a notebook shows although pyplot never saw it."""
+class NotebookFigure(Figure):
+    """A figure that displays itself in a notebook without going through pyplot."""
 
     def _repr_svg_(self) -> str:
         return to_svg(self)
 
 
 def look() -> Any:
-    """A context with our style in place of the user's."""
+    """Return a context in which matplotlib uses our style instead of the user's."""
     return style.context(["default", _LOOK])
 
 
-def claim_of(entry: Entry) -> Description:
-    assert entry.claim, "only an entry with a claim has a circuit to draw"
-    return entry.claim
-
-
 def floats(values: Any) -> np.ndarray:
-    """An array with NaN, which is not drawn, for each null."""
+    """Convert to an array in which None is NaN, which matplotlib does not draw."""
     return np.array(values, dtype=float)
 
 
 def short(text: object, limit: int) -> str:
-    """Printable text of at most `limit` characters, cut in the middle, since a prompt's end matters."""
+    """Make text printable and at most `limit` characters long.
+
+    It is cut in the middle, since a prompt's end matters.
+    """
     shown = visible(text)
     return shown if len(shown) <= limit else f"{shown[: limit // 2]}…{shown[-((limit - 1) // 2) :]}"
 
 
 def legend(axes: Axes, handles: Any = None, columns: int = 3) -> None:
-    """Below the plot, where it hides no data."""
+    """Put the legend below the plot, where it hides no data."""
     if handles := handles or axes.get_legend_handles_labels()[0]:
         axes.figure.legend(handles=handles, loc="outside lower center", ncols=columns)
 
 
+def squares(centres: Iterable[tuple[float, float]], half: float, **style: Any) -> PolyCollection:
+    corners = half * np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)])
+    return PolyCollection([corners + centre for centre in centres], **style)
+
+
+def frameless(axes: Axes) -> None:
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0)
+
+
 def to_svg(figure: Figure, prefix: str = "") -> str:
-    """A compact SVG element. Plots that share a page need different prefixes, which start their ids."""
+    """Render a compact SVG element. `prefix` starts each id in it, and must differ between the plots of one page."""
     drawn = io.StringIO()
     with look(), warnings.catch_warnings():
-        # The viewer draws the text, with fonts of its own.
+        # A missing glyph does not matter, since the viewer draws the text with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         figure.savefig(
             drawn, format="svg", dpi=200, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
@@ -116,12 +118,14 @@ def to_svg(figure: Figure, prefix: str = "") -> str:
     root = ElementTree.fromstring(drawn.getvalue())
     for element in root.iter():
         _tidy(element, prefix)
+    root.set(*PLOT_MARKER)
     root.set("xmlns", _SVG)
     root.set("xmlns:xlink", _XLINK)
     return ElementTree.tostring(root, encoding="unicode")
 
 
 def _tidy(element: ElementTree.Element, prefix: str) -> None:
+    """Shorten one element: no namespace, whitespace or group ids, and two decimals. Its ids get the prefix."""
     element.tag = element.tag.removeprefix(f"{{{_SVG}}}")
     element.tail = None
     if len(element):

@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ..rows import Cell, Line
-from ..tables import Table
-from .chart import BLUE, GREEN, GREY, INK, ORANGE, WIDTH, Plot, floats, legend, look, short
+from ..rows import Cell, RowKey
+from ..tables import ClaimTable
+from .chart import BLUE, GREEN, GREY, INK, ORANGE, WIDTH, NotebookFigure, floats, legend, look, short
 
 MAX_PANELS = 24
 MAX_LABELS = 12
@@ -22,20 +22,20 @@ CAPTION = (
 _MISSES = ("failed", "known_failure", "regressed", "inconclusive")
 
 
-def across_models(table: Table) -> Figure:
+def across_models(table: ClaimTable) -> Figure:
     chosen = list(table.chosen(reported=False).items())
     shown = chosen[:MAX_PANELS]
     columns = min(len(shown), 3 if len(shown) in (5, 6, 9) else 4)
     rows = math.ceil(len(shown) / columns)
     labels = [short(label, 20) for label in table.labels]
     with look():
-        figure = Plot(figsize=(2 * WIDTH, 2.1 * rows + 0.7), layout="constrained")
+        figure = NotebookFigure(figsize=(2 * WIDTH, 2.1 * rows + 0.7), layout="constrained")
         part = f" ({len(shown)} of {len(chosen)} quantities)" if len(shown) < len(chosen) else ""
         figure.suptitle(f"{short(table.title, 80)}{part}", x=0.01, ha="left", weight="bold", size=10)
-        for place, (name, (line, cells)) in enumerate(shown, 1):
+        for place, (name, (key, cells)) in enumerate(shown, 1):
             axes = figure.add_subplot(rows, columns, place)
             axes.set_title(short(name.rstrip(), 30), size=9, weight="normal")
-            _panel(axes, line, cells, labels)
+            _panel(axes, key, cells, labels)
         handles = [
             Line2D([], [], marker="o", color=BLUE, label="value"),
             Line2D([], [], marker="X", markersize=8, color=ORANGE, linestyle="", label="did not pass"),
@@ -46,7 +46,7 @@ def across_models(table: Table) -> Figure:
     return figure
 
 
-def _panel(axes: Axes, line: Line, cells: Sequence[Cell | None], labels: Sequence[str]) -> None:
+def _panel(axes: Axes, key: RowKey, cells: Sequence[Cell | None], labels: Sequence[str]) -> None:
     places = range(len(cells))
     value, low, high, control = (
         floats([cell and getattr(cell.estimate, name) for cell in cells])
@@ -58,16 +58,16 @@ def _panel(axes: Axes, line: Line, cells: Sequence[Cell | None], labels: Sequenc
     missed = [place for place, cell in enumerate(cells) if cell and cell.verdict in _MISSES]
     axes.plot(missed, value[missed], "X", color=ORANGE, markersize=9, markeredgecolor="white", mew=0.5)
     for place, cell in enumerate(cells):
-        if math.isnan(value[place]):  # a gap must not read as a model that was left out
+        if math.isnan(value[place]):  # say why the value is missing, or the gap would look like an omission
             word = cell.verdict.replace("_", " ") if cell and cell.verdict else "not run"
             where = axes.get_xaxis_transform()
             axes.text(place, 0.5, word, transform=where, rotation=90, ha="center", va="center", color=GREY)
-    if line.bound is not None:
-        axes.axhline(line.bound, color=INK, linestyle="--", linewidth=0.9)
-        axes.update_datalim([(0, line.bound)])
+    if key.bound is not None:
+        axes.axhline(key.bound, color=INK, linestyle="--", linewidth=0.9)
+        axes.update_datalim([(0, key.bound)])
         axes.margins(y=0.12)
         bottom, top = axes.set_ylim(axes.get_ylim())
-        axes.axhspan(line.bound, top if line.comparison[0] == ">" else bottom, color=GREEN, alpha=0.1, lw=0)
+        axes.axhspan(key.bound, top if key.comparison[0] == ">" else bottom, color=GREEN, alpha=0.1, lw=0)
     step = math.ceil(len(cells) / MAX_LABELS)
     slanted = len(labels) * max(map(len, labels)) > 20
     style: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if slanted else {}

@@ -1,0 +1,97 @@
+"""Reasons to trust a pass less. Each doubt is decided here, once, and stored in the record with its reason.
+
+Verdicts, the summary and the tables only read what was stored. A metric adds doubts of its own through
+`Facts.doubts`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from .._spec.catalogue import built_in_metric, facts_of
+from .._spec.flags import FLAGS
+from .._spec.threshold import COMPARISONS
+from .record import Doubt, Entry, Estimate
+
+MOST_OF_SCOPE = 0.5
+SAYS_LITTLE = "so the pass says little about this circuit"
+
+_BORDERLINE = Doubt(
+    "borderline",
+    "borderline",
+    "the interval contains the threshold, so other prompts could give the other verdict.",
+)
+_TEMPLATE_DEPENDENT = Doubt(
+    "template_dependent",
+    "on these templates only",
+    "the interval over groups contains the threshold, so other templates could give the other verdict. More "
+    "templates would decide it, and more prompts would not.",
+)
+_IN_SAMPLE = Doubt(
+    "in_sample",
+    "on prompts that it was chosen on",
+    "the prompts are those that chose the circuit, and on them even noise stands out. Give the claim other prompts.",
+)
+
+
+def of_pass(
+    entry: Entry, quantity: str, comparison: str, bound: float, *, positive: bool = True
+) -> list[Doubt]:
+    """Return the doubts about a value that meets this threshold: at most one for each flag, in the order of FLAGS.
+
+    `positive` says that the threshold is on the side that supports the circuit. Only such a pass can be
+    uninformative or padded.
+    """
+    measured, found = entry.estimate(quantity), []
+    if _contains(measured, bound):
+        found.append(_BORDERLINE)
+    elif _contains(measured.over_groups, bound):
+        found.append(_TEMPLATE_DEPENDENT)
+    if positive:
+        found += [*_uninformative(entry, quantity, comparison, bound), *facts_of(quantity).doubts(entry)]
+    if "in_sample" in entry.flags:
+        found.append(_IN_SAMPLE)
+    first = {doubt.flag: doubt for doubt in reversed(found)}
+    return [first[flag] for flag in FLAGS if flag in first]
+
+
+def add_at_bars(entry: Entry) -> None:
+    """For the summary, store the doubts about each quantity that reaches its bar, whether or not a test judges it."""
+    for name, measured in entry.quantities.items():
+        facts = facts_of(name)
+        bar = facts.bar
+        if bar and measured.value is not None and COMPARISONS[bar.comparison](measured.value, bar.bound):
+            unflagged = [doubt for doubt in facts.doubts(entry) if doubt.flag is None]
+            if found := [*of_pass(entry, name, bar.comparison, bar.bound), *unflagged]:
+                measured.doubts = found
+
+
+def is_steered(entry: Entry) -> bool:
+    """Whether a metric that can either ablate or steer was told to steer."""
+    metric = built_in_metric(entry.metric)
+    return metric is not None and metric.steers(entry.options)
+
+
+def _contains(measured: Estimate, bound: float) -> bool:
+    return measured.low is not None and measured.high is not None and measured.low <= bound <= measured.high
+
+
+def _uninformative(entry: Entry, quantity: str, comparison: str, bound: float) -> Iterator[Doubt]:
+    control, share = entry.estimate(quantity).control, entry.claim and entry.claim.scope_share
+    if control is not None and COMPARISONS[comparison](control, bound):
+        yield Doubt(
+            "uninformative",
+            "as for random circuits",
+            f"random circuits meet the threshold too, {SAYS_LITTLE}. Use a threshold that they miss, or corrupt "
+            "prompts that remove more of the behaviour.",
+        )
+    # A circuit that holds its whole scope leaves no random circuit to show that the pass is trivial.
+    bar = facts_of(quantity).bar
+    won_by_size = bar and bar.identifies and bar.won_by_size and not is_steered(entry)
+    if won_by_size and isinstance(share, float) and share > MOST_OF_SCOPE:
+        yield Doubt(
+            "uninformative",
+            "with over half of the scope",
+            f"the circuit holds {share:.0%} of its scope, and all of it passes by definition, {SAYS_LITTLE}. "
+            "Claim fewer parts.",
+        )
