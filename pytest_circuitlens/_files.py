@@ -60,7 +60,7 @@ PLOT = FileType(
     "a plot of a report",
     rb'<svg [^>]*%b="%b"' % tuple(map(str.encode, PLOT_MARKER))
     # Plots from before the marker start like this. matplotlib's own have a prolog, line breaks and ids.
-    + rb'|<svg [^>]*><defs><style type="text/css">\*\{stroke-linejoin: round; stroke-linecap: butt\}</style></defs><g><g>',
+    + rb'|<svg [^>]*><defs><style type="text/css">\*\{stroke-linejoin: [^<]*</style></defs><g><g>',
 )
 CLAIM_FILE = FileType("a claim file", rb"""(.*?\n)?[ \t]*["']?format["']?[ \t]*=[ \t]*\d""")
 MASK = FileType("a mask file", rb'.{8}\{"__metadata__":\{"circuitlens_mask":')
@@ -126,7 +126,12 @@ def writing(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def write_beside(
-    path: Path, ending: str, content: bytes, kind: FileType, *, spare: Callable[[Path], bool] = lambda _: False
+    path: Path,
+    ending: str,
+    content: bytes,
+    kind: FileType,
+    *,
+    spare: Callable[[Path], bool] = lambda _: False,
 ) -> Path:
     """Write `content` to `path.ending`, and return where it went.
 

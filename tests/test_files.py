@@ -92,7 +92,7 @@ def assert_refused(kind, content):
 
 
 def test_every_kind_is_tested():
-    assert {name for name, value in vars(_files).items() if isinstance(value, _files.Kind)} == set(OUTPUTS)
+    assert {name for name, value in vars(_files).items() if isinstance(value, _files.FileType)} == set(OUTPUTS)
 
 
 @pytest.mark.parametrize("other", FOREIGN)
@@ -104,6 +104,15 @@ def test_users_file_is_not_replaced(kind, other):
 @pytest.mark.parametrize(("kind", "other"), list(permutations(OUTPUTS, 2)))
 def test_output_of_another_kind_is_not_replaced(kind, other):
     assert_refused(kind, OUTPUTS[other][1].read_bytes())
+
+
+def test_a_plot_is_known_by_its_marker_alone():
+    report(RESULTS, "--svg", ".")
+    root = Path(PLOT).read_text(encoding="utf-8").partition(">")[0]
+    Path(PLOT).write_text(f"{root}></svg>")
+    report(RESULTS, "--svg", ".")
+    assert "Dose response" in Path(PLOT).read_text(encoding="utf-8")
+    assert_refused("PLOT", f"{root}></svg>".replace("pytest-circuitlens", "mine").encode())
 
 
 def test_users_own_matplotlib_figure_is_not_replaced():

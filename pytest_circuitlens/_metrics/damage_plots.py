@@ -70,7 +70,9 @@ def _by_layer_and_head(claim: Description, damage: dict[str, float]) -> Heatmap:
         columns=[*map(str, range(heads)), *(KINDS[kind].noun for kind in whole)],
         label="damage",
         in_circuit=list(map(cell, circuit)),
-        apart=len(whole),  # one MLP can do many times the damage of any head, and would wash out their colours
+        apart=len(
+            whole
+        ),  # one MLP can do many times the damage of any head, and would wash out their colours
         name="damage",
         title="Damage by layer and head",
         caption="The share of the score that is lost when one component is ablated at every position. A negative "

@@ -78,8 +78,8 @@ def register(metric: Metric) -> None:
 
 def _options(function: Callable[..., Any]) -> dict[str, Any]:
     """Map the function's keyword arguments to their defaults. The first argument is the claim or the study."""
-    _, *rest = list(inspect.signature(function, follow_wrapped=False).parameters.values()) or [None]
-    named = [one for one in rest if one and one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
+    rest = list(inspect.signature(function, follow_wrapped=False).parameters.values())[1:]
+    named = [one for one in rest if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
     if required := [one.name for one in named if one.default is one.empty]:
         raise ClaimError(
             f"The option {required[0]} of the metric {function.__name__} has no default. Give it one, as in "

@@ -6,20 +6,20 @@ Heads and MLPs are read at the last token, and neurons, features and directions 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from importlib.metadata import version
 
 from .._deferred import np
 from .._errors import Inconclusive, NotApplicable, counted
+from .._record.record import Entry
+from .._spec.catalogue import Facts
 from .._spec.circuit import Circuit
 from .._spec.components import Edge, Member, Node, sites_of
+from .._spec.plots import Curve, Numbers, Plot
 from .._spec.results import Finding
 from .._study.bootstrap import interval, quantity, ratio
 from .._study.damage import dose_orders, quarters
 from .._study.study import Study
-from collections.abc import Iterator
-from .._record.record import Doubt, Entry
-from .._spec.catalogue import Bar, Facts
-from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
 from .declaring import built_in
 
 FOLDS, SHUFFLES = 5, 5
@@ -155,7 +155,9 @@ def subnetwork_probe(study: Study) -> Finding:
     )
 
 
-def _share_plot(entry: Entry, shares: Numbers, accuracy: Numbers, chance: float | None = None) -> Iterator[Plot]:
+def _share_plot(
+    entry: Entry, shares: Numbers, accuracy: Numbers, chance: float | None = None
+) -> Iterator[Plot]:
     yield Curve(
         shares,
         {"circuit": accuracy},
@@ -203,7 +205,9 @@ def boundary_sweep(study: Study) -> Finding:
     )
 
 
-def _depth_plot(entry: Entry, layers: Numbers, accuracy: Numbers, chance: float | None = None) -> Iterator[Plot]:
+def _depth_plot(
+    entry: Entry, layers: Numbers, accuracy: Numbers, chance: float | None = None
+) -> Iterator[Plot]:
     yield Curve(
         layers,
         {"circuit": accuracy},

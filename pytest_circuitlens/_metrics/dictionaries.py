@@ -6,12 +6,9 @@ from collections.abc import Iterable
 
 from .._errors import MissingInput, NotApplicable
 from .._parts.dictionary import Dictionary
+from .._spec.catalogue import Facts
 from .._spec.results import Finding, Quantity
 from .._study.study import Study
-from collections.abc import Iterator
-from .._record.record import Doubt, Entry
-from .._spec.catalogue import Bar, Facts
-from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
 from .declaring import built_in
 
 MOST_UNEXPLAINED = 0.5

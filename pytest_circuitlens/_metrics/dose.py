@@ -2,35 +2,23 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from itertools import combinations, pairwise
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 from .._deferred import np
-from .._errors import Inconclusive
-from .._parts.kinds import KINDS
-from .._spec.components import Component
+from .._record.record import Doubt, Entry
+from .._spec.catalogue import Bar, Facts
 from .._spec.method import check_choice
+from .._spec.plots import Curve, Numbers, Plot
 from .._spec.results import Finding, Quantity
 from .._study.bootstrap import median, quantity, ratio
 from .._study.damage import (
     MOST_MEASURED,
-    damage_draws,
     dose_orders,
-    listing,
-    outsider_count,
     quarters,
-    rest,
-    sampled,
 )
-from .._study.sizes import SIZES, Side, sizes
 from .._study.study import Study
-from collections.abc import Iterator
-from .._record.record import Doubt, Entry
-from .._spec.catalogue import Bar, Facts
-from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
 from .declaring import built_in
 
 # Once the recovery is within this of the empty circuit's, the behaviour is gone and the curve is only noise.
@@ -78,7 +66,9 @@ def _no_real_curve(entry: Entry) -> Iterator[Doubt]:
     yield from single_dose(entry.typed_details.fractions)
     selectivity = entry.estimate("selectivity").value
     if selectivity is not None and selectivity <= SELECTIVE:
-        yield Doubt(None, "in an effect too small to tell from random circuits'", "noise can fall in steps too.")
+        yield Doubt(
+            None, "in an effect too small to tell from random circuits'", "noise can fall in steps too."
+        )
 
 
 @built_in(
@@ -201,5 +191,3 @@ def _dose_reading(monotonicity: float, selectivity: float, curve: np.ndarray) ->
     if monotonicity == 1 and selectivity > 3 and (np.diff(curve) < 0).all():
         return "A textbook response: every dose takes more, and random components take little."
     return "A good response: the score falls with the dose."
-
-

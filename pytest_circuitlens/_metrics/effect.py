@@ -3,37 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import combinations, pairwise
-from typing import Any
+from itertools import combinations
 
 from .._deferred import np
-from .._errors import Inconclusive
+from .._errors import Inconclusive, first_few
 from .._parts.kinds import KINDS
+from .._record.doubts import SAYS_LITTLE
+from .._record.figures import number
+from .._record.record import Doubt, Entry
+from .._spec.catalogue import Bar, Facts
 from .._spec.components import Component
-from .._spec.method import check_choice
 from .._spec.results import Finding, Quantity
-from .._study.bootstrap import median, quantity, ratio
+from .._study.bootstrap import quantity
 from .._study.damage import (
     MOST_MEASURED,
     damage_draws,
-    dose_orders,
     listing,
     outsider_count,
-    quarters,
     rest,
     sampled,
 )
 from .._study.sizes import SIZES, Side, sizes
 from .._study.study import Study
-from collections.abc import Iterator
-from .._record.record import Doubt, Entry
-from .._spec.catalogue import Bar, Facts
-from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
-from .._errors import first_few
-from .._record.doubts import SAYS_LITTLE
-from .._record.figures import number
 from .damage_plots import damage_plots
 from .declaring import built_in
 from .directions import direction_effect_size
@@ -43,7 +36,9 @@ CHANCE = 0.05  # a larger permutation p-value could be chance
 LEAST_SUPERIORITY = 0.8  # below this, a few of the circuit's parts carry its effect size
 
 
-@built_in({"recovery": Facts("low", "unbiased", Bar("<", 0.5, "needed", "share of the score left without it"))})
+@built_in(
+    {"recovery": Facts("low", "unbiased", Bar("<", 0.5, "needed", "share of the score left without it"))}
+)
 def knockout(study: Study) -> Finding:
     """The share of the score that is left when the circuit is ablated.
 
@@ -77,7 +72,9 @@ def _doubts(entry: Entry) -> Iterator[Doubt]:
         )
         if details.below_median:
             names = first_few(details.below_median, 40)
-            reason += f" These members matter less than the median outsider, though they may be backups: {names}."
+            reason += (
+                f" These members matter less than the median outsider, though they may be backups: {names}."
+            )
         yield Doubt("padded", "padded", reason)
 
 
@@ -241,5 +238,3 @@ def _effect_reading(d: float, delta: float) -> str:
     elif d > 0.5:
         size = "medium: the circuit differs somewhat from the rest"
     return f"The effect is {size}" + (", against a uniform background." if d > 0.5 and delta > 2 * d else ".")
-
-

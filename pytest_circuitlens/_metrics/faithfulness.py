@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .._deferred import np
+from .._record.record import Entry
+from .._spec.catalogue import Bar, Facts
 from .._spec.circuit import Circuit
+from .._spec.plots import Numbers, Plot, Scatter
 from .._spec.results import OF_THE_MODEL, Finding, listed
 from .._spec.run import Run
 from .._study.bootstrap import quantity, ratio
 from .._study.predictions import excerpt
 from .._study.sample import Sample
 from .._study.study import Study
-from collections.abc import Iterator
-from .._record.record import Doubt, Entry
-from .._spec.catalogue import Bar, Facts
-from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
 from .declaring import built_in
 
 
@@ -65,7 +64,9 @@ def full_score(study: Study) -> Finding:
     return Finding({}, explanation=[f"The model errs on half the prompts or more. {predictions.advice()}"])
 
 
-def _plot(entry: Entry, full_scores: Numbers, only_scores: Numbers, prompts: Sequence[str] = ()) -> Iterator[Plot]:
+def _plot(
+    entry: Entry, full_scores: Numbers, only_scores: Numbers, prompts: Sequence[str] = ()
+) -> Iterator[Plot]:
     total = entry.claim.prompts if entry.claim else 0
     some = f" ({len(full_scores):,} of {total:,} prompts)" if len(full_scores) < total else ""
     yield Scatter(

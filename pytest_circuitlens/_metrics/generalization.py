@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from .._deferred import np, scipy
 from .._errors import Inconclusive, counted
 from .._prompts.prompt_set import group_key
+from .._record.figures import number
+from .._record.record import Doubt, Entry
+from .._spec.catalogue import Bar, Facts
 from .._spec.circuit import Circuit
+from .._spec.plots import Curve, Numbers, Plot
 from .._spec.results import Finding, Quantity
 from .._spec.run import Run
 from .._study.bootstrap import distance, quantity, ratio
 from .._study.predictions import excerpt
 from .._study.sample import Sample
 from .._study.study import Study
-from collections.abc import Iterator
-from .._record.record import Doubt, Entry
-from .._spec.catalogue import Bar, Facts
-from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
-from .._record.figures import number
 from .declaring import built_in
 from .faithfulness import alone, faithfulness_draws
 
@@ -156,11 +155,17 @@ def _calibration_error(own: np.ndarray, full: np.ndarray) -> float:
 
 def _none_held_out(entry: Entry) -> Iterator[Doubt]:
     if entry.claim and not entry.claim.held_out:
-        yield Doubt(None, "but these are two halves, as none was held out", "the circuit may have met both halves.")
+        yield Doubt(
+            None, "but these are two halves, as none was held out", "the circuit may have met both halves."
+        )
 
 
 @built_in(
-    Facts("low", bar=Bar("<", 0.2, "general", "gap on held-out prompts", identifies=False), doubts=_none_held_out),
+    Facts(
+        "low",
+        bar=Bar("<", 0.2, "general", "gap on held-out prompts", identifies=False),
+        doubts=_none_held_out,
+    ),
     default="< 0.2",
     on_other_prompts=True,
 )

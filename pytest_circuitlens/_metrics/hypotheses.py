@@ -8,6 +8,7 @@ from itertools import islice
 
 from .._deferred import np, scipy
 from .._errors import Inconclusive, counted, first_few
+from .._spec.catalogue import Facts
 from .._spec.circuit import Circuit
 from .._spec.components import Component, Member
 from .._spec.results import Finding, Quantity
@@ -16,10 +17,6 @@ from .._study.bootstrap import distance, median
 from .._study.controls import DEFAULT_CONTROLS, random_edges
 from .._study.damage import outside, sampled
 from .._study.study import Study
-from collections.abc import Iterator
-from .._record.record import Doubt, Entry
-from .._spec.catalogue import Bar, Facts
-from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
 from .declaring import built_in
 
 ALPHA, SHARE_TO_BEAT = 0.05, 0.9

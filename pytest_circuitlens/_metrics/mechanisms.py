@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from itertools import compress
 from typing import Any
 
 from .._deferred import np
 from .._errors import ClaimError, Inconclusive, NotApplicable, brief, counted, is_number
 from .._parts.direction import as_position
+from .._record.record import Entry
+from .._spec.catalogue import Bar, Facts
 from .._spec.circuit import Circuit
 from .._spec.components import Node
+from .._spec.plots import Bars, Numbers, Plot, Scatter, lowest_bars
 from .._spec.results import MOST_LISTED, Finding, Quantity
 from .._spec.run import Run
 from .._study.bootstrap import quantity
 from .._study.sample import FEWEST_PROMPTS, TRUSTED_PROMPTS
 from .._study.study import Study
-from collections.abc import Iterator
-from .._record.record import Doubt, Entry
-from .._spec.catalogue import Bar, Facts
-from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
 from .declaring import built_in
 
 

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from .._deferred import np
 from .._errors import counted
 from .._masks.examples import Examples
+from .._record.record import Entry
+from .._spec.catalogue import Facts
 from .._spec.method import whole_number
+from .._spec.plots import Bars, Plot, lowest_bars
 from .._spec.results import Finding, Quantity
 from .._spec.run import Run
 from .._study.bootstrap import quantity
 from .._study.study import Study
-from collections.abc import Iterator
-from .._record.record import Doubt, Entry
-from .._spec.catalogue import Bar, Facts
-from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
 from .declaring import built_in
 
 if TYPE_CHECKING:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator
 
 from .._deferred import np
 from .._discovery.choosing import halves
 from .._discovery.ranking import Level, Ranked, checked_steps, ranked, require_corrupt
 from .._errors import NotApplicable, counted, first_few
+from .._record.record import Entry
+from .._spec.catalogue import Facts
 from .._spec.components import parse, sites_of
+from .._spec.plots import Curve, Numbers, Plot
 from .._spec.results import Finding
 from .._spec.scope import Scope
 from .._study.bootstrap import quantity
 from .._study.study import Study
-from collections.abc import Iterator
-from .._record.record import Doubt, Entry
-from .._spec.catalogue import Bar, Facts
-from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
 from .declaring import built_in
 from .faithfulness import faithfulness_draws
 
@@ -32,7 +32,7 @@ def _plot(entry: Entry, shares: Numbers, by_magnitude: Numbers, by_signed_score:
         xscale="log_percent",
         name="ranking-curve",
         title="Faithfulness of the top of the ranking",
-        caption="The best-scored parts alone, in growing shares. On the level line they score as the full model "
+        caption="The best-scored parts alone, in growing shares. On the horizontal line they score as the full model "
         "does. By signed score the parts that oppose the answer come last, so that curve can rise above it.",
         xlabel="share of the parts kept",
         ylabel="faithfulness",

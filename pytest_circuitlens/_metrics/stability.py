@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from .._deferred import np
 from .._errors import Inconclusive, first_few
-from .._spec.catalogue import METRICS
+from .._record.record import Entry
+from .._spec.catalogue import METRICS, Bar, Facts
 from .._spec.circuit import Circuit
+from .._spec.plots import Bars, Plot
 from .._spec.results import Finding, Quantity
 from .._spec.threshold import as_threshold, meets
 from .._study.bootstrap import distance, quantity, ratio
 from .._study.study import Study
-from collections.abc import Iterator
-from .._record.record import Doubt, Entry
-from .._spec.catalogue import Bar, Facts
-from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
 from .declaring import built_in
 from .faithfulness import faithfulness_draws
 
@@ -35,7 +34,11 @@ def _plot(entry: Entry, faithfulness: dict[str, float | None]) -> Iterator[Plot]
 
 
 @built_in(
-    {"worst_faithfulness": Facts("high", bar=Bar(">", 0.7, "general", "faithfulness under the worst ablation"))},
+    {
+        "worst_faithfulness": Facts(
+            "high", bar=Bar(">", 0.7, "general", "faithfulness under the worst ablation")
+        )
+    },
     plot=_plot,
 )
 def robustness(study: Study) -> Finding:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -10,19 +10,17 @@ from .._deferred import np
 from .._digest import digest
 from .._errors import ClaimError, brief, is_number
 from .._prompts.task import Task
+from .._record.record import Entry
+from .._spec.catalogue import Bar, Facts
 from .._spec.method import check_choice
+from .._spec.plots import Curve, Numbers, Plot
 from .._spec.results import Finding, Quantity
 from .._spec.run import Run
 from .._study.bootstrap import interval, quantity, ratio
 from .._study.sample import Sample
 from .._study.study import Study
 from ..tasks import plain_text
-from collections.abc import Iterator
-from .._record.record import Doubt, Entry
-from .._spec.catalogue import Bar, Facts
-from .._spec.plots import Bars, Curve, Numbers, Plot, Scatter, lowest_bars
 from .declaring import built_in
-from collections.abc import Mapping
 from .dose import single_dose
 from .mechanisms import steering_runs
 

@@ -1,4 +1,8 @@
-"""The pytest plugin. pytest loads it in every project, so it imports nothing heavy and prints nothing."""
+"""The pytest plugin: options, fixtures, collection, the assertion helpers, and each test's outcome.
+
+It turns markers, fixtures and flags into a `Claim`, and what the test judged into entries of the results record.
+pytest loads it in every project, so until it meets a claim it imports nothing heavy and prints nothing.
+"""
 
 from __future__ import annotations
 
@@ -27,13 +31,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None]:
-    """Declare the short flags last, so that a conftest or a plugin that has one keeps it."""
+    """Declare the short flags, such as --model, last, so that a conftest or plugin that has one keeps it."""
     early = early_config.known_args_namespace
-    with suppress(TypeError, ValueError):  # a bad value is refused once all the settings are read
+    with suppress(TypeError, ValueError):  # `read_settings` reports a bad value later
         early.noconftest |= bool(early.circuit_data_only or early_config.getini("circuit_data_only"))
     typed = options.unclaimed_short_flags(parser, args)
     for flag, value in pairwise(args):
-        # pytest took the value for a test path. If it could be one, the flag may be another's switch.
+        # pytest does not know the flag yet, so it took its value for a test path. Undo that, unless the value could
+        # really be a test, in which case the flag may be another plugin's switch.
         a_test = os.path.exists(value.partition("::")[0]) and not os.path.exists(f"{value}/config.json")
         if flag in typed and value in early.file_or_dir and not a_test:
             early.file_or_dir.remove(value)

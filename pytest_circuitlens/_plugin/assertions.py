@@ -1,4 +1,4 @@
-"""The assertion helpers. They judge the running test's claim, or `claim=` anywhere."""
+"""The assertion helpers. Each judges the running test's claim, or the one given as `claim=`, also outside pytest."""
 
 from __future__ import annotations
 
@@ -26,21 +26,110 @@ __tracebackhide__ = True
 
 
 def assert_effect_size(*thresholds: Threshold | str, claim: Claim | None = None) -> Measurement:
-    """The circuit's heads matter more than the others. The default is `d > 0.8`."""
+    """Assert that the circuit's parts matter more than the model's other parts.
+
+    Each part is ablated alone, and the damage inside the circuit is compared with the damage outside it.
+
+    Parameters
+    ----------
+    *thresholds : Threshold or str
+        Thresholds on `cohens_d`, `glass_delta`, `hedges_g` or `superiority`. The default is `d > 0.8`.
+    claim : Claim, optional
+        The claim to judge. By default it is the running test's. pytest's flags for the model, prompts and
+        method do not change a claim that is given here.
+
+    Returns
+    -------
+    Measurement
+        The quantities of `effect_size`. `details["damage"]` has each part's damage.
+
+    Raises
+    ------
+    ClaimFailed
+        If a threshold is missed, or a flag fails the pass. This is an `AssertionError`.
+    Inconclusive
+        If the claim cannot be judged, as when the model does not do the task.
+    ClaimError
+        For bad input, such as a threshold of another metric.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import Claim, assert_effect_size, d
+    >>> measurement = assert_effect_size(d > 0.8, claim=Claim(model, task, circuit))
+    >>> measurement["superiority"].value
+    1.0
+    """
     return _assert_metric("assert_effect_size", "effect_size", thresholds, claim)
 
 
 def assert_dose_response(*thresholds: Threshold | str, claim: Claim | None = None) -> Measurement:
-    """The behaviour fades with the dose. The defaults are `monotonicity >= 0.8` and `selectivity > 2`."""
+    """Assert that the behaviour fades as more of the circuit is ablated, and faster than for random circuits.
+
+    Parameters
+    ----------
+    *thresholds : Threshold or str
+        Thresholds on `monotonicity` or `selectivity`. The defaults are `monotonicity >= 0.8` and `selectivity
+        > 2`. If you give any, only those are judged.
+    claim : Claim, optional
+        The claim to judge. By default it is the running test's.
+
+    Returns
+    -------
+    Measurement
+        The quantities of `dose_response`.
+
+    Raises
+    ------
+    ClaimFailed, Inconclusive, ClaimError
+        As for `assert_effect_size`.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import Claim, assert_dose_response
+    >>> measurement = assert_dose_response(claim=Claim(model, task, circuit))
+    >>> measurement["monotonicity"].value
+    1.0
+    """
     return _assert_metric("assert_dose_response", "dose_response", thresholds, claim)
 
 
 def assert_computes(
     variable: str, *thresholds: Threshold | str, claim: Claim | None = None, **options: Any
 ) -> Measurement:
-    """The claim's block computes `variable`, a field of the prompts. `options` are circuit_probe's.
+    """Assert that the claim's block computes a variable, by circuit probing (Lepori et al.).
 
-    The defaults are `q.knn_accuracy > 0.9` and `q.ablation_drop > 0.03`.
+    The claim's circuit names one block, such as `"m0"` or `"attn6"`. A mask over its neurons is trained on
+    the task's prompts and judged on the held-out ones.
+
+    Parameters
+    ----------
+    variable : str
+        The field of the task's rows that holds the variable, such as "label".
+    *thresholds : Threshold or str
+        Thresholds on the quantities of `circuit_probe`. The defaults are `q.knn_accuracy > 0.9` and
+        `q.ablation_drop > 0.03`. If you give any, only those are judged.
+    claim : Claim, optional
+        The claim to judge. By default it is the running test's.
+    **options
+        The other options of `circuit_probe`: `epochs` (default 90) and `penalty` (default 1e-7).
+
+    Returns
+    -------
+    Measurement
+        The quantities of `circuit_probe`.
+
+    Raises
+    ------
+    ClaimFailed, Inconclusive, ClaimError
+        As for `assert_effect_size`.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import Claim, assert_computes, q
+    >>> claim = Claim(model, task, "attn0")
+    >>> measurement = assert_computes("answer", q.knn_accuracy > 0.9, claim=claim, epochs=2)
+    >>> measurement["knn_accuracy"].value
+    1.0
     """
     if not isinstance(variable, str) or {"<", ">"} & set(variable):
         raise ClaimError(
@@ -57,7 +146,42 @@ def assert_attends(
     key: str | int,
     claim: Claim | None = None,
 ) -> Measurement:
-    """These heads attend from the position `query` to the position `key`, in the claim's model and task."""
+    """Assert that some heads attend from one position to another.
+
+    The heads take the place of the claim's circuit, so a test that uses only this helper needs no circuit.
+
+    Parameters
+    ----------
+    heads : str, list of str or Circuit
+        The heads, such as `["9.9", "9.6"]`.
+    *thresholds : Threshold or str
+        At least one threshold on `q.attention`, the weight averaged over the heads and prompts. There is no
+        default.
+    query : str or int, default "end"
+        The position that attends: a name from the task, "end", or a token's index.
+    key : str or int
+        The position that is attended to.
+    claim : Claim, optional
+        The claim whose model and task to use. By default it is the running test's.
+
+    Returns
+    -------
+    Measurement
+        The quantities of `attention`. `details["by_head"]` has each head's weight.
+
+    Raises
+    ------
+    ClaimFailed, Inconclusive, ClaimError
+        As for `assert_effect_size`.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import Claim, assert_attends, q
+    >>> claim = Claim(model, task, circuit)
+    >>> measurement = assert_attends(["0.1", "1.2"], q.attention > 0.8, key="X", claim=claim)
+    >>> list(measurement.details["by_head"])
+    ['0.1', '1.2']
+    """
     if isinstance(heads, Threshold) or not thresholds:
         raise ClaimError(
             "assert_attends takes heads and then a threshold, as in "
@@ -73,15 +197,72 @@ def assert_attends(
 def assert_therapeutic_window(
     *thresholds: Threshold | str, claim: Claim | None = None, **options: Any
 ) -> Measurement:
-    """Some strengths change the task and little else. `options` are strength_response's.
+    """Assert that at some strengths, ablating or steering changes the task and leaves other behaviour alone.
 
-    The defaults are `q.max_effect > 0.5`, `q.therapeutic_ratio > 2` and `q.selectivity_index > 10`.
+    Parameters
+    ----------
+    *thresholds : Threshold or str
+        Thresholds on the quantities of `strength_response`. The defaults are `q.max_effect > 0.5`,
+        `q.therapeutic_ratio > 2` and `q.selectivity_index > 10`. If you give any, only those are judged.
+    claim : Claim, optional
+        The claim to judge. By default it is the running test's.
+    **options
+        The options of `strength_response`. `strengths` is a rising list of strengths. `off_target` lists the
+        tasks to leave alone, by default `tasks.plain_text()`. `edit` is "without" (the default) to ablate, or
+        "add" to steer.
+
+    Returns
+    -------
+    Measurement
+        The quantities of `strength_response`.
+
+    Raises
+    ------
+    ClaimFailed, Inconclusive, ClaimError
+        As for `assert_effect_size`.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import Claim, Task, assert_therapeutic_window
+    >>> template = {"clean": "ask {X} then thank", "corrupt": "ask {Y} then thank", "answer": " {X}", "wrong": " {Y}"}
+    >>> animals = ["cat", "dog", "fox", "hen", "owl", "pig"]
+    >>> pets = Task.from_templates([template], {"X": animals, "Y": animals}, n=12, name="pets")
+    >>> measurement = assert_therapeutic_window(claim=Claim(model, task, circuit), off_target=[pets])
+    >>> round(measurement["max_effect"].value, 1)
+    1.0
     """
     return _assert_metric("assert_therapeutic_window", "strength_response", thresholds, claim, **options)
 
 
 def assert_holds(*thresholds: Threshold | str, claim: Claim | None = None, **options: Any) -> None:
-    """Every threshold is met, whichever metrics they belong to."""
+    """Assert that every threshold is met, whichever metrics their quantities belong to.
+
+    All of them are measured before any failure is raised, so the report has every value.
+
+    Parameters
+    ----------
+    *thresholds : Threshold or str
+        At least one threshold, such as `q.faithfulness > 0.7` or `"recovery < 0.5"`.
+    claim : Claim, optional
+        The claim to judge. By default it is the running test's.
+    **options
+        Options of the thresholds' metrics, which override the claim's. Each goes to the metrics that have it.
+
+    Raises
+    ------
+    ClaimFailed, Inconclusive, ClaimError
+        As for `assert_effect_size`.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import Claim, ClaimFailed, assert_holds, q
+    >>> assert_holds(q.faithfulness > 0.7, q.recovery < 0.5, claim=Claim(model, task, circuit))
+    >>> try:
+    ...     assert_holds(q.faithfulness > 0.7, claim=Claim(model, task, ["0.1"]))
+    ... except ClaimFailed as error:
+    ...     print(error)
+    faithfulness = 0.4... needs > 0.7...
+    """
     if not thresholds:
         raise ClaimError("assert_holds needs a threshold, as in assert_holds(q.faithfulness > 0.7).")
     chosen = [as_threshold(threshold) for threshold in thresholds]
@@ -89,7 +270,25 @@ def assert_holds(*thresholds: Threshold | str, claim: Claim | None = None, **opt
 
 
 def assert_no_counterexample(*, claim: Claim | None = None, **options: Any) -> None:
-    """A search finds no prompt that the full model gets right and the circuit alone gets wrong."""
+    """Assert that a search finds no prompt that the full model gets right and the circuit alone gets wrong.
+
+    Parameters
+    ----------
+    claim : Claim, optional
+        The claim to search. By default it is the running test's.
+    **options
+        The options of `strategies.find_counterexample`, such as `max_examples`.
+
+    Raises
+    ------
+    ClaimFailed
+        If there is such a prompt. The message quotes the simplest one that was found.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import Claim, assert_no_counterexample
+    >>> assert_no_counterexample(claim=Claim(model, task, circuit), max_examples=50)
+    """
     from .._claim.counterexample import find_counterexample
 
     claim = running_claim(claim)
@@ -101,7 +300,7 @@ def assert_no_counterexample(*, claim: Claim | None = None, **options: Any) -> N
 
 
 def assert_check(check: Check) -> None:
-    """One test of a protocol or of a claim file."""
+    """Run one test of a protocol or of a claim file."""
     _judge(running_claim(), [check])
 
 
@@ -121,12 +320,12 @@ def _assert_metric(
 
 
 def _asserted(metric: str, threshold: Threshold) -> Check:
-    """To skip an assertion that cannot apply would also skip the rest of its test."""
+    """An assertion that does not apply is an error, since skipping it would also skip the rest of its test."""
     return Check(threshold.quantity, metric, threshold, required=True)
 
 
 def _judge(claim: Claim, checks: Sequence[Check], /, **options: Any) -> list[Verdict]:
-    """Judge them all before raising, so that the report has every value."""
+    """Judge every check before raising, so that the report has every value."""
     if test := running_test():
         claim = test.claim_in_use = test.stopping_as_asked(claim)
     chosen = _options_by_metric([check.metric for check in checks], options)

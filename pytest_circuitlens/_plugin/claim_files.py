@@ -1,4 +1,4 @@
-"""`*.claim.toml` files as test modules."""
+"""Collecting `*.claim.toml` files as test modules."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which claim tests there are, on which models, and in what order."""
+"""Collection: which claim tests there are, on which models they run, and in what order."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Collection:
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         if not item.get_closest_marker("claim") and sources.is_claim_test(item):
-            item.add_marker("claim")  # for -m claim
+            item.add_marker("claim")  # so that `-m claim` selects it
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(
@@ -56,11 +56,14 @@ class Collection:
             self._select_tasks(config, items)
         yield
         if len(models := self._settings.models) > 1:
-            # All of one model's tests before the next model's, so that each is loaded once.
+            # Run all of one model's tests before the next model's, so that each is loaded once.
             items.sort(key=lambda item: models.index(sources.parameters(item).get(sources.MODEL, models[0])))
 
     def _select_tasks(self, config: pytest.Config, items: list[pytest.Item]) -> None:
-        """A task that comes from a fixture has no name yet; its tests are skipped when it does."""
+        """Apply --circuit-tasks.
+
+        A task from a fixture is not known yet, so its tests are skipped later, at set-up.
+        """
         wanted = self._settings.tasks
         tasks = {
             item: getattr(sources.marker_arguments(item).get("task"), "name", None)
@@ -79,7 +82,7 @@ class Collection:
 
 
 class DataOnly:
-    """--circuit-data-only: nothing in the folder is imported or run."""
+    """The plugin for --circuit-data-only. It keeps pytest from importing or running anything in the folder."""
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collect_directory(self, path: Path, parent: pytest.Collector) -> pytest.Collector:

@@ -19,7 +19,7 @@ _REASON = (
 
 
 def crash_entry(config: pytest.Config, nodeid: str, collected: Sequence[str]) -> tuple[int, Entry]:
-    """The test's place among the ids that were `collected`, and its entry."""
+    """Return the test's index among the `collected` ids, and an entry that records the crash."""
 
     def path_of(test: str) -> Path:
         return config.rootpath / test.partition("::")[0]
@@ -27,7 +27,7 @@ def crash_entry(config: pytest.Config, nodeid: str, collected: Sequence[str]) ->
     file = file_names({path_of(test) for test in (*collected, nodeid)})[path_of(nodeid)]
     name = nodeid.partition("::")[2]
     if len(models := config.stash[SETTINGS].models) > 1:
-        # The shortest, since one model's id may end in another's.
+        # Take the shortest result, since one model's id may end with another's.
         name = min((without_model(name, model) for model in model_ids(models).values()), key=len)
     place = collected.index(nodeid) if nodeid in collected else len(collected)
     entry = Entry.blank(None, "error", _REASON)

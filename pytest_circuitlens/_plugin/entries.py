@@ -1,4 +1,4 @@
-"""Turning what a test judged, and how the test ended, into its outcome and its entries in the record."""
+"""Turning a test's verdicts, and the way that it ended, into its pytest outcome and its entries in the record."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from .._claim.measurement import measured_of
 from .._claim.verdicts import ruling_of
 from .._errors import ClaimFailed, Inconclusive, ModelUnavailable, NotApplicable
-from .._record.record import Entry, Estimate, JudgedThreshold, EntryVerdict, json_safe
+from .._record.record import Entry, EntryVerdict, Estimate, JudgedThreshold, json_safe
 from .._report import terminal
 from .._report.baseline import Baseline, Damage
 from .._report.publishing import Scrubber
@@ -34,8 +34,8 @@ _WORST_FIRST = ("inconclusive", "failed", "skipped", "passed", "reported")
 _UNJUDGED = "Only the test's own assertions, if any, were checked. To list a threshold, use assert_holds."
 
 
-class Ending:
-    """One phase of a claim test. `settle` corrects pytest's report and gives the entries."""
+class FinishedPhase:
+    """The set-up, call or teardown of a claim test, once it has ended."""
 
     def __init__(self, test: RunningTest, report: pytest.TestReport, error: BaseException | None) -> None:
         self._test, self._report, self._error = test, report, error
@@ -44,15 +44,18 @@ class Ending:
             for claim, verdict in test.judged
         )
         self._entries = [entry for _, entry in self._judged]
-        self._unscored = ""  # why the model of a test that judged no metric could not be scored
+        self._unscored = ""  # if the test judged no metric and its model could not be scored, why
         self._check = sources.parameters(test.item).get(sources.CHECK)
         self._is_assertion = error is not None and is_failed_assertion(error, test.item.path)
-        # `assert claim.judge(...)` fails on the verdicts, just as a helper does.
+        # Whether the test failed on its verdicts: through a helper, or through `assert claim.judge(...)`.
         self._on_verdicts = _is_verdict(error) or (
             self._is_assertion and error is not None and users_place(error, test.item.path) in test.denied
         )
 
     def settle(self, test_key: str, baseline: Baseline | None, scrubber: Scrubber) -> list[Entry]:
+        """Correct pytest's report in place, and return this phase's entries, compared with the baseline if there
+        is one.
+        """
         self._refuse_false_expectation()
         if self._report.failed and isinstance(self._error, OURS):
             self._drop_traceback(self._error)
@@ -73,9 +76,10 @@ class Ending:
         return self._entries
 
     def _refuse_false_expectation(self) -> None:
-        """An xfail marker covers a missed threshold or a failed assertion, and what its `raises` names.
+        """Fail a test that expected a miss, and got a crash or an inconclusive verdict instead.
 
-        A verdict that could not be judged is false, and yet no miss, so `assert not` does not cover it either.
+        An xfail marker covers only a missed threshold, a failed assertion, and what its `raises` names. An
+        inconclusive verdict is false without being a miss, so `assert not` does not cover it either.
         """
         test, error = self._test, self._error
         if (
@@ -94,6 +98,7 @@ class Ending:
                 self._fail()
 
     def _keep_earlier_faults(self) -> None:
+        """Fail a retry that would hide a miss or a regression of an earlier attempt."""
         test, report = self._test, self._report
         is_subtest = type(report) is not pytest.TestReport
         back = test.retries.settle(self._entries, report.when, can_fail=not report.failed and not is_subtest)
@@ -109,7 +114,7 @@ class Ending:
             self._report.longrepr = f"{self._report.longrepr}\n{text}"
 
     def _drop_traceback(self, error: BaseException) -> None:
-        """Our errors explain themselves, so the user's line is all that the traceback has to add."""
+        """Our errors explain themselves, so show only the message and the user's line."""
         item = self._test.item
         if item.config.getoption("fulltrace"):
             return
@@ -124,6 +129,7 @@ class Ending:
         self._report.longrepr = terminal.printable_lines("\n".join(lines))
 
     def _read_outcome(self) -> None:
+        """Make the entries agree with pytest's outcome, and add one if none of them accounts for it."""
         report, entries = self._report, self._entries
         expected = report.skipped and hasattr(report, "wasxfail")
         if report.failed and self._error is None and str(report.longrepr).startswith("[XPASS(strict)]"):
@@ -139,7 +145,7 @@ class Ending:
             entries.append(self._blank("passed", None if self._test.searched else _UNJUDGED))
 
         if not report.failed:
-            # Whatever failed here was caught by the test or covered by its marker.
+            # The test did not fail, so any failure in it was caught by the test or covered by its marker.
             reason = getattr(report, "wasxfail", "") or "The test expects this failure."
             for entry in entries:
                 if entry.verdict == "failed":
@@ -178,8 +184,8 @@ class Ending:
             texts = [
                 terminal.printable(e.reason) if e.comparable is False else terminal.explain(e) for e in faults
             ]
-            # A regression's explanation has the missed threshold in it already.
-            ours = self._error is None or self._on_verdicts  # None: a known failure passed
+            # A regression's explanation already has the missed threshold, so do not repeat that failure.
+            ours = self._error is None or self._on_verdicts  # no error means that a known failure passed
             told = ours and all(entry.failed_baseline for entry in self._entries if entry.is_failure)
             if report.failed and not told:
                 texts.append(str(report.longrepr))
@@ -195,7 +201,7 @@ class Ending:
         return terminal.printable("; ".join(lines))
 
     def _entry_for_error(self) -> Entry:
-        """For a test that ended on something other than a helper's verdict."""
+        """Make the entry of a test that ended on something other than a verdict."""
         error = self._error
         if isinstance(error, pytest.xfail.Exception):
             return self._blank("skipped", self._report.wasxfail)
@@ -206,21 +212,23 @@ class Ending:
         first, *rest = for_the_record(error, self._test.item.path)
         if not self._is_assertion:
             return self._blank("error", first)
-        # A first line that ends in a colon says little without the next.
+        # A first line that ends in a colon needs the next one to make sense.
         first += f" {' '.join(rest[0].split())}" if first.endswith(":") and rest else ""
         return replace(self._blank("failed", first), explanation=rest[:20])
 
     def _blank(self, verdict: EntryVerdict, reason: str | None) -> Entry:
+        """Make an entry with no verdict of a metric behind it. It describes the claim if the test used one."""
         metric = self._check.metric if self._check and not self._entries else None
         entry = Entry.blank(metric, verdict, reason)
         if metric and self._check and (threshold := self._check.threshold) is not None:
             entry.thresholds = [JudgedThreshold.of(threshold)]
         if (claim := self._test.claim_in_use) and verdict not in ("skipped", "error"):
-            # The test may never have run its claim, which then need not be one that can run.
+            # The test may never have run its claim, so the claim may be one that cannot run.
             try:
                 with claim._opened() as study:
                     entry.claim = claim._description(study)
-                    # So a baseline guards the model even in a test that judges no metric. Edits may differ each time.
+                    # Score the model, so that a baseline guards it even in a test that judges no metric. An edited
+                    # model is left out, since the edits may differ from run to run.
                     if not self._entries and not entry.claim.edited:
                         own = study.sample.performance
                         entry.quantities = {name: Estimate.of(quantity) for name, quantity in own.items()}
@@ -230,12 +238,12 @@ class Ending:
 
 
 def _is_verdict(error: BaseException | None) -> bool:
-    """What cannot apply is the user's mistake, and no finding about the claim."""
+    """Whether the error is a finding about the claim. NotApplicable is not: it is a mistake in the test."""
     return isinstance(error, ClaimFailed | Inconclusive) and not isinstance(error, NotApplicable)
 
 
 def properties(entries: Iterable[Entry]) -> list[tuple[str, object]]:
-    """The values for JUnit XML, as numbers and text."""
+    """Return the entries' values as properties for JUnit XML."""
     found: list[tuple[str, object]] = []
     for entry in entries:
         for name, quantity in entry.quantities.items():
@@ -255,7 +263,7 @@ def properties(entries: Iterable[Entry]) -> list[tuple[str, object]]:
 
 
 def _merged(judged: Iterable[tuple[Claim | None, Entry]]) -> list[tuple[Claim | None, Entry]]:
-    """One entry for all the thresholds on one measurement."""
+    """Merge the entries of all the thresholds on one measurement into one, which gets the worst verdict."""
     merged: dict[str, tuple[Claim | None, Entry]] = {}
     for claim, entry in judged:
         measurement = json.dumps(json_safe([entry.metric, entry.claim, entry.options, entry.quantities]))
@@ -274,7 +282,7 @@ def _is_expected(error: BaseException, item: pytest.Item) -> bool:
 
 
 def _prompts(claim: Claim | None) -> list[str]:
-    with suppress(Exception):  # as in _damage
+    with suppress(Exception):  # see _damage
         if claim:
             prompts = claim._study.sample.prompts
             return [quoted(prompt) for prompt in prompts[listed(len(prompts))]]
@@ -282,7 +290,7 @@ def _prompts(claim: Claim | None) -> list[str]:
 
 
 def _what_it_says(claim: Any) -> str:
-    with suppress(Exception), claim._opened() as study:  # as in _damage
+    with suppress(Exception), claim._opened() as study:  # see _damage
         return study.sample.what_it_says()
     return ""
 
@@ -290,5 +298,6 @@ def _what_it_says(claim: Any) -> str:
 def _damage(claim: Any) -> Damage:
     try:
         return measured_of(claim.measure("effect_size")).entry().damage
-    except Exception:  # it only adds to an explanation, and an error in a report hook would end the session
+    # This only adds to an explanation, and an error in a report hook would end the whole session.
+    except Exception:
         return {}

@@ -1,4 +1,4 @@
-"""What an exception in a test means, and how much of it the results may say."""
+"""Classifying an exception from a test, and deciding how much of it may go into the published results."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from .._errors import ClaimError, ClaimFailed, Inconclusive
 OURS = (ClaimError, ClaimFailed, Inconclusive)
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = (_PACKAGE, *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")))
-_FOR_ASSERTING = {"_pytest", "unittest", "contextlib", "testing", "_testing"}  # parts of a module's name
+# A library's frame is only an assertion helper if one of these is a part of its module's name.
+_FOR_ASSERTING = {"_pytest", "unittest", "contextlib", "testing", "_testing"}
 
 
 class Place(NamedTuple):
@@ -29,7 +30,10 @@ class Place(NamedTuple):
 
 
 def is_failed_assertion(error: BaseException, test_file: Path) -> bool:
-    """Whether the user's own check failed. An assertion inside a library, or a timeout's `fail`, is a crash."""
+    """Whether the user's own check failed.
+
+    An assertion inside a library, or a timeout's `fail`, counts as a crash.
+    """
     if isinstance(error, BaseExceptionGroup):  # Hypothesis found several failures
         return all(is_failed_assertion(one, test_file) for one in error.exceptions)
     if isinstance(error, ClaimFailed):
@@ -41,7 +45,7 @@ def is_failed_assertion(error: BaseException, test_file: Path) -> bool:
 
 
 def users_place(error: BaseException, test_file: Path) -> Place | None:
-    """The innermost line of the user's own code that the error came through."""
+    """Return the innermost line of the user's own code in the error's traceback."""
     if isinstance(error, BaseExceptionGroup):
         return users_place(error.exceptions[0], test_file)
     own = [(f, line) for f, line in traceback.walk_tb(error.__traceback__) if _is_users(f, test_file)]
@@ -49,14 +53,18 @@ def users_place(error: BaseException, test_file: Path) -> Place | None:
 
 
 def callers_place(frame: FrameType | None) -> Place | None:
-    """The nearest line outside this package, going up from `frame`."""
+    """Return the nearest line outside this package, going up the stack from `frame`."""
     while frame and Path(frame.f_code.co_filename).is_relative_to(_PACKAGE):
         frame = frame.f_back
     return frame and Place(frame.f_code.co_filename, frame.f_lineno)
 
 
 def for_the_record(error: BaseException, test_file: Path) -> list[str]:
-    """Our own message, by line. Another's may hold a token or private data, so it gives its type and its source."""
+    """Return the lines that the results may say about an error.
+
+    Our own messages are kept. Any other may hold a token or private data, so only its type and the line of
+    source are.
+    """
     if isinstance(error, OURS):
         return str(error).strip().split("\n")
     place, kind = users_place(error, test_file), type(error).__name__

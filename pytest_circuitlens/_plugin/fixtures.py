@@ -1,4 +1,4 @@
-"""The fixtures `model`, `task`, `prompts`, `circuit` and `claim`."""
+"""The fixtures `model`, `task`, `prompts`, `circuit` and `claim`. All five have function scope."""
 
 from __future__ import annotations
 
@@ -19,29 +19,36 @@ if TYPE_CHECKING:
 
 
 def model(request: pytest.FixtureRequest) -> Any:
-    """The claim's model: a TransformerLens TransformerBridge, loaded once."""
+    """The claim's model, as a TransformerLens `TransformerBridge` that is loaded once.
+
+    A test may add hooks or change weights, and its own claims then run on the edited model. The next test
+    gets the model as it was loaded.
+    """
     return _test(request).loaded_model()
 
 
 def task(request: pytest.FixtureRequest) -> Task:
-    """The claim's Task."""
+    """The claim's `Task`."""
     return _test(request).part("task")
 
 
 def prompts(request: pytest.FixtureRequest) -> tuple[Prompt, ...]:
-    """The claim's prompts that are not held out, as its model runs them."""
+    """The claim's prompts that are not held out, tokenised as its model runs them."""
     return _test(request).claim_from_parts().prompts
 
 
 def circuit(request: pytest.FixtureRequest) -> Circuit:
-    """The claim's Circuit."""
+    """The claim's `Circuit`."""
     from .._spec.circuit import Circuit
 
     return Circuit(_test(request).part("circuit"))
 
 
 def claim(request: pytest.FixtureRequest) -> Claim:
-    """The Claim that the `claim` marker, your own fixtures and the flags describe."""
+    """The `Claim` that the `claim` marker, your own fixtures and the command-line flags describe.
+
+    A fixture of yours named `model`, `task` or `circuit` can stand in for the marker's argument.
+    """
     return _test(request).claim_from_parts()
 
 
@@ -49,13 +56,14 @@ FIXTURES: tuple[Callable[..., Any], ...] = (model, task, prompts, circuit, claim
 
 
 def stand_in(name: str) -> str:
+    """The name under which we register a fixture whose own name another plugin has taken."""
     return f"_circuitlens_own_{name}"
 
 
 def register(session: pytest.Session) -> None:
-    """Offer each fixture under its name, unless another plugin has that name.
+    """Register each fixture under its name, unless another plugin has that name.
 
-    Shadowing theirs would change its scope and drop its parameters in tests that have no claim.
+    Shadowing that plugin's fixture would change its scope and drop its parameters in tests that have no claim.
     """
     holder, taken = ModuleType("circuitlens_fixtures"), {}
     for function in FIXTURES:
@@ -70,7 +78,7 @@ def register(session: pytest.Session) -> None:
 
 
 def _model_parameter() -> None:
-    """Parametrised when there are several --model values."""
+    """A fixture that exists only to be parametrised when there are several --model values."""
 
 
 def _in_conftest(definition: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Each test gets the model as it was loaded, whatever an earlier test did to it."""
+"""Giving each test the model as it was loaded, whatever an earlier test did to it."""
 
 from __future__ import annotations
 
@@ -20,14 +20,16 @@ LOANS = pytest.StashKey["Loans"]()
 
 
 class Loans:
-    """A model that a test edited is retired, and the next claim loads it again.
+    """Tracks the models that were handed to user code. One that a test edited is dropped, and the next claim
+    reloads it.
 
-    A claim whose model was taken at import, or in a fixture of wider scope, keeps that model with its edits.
+    A claim whose model was taken at import time, or in a fixture of wider scope, keeps that model with its
+    edits.
     """
 
     def __init__(self) -> None:
-        self._lasting: Counter[NamedModel] = Counter()  # how many holders outlive a test
-        self._wide_fixtures = 0  # that are being set up
+        self._lasting: Counter[NamedModel] = Counter()  # for each model, its holders that outlive a test
+        self._wide_fixtures = 0  # how many fixtures of wider scope are being set up
         self._at_end = ExitStack()
         self._snapshots: set[int] = set()
 
@@ -36,7 +38,11 @@ class Loans:
         return self._wide_fixtures > 0
 
     def lending(self, claim: Claim | None, in_memory: Any = None) -> None:
-        """`in_memory` is the marker's own model, which has no files to be loaded from."""
+        """Arrange to undo, when the test ends, whatever it does to the model that it is about to get.
+
+        `in_memory` is a model object from the marker. It has no files to be reloaded from, so it is restored
+        from a snapshot.
+        """
         if self.in_wide_fixture:
             return
         if claim is not None and claim._lent is None:
@@ -79,7 +85,7 @@ class Loans:
     def _given_back(self, models: set[NamedModel]) -> None:
         self._lasting -= Counter(models)
         for model in models:
-            model.on_loan = True  # to be looked at once more
+            model.on_loan = True  # so that the next teardown checks it for edits
 
 
 def _on_loan() -> set[NamedModel]:

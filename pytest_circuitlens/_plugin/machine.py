@@ -1,4 +1,4 @@
-"""This process's share of the machine: its workspace, progress bar and place among xdist's workers."""
+"""This process's share of the machine: its device, threads, cache and progress bar, also as one of xdist's workers."""
 
 from __future__ import annotations
 
@@ -23,24 +23,25 @@ from .options import SETTINGS
 
 
 def from_controller(config: pytest.Config) -> dict[str, Any] | None:
-    """What the controller told this xdist worker; None in any other process."""
+    """Return what the controller sent to this xdist worker, or None if this process is not a worker."""
     given = getattr(config, "workerinput", None)
     return None if given is None else given.get("circuitlens", {})
 
 
 def to_worker(node: Any) -> dict[str, Any]:
+    """Return the dict that the controller sends to this xdist worker."""
     return node.workerinput.setdefault("circuitlens", {})
 
 
 class WorkspaceSetup:
-    """Every claim that is built during the session, by a fixture or by hand, gets the flags' workspace."""
+    """Activates a Workspace made from the flags. Every claim that is built during the session uses it."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._settings = config.stash[SETTINGS]
         self._cleanup = ExitStack()
         config.add_cleanup(self._cleanup.close)
-        self._planned: Counter[str] = Counter()  # workers a host
+        self._planned: Counter[str] = Counter()  # the number of workers on each host
         self._started: Counter[str] = Counter()
         self._shared_cache: str | None = None
 
@@ -63,7 +64,8 @@ class WorkspaceSetup:
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
         self._planned = Counter(map(_host, specs))
         if self._cache() is None and any(spec.popen for spec in specs):
-            # The disk is how workers share runs, so they get a cache that ends with the session.
+            # Workers share runs through the disk. With the cache off, give them one that is deleted after the
+            # session.
             self._shared_cache = tempfile.mkdtemp(prefix="circuitlens-")
             self._cleanup.callback(shutil.rmtree, self._shared_cache, ignore_errors=True)
 
@@ -85,6 +87,7 @@ def _host(spec: Any) -> str:
 
 
 def _threads(workers: int) -> int:
+    """This worker's share of the physical cores, and at most OMP_NUM_THREADS."""
     import psutil
 
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
@@ -96,7 +99,7 @@ def _threads(workers: int) -> int:
 
 @contextmanager
 def _terminal() -> Iterator[TextIO | None]:
-    """A stream to the terminal that pytest's capture does not reach; None if there is no terminal."""
+    """Open a stream to the terminal that bypasses pytest's capture, or yield None if there is no terminal."""
     if not (sys.stderr and sys.stderr.isatty()) or os.environ.get("TERM") == "dumb":
         yield None
         return
@@ -107,7 +110,7 @@ def _terminal() -> Iterator[TextIO | None]:
 class _LineBelow(io.TextIOBase):
     """Draws tqdm's bar under pytest's line of dots, which a carriage return would wipe out."""
 
-    # Make room for a line, save the cursor, go down and clear that line; then go back.
+    # ANSI codes: make room for a line, save the cursor, move down and clear that line, write, and move back.
     _FRAME = "\x1bD\x1bM\x1b7\x1bD\r\x1b[K{}\x1b8"
 
     def __init__(self, terminal: TextIO) -> None:

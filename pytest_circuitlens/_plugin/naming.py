@@ -16,7 +16,7 @@ _PROJECT_MARKS = (".git", ".hg", "pyproject.toml", "pytest.toml", "pytest.ini", 
 
 
 def model_ids(models: Sequence[str]) -> dict[str, str]:
-    """A short, distinct id for each model, which pytest has no reason to escape."""
+    """Give each model a short, distinct id for test names, with no character that pytest would escape."""
     ids = [re.sub(r"[^A-Za-z0-9_.@-]", "_", Path(model).name) or "model" for model in models]
     if len(set(ids)) < len(ids):
         ids = [f"{name}.{number}" for number, name in enumerate(ids, 1)]
@@ -24,14 +24,14 @@ def model_ids(models: Sequence[str]) -> dict[str, str]:
 
 
 def told_apart(model: str, item: sources.Node) -> str:
-    """The model's name in results, which is its test id if two --model folders would have the same."""
+    """Return the model's name for the results. If two --model folders have the same name, use its test id."""
     models, chosen = item.config.stash[SETTINGS].models, sources.parameters(item).get(sources.MODEL)
     twins = [name for name in models if short_name(name) == model]
     return model_ids(models)[chosen] if chosen in twins and len(twins) > 1 else model
 
 
 def without_model(test: str, model_id: str) -> str:
-    """A test's name as it would be with one model."""
+    """Remove the model's id from a test's parameters, which gives the name that it has with a single model."""
     name, _, parameters = test.partition("[")
     pattern = rf"(?<![^-]){re.escape(model_id)}-|-?{re.escape(model_id)}$"
     rest = re.sub(pattern, "", parameters.removesuffix("]"), count=1)
@@ -39,7 +39,7 @@ def without_model(test: str, model_id: str) -> str:
 
 
 def name_in_file(node: sources.Node) -> str:
-    """A test or class as keys name it, which does not depend on the model."""
+    """Return the name of a test or class as it appears in keys, which does not depend on the model."""
     chain = node.listchain()
     names = [part.name for part in chain[chain.index(sources.file_of(node)) + 1 :]] or [node.name]
     if model := sources.parameters(node).get(sources.MODEL):
@@ -48,7 +48,7 @@ def name_in_file(node: sources.Node) -> str:
 
 
 def file_names(paths: Iterable[Path]) -> dict[Path, str]:
-    """Each file's path within its project. pytest's rootdir will not do: it moves with the command."""
+    """Return each file's path within its project. pytest's rootdir is no use here, as it depends on the command."""
     sharing = defaultdict(list)
     for path in paths:
         project = (f for f in path.parents if any(os.path.exists(f / mark) for mark in _PROJECT_MARKS))

@@ -1,4 +1,4 @@
-"""The flags and their configuration keys, read into one checked `Settings`."""
+"""Reading the command-line flags and their configuration keys into one validated `Settings`."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Settings:
     dtype: str | None
     prompts: int | None
     tasks: tuple[str, ...]
-    overrides: dict[str, Any]  # arguments of Claim
+    overrides: dict[str, Any]  # the arguments of Claim that flags override
     memory: int | None
     adaptive: bool
     strict: bool
@@ -51,14 +51,13 @@ def declare(parser: pytest.Parser) -> None:
     for option in OPTIONS:
         _add_flag(parser, flag_of(option.name), option)
         default: list[str] | None = [] if option.kind == "args" else None
-        kind = (
-            "linelist" if option.kind == "args" else option.kind
-        )  # pytest's own splitting drops backslashes
+        # Split "args" ourselves, since pytest's splitting drops the backslashes of Windows paths.
+        kind = "linelist" if option.kind == "args" else option.kind
         parser.addini(f"circuit_{option.name}", option.help, type=kind, default=default)
 
 
 def unclaimed_short_flags(parser: pytest.Parser, args: Sequence[str]) -> list[str]:
-    """The short flags that the user typed and that no plugin or conftest has declared so far."""
+    """Return the short flags, such as --model, that the user typed and no plugin or conftest has declared yet."""
     if not any(arg.partition("=")[0] in SHORT for arg in args):
         return []
     unknown = {arg.partition("=")[0] for arg in parser.parse_known_and_unknown_args(args)[1]}
@@ -125,6 +124,7 @@ def _add_flag(parser: pytest.Parser, flag: str, option: Option) -> None:
 
 
 def is_typed(config: pytest.Config, name: str) -> bool:
+    """Whether the option was given on the command line, as opposed to in the configuration file."""
     return config.getoption(f"circuit_{name}") is not None
 
 
@@ -133,7 +133,7 @@ def _origin(config: pytest.Config, name: str) -> str:
 
 
 def _folder(config: pytest.Config, name: str) -> Path:
-    """What a relative path starts from."""
+    """The folder that a relative path in this option starts from."""
     settings_file = None if is_typed(config, name) else config.inipath
     return settings_file.parent if settings_file else config.invocation_params.dir
 
@@ -152,7 +152,7 @@ def _value(config: pytest.Config, option: Option) -> Any:
 
 
 def _words(line: str, folder: Path) -> list[str]:
-    """Split at spaces outside quotes. A folder's name, as an item of a list in TOML may be, stays whole."""
+    """Split a line at spaces outside quotes. A line that is the name of an existing folder stays whole."""
     if os.path.isdir(folder / os.path.expanduser(line)):
         return [line]
     words = shlex.shlex(line, posix=True)
@@ -163,7 +163,7 @@ def _words(line: str, folder: Path) -> list[str]:
 def _check(name: str, value: Any) -> None:
     if value is None:
         return
-    # An unset shell variable must not turn a flag off in silence.
+    # An empty value usually comes from an unset shell variable, and must not silently turn the flag off.
     if any(isinstance(v, str) and not v.strip(", ") for v in (value if isinstance(value, list) else [value])):
         raise ClaimError("the value is empty. Give one, or leave the option out.")
     if name in _OF_METHOD:

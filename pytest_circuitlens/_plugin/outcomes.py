@@ -1,4 +1,4 @@
-"""The hooks around each test, in the process that runs it."""
+"""The hooks around each test. They run in the process that runs the test, which may be an xdist worker."""
 
 from __future__ import annotations
 
@@ -23,15 +23,14 @@ if TYPE_CHECKING:
 
 
 class Outcomes:
-    """Adds `circuitlens` to the reports of claim tests: their entries, in a form that xdist can send."""
+    """Attaches each claim test's entries to its pytest report, as `circuitlens`, in a form that xdist can send."""
 
     def __init__(self, baseline: Baseline | None) -> None:
         self._baseline = baseline
         self._paths: set[Path] = set()
         self._session: pytest.Session | None = None
-        self._flags: WeakKeyDictionary[Model, list[str]] = (
-            WeakKeyDictionary()
-        )  # the --model values that name it
+        # The --model values that name each model.
+        self._flags: WeakKeyDictionary[Model, list[str]] = WeakKeyDictionary()
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._paths.add(item.path)
@@ -41,7 +40,8 @@ class Outcomes:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         with watched_by(test := RunningTest(item)):
             answer = yield
-            # `flaky` holds back a failure that raised nothing, such as a regression, and then runs no retry.
+            # The `flaky` plugin withholds a failure that raised nothing, such as a regression, and then never retries
+            # it. Log such reports ourselves.
             for report in list(test.unlogged.values()):
                 item.ihook.pytest_runtest_logreport(report=report)
         return answer
@@ -61,7 +61,7 @@ class Outcomes:
         if is_claim(given.get("claim")):
             given["claim"] = test.claim()  # the flags apply to a claim from the user's own fixture too
         elif test.is_claim_test and sources.has_circuit(item):
-            test.claim()  # a test on another task or network is skipped before it starts
+            test.claim()  # building the claim skips a test on another task or architecture before it starts
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -83,11 +83,11 @@ class Outcomes:
     def _settle(self, test: RunningTest, report: pytest.TestReport, error: BaseException | None) -> None:
         from .._record.record import to_json
         from .._report.publishing import Scrubber
-        from .entries import Ending, properties
+        from .entries import FinishedPhase, properties
 
         item, scrubber = test.item, Scrubber(test.item.config.rootpath)
         key = scrubber.key(f"{self._file_names.get(item.path, item.path.name)}::{name_in_file(item)}")
-        entries = Ending(test, report, error).settle(key, self._baseline, scrubber)
+        entries = FinishedPhase(test, report, error).settle(key, self._baseline, scrubber)
         test.judged.clear()
         for pair in properties(entries):
             for listed in (test.properties, item.user_properties, report.user_properties):
@@ -106,7 +106,9 @@ class Outcomes:
         }
 
     def _models_of(self, test: RunningTest) -> dict[str, list[str]]:
-        """The --model values on which the test ran a claim, and those that it only held. "" is any other model."""
+        """List the --model values that the test ran a claim on, and those that it only loaded. "" is any other
+        model.
+        """
         held = [*test.borrowed, *([test.claim_in_use._model] if test.claim_in_use else [])]
         for model in {*test.models_run, *held}.difference(self._flags):
             is_from = partial(current_workspace().models.is_from, model)

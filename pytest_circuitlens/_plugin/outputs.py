@@ -1,4 +1,4 @@
-"""The run's JSON file and page. Each records the status with which the run really ends."""
+"""Writing the run's JSON file and HTML page, each with the exit status that the run really ends with."""
 
 from __future__ import annotations
 
@@ -34,9 +34,12 @@ class ResultFiles:
         self._run: tuple[Record, pytest.Session] | None = None
 
     def save(self, record: Record, session: pytest.Session) -> list[str]:
-        """Write both, and say where. A file that cannot be written fails the run, and costs the other nothing."""
+        """Write both files, and return sentences that say where.
+
+        If one fails, the run fails but the other is written.
+        """
         self._run, said = (record, session), []
-        # The page first, since whether the run passed decides which earlier results are kept.
+        # Write the page first. If that fails, so does the run, which changes which earlier results are kept.
         for path, save in ((self._settings.html, self._save_page), (self._settings.json, self._save_json)):
             try:
                 said += [save(record, path)] if path else []
@@ -53,7 +56,7 @@ class ResultFiles:
         return said[::-1]
 
     def correct_status(self) -> None:
-        """Write again whatever has another status than the session has now."""
+        """Rewrite any file whose recorded exit status differs from the session's, which another plugin may change."""
         if self._run is None:
             return
         record, session = self._run

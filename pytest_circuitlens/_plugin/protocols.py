@@ -1,4 +1,4 @@
-"""`protocol()`: a test function with one case a threshold."""
+"""`protocol()`, which makes a test function with one case for each threshold."""
 
 from __future__ import annotations
 
@@ -27,11 +27,46 @@ def protocol(
     known_failures: Mapping[str, str] | None = None,
     skip: Mapping[str, str] | None = None,
 ) -> Callable[..., None]:
-    """The tests of a protocol or metric. Assign them to a test's name: `test_d01 = protocol("D01")`.
+    """Make the tests of a protocol or a metric, with one test for each threshold.
 
-    A threshold replaces the default on its quantity, or adds a test. `known_failures` and `skip` map a
-    quantity to a reason. A known failure must miss its threshold: a pass, a crash or an inconclusive
-    result fails it.
+    Assign the result to a test's name, as in `test_d01 = protocol("D01")`. Under any other name it would
+    judge nothing, so that is a collection error. The tests judge the claim that the `claim` marker and
+    fixtures describe. A metric with no threshold is measured and reported.
+
+    Parameters
+    ----------
+    name : str
+        A protocol ("D01", "D02", "D03" or "hypothesis_tests"), or a metric such as "effect_size".
+    *thresholds : Threshold or str
+        Each replaces the default threshold on its quantity, or adds a test if the protocol has none.
+    known_failures : dict of str to str, optional
+        Maps a quantity or a metric to the reason why it misses its threshold. Such a test is xfailed. If it
+        passes, crashes or is inconclusive, it fails.
+    skip : dict of str to str, optional
+        Maps a quantity or a metric to the reason for not running it.
+
+    Returns
+    -------
+    callable
+        A parametrised test function.
+
+    Raises
+    ------
+    ClaimError
+        If a name is unknown, a reason is missing, or it is called inside a test.
+
+    Examples
+    --------
+    In a test file:
+
+    >>> import pytest
+    >>> from pytest_circuitlens import protocol, q
+    >>> pytestmark = pytest.mark.claim(model=model, task=task, circuit=circuit)
+    >>> test_d01 = protocol(
+    ...     "D01",
+    ...     q.faithfulness > 0.9,
+    ...     known_failures={"output_variants_topk": "the circuit keeps only the top token"},
+    ... )
     """
     checks = plan([name], thresholds, known_failures=known_failures, skip=skip)
     caller, running = sys._getframe(1), running_test()
@@ -50,9 +85,10 @@ def protocol(
 
         assert_check(_circuitlens_check)
 
-    # Reports and editors then point at the user's line, not at this file.
+    # Make reports and editors point at the user's line, not at this file.
     test.place_as = SimpleNamespace(__code__=caller.f_code.replace(co_firstlineno=caller.f_lineno))
-    test.__module__ = caller.f_globals.get("__name__", __name__)  # or pytest may skip it as imported
+    # otherwise pytest may skip it as an imported test
+    test.__module__ = caller.f_globals.get("__name__", __name__)
     register(test, name, caller)
     return test
 

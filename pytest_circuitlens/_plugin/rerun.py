@@ -1,4 +1,4 @@
-"""The command that gives a run's results again. It runs no code that the run did not, and names no machine."""
+"""The command that reproduces a run. It loads no code that the run did not, and holds no path of this machine."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from .. import _metrics  # noqa: F401 - declares the built-in metrics
 from .._record.record import Entry
 from .._report.publishing import Scrubber
-from .._spec.catalogue import METRICS
+from .._spec.catalogue import built_in_metric
 from .._spec.run_options import flag_of
 from .._spec.threshold import TOLERANCE
 from .collection import SUFFIX
@@ -34,7 +33,7 @@ _LOCAL_KEYS = tuple(f"circuit_{name}" for name in ("cache", "device", "html", "j
 
 
 def rerun_command(config: pytest.Config, entries: Sequence[Entry], scrubber: Scrubber) -> str:
-    """`circuitlens run`, which runs no code, wherever that gives the same results."""
+    """Build the command. It is `circuitlens run`, which loads no code, whenever that gives the same results."""
     needs_no_code = bool(entries) and all(map(_is_data, entries)) and not config.option.pyargs
     if config.stash[SETTINGS].data_only or needs_no_code:
         paths = [] if _names_paths(config) else ["."]
@@ -45,9 +44,8 @@ def rerun_command(config: pytest.Config, entries: Sequence[Entry], scrubber: Scr
 
 
 def _is_data(entry: Entry) -> bool:
-    """Whether it is a claim file's, with no metric that a conftest.py defines."""
-    metric = METRICS.get(entry.metric or "full_score")
-    return entry.file.endswith(SUFFIX) and metric is not None and metric.built_in
+    """Whether the entry comes from a claim file and uses a built-in metric, so that it needs no code."""
+    return entry.file.endswith(SUFFIX) and built_in_metric(entry.metric or "full_score") is not None
 
 
 def _names_paths(config: pytest.Config) -> bool:
@@ -55,10 +53,11 @@ def _names_paths(config: pytest.Config) -> bool:
 
 
 def _loading(config: pytest.Config) -> Iterator[str]:
+    """Yield the options that decide which configuration and plugins pytest loads."""
     option = config.option
 
     def place(given: str) -> str:
-        # Cut to its last part, the path could name somebody else's pytest.ini.
+        # Use a placeholder, since a bare file name could point at somebody else's pytest.ini.
         path = config.invocation_params.dir / given
         return given if given == os.devnull else _nearby(config, path) or f"/path/to/{path.name}"
 
@@ -116,7 +115,7 @@ def _method(config: pytest.Config) -> Iterator[str]:
 
 
 def _portable(config: pytest.Config, argument: str) -> str:
-    """Results get published, so an absolute path becomes a relative one, or else its last part."""
+    """Make an absolute path relative, or else keep only its last part, since results get published."""
     name, separator, test = argument.partition("::")
     if (path := Path(name)).is_absolute():
         name = _nearby(config, path) or path.name
@@ -124,7 +123,10 @@ def _portable(config: pytest.Config, argument: str) -> str:
 
 
 def _nearby(config: pytest.Config, path: Path) -> str | None:
-    """The way from the working folder to a path below it, above it, or in the same project."""
+    """Return the path relative to the working folder if it is below it, above it or in the same project.
+
+    Else None.
+    """
     here, root = config.invocation_params.dir, config.rootpath
     has_settings = config.inipath is not None and config.inipath.parent == root
     in_project = has_settings and here.is_relative_to(root) and path.is_relative_to(root)

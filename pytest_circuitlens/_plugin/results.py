@@ -1,4 +1,4 @@
-"""The results of the whole run: gathered from the tests' reports, saved, and shown."""
+"""Gathering the results of the whole run from the tests' reports, and saving and showing them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def check_files(settings: Settings) -> Baseline | None:
-    """Refuse bad paths before any model runs, and give the baseline."""
+    """Refuse bad output paths before any model runs, and return the baseline if there is one."""
     files = {"json": settings.json, "html": settings.html, "baseline": settings.baseline}
     if not (any(files.values()) or settings.cache):
         return None
@@ -47,7 +47,7 @@ def check_files(settings: Settings) -> Baseline | None:
 
 
 def sent_baseline(told: dict[str, Any]) -> Baseline | None:
-    """The baseline in an xdist worker."""
+    """In an xdist worker, rebuild the baseline that the controller sent."""
     if "baseline" not in told:
         return None
     from .._record.record import Record, from_json
@@ -58,18 +58,18 @@ def sent_baseline(told: dict[str, Any]) -> Baseline | None:
 
 class _Attempt(NamedTuple):
     number: int
-    place: int  # of its test, in the order of collection
+    place: int  # its test's index in the order of collection
     entries: list[Entry]
 
 
 class Results:
-    """Lives in the controller, so a run with xdist is reported as a serial one is."""
+    """The plugin that gathers results. Under xdist it runs in the controller, so the reports equal a serial run's."""
 
     def __init__(self, config: pytest.Config, baseline: Baseline | None) -> None:
         self._config = config
         self._settings = config.stash[SETTINGS]
         self._baseline = baseline
-        self._tests: dict[str, _Attempt] = {}  # each test's latest
+        self._tests: dict[str, _Attempt] = {}  # each test's latest attempt
         self._last_claim: Any = None
         self._models: dict[str, set[str]] = {"ran": set(), "held": set()}
         self._outputs: ResultFiles | None = None
@@ -79,7 +79,7 @@ class Results:
             self._outputs = ResultFiles(config, baseline)
         self._unavailable: set[str] = set()
         self._cut_short = False
-        self._collected: Sequence[str] = ()  # by xdist's workers
+        self._collected: Sequence[str] = ()  # the ids of the tests that xdist's workers collected
         self._crashed: list[str] = []
         self._summary = ""
 
@@ -122,7 +122,8 @@ class Results:
         attempt = self._tests.get(sent["test"])
         if attempt is None or attempt.number != sent["attempt"]:
             attempt = self._tests[sent["test"]] = _Attempt(sent["attempt"], sent["place"], [])
-        # pytest keeps every report, and an edge circuit's entries are large.
+        # Save memory, since an edge circuit's entries are large: take them off the report, which pytest keeps, and
+        # let neighbours share one description of their claim.
         for entry in from_json(sent.pop("entries", "[]"), list[Entry]):
             entry.claim = self._last_claim = (
                 self._last_claim if entry.claim == self._last_claim else entry.claim
@@ -149,7 +150,7 @@ class Results:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
-        """The run is judged before other plugins finish, and saved after, since they may change its status."""
+        """Judge the run before other plugins finish, and save it after them, since they may change its exit status."""
         record = self._record(session) if self._is_wanted(session) else None
         if record and not record.succeeded and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
@@ -173,7 +174,7 @@ class Results:
                 terminalreporter.write_line(line)
 
     def _is_wanted(self, session: pytest.Session) -> bool:
-        """A run with no claim, and none of our flags, is left alone."""
+        """Whether to report at all. A run with no claim and none of our flags is left alone."""
         if any(getattr(self._config.option, name, False) for name in _NO_TESTS_RUN):
             return False
         is_stopped = self._cut_short and session.exitstatus == pytest.ExitCode.OK
@@ -205,7 +206,7 @@ class Results:
         return record
 
     def _problems(self, record: Record) -> Iterator[str]:
-        """Ways to fail that belong to no one test."""
+        """Yield the reasons for the run to fail that belong to no single test."""
         entries, is_green = record.results, record.exit_status == 0
         if is_green and any(entry.is_failure for entry in entries):
             yield "A claim failed, though another plugin reported its test as passed, so the run fails."
@@ -218,7 +219,7 @@ class Results:
             return
         if any(entry.verdict == "error" and entry.is_failure for entry in entries):
             return  # the error is the cause of whatever is missing
-        # To hold a model counts as running it only if no claim ran on one that --model does not name.
+        # A model that was only loaded counts as used, unless a claim ran on a model that --model does not name.
         ran, held = self._models["ran"], self._models["held"]
         used = ran if "" in ran else ran | held
         idle = [short_name(name) for name in self._settings.models if name not in used]
@@ -248,7 +249,7 @@ class Results:
         from .._report.terminal import printable, summary
 
         def briefly(entry: Entry) -> Entry:
-            """The file has the cause, and the error has shown it."""
+            """Shorten the reason for an unavailable model. The error above has shown it, and the file keeps it."""
             told = entry.verdict == "error" and any(
                 why.startswith(entry.reason or "") for why in self._unavailable
             )
@@ -264,7 +265,7 @@ class Results:
 
 
 def _tell_junit(config: pytest.Config, problems: list[str]) -> None:
-    """Some CI servers read only that file, so a failure that belongs to no test is an error there."""
+    """Add the run's problems to the JUnit XML file as an error, since some CI servers read nothing else."""
     for plugin in config.pluginmanager.get_plugins():
         if type(plugin).__module__ == "_pytest.junitxml":
             report = pytest.CollectReport("circuit claims", "failed", "\n".join(problems), [])

@@ -1,4 +1,4 @@
-"""A plugin may run a failed test again. That can cure a crash, but a verdict that changes has only been tuned."""
+"""Plugins such as pytest-rerunfailures retry a failed test. A retry may fix a crash, but must not undo a verdict."""
 
 from __future__ import annotations
 
@@ -12,13 +12,12 @@ _NOTE = "An earlier attempt at this test ended so. A retry can cure a crash, but
 
 
 class Retries:
-    """One test's misses and regressions, through all its attempts."""
+    """Remembers one test's misses and regressions across all of its attempts."""
 
     def __init__(self) -> None:
         self.attempt = 0
-        self.earlier: dict[
-            str, tuple[Entry, str]
-        ] = {}  # by key, with its phase: those that have not recurred yet
+        # By key, the faults of earlier attempts that have not recurred in this one, each with its phase.
+        self.earlier: dict[str, tuple[Entry, str]] = {}
         self._faults: dict[str, tuple[Entry, str]] = {}
         self._passed: set[str] = set()
 
@@ -27,7 +26,10 @@ class Retries:
         self.earlier, self._passed = dict(self._faults), set()
 
     def settle(self, entries: Sequence[Entry], phase: str, *, can_fail: bool) -> list[Entry]:
-        """Note one phase's entries. Gives the earlier faults that this attempt would hide, if its report `can_fail`."""
+        """Record one phase's entries.
+
+        If its report `can_fail`, return the earlier faults that this attempt would hide.
+        """
         for entry in entries:
             if entry.failed_baseline or (entry.verdict == "failed" and entry.thresholds):
                 self._faults.setdefault(entry.key, (entry, phase))

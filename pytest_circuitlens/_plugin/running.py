@@ -1,4 +1,4 @@
-"""One test while it runs: it builds the claim on demand, and gathers what the helpers judged."""
+"""The state of the running test: its claim, which is built on demand, and the verdicts that it has collected."""
 
 from __future__ import annotations
 
@@ -40,26 +40,25 @@ def running_test() -> RunningTest | None:
 
 
 class RunningTest:
-    """Made for every test of every project, so it does nothing until it is asked."""
+    """One is made for every test of every project, so it does no work until a claim is asked for."""
 
     def __init__(self, item: pytest.Item) -> None:
         self.item = item
         self.settings = item.config.stash[SETTINGS]
         self.retries = Retries()
-        self.properties: list[tuple[str, object]] = []  # that were added to the item
+        # those that we added to the item, which a retry removes
+        self.properties: list[tuple[str, object]] = []
         self.begin()
 
     def begin(self) -> None:
-        """Start an attempt, which knows nothing of an earlier one but its faults."""
+        """Start an attempt. It keeps nothing of an earlier attempt but its faults."""
         self.retries.begin()
         self.claim_in_use: Claim | None = None
         self.judged: list[tuple[Claim | None, Verdict]] = []  # not yet reported
-        self.keys: list[str] = []  # already reported
-        self.unlogged: dict[
-            int, pytest.TestReport
-        ] = {}  # reports with entries that pytest has not been given
-        self.searched = False  # for a counterexample, which is a verdict with no threshold
-        self.denied: set[Place | None] = set()  # the lines at which verdicts turned out false
+        self.keys: list[str] = []  # of the entries that were already reported
+        self.unlogged: dict[int, pytest.TestReport] = {}  # reports with entries that pytest has not logged yet
+        self.searched = False  # whether it searched for a counterexample, which judges no threshold
+        self.denied: set[Place | None] = set()  # the lines of code at which a verdict was found to be false
         self.shared: set[int] = set()  # the ids of verdicts that a fixture of wider scope judged
         self._taken_for_false: set[int] = set()
         self._examined: set[int] = set()
@@ -74,7 +73,7 @@ class RunningTest:
 
     @cached_property
     def id(self) -> str:
-        """Tells this run of the test from another under the same name, as on several workers."""
+        """Distinguishes this run of the test from another with the same name, as on several workers."""
         return uuid.uuid4().hex
 
     @cached_property
@@ -106,7 +105,9 @@ class RunningTest:
 
     @property
     def mistook_inconclusive(self) -> bool:
-        """Whether it knows of an inconclusive verdict only that it is false, as a miss is."""
+        """Whether the test saw that an inconclusive verdict is false and never read its `outcome`, so took it
+        for a miss.
+        """
         if not (unexamined := self._taken_for_false - self._examined):
             return False
         from .._claim.verdicts import ruling_of
@@ -114,7 +115,9 @@ class RunningTest:
         return any(id(v) in unexamined and ruling_of(v).outcome == "inconclusive" for _, v in self.judged)
 
     def _adopt(self, verdicts: Sequence[Verdict]) -> None:
-        """Verdicts from an import, or from a fixture that an earlier test set up, become this test's too."""
+        """Record verdicts that were made at import time, or in a fixture that an earlier test set up, as this
+        test's too.
+        """
         self.record(None, [verdict for verdict in verdicts if id(verdict) not in self._known])
 
     def _lending(self, given: Any, model: Model, claim: Claim | None = None) -> None:
@@ -129,14 +132,14 @@ class RunningTest:
         return bool(wanted) and sources.is_users(self.item, "claim") and is_claim(self._fixture("claim"))
 
     def claim(self) -> Claim:
-        """The claim that helpers judge."""
+        """Return the claim that the assertion helpers judge."""
         if self._own_claim is None and self._has_own_claim():
             own = self._fixture("claim")
             self._own_claim = self.claim_in_use = own if own is self._claim else self._with_flags(own)
         return self._own_claim or self.claim_from_parts()
 
     def claim_about(self, circuit: Any) -> Claim:
-        """That claim with this circuit, so that the test need not have one of its own."""
+        """Return the test's claim with this circuit in it. The test need not have a circuit of its own."""
         from .._claim.claim import Claim
 
         if self._has_own_claim() or sources.has_circuit(self.item) or not self._arguments:
@@ -145,12 +148,13 @@ class RunningTest:
         return self._with_flags(Claim(**self._arguments | parts, circuit=circuit))
 
     def claim_from_parts(self) -> Claim:
+        """Return the claim made from the marker and the `model`, `task` and `circuit` fixtures."""
         if self._claim is None:
             self._claim = self.claim_in_use = self._build()
         return self._claim
 
     def part(self, name: str) -> Any:
-        """The model, task or circuit as it was given, by the marker or by the user's fixture."""
+        """Return the model, task or circuit as the marker or the user's fixture gave it."""
         arguments = self._arguments
         if sources.is_users(self.item, name):
             if name in arguments:
@@ -171,7 +175,7 @@ class RunningTest:
 
     def loaded_model(self) -> Any:
         if {"task", "circuit"} <= self._arguments.keys():
-            _ = self.claim_from_parts().prompts  # bad input is refused before the weights load
+            _ = self.claim_from_parts().prompts  # refuse bad input before the weights load
             return self.claim_from_parts().model
         # A fixture may make the task or circuit from the model, so the claim cannot be built yet.
         model = current_workspace().models.get(given := self._model_to_run(self.part("model")))
@@ -210,7 +214,8 @@ class RunningTest:
         arguments = self._arguments | {name: self.part(name) for name in ("task", "circuit", "model")}
         inputs = arguments | {"--model": sources.chosen_model(self.item)}
         last = self._last_claim()
-        # A fixture can hand out the same list twice with other contents; a marker's is written once.
+        # Reuse the previous test's claim if it has the same inputs. A fixture could return the same list with other
+        # contents, so a mutable circuit from a fixture is never reused.
         reusable = not (
             sources.is_users(self.item, "circuit") and isinstance(inputs["circuit"], list | dict | set)
         )
@@ -220,7 +225,7 @@ class RunningTest:
         return last["claim"]
 
     def _last_claim(self) -> dict[str, Any]:
-        """Neighbouring tests share a claim and so its measurements. It goes with their file."""
+        """The file's most recent claim and its inputs. Neighbouring tests share it, and so share its measurements."""
         file = sources.file_of(self.item)
         if _LAST_CLAIM not in file.stash:
             file.stash[_LAST_CLAIM] = {}
@@ -228,7 +233,10 @@ class RunningTest:
         return file.stash[_LAST_CLAIM]
 
     def stopping_as_asked(self, claim: Claim) -> Claim:
-        """A baseline pairs two runs prompt by prompt, so a run that writes or reads one needs them all."""
+        """Turn adaptive stopping on or off as the flags say.
+
+        A run that writes or reads a baseline needs every prompt.
+        """
         settings = self.settings
         adaptive = (settings.adaptive or claim._method.adaptive) and not (settings.json or settings.baseline)
         return claim if adaptive == claim._method.adaptive else claim.replace(adaptive=adaptive)
@@ -239,7 +247,8 @@ class RunningTest:
             pytest.skip(f"its task, {claim.task.name!r}, is not among --circuit-tasks")
         if (model := self._model_to_run(claim._given_model)) is not claim._given_model:
             claim = claim._on(model)
-        claim._is_new = False  # a run keeps to one commit, and says once that a model cannot be loaded
+        # Do not ask the hub again: a run stays on one commit, and reports an unavailable model only once.
+        claim._is_new = False
         claim = self.stopping_as_asked(claim)
         if settings.overrides or settings.prompts:
             claim = claim.replace(**settings.overrides)
@@ -248,7 +257,7 @@ class RunningTest:
         return claim
 
     def _model_to_run(self, stated: Any) -> Any:
-        """The stated model or the one that --model gives. Skips the test if that is another network."""
+        """Return the stated model, or the one that --model gives. Skips the test if their architectures differ."""
         from .._report.terminal import printable
 
         chosen = sources.chosen_model(self.item)

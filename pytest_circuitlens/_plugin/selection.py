@@ -1,4 +1,4 @@
-"""Which of a baseline's tests this run did not select, as opposed to those that no longer exist."""
+"""Telling the baseline's tests that this run did not select from those that no longer exist."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from .sources import Node
 if TYPE_CHECKING:
     from .._report.baseline import Baseline
 
-LEFT_OUT = pytest.StashKey[list[str]]()  # keys of the baseline
+LEFT_OUT = pytest.StashKey[list[str]]()  # the baseline's keys whose tests exist but were not selected
 
 
 class Selection:
-    """Watches the collectors, since `file::test` and --lf leave tests out without deselecting them."""
+    """Watches the collectors themselves, since `file::test` and --lf leave tests out without deselecting them."""
 
     def __init__(self, baseline: Baseline) -> None:
         self._baseline = baseline
-        self._contents: dict[Path, list[Node]] = {}  # of each file that pytest looked into
+        self._contents: dict[Path, list[Node]] = {}  # the tests and classes of each file that pytest opened
         self._opened: set[Node] = set()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -31,7 +31,8 @@ class Selection:
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
-        unread = not report.result and collector.config.getoption("lf", False)  # --lf calls such a file empty
+        # --lf reports a file that it skips as empty
+        unread = not report.result and collector.config.getoption("lf", False)
         in_file = any(isinstance(node, pytest.File) for node in collector.listchain())
         if report.passed and in_file and not unread:
             self._opened.add(collector)
@@ -54,7 +55,7 @@ class Selection:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        """xdist's controller collects nothing, so a worker tells it."""
+        """xdist's controller collects nothing, so it takes the list from a worker."""
         if left_out := getattr(node, "workeroutput", {}).get("circuitlens_left_out"):
             node.config.stash[LEFT_OUT] = left_out
 
@@ -63,20 +64,22 @@ class Selection:
     ) -> Iterator[str]:
         from .._record.merging import is_under
 
-        # By name, since pytest may collect a file twice and make new nodes each time.
+        # Compare ids, since pytest may collect a file twice and make new nodes each time.
         reached = {node.nodeid for node in (*self._opened, *session.items)}
         idle = {
             name: [name_of(node) for node in self._contents[path] if node.nodeid not in reached]
             for path, name in files.items()
         }
-        # A file that the baseline does not know may be one of its own, copied or renamed.
+        # A file that is not in the baseline may be a copy of one that is, or its new name.
         known = {entry.file for entry in self._baseline.record.results}
         elsewhere = [test for name, tests in idle.items() if name not in known for test in tests]
         folders = {session.config.rootpath, *(folder for path in self._contents for folder in path.parents)}
         names = {Path(file).name for file in known}
 
         def may_be_renamed(path: Path) -> bool:
-            """Whether it lay in a folder that is left to another run, and which has a new file of its kind."""
+            """Whether the file was in a folder that this run did not collect, and that now has a new file of the
+            same type.
+            """
             if path.parent in folders or not os.path.isdir(path.parent):
                 return False
             patterns = session.config.getini("python_files") if path.suffix == ".py" else ["*.claim.toml"]

@@ -13,15 +13,15 @@ import pytest
 from .options import SETTINGS
 
 PARTS = ("model", "task", "circuit")
-MODEL = "_circuitlens_model"  # the parameter that holds one of several --model values
-CHECK = "_circuitlens_check"  # the parameter that holds a protocol's Check
+MODEL = "_circuitlens_model"  # the test parameter that holds one of several --model values
+CHECK = "_circuitlens_check"  # the test parameter that holds a protocol's Check
 TAKEN = pytest.StashKey[Mapping[str, Sequence[Any]]]()  # other plugins' fixtures that have our names
 
 Node = pytest.Item | pytest.Collector
 
 
 def marker_arguments(node: Node) -> dict[str, Any]:
-    """Claim's arguments from the node's markers. The nearest marker wins, argument by argument."""
+    """Collect Claim's arguments from the node's markers. For each argument, the nearest marker wins."""
     arguments: dict[str, Any] = {}
     for marker in node.iter_markers("claim"):
         arguments = {**dict(zip(PARTS, marker.args, strict=False)), **marker.kwargs, **arguments}
@@ -46,7 +46,10 @@ def takes(node: Node, name: str) -> bool:
 
 
 def is_claim_test(node: Node) -> bool:
-    """Other projects have markers and fixtures named `claim` too, so the name alone does not decide."""
+    """Whether the test uses this plugin.
+
+    Other projects have markers and fixtures named `claim`, so a name is not enough.
+    """
     if not node.get_closest_marker("claim"):
         return _takes_ours(node, "claim")
     return (
@@ -71,20 +74,22 @@ def is_users(node: Node, name: str) -> bool:
 
 
 def gives_way(node: Node, name: str) -> bool:
-    """Whether this name is another plugin's fixture, although the claim's marker gives its value."""
+    """Whether another plugin's fixture has this name, and ours should replace it because the marker gives the
+    value.
+    """
     found, arguments = definitions(node, name), marker_arguments(node)
     given = name in arguments if name in PARTS else bool(arguments) or CHECK in _parametrised(node)
     return given and bool(found) and found[-1] in node.config.stash[TAKEN].get(name, ())
 
 
 def unplanned_parameter(item: pytest.Item, name: str) -> str | None:
-    """A parametrised fixture that `name` needs, but of which pytest gave this test no value."""
+    """Find a parametrised fixture that `name` depends on, but for which pytest gave this test no value."""
     needed = _closure(item, [name]).items()
     return next((n for n, found in needed if found[-1].params and n not in parameters(item)), None)
 
 
 def definitions(node: Node, name: str) -> Sequence[Any]:
-    """The fixtures of this name that the node can see, the nearest last."""
+    """Return the fixtures with this name that the node can see, the nearest last."""
     return node.session._fixturemanager.getfixturedefs(name, node) or ()
 
 
@@ -122,7 +127,7 @@ def _is_ours(found: Sequence[Any]) -> bool:
 
 
 def _parametrised(node: Node) -> set[str]:
-    """The names that parametrize markers give values to."""
+    """Return the argument names that the node's parametrize markers set."""
     names: set[str] = set()
     for marker in node.iter_markers("parametrize"):
         given = marker.args[0] if marker.args else marker.kwargs.get("argnames", ())
@@ -131,6 +136,7 @@ def _parametrised(node: Node) -> set[str]:
 
 
 def _closure(node: Node, names: Iterable[str]) -> dict[str, Sequence[Any]]:
+    """Return the definitions of these fixtures and of every fixture that they depend on."""
     needed: dict[str, Sequence[Any]] = {}
     waiting, given = list(names), _parametrised(node)
     while waiting:

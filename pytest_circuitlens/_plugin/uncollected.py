@@ -1,4 +1,7 @@
-"""A protocol that no test's name holds would judge nothing in a green run, so it is a collection error."""
+"""Catching a `protocol()` that is not assigned to a test's name.
+
+It would judge nothing, so it is a collection error.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ _MADE: ContextVar[list[Origin] | None] = ContextVar("protocols_made", default=No
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """One call of protocol(). A decorator's wrapper inherits it."""
+    """Where protocol() was called. It is stored on the test function, and functools.wraps copies it to a wrapper."""
 
     protocol: str
     path: Path
@@ -32,7 +35,7 @@ def register(test: Callable[..., None], protocol: str, caller: FrameType) -> Non
 
 class Uncollected:
     def __init__(self) -> None:
-        self._named: set[Origin] = set()  # held by a test's name, in any file
+        self._named: set[Origin] = set()  # the protocols that are assigned to a test's name, in any file
         self._others: dict[Origin, tuple[pytest.Collector, str | None]] = {}
         self._classes: set[int] = set()
 
@@ -40,7 +43,7 @@ class Uncollected:
     def pytest_make_collect_report(
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-        """Notes what a file makes as it is imported, since no name at all may hold it afterwards."""
+        """Record the protocols that a file makes while it is imported, since afterwards no name may refer to them."""
         made: list[Origin] = []
         token = _MADE.set(made)
         try:
@@ -69,7 +72,11 @@ class Uncollected:
             module.ihook.pytest_collectreport(report=report)
 
     def _look(self, module: pytest.Module, name: str, value: object) -> None:
-        """Reads classes itself, since pytest opens only the selected ones. `type` wakes no lazy object."""
+        """Look for protocols in a module's attribute.
+
+        It searches classes itself, since pytest opens only the selected ones. It uses `type`, because
+        `isinstance` would make a lazy object load.
+        """
         if type(value) in (staticmethod, classmethod):
             value = value.__func__  # type: ignore[attr-defined]
         if type(value) is FunctionType and (origin := vars(value).get(_ORIGIN)):

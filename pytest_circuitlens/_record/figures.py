@@ -11,5 +11,3 @@ def number(value: float | None) -> str:
     if abs(value) < 1e-9:  # rounding error
         return "0.000"
     return f"{value:.3f}" if 0.001 <= abs(value) < 1000 else f"{value:.1e}"
-
-

@@ -37,5 +37,3 @@ def not_run(keys: set[str], entries: Sequence[Entry]) -> list[str]:
     """Return those of a baseline's keys for which there is no entry, not even a skipped one."""
     idle = [entry.key for entry in entries if not entry.was_judged]
     return sorted(key for key in keys - {e.compared_with for e in entries} if not is_under(key, idle))
-
-

@@ -47,5 +47,3 @@ def read_record(path: Path) -> Record:
 
 def _finite(text: str) -> float | None:
     return number if math.isfinite(number := float(text)) else None
-
-

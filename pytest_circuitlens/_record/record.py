@@ -163,7 +163,9 @@ class Description(Struct, kw_only=True):
     parts: dict[str, PartIdentity] | UnsetType = UNSET  # the circuit's directions and dictionaries
 
     def __post_init__(self) -> None:  # HANDOFF: delete once Claim._description passes kinds=
-        self.kinds = self.kinds or [n for n, kind in KINDS.items() if f"{kind.noun}s" in self.kind.split(" and ")]
+        self.kinds = self.kinds or [
+            n for n, kind in KINDS.items() if f"{kind.noun}s" in self.kind.split(" and ")
+        ]
 
     def same_circuit(self, other: Description) -> bool:
         return (self.circuit, self.parts) == (other.circuit, other.parts)
@@ -231,7 +233,9 @@ class Entry(Struct, kw_only=True):
     quantities: dict[str, Estimate]
     details: dict[str, Any] = {}
     options: dict[str, Any] = {}
-    plots: list[AnyPlot] | UnsetType = UNSET  # those that the metric returned; see `Metric.plot` for the others
+    plots: list[AnyPlot] | UnsetType = (
+        UNSET  # those that the metric returned; see `Metric.plot` for the others
+    )
     expected: bool | UnsetType = UNSET  # the test asked for this outcome and got it
     # whether a fixture of wider scope judged it; it is listed under the first test that used the fixture
     shared: bool | UnsetType = UNSET
@@ -241,7 +245,9 @@ class Entry(Struct, kw_only=True):
     comparable: bool | UnsetType = UNSET
 
     @classmethod
-    def blank(cls, metric: str | None, verdict: EntryVerdict = NOT_JUDGED, reason: str | None = None) -> Entry:
+    def blank(
+        cls, metric: str | None, verdict: EntryVerdict = NOT_JUDGED, reason: str | None = None
+    ) -> Entry:
         return cls(key="", nodeid="", metric=metric, verdict=verdict, reason=reason, quantities={})
 
     @property
@@ -398,5 +404,3 @@ def by_claim(entries: Iterable[Entry]) -> list[tuple[Description, list[Entry]]]:
             name = repr((entry.file, claim.as_stated()))
             groups.setdefault(name, (claim, []))[1].append(entry)
     return list(groups.values())
-
-

@@ -63,5 +63,6 @@ def _add_doubts(entry: Entry) -> None:
             found = doubts.of_pass(entry, threshold.quantity, threshold.comparison, threshold.bound)
             by_flag = {doubt.flag: doubt for doubt in found}
             threshold.doubts = [
-                by_flag.get(flag) or Doubt(flag, flag, "the file does not say why.") for flag in threshold.flags
+                by_flag.get(flag) or Doubt(flag, flag, "the file does not say why.")
+                for flag in threshold.flags
             ]

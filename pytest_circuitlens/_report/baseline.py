@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
 from .._record.figures import number

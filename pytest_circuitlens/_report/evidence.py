@@ -71,7 +71,9 @@ def probe_method(entries: Sequence[Entry]) -> str:
     if not names or not all((metric := built_in_metric(name)) and metric.probe_method for name in names):
         return ""
     block = next(filter(None, (entry.typed_details.block for entry in entries)), "one block")
-    return next(metric for metric in METRICS.values() if metric.name in names).probe_method.format(block=block)
+    return next(metric for metric in METRICS.values() if metric.name in names).probe_method.format(
+        block=block
+    )
 
 
 def model_name(claim: Description) -> str:

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import json
-import math
 import os
 import tempfile
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
 from .._errors import ClaimError
-from .._files import MAX_RESULTS_BYTES, RESULTS, FileType, check_output, write_beside, write_output, writing
-from .._record.record import FORMAT, Record, to_json
-from .._text import check_json_size
+from .._files import RESULTS, FileType, check_output, write_beside, write_output, writing
 from .._record.reading import read_record
+from .._record.record import Record, to_json
 from .matching import model_of
 
 

@@ -15,7 +15,7 @@ from markupsafe import Markup
 from msgspec.structs import asdict, replace
 
 from .._errors import ClaimError
-from .._record.record import Description, Entry, Estimate, Record, PartIdentity, by_claim, grouped
+from .._record.record import Description, Entry, Estimate, PartIdentity, Record, by_claim, grouped
 from .._spec.catalogue import built_in_metric, shown_name
 from .._spec.circuit import NO_ROLE
 from . import across, evidence, plots, terminal

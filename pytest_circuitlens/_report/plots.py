@@ -42,7 +42,7 @@ def plots_of(entry: Entry) -> list[Plot]:
 
 
 def figure(entry: Entry) -> Figure:
-    """Draw the entry's plots side by side, or else its quantities. Plots of damage come with an edge circuit's graph."""
+    """Draw the entry's plots side by side, or else its quantities. An edge circuit's damage comes with its graph."""
     own = _charts_of(entry)
     if own and entry.claim and entry.damage:
         own = [*of_circuit(entry.claim)[:1], *own]
@@ -55,7 +55,9 @@ def svg(chart: Chart, entry: Entry, prefix: str = "") -> str:
 
 def of_claim(claim: Description, entries: Sequence[Entry], place: int) -> Iterator[tuple[str, Chart, Entry]]:
     """Yield each plot of the report's claim number `place` once, with a name that is safe for a file."""
-    found: dict[object, tuple[Chart, Entry]] = {chart.name: (chart, entries[0]) for chart in of_circuit(claim)}
+    found: dict[object, tuple[Chart, Entry]] = {
+        chart.name: (chart, entries[0]) for chart in of_circuit(claim)
+    }
     for entry in entries:
         for number, chart in enumerate(_charts_of(entry)):
             found.setdefault((entry.metric, repr(entry.options), number), (chart, entry))

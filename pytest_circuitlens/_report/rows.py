@@ -64,9 +64,7 @@ def sheets(entries: Sequence[Entry]) -> list[dict[RowKey, Cell]]:
     for entry, prompts in zip(entries, used, strict=True):
         stopped_sooner = prompts < fullest
         for key, cell in _rows_of(entry):
-            is_told_elsewhere = (key.quantity, key.options) in tested or (
-                stopped_sooner and key.comes_last
-            )
+            is_told_elsewhere = (key.quantity, key.options) in tested or (stopped_sooner and key.comes_last)
             if is_told_elsewhere and not (key.threshold or cell.verdict):
                 continue
             sheet = next((s for s in found if key not in s or _agree(s[key], cell)), None)

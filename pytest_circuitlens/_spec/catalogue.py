@@ -20,7 +20,7 @@ class Bar(NamedTuple):
     bound: float
     aspect: Aspect | None = None  # the line of the report's summary that it counts towards
     words: str = ""  # what that line calls the quantity
-    # Whether reaching it says that this circuit matters and not some other. If so, a padded or uninformative pass fails.
+    # Whether reaching it singles out this circuit. If so, a padded or uninformative pass fails.
     identifies: bool = True
     won_by_size: bool = True  # whether a circuit that holds its whole scope reaches it by definition
 
@@ -67,7 +67,9 @@ class Metric:
     on_other_prompts: bool = False  # whether it is judged on held-out or related prompts
     # For a metric that probes a block and ignores the claim's ablation: what to call its method, with {block} in it.
     probe_method: str = ""
-    steers: Callable[[Mapping[str, Any]], bool] = lambda options: False  # whether these options make it add a vector
+    steers: Callable[[Mapping[str, Any]], bool] = lambda options: (
+        False
+    )  # whether these options make it add a vector
 
     def checked_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return every option, with `given` in the place of the defaults. An unknown name is an error."""

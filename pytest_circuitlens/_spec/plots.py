@@ -249,4 +249,6 @@ def _require_same_length(what: str, values: object, other: str, others: object) 
     if len(lengths) < 2:
         raise ClaimError(f"{what} and {other} must both be lists or arrays, not single numbers.")
     if lengths[0] != lengths[1]:
-        raise ClaimError(f"{what} has {lengths[0]} values, and {other} has {lengths[1]}. Give them one length.")
+        raise ClaimError(
+            f"{what} has {lengths[0]} values, and {other} has {lengths[1]}. Give them one length."
+        )

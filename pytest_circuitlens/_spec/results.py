@@ -103,4 +103,6 @@ class Finding:
     # for each quantity that is only a lower bound, why
     lower_bounds: Mapping[str, str] = field(default_factory=dict)
     in_sample: bool = False  # whether the circuit was fitted or chosen on some of the prompts
-    plots: Sequence[AnyPlot] = ()  # stored with the results; for numbers that are in `details`, use `Metric.plot`
+    plots: Sequence[
+        AnyPlot
+    ] = ()  # stored with the results; for numbers that are in `details`, use `Metric.plot`

@@ -11,7 +11,7 @@ from itertools import chain
 
 from .._deferred import np, scipy
 from .._spec.prompt import Prompt
-from .._spec.results import OF_THE_MODEL, Quantity, Traced
+from .._spec.results import Quantity, Traced
 
 FIRST_LOOK, ALPHA, ROUNDING = 16, 0.05, 1e-5
 

@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 
+from pytest_circuitlens._claim.measurement import measured_of
+from pytest_circuitlens._claim.verdicts import ruling_of
 from pytest_circuitlens import (
     Circuit,
     ClaimError,
@@ -88,7 +90,7 @@ def test_a_directions_d_is_its_distance_from_39_controls_at_its_position():
     assert all(name.endswith("@X") for control in controls for name in control)
     own, *others = (abs(1 - claim.scores(without=circuit).mean() / full) for circuit in (NAME, *controls))
     assert measured["d"].value == pytest.approx((own - np.mean(others)) / np.std(others, ddof=1), rel=0.01)
-    assert measured._entry().controls_run == 39
+    assert measured_of(measured).entry().controls_run == 39
 
 
 @pytest.mark.parametrize(("circuit", "options"), [(WHO, {}), ("0.1", {"by": "strength"})])

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from pytest_circuitlens import Circuit, Claim, Task, d, load_model, monotonicity, q, selectivity
+from pytest_circuitlens._claim.measurement import measured_of
+from pytest_circuitlens._claim.verdicts import ruling_of
 from pytest_circuitlens._metrics.effect import _steps_down
 from pytest_circuitlens._spec.catalogue import METRICS, PROTOCOLS
 from pytest_circuitlens._spec.components import Shape
@@ -37,7 +39,7 @@ def test_a_wrong_circuit_or_task_fails(planted_claim, metric, threshold):
     )
     (verdict,) = planted_claim.replace(**wrong).judge(threshold)
     assert verdict.outcome == "failed"
-    assert verdict._entry().explanation
+    assert ruling_of(verdict).entry().explanation
 
 
 def test_a_related_task_that_another_head_carries_fails(planted_claim):
@@ -110,19 +112,19 @@ def test_idle_neurons_have_no_falling_curve_though_their_layer_does_nothing(plan
 
 def test_a_failure_of_faithfulness_names_the_missing_head(planted_claim):
     verdict = planted_claim.replace(circuit=["1.2", "2.0"])._verdict(*plan([], [q.faithfulness > 0.7]))
-    assert "Heads outside the circuit with the most damage: 0.1" in verdict._entry().explanation[-1]
+    assert "Heads outside the circuit with the most damage: 0.1" in ruling_of(verdict).entry().explanation[-1]
 
 
 def test_a_failed_negative_claim_is_not_told_of_missing_heads(planted_claim):
     verdict = planted_claim.replace(circuit=["1.2", "2.0"])._verdict(*plan([], [q.faithfulness < 0.1]))
     assert verdict.outcome == "failed"
-    assert "outside the circuit" not in " ".join(verdict._entry().explanation)
+    assert "outside the circuit" not in " ".join(ruling_of(verdict).entry().explanation)
 
 
 @pytest.mark.parametrize("metric", ["output_variants", "error_boundary"])
 def test_a_circuit_that_matches_the_model_is_not_said_to_fall_short(planted_claim, metric):
-    assert planted_claim.measure(metric)._entry().explanation[-1].endswith("on no prompt.")
-    assert "furthest short" in planted_claim.replace(circuit="0.1").measure(metric)._entry().explanation[-1]
+    assert measured_of(planted_claim.measure(metric)).entry().explanation[-1].endswith("on no prompt.")
+    assert "furthest short" in measured_of(planted_claim.replace(circuit="0.1").measure(metric)).entry().explanation[-1]
 
 
 def test_minimality_names_exactly_the_idle_heads(planted_claim):

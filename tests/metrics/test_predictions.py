@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from pytest_circuitlens import Claim, Inconclusive, Task, q
+from pytest_circuitlens._claim.measurement import measured_of
+from pytest_circuitlens._claim.verdicts import ruling_of
 from pytest_circuitlens._claim.counterexample import find_counterexample
 from tests.models import planted_tokenizer, random_rows, tiny_model
 
@@ -48,7 +50,7 @@ def test_swapped_answers_are_shown_wherever_the_model_fails(with_rows):
     for text in (
         message(lambda: claim.measure("knockout")),
         message(lambda: find_counterexample(claim)),
-        verdict._entry().explanation[0],
+        ruling_of(verdict).entry().explanation[0],
     ):
         assert re.search(
             rf"{NAME}.*? the wrong one is ' \1' \(token \d\), and the model predicts ' \1'", text

@@ -4,21 +4,25 @@ import pytest
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from pytest_circuitlens._claim.measurement import measured_of
+from pytest_circuitlens._claim.verdicts import ruling_of
 from pytest_circuitlens._record.record import by_claim, make_record
+from pytest_circuitlens._record.upgrading import upgraded
 from pytest_circuitlens._report.baseline import Baseline
 from pytest_circuitlens._report.page import _method
 from tests.report.made_up import changes
 
 
 def entry_of(claim, metric):
-    return replace(claim.judge(metric)[0]._entry(), key=f"test_it.py::test_it::{metric}")
+    return replace(ruling_of(claim.judge(metric)[0]).entry(), key=f"test_it.py::test_it::{metric}")
 
 
 def as_first_released(entry):
     """With the claim's setting, or else 10, for the number of controls."""
     stated = entry.claim.stated_controls
     claim = entry.claim.with_controls(10 if stated is None else stated)
-    return replace(entry, claim=replace(claim, stated_controls=UNSET))
+    stored = replace(entry, claim=replace(claim, stated_controls=UNSET))
+    return upgraded(make_record([stored])).results[0]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,9 @@ import pytest
 import torch
 from scipy import stats
 
-from pytest_circuitlens import ClaimError, Inconclusive, metrics, q
+from pytest_circuitlens import ClaimError, ClaimFailed, Inconclusive, assert_holds, metrics, q
+from pytest_circuitlens._claim.measurement import measured_of
+from pytest_circuitlens._spec.catalogue import METRICS
 from pytest_circuitlens._spec.results import Quantity
 from tests.models import IDLE
 
@@ -65,6 +67,86 @@ def test_it_may_measure_another_metric(planted_claim):
 
     recovery, found = planted_claim.measure("knockout")["recovery"], planted_claim.measure("lost")["lost"]
     assert (found.value, found.control) == pytest.approx((1 - recovery.value, 1 - recovery.control))
+
+
+def test_keyword_arguments_are_options(planted_claim):
+    @metrics.metric
+    def size(claim, k=1, *, offset=0):
+        return k * len(claim.circuit) + offset
+
+    claim = planted_claim.replace(controls=1, options={"size": {"k": 2}})
+    assert planted_claim.measure("size")["size"].value == 3
+    assert claim.measure("size")["size"] == Quantity(6, control=6)
+    assert claim.measure("size", offset=np.int64(1))["size"].value == 7
+    assert measured_of(claim.measure("size", k=3)).entry().options == {"k": 3, "offset": 0}
+    assert_holds(q.size > 29, q.recovery < 0.5, claim=claim, k=10)
+    with pytest.raises(ClaimFailed, match="size = 6"):
+        assert_holds(q.size > 29, claim=claim)
+    for misspelt in (
+        lambda: claim.measure("size", ofset=1),
+        lambda: claim.replace(options={"size": {"ofset": 1}}),
+        lambda: assert_holds(q.recovery < 0.5, q.size > 1, claim=claim, ofset=1),
+    ):
+        with pytest.raises(ClaimError, match=r"metric size has no option 'ofset'\. Did you mean 'offset'"):
+            misspelt()
+
+
+def test_an_option_needs_a_default():
+    def needy(claim, k): ...
+
+    with pytest.raises(ClaimError, match="option k of the metric needy has no default"):
+        metrics.metric(needy)
+
+
+def test_an_option_that_is_no_plain_data_is_recorded_alike_in_every_run(planted_claim):
+    @metrics.metric
+    def reduced(claim, by=lambda scores: scores.max(), among=frozenset("ba")):
+        return by(claim.scores())
+
+    options = measured_of(planted_claim.replace(controls=0).measure("reduced")).entry().options
+    assert options["among"] == ["a", "b"]
+    assert options["by"].endswith(".<lambda>>")
+
+
+def test_it_may_return_plots_of_arrays_and_tensors(planted_claim):
+    @metrics.metric
+    def alone(claim):
+        scores = claim.scores(only=claim.circuit)
+        grid = torch.tensor([[1.0, torch.nan]])
+        return scores, metrics.Scatter(claim.scores(), scores), metrics.Heatmap(grid, title="Grid")
+
+    measured = planted_claim.replace(controls=1).measure("alone")
+    scatter, heatmap = measured_of(measured).entry().plots
+    assert scatter.y == planted_claim.scores(only=planted_claim.circuit).tolist()  # and not a control's
+    assert heatmap.values == [[1, None]]
+    assert [axes.get_title("left") for axes in measured.plot().axes[:2]] == ["alone", "Grid"]
+
+
+@pytest.mark.parametrize(
+    ("returned", "message"),
+    [
+        (lambda: metrics.Bars({"a": 1}), "returned only a plot"),
+        (lambda: (1, metrics.Bars({"a": "much"})), "Bars that cannot be stored"),
+        (lambda: (1, metrics.Curve([0, 1], [2, 3])), "maps each line's label"),
+        (lambda: (1, metrics.Curve([0, 1], {"a": [2]})), "'a' has 1 values, and x has 2"),
+        (lambda: (1, metrics.Heatmap([1, 2])), "not single numbers"),
+        (lambda: (1, metrics.Heatmap([[1, 2]], columns=["a"])), "column labels has 1 values"),
+    ],
+)
+def test_a_bad_plot_is_refused(planted_claim, returned, message):
+    @metrics.metric
+    def odd(claim):
+        return returned()
+
+    with pytest.raises(ClaimError, match=message):
+        planted_claim.measure("odd")
+
+
+@pytest.mark.parametrize("name", [name for name, metric in METRICS.items() if metric.built_in])
+def test_a_built_in_metric_says_what_it_is_for_and_documents_its_options(name):
+    metric = METRICS[name]
+    assert all([metric.shows, metric.purpose, metric.does_not_show])
+    assert list(metric.option_help) == list(metric.options)
 
 
 def test_no_measurement_is_stale(planted_claim):

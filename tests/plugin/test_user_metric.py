@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from pytest_circuitlens import metrics
+
 pytestmark = pytest.mark.usefixtures("own_metrics")
 
 AGREEMENT = '''
@@ -35,6 +37,44 @@ def test_it_is_judged_shown_and_compared(project):
     assert list(result.verdicts.values()) == ["regressed"]
     assert "agreement fell from 1" in result.text
     assert 'Prompt by prompt, agreement fell on 48 of 48 prompts, most on "' in result.text
+
+
+LEAD = """
+    @metrics.metric(default="> 0.9")
+    def lead(claim, margin=0):
+        alone = claim.scores(only=claim.circuit)
+        return alone > margin, metrics.Bars({{__file__: alone.min()}}, title=f"Over {{margin}}")
+
+    test_lead = pytest.mark.claim(options={options})(protocol("lead"))
+"""
+
+
+def test_its_options_and_its_plot_are_recorded(project):
+    project.write(LEAD.format(options={"lead": {"margin": 2}}))
+    (entry,) = project.run().entries.values()
+    assert (entry["verdict"], entry["options"]) == ("passed", {"margin": 2})
+    assert str(project.path) not in str(entry["plots"])
+    shutil.copy(project.path / "last.json", project.path / "base.json")
+
+    command = [sys.executable, "-m", "pytest_circuitlens", "report", "base.json", "--svg", "plots"]
+    subprocess.run(command, cwd=project.path, check=True)
+    assert ">Over 2<" in (project.path / "plots/1-thanking-lead.svg").read_text(encoding="utf-8")
+
+    assert list(project.run("--circuit-baseline=base.json").verdicts.values()) == ["passed"]
+    project.write(LEAD.format(options={}))
+    assert "its margin was 2, and this run's is 0" in project.run("--circuit-baseline=base.json").text
+
+
+def test_a_claim_file_sets_its_options(project, planted_claim, planted_folder):
+    def lead(claim, margin=0):
+        return claim.scores(only=claim.circuit) > margin
+
+    metrics.metric(default="> 0.9")(lead)
+    shutil.copytree(planted_folder, project.path / "model")
+    claim = planted_claim.replace(model=project.path / "model", options={"lead": {"margin": 1000}})
+    claim.save(project.path / "lead.claim.toml", protocols=["lead"])
+    (entry,) = project.run("lead.claim.toml").entries.values()
+    assert (entry["verdict"], entry["options"]) == ("failed", {"margin": 1000})
 
 
 def test_two_test_files_cannot_define_one_name(project):

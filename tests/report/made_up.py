@@ -2,8 +2,8 @@
 
 import msgspec
 
-from pytest_circuitlens._record.record import Entry, json_safe
-from pytest_circuitlens._report import doubts
+from pytest_circuitlens._record.record import Entry, Record, json_safe
+from pytest_circuitlens._record.upgrading import upgraded
 
 CLAIM = {
     "title": "Names",
@@ -30,9 +30,10 @@ CLAIM = {
 }
 
 
-def blank_entry(**fields):
-    """From fields as the results file has them."""
-    return msgspec.convert({"key": "", "nodeid": "", "metric": None, "quantities": {}} | fields, Entry)
+def blank_entry(version=3, **fields):
+    """From fields as a results file of this format has them, upgraded as on reading."""
+    made = msgspec.convert({"key": "", "nodeid": "", "metric": None, "quantities": {}} | fields, Entry)
+    return upgraded(Record(format=version, results=[made])).results[0]
 
 
 def changes(baseline, now, **options):
@@ -61,6 +62,4 @@ def entry(value=0.9, *, full=3.0, spread=0.1, comparison=">", claim=(), **fields
         "quantities": {"output_variants": quantity(value, spread, 0.02), "full_score": quantity(full)},
         "claim": CLAIM | dict(claim),
     }
-    made = blank_entry(**usual | fields)
-    doubts.add_to_old(made)  # which gives the flags their reasons
-    return made
+    return blank_entry(2, **usual | fields)  # the upgrade of format 2 gives the flags their reasons

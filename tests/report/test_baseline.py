@@ -152,7 +152,9 @@ def test_a_sampled_d_of_format_1_is_not_held_against_an_unchanged_model(sampled,
             quantities={"cohens_d": quantity(value)},
             thresholds=[threshold("cohens_d", ">", 0.8)],
             details=details,
+            notes=["A seeded sample was measured: 3 heads in the circuit and 256 outside it."] * sampled,
         )
         for value, details in ((2.0, {}), (1.5, {"sampled": sampled}))
     )
     assert compare(new, old).get("verdict") == verdict
+    assert compare(entry(quantities={"cohens_d": quantity(1.0)}, thresholds=new.thresholds), new)["regressed"]

@@ -4,7 +4,7 @@ import pytest
 
 from pytest_circuitlens._record.record import make_record
 from pytest_circuitlens._report import terminal
-from pytest_circuitlens._report.evidence import ASPECTS, summarise
+from pytest_circuitlens._report.evidence import ASPECTS, evidence_for, summarise
 from pytest_circuitlens._report.markdown import render_markdown
 from pytest_circuitlens._report.page import render_page
 from pytest_circuitlens._spec.catalogue import METRIC_OF
@@ -22,11 +22,20 @@ def lines(*entries):
 
 
 def test_the_bars_are_the_metrics_own_defaults():
-    for test in (test for aspect in ASPECTS for test in aspect.tests):
+    for test in (test for aspect in ASPECTS for test in evidence_for(aspect)):
         metric = METRIC_OF[test.quantity]
-        assert metric.name == test.metric
         defaults = [t for t in map(as_threshold, metric.thresholds) if t.quantity == test.quantity]
-        assert all((t.comparison, t.bound) == (test.comparison, test.bar) for t in defaults)
+        assert all((t.comparison, t.bound) == (test.bar.comparison, test.bar.bound) for t in defaults)
+
+
+def test_each_line_has_the_documented_evidence_in_order():
+    assert {aspect: [test.quantity for test in evidence_for(aspect)] for aspect in ASPECTS} == {
+        "needed": ["recovery", "cohens_d"],
+        "enough": ["output_variants", "corrupt_restore_behavioral", "interchange_accuracy"],
+        "graded": ["monotonicity", "max_effect"],
+        "specific": ["selectivity", "therapeutic_ratio", "selectivity_index"],
+        "general": ["generalization_gap", "cross_task_generalization", "worst_faithfulness"],
+    }
 
 
 def test_the_sentence_claims_what_was_tested_and_no_more():
@@ -96,7 +105,7 @@ def test_it_heads_every_report(render):
     text = render(make_record([entry(claim={"scope_share": 0.25})])).rpartition("</style>\n</head>")[2]
     places = [
         text.index(word)
-        for word in ("25% of the scope", *(a.name for a in ASPECTS), "For a paper", "quantity")
+        for word in ("25% of the scope", *ASPECTS, "For a paper", "quantity")
     ]
     assert places == sorted(places)
 

@@ -4,6 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from pytest_circuitlens import Dictionary, Direction
+from pytest_circuitlens._claim.measurement import measured_of
+from pytest_circuitlens._claim.verdicts import ruling_of
 from pytest_circuitlens._record.record import Record, from_json, make_record, to_json
 from pytest_circuitlens._report import plots
 from pytest_circuitlens._report.baseline import Baseline
@@ -12,7 +14,7 @@ from tests.metrics.planted_parts import NEURONS, PET_TASK, RANDOM, WHO, Signs, t
 
 
 def recorded(claim, *tests):
-    entries = (replace(v._entry(), key=f"test.py::{v.quantity}::{v.metric}") for v in claim.judge(*tests))
+    entries = (replace(ruling_of(v).entry(), key=f"test.py::{v.quantity}::{v.metric}") for v in claim.judge(*tests))
     return from_json(to_json(make_record(entries)), Record)
 
 
@@ -27,11 +29,14 @@ def test_a_mix_has_a_damage_plot_for_each_kind_whatever_its_names(tmp_path):
     names = [path.stem.removeprefix("1-task-") for path in plots.save_plots(record, tmp_path)]
     assert names == ["damage", "neuron-damage", "feature-damage", "direction-damage"]
     axes = {axes.get_title("left"): axes for axes in plots.figure(record.results[0]).axes}
-    for kind, inside in (("neurons", 2), ("features", 1)):
+    damage = record.results[0].damage
+    for kind, inside in (("neurons", set(NEURONS)), ("features", {"9.6->.24"})):
         drawn = axes[f"The {kind} with the most damage"]
-        filled = [bar.get_facecolor()[:3] != (1, 1, 1) for bar in drawn.patches]
-        assert sum(filled) == inside
-        assert filled[0] or kind == "features"
+        bars = dict(zip((label.get_text() for label in drawn.get_yticklabels()), drawn.patches, strict=True))
+        assert {name for name, bar in bars.items() if bar.get_facecolor()[:3] != (1, 1, 1)} == inside
+        widths = [bar.get_width() for bar in bars.values()]
+        assert widths == [damage[name] for name in bars] == sorted(widths, key=abs, reverse=True)
+        assert inside <= set(list(bars)[:2])  # the other name's feature matters as much as the circuit's
     page = render_page(record)
     assert "Cannot draw" not in page
     assert "<b>@" not in page

@@ -72,4 +72,4 @@ def test_a_baseline_with_nothing_to_pair_keeps_the_rule_of_its_interval_and_says
     old.quantities["full_score"] = Estimate(known.value, known.low, known.high)
     slight, gross = (saved(old).compare(result(share * SCORES)) for share in (0.91, 0.5))
     assert (slight.verdict, gross.verdict) == ("passed", "regressed")
-    assert "format 1" in slight.notes[0]
+    assert "no values to compare in pairs" in slight.notes[0]

@@ -14,7 +14,8 @@ from numpy.testing import assert_allclose
 from pytest_circuitlens import ClaimError
 from pytest_circuitlens._record.record import Estimate, make_record
 from pytest_circuitlens._report import plots
-from pytest_circuitlens._report.charts import metrics as metric_charts
+from pytest_circuitlens._spec.catalogue import METRICS
+from pytest_circuitlens.metrics import Bars, Curve, Heatmap, Scatter
 from tests.report.drawn import DETAILS, HOSTILE, claim, edge_claim, entry
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -42,9 +43,9 @@ def nulled(data):
 
 
 def test_real_measurements_hold_what_their_plots_need(planted_claim):
-    for metric, chart in metric_charts.BY_METRIC.items():
-        if metric not in ("circuit_probe", "residual_probe"):  # these need a circuit of one block
-            assert planted_claim.measure(metric).plot().axes[0].get_title("left") == chart.title
+    for metric in DETAILS.keys() - {"circuit_probe"}:  # which needs a circuit of one block
+        (made_up,) = plots.plots_of(entry(metric))
+        assert planted_claim.measure(metric).plot().axes[0].get_title("left") == made_up.title
     squares, outlines = planted_claim.measure("effect_size").plot().axes[0].collections
     darkest = [centres(squares)[i] for i in np.argsort(squares.get_array())[-3:]]
     assert set(darkest) == set(centres(outlines)) == {(1, 0), (2, 1), (0, 2)}
@@ -120,6 +121,51 @@ def test_null_figures_are_left_out(metric):
     shown = texts(plots.figure(measured)._repr_svg_())
     assert shown
     assert not any("nan" in text or "None" in text for text in shown)
+
+
+def drawn(plot):
+    measured = entry("mine")
+    measured.plots = [plot]
+    return plots.figure(measured)
+
+
+def test_a_stored_plot_needs_no_metric():
+    assert "mine" not in METRICS
+    figure = drawn(Curve([0, 1], {"a": [1, 2], "b": [3, None]}, levels={"chance": 0.5}))
+    assert figure.axes[0].get_title("left") == "mine"
+    assert_allclose(lines(figure)["b"].get_xydata(), [(0, 3), (1, np.nan)])
+    assert_allclose(lines(figure)["chance"].get_ydata(), 0.5)
+
+
+def test_a_heatmap_has_its_values_under_their_labels():
+    axes = drawn(Heatmap([[1, None, -2], [0, 3, 4]], ["x", "y"], ["a", "b", "c"])).axes[0]
+    (squares,) = axes.collections
+    cells = dict(zip(centres(squares), squares.get_array(), strict=True))
+    assert cells == {(0, 0): 1, (2, 0): -2, (0, 1): 0, (1, 1): 3, (2, 1): 4}
+    assert [label.get_text() for label in (*axes.get_xticklabels(), *axes.get_yticklabels())] == list("abcxy")
+
+
+def test_large_plots_stay_small():
+    assert "score (the first 60 of 500)" in texts(drawn(Bars({f"b{n}": n for n in range(500)}, xlabel="score"))._repr_svg_())
+    assert len(drawn(Heatmap(np.random.default_rng(0).normal(size=(120, 120)).tolist()))._repr_svg_()) < 600_000
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda text, **words: Curve([0], {text: [1]}, levels={text: 0}, ticks=[text], **words),
+        lambda text, **words: Bars({text: 1}, levels={text: 0}, **words),
+        lambda text, **words: Heatmap([[1]], [text], [text], text, **words),
+        lambda text, **words: Scatter([0], [1], [text], **words),
+    ],
+    ids=["curve", "bars", "heatmap", "scatter"],
+)
+def test_a_stored_plots_text_stays_text(make, tmp_path):
+    text, measured = "<b>$\\x$\x1b", entry("mine")
+    measured.plots = [make(text, title=text, xlabel=text, ylabel=text, name="../../up")]
+    (path,) = plots.save_plots(make_record([measured]), tmp_path)
+    assert path == tmp_path / "1-copy-up.svg"
+    assert texts(path.read_text(encoding="utf-8")).count("<b>$\\x$\\x1b") >= 3
 
 
 def test_an_inconclusive_metric_gets_the_plain_plot():

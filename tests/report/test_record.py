@@ -7,11 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_circuitlens import ClaimError
-from pytest_circuitlens._record.record import Overview, json_safe, make_record, merge, to_json
+from pytest_circuitlens._record.record import Overview, json_safe, make_record, to_json
+from pytest_circuitlens._record.merging import merge
 from pytest_circuitlens._report import terminal
 from pytest_circuitlens._report.baseline import Baseline
 from pytest_circuitlens._report.markdown import render_markdown
-from pytest_circuitlens._report.outputs import read_record
+from pytest_circuitlens._record.reading import read_record
+from pytest_circuitlens._report.plots import plots_of
 from tests.report.made_up import changes, entry
 
 SAMPLES = [Path(__file__).parents[1] / "samples" / f"results-format-{version}.json" for version in (1, 2, 3)]
@@ -34,24 +36,44 @@ def test_each_format_is_read(sample):
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=[1, 2, 3])
-def test_writing_a_released_file_again_only_adds_the_reasons_for_its_flags(sample):
-    assert without_doubts(to_json(read_record(sample))) == without_doubts(sample.read_text())
+def test_the_upgrade_only_adds_to_a_file(sample):
+    stored, written = json.loads(sample.read_text()), json.loads(to_json(read_record(sample)))
+    assert written["format"] == 3
+    assert cut_to(stored, written) == stored | {"format": 3}
 
 
-def without_doubts(text):
-    return json.loads(text, object_hook=lambda fields: {k: v for k, v in fields.items() if k != "doubts"})
+def cut_to(stored, written):
+    """`written` without the fields that `stored` lacks."""
+    if isinstance(stored, dict):
+        return {name: cut_to(value, written[name]) for name, value in stored.items()}
+    if isinstance(stored, list):
+        return [cut_to(*pair) for pair in zip(stored, written, strict=True)]
+    return written
 
 
-def test_the_formats_merge_and_lose_nothing():
-    merged = without_doubts(to_json(merge([read_record(sample) for sample in SAMPLES])))
-    assert merged["format"] == 3
-    assert merged["results"] == [
-        e for sample in SAMPLES for e in without_doubts(sample.read_text())["results"]
-    ]
+def test_the_formats_merge_and_lose_nothing(tmp_path):
+    merged = merge([read_record(sample) for sample in SAMPLES])
+    stored = [entry for sample in SAMPLES for entry in json.loads(sample.read_text())["results"]]
+    assert cut_to(stored, json_safe(merged.results)) == stored
+    (path := tmp_path / "merged.json").write_text(to_json(merged))
+    assert read_record(path) == merged  # a second upgrade changes nothing
 
 
-def test_the_newest_format_is_written_again_as_it_is():
-    assert json.loads(to_json(read_record(SAMPLES[-1]))) == json.loads(SAMPLES[-1].read_text())
+def test_the_newest_format_gains_only_the_kinds_of_part():
+    written = json.loads(to_json(read_record(SAMPLES[-1])))
+    assert all(entry["claim"].pop("kinds") == ["head"] for entry in written["results"] if entry["claim"])
+    assert written == json.loads(SAMPLES[-1].read_text())
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=[1, 2, 3])
+def test_each_format_still_has_its_plots(sample):
+    drawn = {plot.name for entry in read_record(sample).results for plot in plots_of(entry)}
+    assert drawn == [{"damage", "dose-response", "prompts"}, {"damage", "prompts"}, {"damage"}][SAMPLES.index(sample)]
+
+
+def test_details_of_the_wrong_type_count_as_absent():
+    assert entry(details={"prompts_used": 16}).typed_details.prompts_used == 16
+    assert entry(details={"prompts_used": "few"}).typed_details.prompts_used is None
 
 
 def test_a_flagged_pass_of_an_older_format_stays_a_pass_and_gets_its_reason(tmp_path):

@@ -11,19 +11,27 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.collections import PathCollection, PolyCollection
+from matplotlib.collections import PathCollection
 from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
 from matplotlib.path import Path
 from matplotlib.ticker import MaxNLocator
 
-from ..._errors import counted
-from ..._parts.kinds import KINDS
-from ..._record.record import Description, Entry
+from ..._record.record import Description
 from ..._spec.components import Edge, Node, parse
 from .chart import (
-    BLUE, GREEN, GREY, HEIGHT, INK, MAX_NUMBERED, ORANGE, WIDTH, Chart, frameless, legend, squares,
+    BLUE,
+    GREEN,
+    GREY,
+    HEIGHT,
+    INK,
+    MAX_NUMBERED,
+    ORANGE,
+    WIDTH,
+    Chart,
+    frameless,
+    legend,
+    squares,
 )
 
 MAX_EDGES = 60  # in the graph; more cannot be followed by eye
@@ -166,5 +174,3 @@ def _edges_by_layer(claim: Description, axes: Axes) -> None:
     axes.set(xlim=(-0.5, layers + 0.5), ylim=(layers - 0.5, -1.5))
     axes.set(xlabel="receiver's layer", ylabel="sender's layer")
     frameless(axes)
-
-

@@ -47,5 +47,3 @@ def _own_quantities(entry: Entry) -> dict[str, Estimate]:
     """Leave out the full model's figures, which have another scale, unless there is nothing else."""
     quantities = entry.quantities
     return {name: q for name, q in quantities.items() if name not in OF_THE_MODEL} or quantities
-
-

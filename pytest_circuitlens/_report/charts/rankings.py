@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..._record.record import Entry
-from .chart import BLUE, GREY, ORANGE, WIDTH, NotebookFigure, chart, floats, legend, look, short
+from .chart import BLUE, GREY, ORANGE, WIDTH, NotebookFigure, look, short
 
 
 def largest_scores(scores: Mapping[str, float], among: str) -> Figure:
@@ -21,5 +19,3 @@ def largest_scores(scores: Mapping[str, float], among: str) -> Figure:
         axes.set_title(f"The largest of {among}")
         axes.set(xlabel="estimated effect on the score", ylim=(len(scores) - 0.4, -0.6))
     return figure
-
-

@@ -70,7 +70,9 @@ def _curve(axes: Axes, plot: Curve) -> None:
             _steps(axes, x, y, colour, label)
         else:
             look = look if len(x) <= MAX_MARKERS else look[1:]
-            axes.plot(x, y, look, color=colour, linewidth=1.8, zorder=3, label=short(label, 32))
+            # Later lines are hollow and lie under the first, so that lines that coincide both show.
+            style: dict[str, Any] = {} if colour == BLUE else {"fillstyle": "none", "markersize": 7, "zorder": 2.5}
+            axes.plot(x, y, look, color=colour, label=short(label, 32), **{"lw": 1.8, "zorder": 3} | style)
         if label in plot.intervals:
             axes.fill_between(x, *floats(plot.intervals[label]).T, color=colour, alpha=0.2, linewidth=0)
     if shown := plot.controls[:MAX_CONTROL_CURVES]:
@@ -141,7 +143,10 @@ def _bars(axes: Axes, plot: Bars) -> None:
     _levels(axes.axvline, plot.levels)
     handles: list[Any] = axes.get_legend_handles_labels()[0]
     if plot.in_circuit is not None:
-        handles += [Patch(fc=FILL, ec=BLUE, label="in the circuit"), Patch(fc="white", ec=BLUE, label="outside it")]
+        handles += [
+            Patch(fc=FILL, ec=BLUE, label="in the circuit"),
+            Patch(fc="white", ec=BLUE, label="outside it"),
+        ]
     legend(axes, handles)
 
 
@@ -183,7 +188,9 @@ def _heatmap(axes: Axes, plot: Heatmap) -> None:
     axes.set(xlim=(-0.55, x[-1] + 0.55), ylim=(height - 0.45, -0.55))
     frameless(axes)
     extend = "both" if sizes.max() > limit else "neither"
-    scale = axes.figure.colorbar(grid, ax=axes, label=short(plot.label, 60), aspect=30, pad=0.02, extend=extend)
+    scale = axes.figure.colorbar(
+        grid, ax=axes, label=short(plot.label, 60), aspect=30, pad=0.02, extend=extend
+    )
     scale.ax.spines[:].set_visible(False)
     legend(axes, handles)
 
