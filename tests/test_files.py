@@ -92,7 +92,9 @@ def assert_refused(kind, content):
 
 
 def test_every_kind_is_tested():
-    assert {name for name, value in vars(_files).items() if isinstance(value, _files.FileType)} == set(OUTPUTS)
+    assert {name for name, value in vars(_files).items() if isinstance(value, _files.FileType)} == set(
+        OUTPUTS
+    )
 
 
 @pytest.mark.parametrize("other", FOREIGN)

@@ -77,11 +77,11 @@ class Measurement(Mapping[str, Quantity]):
     True
     """
 
-    def __init__(self, metric: str, finding: Finding, options: Mapping[str, Any], claim: Description) -> None:
+    def __init__(self, metric: str, _finding: Finding, _options: Mapping[str, Any], _claim: Description) -> None:
         self.metric = metric
-        self.details = finding.details
-        self.notes = tuple(finding.notes)
-        self._measured = Measured(metric, finding, options, claim)
+        self.details = _finding.details
+        self.notes = tuple(_finding.notes)
+        self._measured = Measured(metric, _finding, _options, _claim)
 
     def __getitem__(self, name: str) -> Quantity:
         try:

@@ -127,7 +127,7 @@ def assert_computes(
     --------
     >>> from pytest_circuitlens import Claim, assert_computes, q
     >>> claim = Claim(model, task, "attn0")
-    >>> measurement = assert_computes("answer", q.knn_accuracy > 0.9, claim=claim, epochs=2)
+    >>> measurement = assert_computes("answer", q.knn_accuracy > 0.9, claim=claim)
     >>> measurement["knn_accuracy"].value
     1.0
     """
@@ -272,12 +272,15 @@ def assert_holds(*thresholds: Threshold | str, claim: Claim | None = None, **opt
 def assert_no_counterexample(*, claim: Claim | None = None, **options: Any) -> None:
     """Assert that a search finds no prompt that the full model gets right and the circuit alone gets wrong.
 
+    It tries new combinations of the task's templates and words, or the task's rows if it has no templates. Held-out
+    prompts are left out.
+
     Parameters
     ----------
     claim : Claim, optional
         The claim to search. By default it is the running test's.
     **options
-        The options of `strategies.find_counterexample`, such as `max_examples`.
+        The search takes one option: `max_examples`, the most prompts to try (default 200).
 
     Raises
     ------

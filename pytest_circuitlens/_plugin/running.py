@@ -56,7 +56,9 @@ class RunningTest:
         self.claim_in_use: Claim | None = None
         self.judged: list[tuple[Claim | None, Verdict]] = []  # not yet reported
         self.keys: list[str] = []  # of the entries that were already reported
-        self.unlogged: dict[int, pytest.TestReport] = {}  # reports with entries that pytest has not logged yet
+        self.unlogged: dict[
+            int, pytest.TestReport
+        ] = {}  # reports with entries that pytest has not logged yet
         self.searched = False  # whether it searched for a counterexample, which judges no threshold
         self.denied: set[Place | None] = set()  # the lines of code at which a verdict was found to be false
         self.shared: set[int] = set()  # the ids of verdicts that a fixture of wider scope judged

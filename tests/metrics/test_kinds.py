@@ -5,8 +5,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from pytest_circuitlens._claim.measurement import measured_of
-from pytest_circuitlens._claim.verdicts import ruling_of
 from pytest_circuitlens import (
     Circuit,
     ClaimError,
@@ -20,6 +18,7 @@ from pytest_circuitlens import (
     q,
     strategies,
 )
+from pytest_circuitlens._claim.measurement import measured_of
 from tests.metrics.planted_parts import (
     AXES,
     NAME,

@@ -7,7 +7,7 @@ import torch
 from pytest_circuitlens import Circuit, Claim, Task, d, load_model, monotonicity, q, selectivity
 from pytest_circuitlens._claim.measurement import measured_of
 from pytest_circuitlens._claim.verdicts import ruling_of
-from pytest_circuitlens._metrics.effect import _steps_down
+from pytest_circuitlens._metrics.dose import _steps_down
 from pytest_circuitlens._spec.catalogue import METRICS, PROTOCOLS
 from pytest_circuitlens._spec.components import Shape
 from pytest_circuitlens._spec.protocol import plan
@@ -124,7 +124,10 @@ def test_a_failed_negative_claim_is_not_told_of_missing_heads(planted_claim):
 @pytest.mark.parametrize("metric", ["output_variants", "error_boundary"])
 def test_a_circuit_that_matches_the_model_is_not_said_to_fall_short(planted_claim, metric):
     assert measured_of(planted_claim.measure(metric)).entry().explanation[-1].endswith("on no prompt.")
-    assert "furthest short" in measured_of(planted_claim.replace(circuit="0.1").measure(metric)).entry().explanation[-1]
+    assert (
+        "furthest short"
+        in measured_of(planted_claim.replace(circuit="0.1").measure(metric)).entry().explanation[-1]
+    )
 
 
 def test_minimality_names_exactly_the_idle_heads(planted_claim):

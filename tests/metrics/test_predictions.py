@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from pytest_circuitlens import Claim, Inconclusive, Task, q
-from pytest_circuitlens._claim.measurement import measured_of
-from pytest_circuitlens._claim.verdicts import ruling_of
 from pytest_circuitlens._claim.counterexample import find_counterexample
+from pytest_circuitlens._claim.verdicts import ruling_of
 from tests.models import planted_tokenizer, random_rows, tiny_model
 
 NAME = r'After "[^"]*\b(\w+) about \w+ then thank"'  # the planted model predicts this name

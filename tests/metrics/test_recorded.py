@@ -4,7 +4,6 @@ import pytest
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from pytest_circuitlens._claim.measurement import measured_of
 from pytest_circuitlens._claim.verdicts import ruling_of
 from pytest_circuitlens._record.record import by_claim, make_record
 from pytest_circuitlens._record.upgrading import upgraded

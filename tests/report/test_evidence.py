@@ -103,10 +103,7 @@ def test_what_could_not_be_judged_is_untested():
 @pytest.mark.parametrize("render", [terminal.summary, render_markdown, render_page])
 def test_it_heads_every_report(render):
     text = render(make_record([entry(claim={"scope_share": 0.25})])).rpartition("</style>\n</head>")[2]
-    places = [
-        text.index(word)
-        for word in ("25% of the scope", *ASPECTS, "For a paper", "quantity")
-    ]
+    places = [text.index(word) for word in ("25% of the scope", *ASPECTS, "For a paper", "quantity")]
     assert places == sorted(places)
 
 

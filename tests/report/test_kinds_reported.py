@@ -4,7 +4,6 @@ import pytest
 from msgspec.structs import replace
 
 from pytest_circuitlens import Dictionary, Direction
-from pytest_circuitlens._claim.measurement import measured_of
 from pytest_circuitlens._claim.verdicts import ruling_of
 from pytest_circuitlens._record.record import Record, from_json, make_record, to_json
 from pytest_circuitlens._report import plots
@@ -14,7 +13,9 @@ from tests.metrics.planted_parts import NEURONS, PET_TASK, RANDOM, WHO, Signs, t
 
 
 def recorded(claim, *tests):
-    entries = (replace(ruling_of(v).entry(), key=f"test.py::{v.quantity}::{v.metric}") for v in claim.judge(*tests))
+    entries = (
+        replace(ruling_of(v).entry(), key=f"test.py::{v.quantity}::{v.metric}") for v in claim.judge(*tests)
+    )
     return from_json(to_json(make_record(entries)), Record)
 
 

@@ -146,8 +146,12 @@ def test_a_heatmap_has_its_values_under_their_labels():
 
 
 def test_large_plots_stay_small():
-    assert "score (the first 60 of 500)" in texts(drawn(Bars({f"b{n}": n for n in range(500)}, xlabel="score"))._repr_svg_())
-    assert len(drawn(Heatmap(np.random.default_rng(0).normal(size=(120, 120)).tolist()))._repr_svg_()) < 600_000
+    assert "score (the first 60 of 500)" in texts(
+        drawn(Bars({f"b{n}": n for n in range(500)}, xlabel="score"))._repr_svg_()
+    )
+    assert (
+        len(drawn(Heatmap(np.random.default_rng(0).normal(size=(120, 120)).tolist()))._repr_svg_()) < 600_000
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_circuitlens import ClaimError
-from pytest_circuitlens._record.record import Overview, json_safe, make_record, to_json
 from pytest_circuitlens._record.merging import merge
+from pytest_circuitlens._record.reading import read_record
+from pytest_circuitlens._record.record import Overview, json_safe, make_record, to_json
 from pytest_circuitlens._report import terminal
 from pytest_circuitlens._report.baseline import Baseline
 from pytest_circuitlens._report.markdown import render_markdown
-from pytest_circuitlens._record.reading import read_record
 from pytest_circuitlens._report.plots import plots_of
 from tests.report.made_up import changes, entry
 
@@ -68,7 +68,10 @@ def test_the_newest_format_gains_only_the_kinds_of_part():
 @pytest.mark.parametrize("sample", SAMPLES, ids=[1, 2, 3])
 def test_each_format_still_has_its_plots(sample):
     drawn = {plot.name for entry in read_record(sample).results for plot in plots_of(entry)}
-    assert drawn == [{"damage", "dose-response", "prompts"}, {"damage", "prompts"}, {"damage"}][SAMPLES.index(sample)]
+    assert (
+        drawn
+        == [{"damage", "dose-response", "prompts"}, {"damage", "prompts"}, {"damage"}][SAMPLES.index(sample)]
+    )
 
 
 def test_details_of_the_wrong_type_count_as_absent():

@@ -71,8 +71,9 @@ def _curve(axes: Axes, plot: Curve) -> None:
         else:
             look = look if len(x) <= MAX_MARKERS else look[1:]
             # Later lines are hollow and lie under the first, so that lines that coincide both show.
-            style: dict[str, Any] = {} if colour == BLUE else {"fillstyle": "none", "markersize": 7, "zorder": 2.5}
-            axes.plot(x, y, look, color=colour, label=short(label, 32), **{"lw": 1.8, "zorder": 3} | style)
+            hollow = {"fillstyle": "none", "markersize": 7, "zorder": 2.5, "linewidth": 1.4}
+            style: dict[str, Any] = {"zorder": 3, "linewidth": 2} if colour == BLUE else hollow
+            axes.plot(x, y, look, color=colour, label=short(label, 32), **style)
         if label in plot.intervals:
             axes.fill_between(x, *floats(plot.intervals[label]).T, color=colour, alpha=0.2, linewidth=0)
     if shown := plot.controls[:MAX_CONTROL_CURVES]:
