@@ -77,7 +77,9 @@ class Measurement(Mapping[str, Quantity]):
     True
     """
 
-    def __init__(self, metric: str, _finding: Finding, _options: Mapping[str, Any], _claim: Description) -> None:
+    def __init__(
+        self, metric: str, _finding: Finding, _options: Mapping[str, Any], _claim: Description
+    ) -> None:
         self.metric = metric
         self.details = _finding.details
         self.notes = tuple(_finding.notes)

@@ -15,11 +15,12 @@ from .._errors import ClaimError, brief, is_number, plain
 from .._masks.blocks import gated_block
 from .._masks.examples import Examples, block_of
 from .._masks.fitting import Advance, bytes_to_fit, fit_mask, probe_guesses
-from .._masks.mask import NeuronMask
+from .._masks.mask import NeuronMask, units_of
 from .._masks.neighbours import draw_references, neighbour_hits
 from .._masks.stream import Streams
 from .._modules.anatomy import Anatomy
 from .._modules.precision import widened
+from .._prompts.task import definition_of
 from .._runs.store import Arrays
 from .._spec.method import whole_number
 from .._spec.run import Run
@@ -43,7 +44,7 @@ class Question:
     def held_out(self) -> Sample:
         """Return the held-out prompts, which are the ones that are judged. With too few, the test is inconclusive."""
         sample = self.study.subset(
-            f"the held-out prompts of {self.study.task._called}", self.examples.held_out
+            f"the held-out prompts of {definition_of(self.study.task).name_in_sentence}", self.examples.held_out
         )
         sample.require_enough_prompts()
         return sample
@@ -138,10 +139,11 @@ class Question:
 
 def run_without(study: Study, mask: NeuronMask) -> Run:
     """Return the run that ablates a neuron mask, after checking that the mask fits this model."""
-    run = Run(silenced=mask._neurons(study.shape))
-    parts = Anatomy(study.model.subject()).layers[mask._block.layer].matrices
+    units = units_of(mask)
+    run = Run(silenced=units.silenced(study.shape))
+    parts = study.model.anatomy().layers[units.block.layer].matrices
     try:
-        mask._check_matrices({name: len(Linear.of(part).weight) for name, part in parts.items()})
+        units.check_matrices({name: len(Linear.of(part).weight) for name, part in parts.items()})
     except TypeError as error:
         raise ClaimError(
             f"A mask cannot be ablated in {study.model.name}: {error}. Use a model with plain weights."

@@ -88,7 +88,8 @@ def dose_response(study: Study, *, by: str = "auto") -> Finding:
 
     Use it to see whether the effect grows with the dose. It ablates a quarter, half, three quarters and all
     of the circuit. `monotonicity` is the share of steps at which the score falls. `selectivity` is how many
-    times more of the score goes with the whole circuit than with a random one.
+    times more of the score goes with the whole circuit than with a random one. A monotonicity below 1 means
+    that some members work against the answer, or that backups take over.
 
     Does not show: That every component matters: one dominant head can give the same curve.
 

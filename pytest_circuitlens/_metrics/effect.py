@@ -97,7 +97,8 @@ def effect_size(study: Study) -> Finding:
     Use it to see whether you named the parts that matter. Each part is ablated alone, and its damage is the
     share of the score that is lost. `cohens_d` says by how many standard deviations the circuit's parts do
     more damage than the rest, and over 0.8 is large. `superiority` is how often a member beats an outsider,
-    which tells whether a few strong members carry many idle ones.
+    which tells whether a few strong members carry many idle ones. It is 1 when every member beats every
+    outsider and 0.5 for a random circuit, and below 0.8 the test fails as `padded`.
 
     Does not show: That they work together, that they are enough, or that their positions are right.
     """

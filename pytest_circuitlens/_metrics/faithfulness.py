@@ -131,7 +131,8 @@ def output_variants_kl(study: Study) -> Finding:
     """The circuit alone predicts nearly the same distribution over the vocabulary as the full model.
 
     Use it to compare the whole prediction, and not only the answer's score. It is the mean KL divergence, in
-    nats, between the full model's next-token distribution and that of the circuit alone.
+    nats, between the full model's next-token distribution and that of the circuit alone. At 0 they are the
+    same.
 
     Does not show: That the answer is right: most of the distribution is about other tokens.
     """

@@ -71,7 +71,8 @@ def per_token_nll(study: Study) -> Finding:
     """How much more the ablation hurts the answer than the prompt's own tokens.
 
     Use it to see whether ablating the circuit harms this task or the model in general. It is `ce_delta` minus
-    the mean rise of the loss on the prompt's tokens. Near 0, every token suffers alike.
+    the mean rise of the loss on the prompt's tokens. Near 0, every token suffers alike. Near `ce_delta`, only
+    the answer suffers.
 
     Does not show: What the ablation does to other text.
     """
@@ -174,7 +175,7 @@ def generalization_gap(study: Study) -> Finding:
 
     Use it to see whether the circuit is overfitted to the prompts that you studied. It is the absolute
     difference between faithfulness on those and on the rows with `split="test"`. With no such rows, two
-    halves of the prompts are compared.
+    halves of the prompts are compared. If the interval reaches 0, the two sets may not differ at all.
 
     Does not show: That it is faithful on prompts unlike either set.
     """
@@ -302,7 +303,8 @@ def error_boundary(study: Study) -> Finding:
     """The circuit alone finds the same prompts easy and hard as the full model.
 
     Use it to see whether the circuit struggles where the model does. It is the Spearman correlation of their
-    scores over the prompts. The details name the prompts on which the circuit falls furthest short.
+    scores over the prompts. The details name the prompts on which the circuit falls furthest short. At 1 they
+    rank the prompts alike, and at 0 the ranks are unrelated.
 
     Does not show: That their scores are close: only the ranks are compared.
     """
@@ -350,7 +352,7 @@ def cross_task_generalization(study: Study) -> Finding:
     """The circuit is faithful on every related task.
 
     Use it to see whether the circuit does more than the one task. It is the lowest faithfulness over the
-    tasks that you gave as `related`.
+    tasks that you gave as `related`. Read it as you would faithfulness.
 
     Does not show: That it serves no unrelated task just as well.
     """

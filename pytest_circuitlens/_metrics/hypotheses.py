@@ -128,7 +128,8 @@ def sufficiency(study: Study) -> Finding:
     """Alone, the circuit is closer to the full model than nine in ten random circuits are.
 
     Use it for a p-value on whether the circuit is enough. By default it runs 100 random circuits of the same
-    size, each alone, and a binomial test compares them with yours.
+    size, each alone, and a binomial test compares them with yours. A small p means that yours beats clearly
+    more than nine in ten.
 
     Does not show: That it is close: random circuits are a low bar.
     """
@@ -142,7 +143,8 @@ def partial_necessity(study: Study) -> Finding:
     """Ablating the circuit changes the score more than ablating nine in ten random circuits does.
 
     Use it for a p-value on whether the circuit is needed. By default it ablates 100 random circuits of the
-    same size, and a binomial test compares them with yours.
+    same size, and a binomial test compares them with yours. A small p means that yours beats clearly more
+    than nine in ten.
 
     Does not show: That the behaviour is gone without it.
     """

@@ -21,6 +21,7 @@ from .declaring import built_in
 
 if TYPE_CHECKING:
     from .._masks.mask import NeuronMask
+    from .._masks.units import MaskUnits
 
 DEFAULT_DRAWS = 5
 MAX_HIDDEN = 65_536
@@ -91,15 +92,17 @@ def circuit_probe(
     penalty : float, default 1e-7
         The weight of the sparsity penalty. A higher one keeps fewer neurons.
     """
+    from .._masks.mask import units_of
     from .block_fitting import Question
 
     question = Question(study, variable)
     examples, block, sample = question.examples, question.block, question.held_out()
     mask, fit = question.fit(epochs, penalty)
-    draws, notes = _controls(study, mask)
+    units = units_of(mask)
+    draws, notes = _controls(study, units)
     study.controls_run = len(draws)
 
-    runs = [Run(silenced=ablated._neurons(study.shape)) for ablated in (mask, mask._whole_block(), *draws)]
+    runs = [Run(silenced=ablated.silenced(study.shape)) for ablated in (units, units.whole_block(), *draws)]
     # 1 where the answer is right: [runs, prompts]. The first run is the full model, and the rest ablate a mask each.
     right = (sample.margins([Run(), *runs], f"ablating in {block}") > 0).astype(float)
     # Round, so that 30 prompts in 1,000 give exactly 0.03. Adding 0 turns −0 into 0.
@@ -202,15 +205,15 @@ def residual_probe(study: Study, *, variable: str = "label", hidden: int = 0) ->
     )
 
 
-def _controls(study: Study, mask: NeuronMask) -> tuple[list[NeuronMask], list[str]]:
+def _controls(study: Study, mask: MaskUnits) -> tuple[list[MaskUnits], list[str]]:
     """Draw random masks of the same size, or return a note that says why there are none."""
     count = DEFAULT_DRAWS if study.method.controls is None else study.method.controls
-    if count and (crowded := mask._crowded()):
+    if count and (crowded := mask.crowded()):
         return [], [
             f"There are no controls: the circuit holds over half of the matrix {' and '.join(crowded)}, "
             "so too few other neurons are left to draw as many. A higher penalty gives a smaller circuit."
         ]
-    return [mask._control(study.rng("neuron controls", number)) for number in range(count)], []
+    return [mask.control(study.rng("neuron controls", number)) for number in range(count)], []
 
 
 def _by_label(examples: Examples, values: np.ndarray) -> dict[str, float]:

@@ -79,7 +79,8 @@ def completeness(study: Study) -> Finding:
     """Whether the circuit and the full model react alike when the same part is taken out of both.
 
     Use it to look for backup paths that the circuit lacks, as in Wang et al. 2022. It removes subsets of the
-    circuit from both, and gives the largest gap between their scores as a share of the full score.
+    circuit from both, and gives the largest gap between their scores as a share of the full score. Near 0,
+    the two suffer alike.
 
     Does not show: The worst case: it searches some subsets, so the value is a lower bound.
     """

@@ -125,9 +125,11 @@ def assert_computes(
 
     Examples
     --------
-    >>> from pytest_circuitlens import Claim, assert_computes, q
-    >>> claim = Claim(model, task, "attn0")
-    >>> measurement = assert_computes("answer", q.knn_accuracy > 0.9, claim=claim)
+    >>> from pytest_circuitlens import Claim, Task, assert_computes, q
+    >>> words = {"X": ["Ann", "Bob"], "Y": ["Cy", "Di", "Ed"], "T": ["art", "golf", "hats", "eggs", "bread"]}
+    >>> pairs = Task.from_templates([{"clean": "ask {X} of {Y} about {T}", "answer": " {X}"}], words)
+    >>> claim = Claim(model, pairs, "attn0")
+    >>> measurement = assert_computes("answer", q.knn_accuracy > 0.9, claim=claim, epochs=2)
     >>> measurement["knn_accuracy"].value
     1.0
     """
@@ -341,8 +343,9 @@ def _judge(claim: Claim, checks: Sequence[Check], /, **options: Any) -> list[Ver
     if faults := [ruling for outcome in _ERRORS for ruling in rulings if ruling.outcome == outcome]:
         message = "\n".join(explain(ruling.entry()) for ruling in faults)
         raise _ERRORS[faults[0].outcome](message, faults[0].verdict.measurement)
-    if skipped := next((ruling.verdict for ruling in rulings if ruling.outcome == "skipped"), None):
-        pytest.skip(printable(f"{skipped.quantity} does not apply. {skipped.reason}"))
+    for ruling in rulings:
+        if ruling.outcome == "skipped":
+            pytest.skip(printable(f"{ruling.verdict.quantity} does not apply. {ruling.verdict.reason}"))
     return verdicts
 
 

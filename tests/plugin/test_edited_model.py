@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_circuitlens._models.sources import Source
+from pytest_circuitlens._models.sources import ModelSource
 
 SILENCE = """
 import torch, transformers
@@ -29,8 +29,8 @@ MODELS = {
 
 @pytest.fixture
 def loads(monkeypatch):
-    found, load = [], Source.load
-    monkeypatch.setattr(Source, "load", lambda self, *a, **k: found.append(self.name) or load(self, *a, **k))
+    found, load = [], ModelSource.load
+    monkeypatch.setattr(ModelSource, "load", lambda self, *a, **k: found.append(self.name) or load(self, *a, **k))
     return found
 
 
