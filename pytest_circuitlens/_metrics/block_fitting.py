@@ -18,7 +18,6 @@ from .._masks.fitting import Advance, bytes_to_fit, fit_mask, probe_guesses
 from .._masks.mask import NeuronMask, units_of
 from .._masks.neighbours import draw_references, neighbour_hits
 from .._masks.stream import Streams
-from .._modules.anatomy import Anatomy
 from .._modules.precision import widened
 from .._prompts.task import definition_of
 from .._runs.store import Arrays
@@ -44,7 +43,8 @@ class Question:
     def held_out(self) -> Sample:
         """Return the held-out prompts, which are the ones that are judged. With too few, the test is inconclusive."""
         sample = self.study.subset(
-            f"the held-out prompts of {definition_of(self.study.task).name_in_sentence}", self.examples.held_out
+            f"the held-out prompts of {definition_of(self.study.task).name_in_sentence}",
+            self.examples.held_out,
         )
         sample.require_enough_prompts()
         return sample

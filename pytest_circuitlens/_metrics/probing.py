@@ -20,7 +20,6 @@ from .._study.study import Study
 from .declaring import built_in
 
 if TYPE_CHECKING:
-    from .._masks.mask import NeuronMask
     from .._masks.units import MaskUnits
 
 DEFAULT_DRAWS = 5

@@ -30,7 +30,9 @@ MODELS = {
 @pytest.fixture
 def loads(monkeypatch):
     found, load = [], ModelSource.load
-    monkeypatch.setattr(ModelSource, "load", lambda self, *a, **k: found.append(self.name) or load(self, *a, **k))
+    monkeypatch.setattr(
+        ModelSource, "load", lambda self, *a, **k: found.append(self.name) or load(self, *a, **k)
+    )
     return found
 
 

@@ -96,7 +96,9 @@ def test_another_network_is_skipped_and_a_run_of_skips_fails(project, tmp_path):
 
 def test_several_models_are_each_loaded_once(project, weakened_folder, monkeypatch):
     loads, load = [], ModelSource.load
-    monkeypatch.setattr(ModelSource, "load", lambda self, *a, **k: loads.append(self.name) or load(self, *a, **k))
+    monkeypatch.setattr(
+        ModelSource, "load", lambda self, *a, **k: loads.append(self.name) or load(self, *a, **k)
+    )
     project.write(ALONE + "def test_marked(): assert_holds(q.recovery < 0.5)")
     project.write("def test_other_file(model): assert model", name="test_more.py")
     result = project.run(f"--model={project.model}", f"--model={weakened_folder}")
