@@ -47,6 +47,8 @@ def api(*names: str) -> str:
 
 def example_call(name: str) -> str:
     """The call that judges a metric on its default thresholds, or reports it if it has none."""
+    if name == "attention":  # the one metric with an option that must be given
+        return 'claim.measure("attention", query="end", key="IO")'
     thresholds = [text.split(" ", 1) for text in METRICS[name].thresholds]
     arguments = ", ".join(f"q.{shown_name(quantity)} {rest}" for quantity, rest in thresholds)
     return f"claim.judge({arguments})" if arguments else f'claim.judge("{name}")'

@@ -6,9 +6,10 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+from pytest_circuitlens._record.figures import number
+from pytest_circuitlens._record.reading import read_record
 from pytest_circuitlens._record.record import Entry
-from pytest_circuitlens._report.outputs import read_record
-from pytest_circuitlens._report.terminal import number, setting
+from pytest_circuitlens._report.terminal import setting
 from pytest_circuitlens._spec.catalogue import shown_name
 from pytest_circuitlens._spec.results import OF_THE_MODEL
 
