@@ -68,7 +68,8 @@ class GivenModel(Model):
         if is_bridge(self._given) and (source := MADE_FROM.get(self._given)) and source.has_changed:
             raise ClaimError(
                 "The model or tokenizer that this bridge was made from has been changed since, and the bridge lacks "
-                "that change. Call load_model again, give the claim the model itself, or change the bridge instead."
+                "that change. Call load_model on it again, give the claim the model itself, or change the bridge "
+                "instead."
             )
         model_changed, bridge_changed = self._changes()
         if model_changed and bridge_changed:
