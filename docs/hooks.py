@@ -36,11 +36,15 @@ def api_names(*names: str) -> list[str]:
 
 def api(*names: str) -> str:
     """A mkdocstrings directive for each function or class, with only its public members."""
-    directives = []
+    directives = [
+        "In the examples, `model`, `task` and `circuit` are [a tiny model with a known circuit](claim.md#the-examples)."
+    ]
     for name in api_names(*names):
         thing = public_objects()[name]
         members = list(members_of(thing)) if inspect.isclass(thing) else []
         options = f"heading: {name}, toc_label: {name}, members: [{', '.join(members)}]"
+        if inspect.isclass(thing) and not re.search(r"^ *Parameters$", thing.__doc__ or "", re.MULTILINE):
+            options += ", merge_init_into_class: false"  # users never build it, so its arguments stay hidden
         directives.append(f"::: {thing.__module__}.{thing.__name__}\n    options: {{{options}}}")
     return "\n\n".join(directives)
 
@@ -66,6 +70,7 @@ def metric(name: str) -> str:
     parts = [
         f"```python\n{example_call(name)}\n```",
         own.purpose,
+        f"**Shows:** {own.shows}",
         f"**Does not show:** {own.does_not_show}",
         "**Quantities.** "
         + " ".join(f"{words}: {', '.join(names)}." for words, names in sides.items() if names),
