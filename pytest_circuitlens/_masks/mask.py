@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import safetensors
@@ -216,25 +215,6 @@ class NeuronMask:
 
     def _with(self, chosen: Mapping[str, np.ndarray]) -> NeuronMask:
         return NeuronMask(self._units.block, self._units.shape, chosen)
-
-    @property
-    def _block(self) -> Node:  # HANDOFF
-        return self._units.block
-
-    def _neurons(self, shape: Shape) -> Any:  # HANDOFF
-        return self._units.silenced(shape)
-
-    def _check_matrices(self, sizes: Mapping[str, int]) -> None:  # HANDOFF
-        self._units.check_matrices(sizes)
-
-    def _whole_block(self) -> NeuronMask:  # HANDOFF
-        return self._with(self._units.whole_block().chosen)
-
-    def _crowded(self) -> list[str]:  # HANDOFF
-        return self._units.crowded()
-
-    def _control(self, rng: Any) -> NeuronMask:  # HANDOFF
-        return self._with(self._units.control(rng).chosen)
 
 
 def units_of(mask: NeuronMask) -> MaskUnits:

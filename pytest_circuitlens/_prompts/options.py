@@ -20,12 +20,10 @@ class Option(NamedTuple):
     default: Any
     toml_type: Any  # its type in a claim file, which also decides the form of its flag
     check: Callable[[str, Any], Any] | None = None  # (name, given value) -> the value to keep
-    choices: tuple[str, ...] | None = None  # the check, for an option that has no function
+    choices: tuple[str, ...] | None = None  # the allowed strings; used as the check if there is no function
     help: str | None = None  # for `circuitlens draft`; without it, the option has no flag
     inherited: bool = True  # in a claim file, by a related task that is given as a bare file name
-    saved: bool = (
-        True  # False if it only says how to read the rows, since `save` writes them as they were read
-    )
+    saved: bool = True  # whether `save` copies it; False if it only says how to read the rows
 
 
 def _name(option: str, given: Any) -> str | None:

@@ -13,6 +13,8 @@ import torch
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 from pytest_circuitlens import Claim, ClaimError, Task, load_model
+from pytest_circuitlens._claim.measurement import measured_of
+from pytest_circuitlens._claim.verdicts import ruling_of
 from pytest_circuitlens._engines.incremental.engine import IncrementalEngine
 from pytest_circuitlens._models.sources import ModelSource
 from pytest_circuitlens._models.workspace import Workspace
@@ -171,7 +173,9 @@ def test_finished_runs_need_no_model(planted_folder, workspace, monkeypatch):
     monkeypatch.setattr(ModelSource, "load", lambda *_, **__: pytest.fail("the model was loaded"))
     with Workspace(cache=workspace.cache).active():
         again = Claim(planted_folder, planted_task(), PLANTED).judge("D01", "D03")
-    assert [verdict._entry() for verdict in again] == [verdict._entry() for verdict in first]
+    assert [ruling_of(verdict).entry() for verdict in again] == [
+        ruling_of(verdict).entry() for verdict in first
+    ]
 
 
 def test_a_model_that_is_no_longer_needed_is_released(planted_folder, tmp_path):
@@ -190,7 +194,7 @@ def test_half_precision_gives_float64_figures_and_is_on_record(planted_folder, e
         claim = Claim(planted_folder, planted_task(), PLANTED, engine=engine)
     assert claim.scores().dtype == np.float64
     assert 0 < np.abs(claim.scores() - exact).max() < 0.3
-    assert claim.measure("output_variants")._claim.dtype == "bfloat16"
+    assert measured_of(claim.measure("output_variants")).claim.dtype == "bfloat16"
 
 
 @ENGINES

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from pytest_circuitlens import Claim, ClaimError, Task, load_model, metrics
+from pytest_circuitlens._claim.measurement import measured_of
 from pytest_circuitlens._models.sources import ModelSource
 from pytest_circuitlens._models.workspace import Workspace
 from pytest_circuitlens._runs.store import code_version
@@ -124,7 +125,7 @@ def test_the_code_version_follows_every_file_wherever_it_lies(tmp_path):
 def test_a_claim_built_in_a_thread_has_the_flags_of_the_run(checkpoints):
     with Workspace(cache=None, dtype="float64").active(), ThreadPoolExecutor(1) as pool:
         measured = pool.submit(lambda: Claim(checkpoints[0], Task(ROWS), []).measure("full_score")).result()
-    assert measured._claim.dtype == "float64"
+    assert measured_of(measured).claim.dtype == "float64"
 
 
 @pytest.mark.usefixtures("own_metrics")
