@@ -39,8 +39,8 @@ class _Probe:
         distinct = [sample.prompts[row] for row in sample.bootstrap.first_rows]
         if any(prompt.label is None and len(prompt.answer_ids) > 1 for prompt in distinct):
             raise Inconclusive(
-                "A list of answers does not say what a probe should read. Add a `label` field to each row, "
-                "or skip this test."
+                "Some rows list several answers, so the probe has no single label to predict. Add a `label` field "
+                "to each row, or skip this test."
             )
         labels = [
             repr(prompt.answer_phrases or prompt.answer_ids if prompt.label is None else prompt.label)

@@ -30,7 +30,7 @@ def require_reconstruction(study: Study, others: Iterable[Dictionary] = ()) -> N
             raise MissingInput(
                 f"The dictionary {sae.name} leaves {share:.0%} of the variance at {sae.site} unexplained, and over "
                 f"{MOST_UNEXPLAINED:.0%} means that it was not made for these activations. Check its site, its "
-                "model and centred=, and that it is no transcoder."
+                "model and centred=, and that it is not a transcoder."
             )
 
 

@@ -20,7 +20,7 @@ def direction_effect_size(study: Study) -> Finding:
     if any(control._weight < own._weight for control in controls):
         raise Inconclusive(
             "The activations vary too little outside the circuit's directions to draw random ones like them. "
-            "Claim fewer dimensions, or use more varied prompts."
+            "Use a subspace with fewer dimensions, or more varied prompts."
         )
     study.controls_run = count
     changes = sample.changes([*map(study.without, (own, *controls))], sample.full, "ablating directions")

@@ -133,7 +133,7 @@ def _effect_size_over(study: Study, kind: str) -> Finding:
     if not outside or len(inside) + len(outside) < 3:
         raise Inconclusive(
             f"Too few {kind}s are left outside the circuit to compare its own with. "
-            "Claim less, or skip effect_size."
+            "Use a smaller circuit, or skip effect_size."
         )
     if KINDS[kind].many:
         controls = [sampled(study, control, max(2, MOST_MEASURED // len(controls))) for control in controls]

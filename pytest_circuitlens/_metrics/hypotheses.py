@@ -243,7 +243,9 @@ def _outsiders(study: Study, count: int) -> list[Member]:
             if study.scope.on_edges
             else "active part is outside the circuit"
         )
-        raise Inconclusive(f"No {lack}, so its members have no rivals. Claim less.")
+        raise Inconclusive(
+            f"No {lack}, so there is nothing to compare its members with. Use a smaller circuit."
+        )
     study.controls_run = count
     positions = [member.position for member in sorted(circuit._members, key=str)]
     return [

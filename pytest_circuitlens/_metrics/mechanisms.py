@@ -56,8 +56,8 @@ def interchange(study: Study) -> Finding:
     which = "where the full model prefers the answer and the corrupt run does not"
     if (accuracy := _share_among(study, eligible, restored > 0, which)) is None:
         raise Inconclusive(
-            f"Under {FEWEST_PROMPTS} distinct prompts are ones {which}. Write corrupt prompts that call for "
-            "the wrong answer."
+            f"There are fewer than {FEWEST_PROMPTS} distinct prompts {which}. Write corrupt prompts that lead "
+            "the model to the wrong answer."
         )
     explanation = [
         f"Restoring the circuit brings the answer back on {accuracy.value:.0%} of the "
@@ -102,7 +102,7 @@ def attention(study: Study, *, query: Any = "end", key: Any = None) -> Finding:
     if not _heads(study.circuit):
         raise NotApplicable("Only heads attend, and the circuit has none. For edges, use circuit.nodes().")
     if source is None or target is None:
-        raise ClaimError("The metric attention needs two positions, as in query='end', key='IO'.")
+        raise ClaimError("The metric attention needs the options query and key, as in query='end', key='IO'.")
     sample.check_positions({source, target}, ClaimError)
     if all((prompt._token_at(target) or 0) > (prompt._token_at(source) or 0) for prompt in sample.prompts):
         raise ClaimError(

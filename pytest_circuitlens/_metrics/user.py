@@ -109,12 +109,12 @@ def _facts(name: str, quantities: Any, good: str) -> dict[str, Facts]:
     names = list(quantities) if isinstance(quantities, list | tuple | Mapping) else []
     if not names or not all(str(n).isidentifier() and str(n)[0] != "_" for n in (name, *names)):
         raise ClaimError(
-            f"The metric {name} has the quantities {brief(quantities)}. Give the function a name, and any "
-            "quantities= as a list of names, that can be written after `q.` and start with a letter."
+            f"The metric {name} has the quantities {brief(quantities)}, which cannot be written after `q.`. Give the "
+            "function a name, and any quantities= as a list of names, that start with a letter and have no spaces."
         )
     sides: Mapping[str, Any] = quantities if isinstance(quantities, Mapping) else dict.fromkeys(names, good)
     for side in sides.values():
-        check_choice("good direction", side, get_args(Good))
+        check_choice("value for good", side, get_args(Good))
     return {quantity: Facts(side) for quantity, side in sides.items()}
 
 

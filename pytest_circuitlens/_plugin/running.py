@@ -276,7 +276,7 @@ class RunningTest:
             pytest.skip(
                 printable(
                     f"stated for {short_name(name or 'a model in memory')}, and {short_name(chosen)} has "
-                    "another architecture or shape, in which the circuit's names mean nothing"
+                    "another architecture or shape, in which the circuit's names would refer to other parts"
                 )
             )
         return chosen

@@ -93,7 +93,9 @@ class Uncollected:
 
 def _fault(origin: Origin, module: pytest.Collector, name: str | None) -> str:
     cause = (
-        f"is named `{name}`, which pytest does not collect" if name else "has no name, or lost it to another"
+        f"is named `{name}`, which pytest does not collect"
+        if name
+        else "is not assigned to a name, or the name was reused"
     )
     hint = (
         f"Assign it to a test's name of its own, such as test_{(name or origin.protocol).lower().lstrip('_')}"

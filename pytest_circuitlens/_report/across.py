@@ -8,24 +8,24 @@ from .._record.figures import number
 from .._record.record import Record
 from . import terminal
 from .rows import Cell
-from .tables import ClaimTable, tables
+from .tables import SideBySide, tables
 
 OTHER_PROMPTS = "The models' prompts or tokens differ."
 
 
-def compared(record: Record) -> list[ClaimTable]:
+def compared(record: Record) -> list[SideBySide]:
     return [table for table in tables(record) if len(table.models) > 1]
 
 
-def heading(table: ClaimTable) -> str:
+def heading(table: SideBySide) -> str:
     return f"{table.title} ({table.place}), across {len(table.models)} models"
 
 
-def remark(table: ClaimTable) -> str:
+def remark(table: SideBySide) -> str:
     return "" if table.same_prompts else OTHER_PROMPTS
 
 
-def grid(table: ClaimTable) -> list[list[str]]:
+def grid(table: SideBySide) -> list[list[str]]:
     """Return the header, and then a row for each tested quantity."""
     rows = [["quantity", "threshold", *table.labels]]
     for name, (line, cells) in table.chosen(reported=False).items():

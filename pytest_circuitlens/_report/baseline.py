@@ -203,8 +203,7 @@ def _differences(
     if len({e.typed_details.off_target_hash for e in (candidates[0], entry)} - {None}) > 1:
         yield "it was made with other off-target prompts"
     before, after = (
-        {"dtype": claim.dtype, "score": claim.score, **asdict(claim.method), **options}
-        for claim, options in ((then, candidates[0].options), (now, entry.options))
+        {"dtype": claim.dtype, "score": claim.score, **asdict(claim.method)} for claim in (then, now)
     )
     # The controls match if either the setting or the number that ran is the same, since the model can change how many
     # can be drawn.
@@ -212,9 +211,11 @@ def _differences(
     same = then.stated_controls == stated or ran == entry.controls_run
     before["controls"] = ran
     after["controls"] = ran if same else entry.controls_run if stated is None else stated
-    for name in after:
-        if name in before and before[name] != after[name]:
-            yield f"its {name} was {before[name]}, and this run's is {after[name]}"
+    # The options are compared apart, since a user's metric may have one named `seed` or `score`.
+    for was, is_now in ((before, after), (candidates[0].options, entry.options)):
+        for name in is_now:
+            if name in was and was[name] != is_now[name]:
+                yield f"its {name} was {was[name]}, and this run's is {is_now[name]}"
 
 
 def _noise(value: float) -> float:

@@ -59,7 +59,7 @@ class Summary(NamedTuple):
     sentence: str
 
 
-class _Reading(NamedTuple):
+class _Observation(NamedTuple):
     text: str  # the value, followed by any reasons to doubt it
     missed: bool  # whether it misses the bar, or fails on a flag
     doubted: bool
@@ -96,17 +96,19 @@ def summarise(entries: Sequence[Entry]) -> Summary | None:
         return None
     lines = []
     for aspect in ASPECTS:
-        readings = list(dict.fromkeys(r for test in evidence_for(aspect) for r in _readings(test, entries)))
-        if not readings:
+        observed = list(
+            dict.fromkeys(r for test in evidence_for(aspect) for r in _observations(test, entries))
+        )
+        if not observed:
             lines.append(Conclusion(aspect, UNTESTED, _what_to_run(aspect, entries)))
             continue
-        shown = not any(r.missed for r in readings) and not all(r.doubted for r in readings)
-        figures = "; ".join(reading.text for reading in readings)
+        shown = not any(r.missed for r in observed) and not all(r.doubted for r in observed)
+        figures = "; ".join(one.text for one in observed)
         lines.append(Conclusion(aspect, SHOWN if shown else NOT_SHOWN, figures))
     return Summary(lines, _sentence(claim, lines, entries))
 
 
-def _readings(test: Evidence, entries: Sequence[Entry]) -> Iterator[_Reading]:
+def _observations(test: Evidence, entries: Sequence[Entry]) -> Iterator[_Observation]:
     """Yield each measured value of one quantity, and how it stands against the bar."""
     meets, bound = COMPARISONS[test.bar.comparison], test.bar.bound
     judged = [(entry, t) for entry in entries for t in entry.thresholds if t.quantity == test.quantity]
@@ -138,7 +140,7 @@ def _readings(test: Evidence, entries: Sequence[Entry]) -> Iterator[_Reading]:
         if details.prompts_used:
             remarks = [f"from {details.prompts_used} of the prompts", *remarks]
         text = ", ".join([f"{words} {measured.value:z.{digits}f}{ends}", *remarks])
-        yield _Reading(text, bool(missed) or any(doubt.fails for doubt in doubts), bool(serious))
+        yield _Observation(text, bool(missed) or any(doubt.fails for doubt in doubts), bool(serious))
 
 
 def _doubts(at_bar: Sequence[Doubt], stricter: Sequence[JudgedThreshold]) -> list[Doubt]:

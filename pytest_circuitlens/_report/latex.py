@@ -15,7 +15,7 @@ from .._record.figures import number
 from .._record.record import Estimate, Record
 from . import across, terminal
 from .rows import Cell
-from .tables import ClaimTable, tables
+from .tables import SideBySide, tables
 
 MAX_TEXT = 300  # the most characters of a title or a name
 MAX_ROWS = 36  # so that a table fits the height of a page
@@ -90,7 +90,7 @@ def _character(sign: str) -> str:
     return f"{{[}}U+{ord(sign):04X}{{]}}"
 
 
-def _one_model(table: ClaimTable, about: str) -> Iterator[str]:
+def _one_model(table: SideBySide, about: str) -> Iterator[str]:
     marks: dict[str, str] = {}
     rows = [
         [
@@ -110,7 +110,7 @@ def _one_model(table: ClaimTable, about: str) -> Iterator[str]:
         yield from _float(caption, "lrclrl", header, rows[start : start + MAX_ROWS])
 
 
-def _several_models(table: ClaimTable, about: str) -> Iterator[str]:
+def _several_models(table: SideBySide, about: str) -> Iterator[str]:
     chosen = table.chosen(reported=True)
     for first in range(0, len(table.models), MAX_MODELS):
         columns = slice(first, first + MAX_MODELS)
@@ -152,7 +152,7 @@ def _float(caption: str, columns: str, header: list[str], rows: list[list[str]])
     yield from (r"\bottomrule", r"\end{tabular}", r"\end{table}")
 
 
-def _caption(table: ClaimTable, title: str) -> str:
+def _caption(table: SideBySide, title: str) -> str:
     claim = table.claim
     setting = terminal.setting(claim, table.entries).removesuffix(f", {claim.engine} engine")
     if len(table.models) > 1:

@@ -22,7 +22,7 @@ from .charts.edges import of_circuit
 from .charts.models import across_models
 from .charts.quantities import of_quantities
 from .charts.shapes import chart_of
-from .tables import ClaimTable
+from .tables import SideBySide
 
 # Reading a results file does not check its details, so making or drawing a plot can fail in any of these ways.
 _MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
@@ -69,7 +69,7 @@ def of_claim(claim: Description, entries: Sequence[Entry], place: int) -> Iterat
         yield f"{place}-{_safe(claim.task, 'claim')}-{name}", chart, entry
 
 
-def across_svgs(record: Record) -> Iterator[tuple[str, ClaimTable, str]]:
+def across_svgs(record: Record) -> Iterator[tuple[str, SideBySide, str]]:
     """For each claim that ran on several models, yield a name that is safe for a file, its table and its plot."""
     for place, table in enumerate(across.compared(record), 1):
         name = f"across-{place}-{_safe(table.claim.task, 'claim')}"

@@ -26,7 +26,7 @@ _FORMULA = re.compile(r"""(?:\A|(?<=;))(?=[\s"]*[-=+@＝＋－＠])""")
 
 
 @dataclass
-class ClaimTable:
+class SideBySide:
     """One claim's results on each model, in the order given."""
 
     file: str
@@ -82,15 +82,15 @@ class ClaimTable:
         return found
 
 
-def tables(record: Record) -> list[ClaimTable]:
+def tables(record: Record) -> list[SideBySide]:
     """Return a table for each claim.
 
     One that ran twice on a model with different results gets two, so neither is lost.
     """
     claims = by_claim(record.results)
     revisions = grouped((claim.model, claim.revision) for claim, _ in claims)
-    found: list[ClaimTable] = []
-    alike: dict[str, list[ClaimTable]] = defaultdict(list)
+    found: list[SideBySide] = []
+    alike: dict[str, list[SideBySide]] = defaultdict(list)
     for claim, entries in claims:
         model, file = model_name(claim), entries[0].file
         if claim.revision and len(revisions[model]) > 1:
@@ -99,7 +99,7 @@ def tables(record: Record) -> list[ClaimTable]:
         for cells in sheets(entries):
             table = next((table for table in same if model not in table.models), None)
             if table is None:
-                found.append(table := ClaimTable(file, entries))
+                found.append(table := SideBySide(file, entries))
                 same.append(table)
             table.models[model] = claim
             for line, cell in cells.items():

@@ -253,7 +253,9 @@ def _prompts_to_decide(threshold: JudgedThreshold, entry: Entry) -> str | None:
     if entry.claim and not (metric and metric.on_other_prompts) and entry.claim.prompts < 10**9:
         amount = f"{float(f'{factor * entry.claim.prompts:.2g}'):,.0f} prompts"
     partly = (
-        " Or more: part of its interval is from sampling components." if entry.typed_details.sampled else ""
+        " It may take more, since part of the interval comes from sampling components."
+        if entry.typed_details.sampled
+        else ""
     )
     return f"If {threshold.name} keeps its value, about {amount} would decide it.{partly}"
 

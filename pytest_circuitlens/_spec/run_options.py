@@ -16,26 +16,65 @@ class Option(NamedTuple):
 
 
 OPTIONS = (
-    Option("model", "args", "NAME", "The model to run; repeat it for several. Short: --model"),
-    Option("device", "string", "DEVICE", "Default: cuda if present, else cpu. Short: --device"),
-    Option("dtype", "string", "DTYPE", f"One of {', '.join(DTYPES)}. Default: float32"),
-    Option("prompts", "int", "N", "Generate N prompts, or sample N from a file. Short: --n-prompts"),
-    Option("tasks", "args", "A,B", "Only the claims on these tasks. Short: --tasks"),
+    Option(
+        "model",
+        "args",
+        "NAME",
+        "Run the claims on this hub model or folder. Repeat it for several. Short: --model",
+    ),
+    Option(
+        "device",
+        "string",
+        "DEVICE",
+        "cpu, cuda or cuda:N. Default: cuda if present, else cpu. Short: --device",
+    ),
+    Option("dtype", "string", "DTYPE", f"Load models as one of {', '.join(DTYPES)}. Default: float32"),
+    Option(
+        "prompts",
+        "int",
+        "N",
+        "Generate N prompts for each task, or sample N from its file. Short: --n-prompts",
+    ),
+    Option(
+        "tasks",
+        "args",
+        "A,B",
+        "Run only the claims on these tasks. Tests with no claim still run. Short: --tasks",
+    ),
     Option("seed", "int", "N", "Override every claim's seed"),
-    Option("controls", "int", "N", "Override every claim's number of random circuits"),
+    Option("controls", "int", "N", "Override every claim's number of random control circuits"),
     Option("ablation", "string", "NAME", f"Override every claim's ablation: {', '.join(ABLATIONS)}"),
     Option("engine", "string", "NAME", f"Override every claim's engine: {', '.join(ENGINES)}"),
-    Option("memory", "string", "SIZE", "The budget for activations, such as 1GB"),
-    Option("adaptive", "bool", "", "Judge each threshold on as few prompts as settle it"),
-    Option("strict", "bool", "", "A borderline pass fails too, and so does any uninformative one"),
-    Option("fail_on", "args", "A,B", f"A pass with one of these flags fails: {', '.join(FLAGS)}"),
+    Option("memory", "string", "SIZE", "How much memory activations may use, such as 1GB"),
+    Option(
+        "adaptive",
+        "bool",
+        "",
+        "Judge each threshold after 16, 32, 64, ... prompts, and stop once it is clear",
+    ),
+    Option(
+        "strict", "bool", "", "Fail every borderline or uninformative pass, unless its claim allows the flag"
+    ),
+    Option(
+        "fail_on",
+        "args",
+        "A,B",
+        f"Fail a pass that has one of these flags, even if its claim allows it: {', '.join(FLAGS)}",
+    ),
     Option("json", "string", "FILE", "Write the results as JSON"),
-    Option("html", "string", "FILE", "Write the results as one self-contained page"),
-    Option("baseline", "string", "FILE", "Compare with an earlier --circuit-json; a regression fails"),
-    Option("tolerance", "float", "SHARE", "How far a value may fall from the baseline's. Default: 0.05"),
-    Option("cache", "string", "DIR", "Where finished runs are kept. Default: the user's cache folder"),
-    Option("no_cache", "bool", "", "Keep no runs on disk"),
-    Option("data_only", "bool", "", "Collect only *.claim.toml files, and import nothing beside them"),
+    Option("html", "string", "FILE", "Write the results as one self-contained HTML page"),
+    Option(
+        "baseline",
+        "string",
+        "FILE",
+        "Compare with a file that --circuit-json wrote, and fail on a regression",
+    ),
+    Option("tolerance", "float", "SHARE", "The share of a baseline's value that may be lost. Default: 0.05"),
+    Option(
+        "cache", "string", "DIR", "The folder that caches finished runs. Default: the user's cache folder"
+    ),
+    Option("no_cache", "bool", "", "Do not cache runs on disk"),
+    Option("data_only", "bool", "", "Collect only *.claim.toml files, and import no code from their folders"),
 )
 SHORT = {"--model": "model", "--device": "device", "--n-prompts": "prompts", "--tasks": "tasks"}
 

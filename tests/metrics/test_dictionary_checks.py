@@ -47,7 +47,7 @@ def test_a_wrapped_transcoder_is_refused_everywhere():
         lambda: two_name_claim(["0.1"]).scores(without=[sae[24]]),
         lambda: discovery.rank(model(), TASK, sae),
     ):
-        with pytest.raises(ClaimError, match=r"unexplained.*no transcoder"):
+        with pytest.raises(ClaimError, match=r"unexplained.*not a transcoder"):
             call()
     assert [verdict.outcome for verdict in two_name_claim([sae[24]]).judge(q.recovery < 0.5)] == [
         "inconclusive"

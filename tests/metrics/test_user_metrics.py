@@ -201,7 +201,7 @@ def test_what_cannot_be_computed_never_passes(planted_claim):
         ("mine", {"quantities": ["taken"]}, "which the metric taken"),
         ("mine", {"quantities": "one"}, "a list of names"),
         ("<lambda>", {}, "Give the function a name"),
-        ("mine", {"good": "up"}, "no good direction 'up'"),
+        ("mine", {"good": "up"}, "no value for good 'up'"),
         ("mine", {"default": 0.9}, "not a threshold"),
         ("mine", {"default": "cohens_d > 1"}, "not a threshold"),
     ],

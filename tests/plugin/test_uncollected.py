@@ -12,8 +12,8 @@ HEADER = "import pytest\nfrom pytest_circuitlens import protocol\ndef test_plain
     [
         ('d01 = protocol("D01")', "test_it.py:4: protocol('D01') is named `d01`, * such as test_d01."),
         ('class TestIt:\n    first = protocol("D01")', "test_it.py:5: * is named `first`, *"),
-        ('protocol("D01")', "test_it.py:4: protocol('D01') has no name*"),
-        ('test_a = protocol("D01")\ntest_a = protocol("D02")', "test_it.py:4: * or lost it to another*"),
+        ('protocol("D01")', "test_it.py:4: protocol('D01') is not assigned to a name*"),
+        ('test_a = protocol("D01")\ntest_a = protocol("D02")', "test_it.py:4: * or the name was reused*"),
     ],
 )
 def test_protocol_without_a_tests_name_is_a_collection_error(pytester, body, message):

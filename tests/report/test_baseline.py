@@ -108,6 +108,14 @@ def test_baseline_of_another_measurement_fails(claim, word):
     assert word in changes["reason"]
 
 
+def test_an_option_does_not_hide_the_claims_setting_of_the_same_name():
+    old = entry(options={"seed": 7})
+    reseeded = entry(options={"seed": 7}, claim={"method": CLAIM["method"] | {"seed": 1}})
+    assert "its seed was 0, and this run's is 1" in compare(reseeded, old)["reason"]
+    assert "its seed was 7, and this run's is 8" in compare(entry(options={"seed": 8}), old)["reason"]
+    assert "verdict" not in compare(old, entry())  # a baseline from before the metric had options
+
+
 def test_device_engine_and_model_may_differ():
     assert "verdict" not in compare(entry(claim={"device": "cuda:0", "engine": "hooks", "model": "tuned"}))
 

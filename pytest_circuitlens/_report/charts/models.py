@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from ..rows import Cell, RowKey
-from ..tables import ClaimTable
+from ..tables import SideBySide
 from .chart import BLUE, GREEN, GREY, INK, ORANGE, WIDTH, NotebookFigure, floats, legend, look, short
 
 MAX_PANELS = 24
@@ -22,7 +22,7 @@ CAPTION = (
 _MISSES = ("failed", "known_failure", "regressed", "inconclusive")
 
 
-def across_models(table: ClaimTable) -> Figure:
+def across_models(table: SideBySide) -> Figure:
     chosen = list(table.chosen(reported=False).items())
     shown = chosen[:MAX_PANELS]
     columns = min(len(shown), 3 if len(shown) in (5, 6, 9) else 4)
