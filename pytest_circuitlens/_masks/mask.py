@@ -121,7 +121,7 @@ class NeuronMask:
 
         Parameters
         ----------
-        path : str or path-like
+        path : str or PathLike
             The file to write.
 
         Examples
@@ -147,7 +147,7 @@ class NeuronMask:
 
         Parameters
         ----------
-        path : str or path-like
+        path : str or PathLike
             The file to read.
 
         Returns
@@ -212,6 +212,8 @@ class NeuronMask:
     def __repr__(self) -> str:
         counts = (f"{name} {chosen.sum()}/{len(chosen)}" for name, chosen in self._units.chosen.items())
         return f"<NeuronMask: {counted(len(self), 'neuron')} of {self.block} ({', '.join(counts)})>"
+
+    _neurons = True  # HANDOFF: Claim._per_prompt tells a mask by this attribute; use isinstance
 
     def _with(self, chosen: Mapping[str, np.ndarray]) -> NeuronMask:
         return NeuronMask(self._units.block, self._units.shape, chosen)

@@ -28,7 +28,7 @@ def load_model(
 
     Parameters
     ----------
-    model : str, path-like or torch.nn.Module
+    model : str, PathLike or torch.nn.Module
         A hub name (or `name@revision`), the folder of a model or of a PEFT adapter, or a Hugging Face model. A
         bridge is returned as it is, and takes no other argument.
     tokenizer : transformers.PreTrainedTokenizerBase, optional

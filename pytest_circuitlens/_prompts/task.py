@@ -131,7 +131,7 @@ class Task:
 
         Parameters
         ----------
-        path : str or path-like
+        path : str or PathLike
             A `.jsonl`, `.json`, `.csv`, `.tsv` or `.parquet` file. Parquet needs the extra `[tables]`.
         related : iterable of Task, default=()
             Other tasks that the circuit should also carry.

@@ -64,8 +64,8 @@ def test_a_control_has_as_many_other_neurons_in_each_matrix(units):
 
 
 def test_queries_keys_and_values_count_as_one_matrix_for_controls():
-    assert mask_of(q=range(32), k=range(16), o=range(17))._crowded() == ["o"]
-    assert mask_of(q=range(32), k=range(17), o=range(16))._crowded() == ["qkv"]
+    assert units_of(mask_of(q=range(32), k=range(16), o=range(17))).crowded() == ["o"]
+    assert units_of(mask_of(q=range(32), k=range(17), o=range(16))).crowded() == ["qkv"]
 
 
 def test_a_saved_mask_loads_as_it_was(tmp_path):
