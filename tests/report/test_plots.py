@@ -145,6 +145,13 @@ def test_a_heatmap_has_its_values_under_their_labels():
     assert [label.get_text() for label in (*axes.get_xticklabels(), *axes.get_yticklabels())] == list("abcxy")
 
 
+def test_a_heatmap_skips_numbers_but_not_words():
+    words = [f"w{n}" for n in range(20)]
+    named, numbered = (drawn(Heatmap([[1] * 20], columns=columns)).axes[0] for columns in (words, []))
+    assert [label.get_text() for label in named.get_xticklabels()] == words
+    assert len(numbered.get_xticklabels()) == 10
+
+
 def test_large_plots_stay_small():
     assert "score (the first 60 of 500)" in texts(
         drawn(Bars({f"b{n}": n for n in range(500)}, xlabel="score"))._repr_svg_()

@@ -39,6 +39,7 @@ MAX_DRAWN_BARS = 60
 # More points or cells than this are drawn as one bitmap, which keeps the file small.
 MAX_VECTOR_POINTS, MAX_VECTOR_CELLS = 600, 10_000
 MAX_MARKERS = 40  # on one line; more would hide it
+MAX_WORD_LABELS = 24  # along one side of a heatmap
 NAMED_POINTS = 3
 _LINES = (("o-", BLUE), ("s--", ORANGE), ("^-.", GREEN), ("D:", INK))
 
@@ -180,8 +181,8 @@ def _heatmap(axes: Axes, plot: Heatmap) -> None:
         handles.append(Patch(fc=PALE, label="not measured"))
         axes.set_facecolor(PALE)
 
-    across = [*range(0, main, math.ceil(main / 12)), *range(main, width)]
-    down = range(0, height, math.ceil(height / MAX_NUMBERED))
+    across = [*_labelled(main, plot.columns, 12), *range(main, width)]
+    down = _labelled(height, plot.rows, MAX_NUMBERED)
     labels = [short(plot.columns[column] if plot.columns else column, 14) for column in across]
     slanted: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
     axes.set_xticks(x[across], labels, **slanted if len(labels) * max(map(len, labels)) > 45 else {})
@@ -194,6 +195,12 @@ def _heatmap(axes: Axes, plot: Heatmap) -> None:
     )
     scale.ax.spines[:].set_visible(False)
     legend(axes, handles)
+
+
+def _labelled(count: int, labels: list[str], most: int) -> range:
+    """Choose the rows or columns to label. A reader can fill in skipped numbers, but not skipped words."""
+    are_numbers = all(label.isdecimal() for label in labels[:count])
+    return range(0, count, math.ceil(count / (most if are_numbers else MAX_WORD_LABELS)))
 
 
 def _in_cell(value: float) -> str:
