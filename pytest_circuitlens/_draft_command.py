@@ -158,7 +158,7 @@ def _in_flags(message: str) -> str:
 
 def _draft(given: argparse.Namespace) -> int:
     from . import discovery
-    from ._claim.claim import Claim
+    from ._claim.claim import Claim, binding_of
     from ._claim_file.writing import check_destination
     from ._models.workspace import Workspace
     from ._parts.dictionary import Dictionary
@@ -171,7 +171,7 @@ def _draft(given: argparse.Namespace) -> int:
     if given.memory:
         workspace.memory = parse_size(given.memory)
     with workspace.active():
-        check_destination(given.output, Claim(given.model, task, [])._model.address(), dictionary)
+        check_destination(given.output, binding_of(Claim(given.model, task, [])).model.address(), dictionary)
         claim = discovery.draft(
             given.model,
             task,
@@ -186,7 +186,7 @@ def _draft(given: argparse.Namespace) -> int:
             warnings.simplefilter("always", UserWarning)
             claim.save(given.output, keep=given.keep)
         names = list(claim.circuit)
-        print(printable(claim._source))
+        print(printable(binding_of(claim).source or ""))
         print(printable(f"The circuit has {counted(len(names), 'part')}: {first_few(names, 40)}."))
         print(
             printable(f"Wrote {given.output}, with the other {counted(len(claim.prompts), 'prompt')}."),

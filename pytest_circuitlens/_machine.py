@@ -104,6 +104,3 @@ def free_memory(device: str) -> int:
         with suppress(OSError, ValueError):  # no such file, or it says "max"
             free = min(free, max(0, int(limit.read_text()) - psutil.Process().memory_info().rss))
     return free
-
-
-Machine = MachineSettings  # HANDOFF

@@ -6,7 +6,19 @@ __all__ = ["acronyms", "copy_suppression", "greater_than", "induction", "ioi", "
 
 
 def ioi() -> Circuit:
-    """The 26 heads of Wang et al. 2022 (arXiv:2211.00593), each at its position."""
+    """The circuit for indirect object identification, from Wang et al. 2022 (arXiv:2211.00593).
+
+    Returns
+    -------
+    Circuit
+        Its 26 heads in seven roles, each at its token position.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import circuits
+    >>> list(circuits.ioi()["name movers"])
+    ['9.9@end', '9.6@end', '10.0@end']
+    """
     return Circuit(
         {
             "name movers": _at("end", "9.9 9.6 10.0"),
@@ -21,7 +33,19 @@ def ioi() -> Circuit:
 
 
 def greater_than() -> Circuit:
-    """The heads and MLPs of Hanna et al. 2023, as listed in hannamw/gpt2-greater-than."""
+    """The greater-than circuit of Hanna et al. 2023, as listed in hannamw/gpt2-greater-than.
+
+    Returns
+    -------
+    Circuit
+        10 heads and 8 MLPs.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import circuits
+    >>> circuits.greater_than().roles
+    ('heads', 'MLPs', 'upstream')
+    """
     return Circuit(
         {
             "heads": ["5.1", "5.5", "6.9", "7.10", "8.8", "8.11", "9.1"],
@@ -32,7 +56,19 @@ def greater_than() -> Circuit:
 
 
 def acronyms() -> Circuit:
-    """The heads of García-Carrasco et al. 2024, as listed in jgcarrasco/acronyms_paper."""
+    """The acronym circuit of García-Carrasco et al. 2024, as listed in jgcarrasco/acronyms_paper.
+
+    Returns
+    -------
+    Circuit
+        8 heads.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import circuits
+    >>> list(circuits.acronyms()["letter movers"])
+    ['8.11', '9.9', '10.10', '11.4']
+    """
     return Circuit(
         {
             "letter movers": ["8.11", "9.9", "10.10", "11.4"],
@@ -43,7 +79,19 @@ def acronyms() -> Circuit:
 
 
 def sequence_continuation() -> Circuit:
-    """The circuit for numerals in apartresearch/seqcont_circuits."""
+    """The circuit that continues a sequence of numerals, as listed in apartresearch/seqcont_circuits.
+
+    Returns
+    -------
+    Circuit
+        14 heads, and every MLP but that of layer 5.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import circuits
+    >>> len(circuits.sequence_continuation())
+    25
+    """
     heads = {0: [1], 1: [5], 4: [4, 10], 5: [0], 6: [1, 6, 10], 7: [11], 8: [1, 6, 8, 9], 9: [1]}
     return Circuit(
         {
@@ -54,12 +102,36 @@ def sequence_continuation() -> Circuit:
 
 
 def induction() -> Circuit:
-    """The heads that are commonly called induction heads, and their inputs. No one paper gives this list."""
+    """The heads that are commonly called induction heads, with the previous-token heads that feed them.
+
+    Returns
+    -------
+    Circuit
+        7 heads. No single paper gives this list.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import circuits
+    >>> list(circuits.induction()["previous token"])
+    ['2.2', '4.11']
+    """
     return Circuit({"induction": ["5.1", "5.5", "6.9", "7.2", "7.10"], "previous token": ["2.2", "4.11"]})
 
 
 def copy_suppression() -> Circuit:
-    """The head of McDougall et al. 2023. It works against the answer, so ablating it raises the score."""
+    """The copy-suppression head of McDougall et al. 2023.
+
+    Returns
+    -------
+    Circuit
+        One head. It works against the answer, so ablating it raises the score.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import circuits
+    >>> list(circuits.copy_suppression())
+    ['10.7']
+    """
     return Circuit({"copy suppression": ["10.7"]})
 
 

@@ -1,4 +1,4 @@
-"""From a model and a task to a circuit: rank the model's parts, and draft a claim from the best."""
+"""Finding a circuit: rank a model's parts by attribution patching, and draft a claim from the best of them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from ._claim.claim import Claim
+from ._claim.claim import Claim, binding_of
 from ._deferred import for_tables
 from ._discovery.choosing import halves, short_prefix
 from ._discovery.ranking import Level, Ranked, checked_steps, ranked, require_corrupt
@@ -14,10 +14,11 @@ from ._errors import ClaimError, Inconclusive, MissingInput, UnknownKey, brief, 
 from ._metrics.dictionaries import require_reconstruction
 from ._parts.dictionary import Dictionary
 from ._parts.kinds import KINDS
-from ._prompts.task import Task
+from ._parts.names import parse
+from ._prompts.task import Task, with_prompts
 from ._spec.circuit import Circuit
-from ._spec.components import parse
 from ._spec.method import whole_number
+from ._spec.part_set import PartSet
 from ._study.sample import ROUNDING
 
 if TYPE_CHECKING:
@@ -28,15 +29,42 @@ __all__ = ["Ranking", "draft", "rank"]
 
 
 def rank(model: Any, task: Task, kind: str | Dictionary = "heads", *, steps: int = 5) -> Ranking:
-    """Estimate how much each part supports the answer, by attribution with integrated gradients.
+    """Estimate how much each part supports the answer, from a few forward and backward passes.
 
-    `kind` is "heads", "nodes" (heads and MLPs), "edges", "neurons" or a Dictionary. The gradient is averaged
-    over `steps` inputs between the corrupt and the clean prompts; with 1 it is that of the clean prompts.
+    The method is attribution patching with integrated gradients (EAP-IG, Hanna et al. 2024). A part's score is its
+    clean activation minus its corrupt one, times the gradient of the task's score, summed over positions.
+
+    Parameters
+    ----------
+    model : str, path or model
+        As for `Claim`.
+    task : Task
+        Every row needs a corrupt prompt. A score function of your own must have a gradient.
+    kind : {"heads", "nodes", "edges", "neurons"} or Dictionary, default "heads"
+        What to rank. "nodes" is heads and MLPs. A dictionary's error is ranked with its features.
+    steps : int, default 5
+        The gradient is averaged over this many inputs between the corrupt and the clean prompts. With 1, it is the
+        gradient on the clean prompts.
+
+    Returns
+    -------
+    Ranking
+
+    Raises
+    ------
+    ClaimError
+        If the model does not do the task.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import discovery
+    >>> discovery.rank(model, task, "heads").top(3)
+    Circuit(['0.1', '1.2', '2.0'])
     """
     level, steps = Level.named(kind), checked_steps(steps)
-    claim = Claim(model, task, level.example(), ablation="resample")
-    require_corrupt(claim._study.sample)
-    with _as_bad_input(), claim._opened() as study:
+    binding = binding_of(Claim(model, task, level.example(), ablation="resample"))
+    require_corrupt(binding.study.sample)
+    with _as_bad_input(), binding.opened() as study:
         require_reconstruction(study)
         study.sample.require_behaviour(enough=False)
         return Ranking(ranked(study, study.sample, level, steps), level)
@@ -52,19 +80,53 @@ def draft(
     steps: int = 5,
     seed: int = 0,
 ) -> Claim:
-    """A claim whose circuit is a short prefix of the ranking that reaches `faithfulness` in real runs.
+    """Find a circuit on one half of the prompts, and return a claim about it on the other half.
 
-    The circuit is chosen on one half of the prompts, and the claim holds the other half.
+    The parts are ranked by `rank`. The circuit is a short prefix of that ranking whose faithfulness, measured with
+    real ablations, reaches the target. It is not always the shortest, since faithfulness can fall as parts are added.
+
+    Parameters
+    ----------
+    model : str, path or model
+        As for `Claim`.
+    task : Task
+        It needs corrupt prompts, and at least 10 distinct prompts.
+    kind : {"heads", "nodes", "edges", "neurons"} or Dictionary, default "heads"
+        What the circuit is made of, as for `rank`.
+    faithfulness : float, default 0.8
+        The target on the first half. On the second half faithfulness is often lower.
+    ablation : str, default "resample"
+        The ablation of the search and of the claim. The ranking always estimates "resample".
+    steps : int, default 5
+        As for `rank`.
+    seed : int, default 0
+        The seed of the split, and of the claim.
+
+    Returns
+    -------
+    Claim
+
+    Raises
+    ------
+    ClaimError
+        If the model does not do the task, or no prefix reaches the target.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import discovery
+    >>> claim = discovery.draft(model, task, faithfulness=0.9)
+    >>> list(claim.circuit), len(claim.prompts)
+    (['0.1', '1.2', '2.0'], 24)
     """
     level, steps = Level.named(kind), checked_steps(steps)
     if not is_number(faithfulness := plain(faithfulness)) or faithfulness <= 0:
         raise ClaimError(f"faithfulness is {brief(faithfulness)}. Give a share above 0, such as 0.8.")
     whole = Claim(model, task, level.example(), ablation=ablation or "resample", seed=seed)
-    study = whole._study
+    study = binding_of(whole).study
     require_corrupt(study.sample)
     first, second = halves(study.sample.prompts, study.rng("halves"))
-    choosing = whole.replace(task=task._with_rows(prompt.fields for prompt in first), controls=0)
-    with _as_bad_input(), whole._opened(), choosing._opened() as half:
+    choosing = whole.replace(task=with_prompts(task, (prompt.fields for prompt in first)), controls=0)
+    with _as_bad_input(), binding_of(whole).opened(), binding_of(choosing).opened() as half:
         require_reconstruction(study)
         study.sample.require_behaviour()
         found = ranked(half, half.sample, level, steps)
@@ -72,7 +134,7 @@ def draft(
     held_out = [prompt for prompt in study.resolved(task).held_out if not prompt.identities & found.chosen_on]
     dropped = study.resolved(task).dropped
     return whole.replace(
-        task=task._with_rows((prompt.fields for prompt in (*second, *held_out)), task.related),
+        task=with_prompts(task, (prompt.fields for prompt in (*second, *held_out)), task.related),
         circuit=circuit,
         source=f"Drafted by attribution on {counted(len(first), 'other prompt')}, "
         f"where its faithfulness is {reached:.2f}."
@@ -80,7 +142,7 @@ def draft(
     )
 
 
-def _faithful_prefix(claim: Claim, found: Ranked, target: float) -> tuple[Circuit, float]:
+def _faithful_prefix(claim: Claim, found: Ranked, target: float) -> tuple[PartSet, float]:
     measured: dict[int, float] = {}
     length = len(found.order)
 
@@ -107,24 +169,84 @@ def _faithful_prefix(claim: Claim, found: Ranked, target: float) -> tuple[Circui
 
 
 class Ranking:
-    """A signed score for each part. A positive one supports the answer."""
+    """A signed attribution score for each part, as `rank` returns it. A positive score supports the answer.
 
-    def __init__(self, found: Ranked, level: Level) -> None:
-        self._found, self._level = found, level
-        self.scores: Mapping[str, float] = _Scores(found, level)
+    Attributes
+    ----------
+    scores : mapping
+        Each part's score by its name, with the largest by magnitude first. Any name that a circuit accepts for a
+        part works as a key.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import discovery
+    >>> ranking = discovery.rank(model, task)
+    >>> ranking.scores["0.1"] > ranking.scores["L2H0"] > 0
+    True
+    """
+
+    def __init__(self, _found: Ranked, _level: Level) -> None:
+        self._found, self._level = _found, _level
+        self.scores: Mapping[str, float] = _Scores(_found, _level)
 
     def top(self, count: int) -> Circuit:
-        """The parts whose scores are largest by magnitude."""
-        return self._found.top(whole_number("The number of parts to keep", count, 1, len(self.scores)))
+        """Return the circuit of the parts whose scores are largest by magnitude.
+
+        The circuit remembers the prompts that were ranked. A pass on those gets the flag `in_sample`.
+
+        Parameters
+        ----------
+        count : int
+            How many parts to keep.
+
+        Returns
+        -------
+        Circuit
+
+        Examples
+        --------
+        >>> from pytest_circuitlens import discovery
+        >>> discovery.rank(model, task).top(2)
+        Circuit(['0.1', '1.2'])
+        """
+        count = whole_number("The number of parts to keep", count, 1, len(self.scores))
+        return Circuit(self._found.top(count))
 
     def to_frame(self) -> DataFrame:
-        """A row for each part, the largest first, with its `name`, `kind` and `score`."""
+        """Return the scores as a pandas table. It needs the extra `[tables]`.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each part, the largest first, with its `name`, `kind` and `score`.
+
+        Examples
+        --------
+        >>> from pytest_circuitlens import discovery
+        >>> discovery.rank(model, task).to_frame()["name"][:3].tolist()
+        ['0.1', '1.2', '2.0']
+        """
         pandas = for_tables("pandas", "to_frame()")
         rows = [(str(part), part.kind, self._found.scores[part]) for part in self._found.order]
         return pandas.DataFrame(rows, columns=["name", "kind", "score"])
 
     def plot(self, count: int = 20) -> Figure:
-        """The largest scores, as bars."""
+        """Draw the largest scores as bars.
+
+        Parameters
+        ----------
+        count : int, default 20
+            How many parts to show, up to 200.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+
+        Examples
+        --------
+        >>> from pytest_circuitlens import discovery
+        >>> discovery.rank(model, task).plot(count=5).savefig("ranking.png")
+        """
         from ._report.charts.rankings import largest_scores
 
         shown = self._found.order[: whole_number("The number of bars", count, 1, 200)]
@@ -143,10 +265,8 @@ class _Scores(Mapping[str, float]):
     """By name, the largest first. A part may be looked up by any name that a circuit takes for it."""
 
     def __init__(self, found: Ranked, level: Level) -> None:
-        self._found, self._named = (
-            found,
-            {level.dictionary.name: level.dictionary} if level.dictionary else {},
-        )
+        self._found = found
+        self._named = {level.dictionary.name: level.dictionary} if level.dictionary else {}
 
     def __getitem__(self, name: Any) -> float:
         try:
@@ -171,7 +291,7 @@ class _Scores(Mapping[str, float]):
 
 @contextmanager
 def _as_bad_input() -> Iterator[None]:
-    """What would leave a test inconclusive leaves nothing to return here."""
+    """There is no verdict here that could be inconclusive, so that becomes an error of the input."""
     try:
         yield
     except Inconclusive as error:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ._claim.claim import Claim
+from ._claim.claim import Claim, binding_of
 from ._errors import ClaimError, brief
 from ._masks.examples import block_of
 from ._masks.mask import NeuronMask
 from ._masks.search import BlockSearch
-from ._spec.circuit import Circuit
-from ._spec.components import Node
+from ._parts.node import Node
+from ._spec.circuit import part_set
 from ._study.study import Study
 
 __all__ = ["BlockSearch", "NeuronMask", "find_mask", "search_blocks"]
@@ -51,8 +51,8 @@ def find_mask(claim: Claim, variable: str | None = None, **options: Any) -> Neur
     from ._metrics.block_fitting import Question
 
     _check_claim(claim, "find_mask")
-    chosen = claim._method.options_of("circuit_probe", _with_variable(variable, options))
-    with claim._opened() as study:
+    chosen = binding_of(claim).method.options_of("circuit_probe", _with_variable(variable, options))
+    with binding_of(claim).opened() as study:
         return Question(study, chosen.pop("variable")).fit(**chosen)[0]
 
 
@@ -90,10 +90,10 @@ def search_blocks(
     """
     _check_claim(claim, "search_blocks")
     options = _with_variable(variable, options)
-    study = claim.replace(circuit=[])._study
+    study = binding_of(claim.replace(circuit=[])).study
     chosen = _chosen_blocks(study, blocks)
     found = {}
-    with claim._workspace.progress("block search", len(chosen)) as bar:
+    with binding_of(claim).workspace.progress("block search", len(chosen)) as bar:
         # Go in the order of the forward pass, so that each block can start from the cached input of the last.
         for block in sorted(chosen, key=lambda node: node.depth):
             found[str(block)] = claim.replace(circuit=[str(block)]).measure("circuit_probe", **options)
@@ -114,7 +114,7 @@ def _chosen_blocks(study: Study, names: Iterable[str] | None) -> set[Node]:
         raise ClaimError(
             "search_blocks was given no blocks. Name some, like ['attn6', 'm6'], or leave it out."
         )
-    return {block_of(study.fitted(Circuit([name])), study.shape) for name in listed}
+    return {block_of(study.fitted(part_set([name])), study.shape) for name in listed}
 
 
 def _check_claim(claim: object, function: str) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 import transformers
 
 from pytest_circuitlens import Claim, ClaimError, Direction, Task
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._errors import ModelUnavailable
 from pytest_circuitlens._models.workspace import Workspace
 from tests import family_oracle as oracle
@@ -59,7 +60,9 @@ def _checks(model, claim, layer):
     head, zeroing = partial(oracle.without_head, model, ROWS, layer, 1), claim.replace(ablation="zero")
     later = range(layer + 1, len(oracle.blocks_of(model)))
     readers = [f"{n}.{h}:{port}" for n in later for h in range(HEADS) for port in "qkv"]
-    readers += [f"m{n}" for n in later] + ["logits"] + [f"m{layer}"] * (not claim._study.shape.parallel)
+    readers += (
+        [f"m{n}" for n in later] + ["logits"] + [f"m{layer}"] * (not binding_of(claim).study.shape.parallel)
+    )
     checks = {
         "heads": (partial(claim.scores, without=f"{layer}.1"), head),
         "MLPs": (

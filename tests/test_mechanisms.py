@@ -16,6 +16,7 @@ from pytest_circuitlens import (
     circuits,
     q,
 )
+from pytest_circuitlens._claim.claim import binding_of
 
 REFERENCE = Path(__file__).parent / "reference"
 EXPECTED = json.loads((REFERENCE / "mechanisms.json").read_text())
@@ -65,7 +66,7 @@ def test_the_sentiment_features(engine):
     claim = sentiment(features := sae[expected["features"]], engine)
     assert_runs_match(features, expected, engine)
     assert_matches(claim.scores(without=sae.error), expected["without_error"])
-    with claim._opened() as study:
+    with binding_of(claim).opened() as study:
         assert study.statistics.unexplained_variance(sae) == pytest.approx(
             expected["unexplained_variance"], abs=1e-3
         )

@@ -44,7 +44,5 @@ def test_only_the_adapter_looks_inside_a_bridge():
         r"original_model|original_component|hook_dict|hook_pattern|_weights_processed|model\.cfg"
     )
     package = ROOT / "pytest_circuitlens"
-    found = {
-        path.parent for path in package.rglob("*.py") if inside.search(path.read_text().split("# HANDOFF")[0])
-    }
+    found = {path.parent for path in package.rglob("*.py") if inside.search(path.read_text())}
     assert found == {package / "_models/bridge"}

@@ -7,6 +7,7 @@ import transformers
 from msgspec.structs import replace
 
 from pytest_circuitlens import Circuit, Claim, circuits, d, q, tasks
+from pytest_circuitlens._claim.verdicts import ruling_of
 from pytest_circuitlens._models.workspace import Workspace
 from pytest_circuitlens._record.record import Record, from_json, make_record, to_json
 from pytest_circuitlens._report.baseline import Baseline
@@ -24,7 +25,10 @@ def results(model="gpt2", **method):
         verdicts = ioi(model, **method).judge(
             q.faithfulness > 0.7, q.output_variants_kl < 1, q.recovery < 0.5
         )
-    return [replace(verdict._entry(), key=f"test_it.py::test_it::{verdict.metric}") for verdict in verdicts]
+    return [
+        replace(ruling_of(verdict).entry(), key=f"test_it.py::test_it::{verdict.metric}")
+        for verdict in verdicts
+    ]
 
 
 def test_a_checkpoint_that_lost_9_percent_regresses_and_the_same_one_does_not(tmp_path):

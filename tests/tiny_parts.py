@@ -7,7 +7,8 @@ import torch
 from hypothesis import strategies as st
 
 from pytest_circuitlens import Circuit, Dictionary, Direction
-from pytest_circuitlens._spec.components import Edge, Shape
+from pytest_circuitlens._parts.edge import Edge
+from pytest_circuitlens._parts.shape import Shape
 from tests.models import HEADS, LAYERS, tiny_model
 
 WIDTH = 32

@@ -17,7 +17,8 @@ from .._spec.method import whole_number
 from .._spec.prompt import Prompt
 from .._study.overlap import is_mostly_new
 from .._study.sample import FEWEST_PROMPTS
-from .claim import Claim
+from .claim import Claim, binding_of
+from .single_runs import margins
 
 # A run on one prompt costs about as much as a run on eight, so candidates are tried together.
 _SEARCH_BATCH, _SHRINK_BATCH = 32, 8
@@ -48,18 +49,19 @@ class Counterexample:
 
 
 class _Choice(NamedTuple):
-    """A prompt as a template and an index for each slot. Of two choices, the lesser is simpler."""
+    """A prompt, as a template's index and a word's index for each slot. A choice that sorts first is simpler."""
 
     template: int
     picks: tuple[int, ...]
 
 
 def find_counterexample(claim: Claim, *, max_examples: int = 200) -> Counterexample | None:
-    """Search the task's templates, or with none its rows, but for held-out ones; shrink what is found."""
+    """Search the task's templates, or its rows if it has none, and shrink what is found. Held-out ones are skipped."""
     whole_number("max_examples", max_examples, 1, MAX_PROMPTS)
-    claim._study.only(claim._study.circuit)  # some circuits cannot be run alone
+    binding = binding_of(claim)
+    binding.study.only(binding.study.circuit)  # raises for a circuit that cannot be run alone
     search = _Search(claim)
-    with claim._opened():
+    with binding.opened():
         found = search.first_failures(max_examples)
         tried = search.tried
         if not found:
@@ -74,20 +76,20 @@ def find_counterexample(claim: Claim, *, max_examples: int = 200) -> Counterexam
 def searchable_templates(claim: Claim) -> list[Template]:
     """The templates that are not held out, with the words that suit the claim's tokenizer."""
     # A claim that can run no prompt at all should say why, not look like a search that found nothing.
-    study = claim._study
+    study = binding_of(claim).study
     study.sample.check([study.without(study.circuit), *study.floor_runs])
-    return [t for t in templates_of(claim.task, claim._model.vocabulary()) if not t.held_out]
+    return [t for t in templates_of(claim.task, study.vocabulary) if not t.held_out]
 
 
 def _check_tested(claim: Claim, prompts: list[Prompt], right: int) -> None:
-    """Finding nothing means something only if there was something to find."""
+    """Finding nothing is evidence only if enough prompts were tried, and the full model gets most of them right."""
     if (tried := len(prompts)) < FEWEST_PROMPTS:
         raise Inconclusive(
             f"The search for a counterexample could try only {tried} distinct prompts, and it needs "
             f"{FEWEST_PROMPTS}. Give the task more words or rows, or raise max_examples."
         )
     if right <= tried / 2:
-        predictions = claim._study.subset("the prompts tried", prompts).predictions
+        predictions = binding_of(claim).study.subset("the prompts tried", prompts).predictions
         raise Inconclusive(
             f"The full model gets only {right} of {tried} prompts right, so it does not do the task and the "
             f"circuit has little to get wrong. {predictions.advice()}"
@@ -95,9 +97,10 @@ def _check_tested(claim: Claim, prompts: list[Prompt], right: int) -> None:
 
 
 def _check_new(claim: Claim, prompts: list[Prompt]) -> None:
-    """A circuit was chosen to do well on its own prompts, so finding nothing among them is flagged like any pass."""
-    if claim._seen and not is_mostly_new(prompts, claim._seen):
-        effect = current_workspace().strictness.effect("in_sample", "", "", 0, claim._method.allow)
+    """Finding nothing among the prompts that chose the circuit is in_sample, like any other pass on them."""
+    binding = binding_of(claim)
+    if binding.seen and not is_mostly_new(prompts, binding.seen):
+        effect = current_workspace().strictness.effect("in_sample", "", "", 0, binding.method.allow)
         if effect != "allowed":
             raise ClaimFailed(
                 "The search found no counterexample, but it is in_sample: half or more of the prompts that it tried "
@@ -108,10 +111,10 @@ def _check_new(claim: Claim, prompts: list[Prompt]) -> None:
 
 class _Search:
     def __init__(self, claim: Claim) -> None:
-        self._claim = claim
+        self._claim, self._binding = claim, binding_of(claim)
         self._templates = searchable_templates(claim)
         self._failed: dict[_Choice, bool] = {}
-        self.right = 0  # of the prompts tried, in the full model
+        self.right = 0  # how many of the prompts tried the full model gets right
         self.prompts: dict[_Choice, Prompt] = {}
 
     @property
@@ -130,7 +133,7 @@ class _Search:
         return len(self.prompts[choice].clean_ids), choice
 
     def shrunk(self, best: _Choice) -> _Choice:
-        """Take the first simpler counterexample nearby, again and again, until there is none."""
+        """Move to a simpler counterexample among the neighbours, until none of them is one."""
         for _ in range(_MAX_SHRINK_BATCHES if self._templates else 0):
             simpler = (
                 choice
@@ -165,24 +168,28 @@ class _Search:
     def _admit(self, choice: _Choice) -> bool:
         if choice not in self.prompts:
             template = self._templates[choice.template]
-            prompt = self._claim._accepts(template.fill(dict(zip(template.words, choice.picks, strict=True))))
+            prompt = self._binding.as_prompt(
+                template.fill(dict(zip(template.words, choice.picks, strict=True)))
+            )
             if prompt is None:
                 return False
             self.prompts[choice] = prompt
         return True
 
     def _failures(self, batch: list[_Choice]) -> list[_Choice]:
-        margins = self._claim._margins(prompts=[self.prompts[choice] for choice in batch])
-        right = [choice for choice, margin in zip(batch, margins, strict=True) if margin > 0]
+        full = margins(self._binding, [self.prompts[choice] for choice in batch])
+        right = [choice for choice, margin in zip(batch, full, strict=True) if margin > 0]
         self.right += len(right)
         self._failed |= dict.fromkeys(batch, False)
         if right:
-            margins = self._claim._margins(only=self._claim.circuit, prompts=[self.prompts[c] for c in right])
-            self._failed |= {choice: bool(margin <= 0) for choice, margin in zip(right, margins, strict=True)}
+            alone = margins(
+                self._binding, [self.prompts[choice] for choice in right], only=self._claim.circuit
+            )
+            self._failed |= {choice: bool(margin <= 0) for choice, margin in zip(right, alone, strict=True)}
         return [choice for choice in right if self._failed[choice]]
 
     def _neighbours(self, choice: _Choice) -> Iterator[_Choice]:
-        """The boldest changes first: another template, then the first words, then one earlier word."""
+        """The largest changes come first: another template, then the first words, then an earlier word in one slot."""
         template = self._templates[choice.template]
         picks = dict(zip(template.words, choice.picks, strict=True))
         for wanted in ({}, picks):
@@ -199,7 +206,7 @@ class _Search:
 
 
 def _fitted(template: Template, wanted: dict[str, int]) -> tuple[int, ...]:
-    """Each slot's wanted word where it is free, and otherwise the first that is."""
+    """For each slot the wanted word or, if another slot has taken it, the first free word."""
     picks: dict[str, int] = {}
     for slot, words in template.words.items():
         taken = template.taken(slot, picks)

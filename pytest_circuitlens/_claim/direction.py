@@ -1,4 +1,4 @@
-"""The public Direction, which can also be fitted to a model."""
+"""The public Direction. It lies above `Claim`, since fitting one to a model needs a claim."""
 
 from __future__ import annotations
 
@@ -7,15 +7,51 @@ from typing import Any
 
 from .._deferred import np
 from .._errors import ClaimError, brief, first_few, suggestion
-from .._parts import direction
+from .._parts.direction import BaseDirection
+from .._parts.position import Place, as_position
 from .._parts.site import parse_site
 from .._prompts.task import Task
-from .._spec.components import Member
-from .claim import Claim
+from .claim import Claim, binding_of
 
 
-class Direction(direction.Direction):
-    __doc__ = direction.Direction.__doc__
+class Direction(BaseDirection):
+    """A vector or a subspace of a model's activations, which can be a part of a circuit.
+
+    Ablating a direction replaces the activation's component in its span, so its length does not matter. Steering
+    adds the vector as it is given, or the sum of a subspace's rows. Two directions are equal if their numbers, sites
+    and position are.
+
+    Parameters
+    ----------
+    vector : array, tensor, list or Direction
+        One vector, [d], or a subspace with one vector in each row, [k, d]. Given a `Direction`, the new one keeps
+        whatever the other arguments do not change.
+    site : str or list of str
+        The activation that it lies in. "resid6" is the residual stream that enters block 6, "attn6" and "mlp6" are
+        what that block's attention and MLP add to it, and "z6" is its heads' outputs. TransformerLens's hook names
+        work too. "all" is the stream at every layer.
+    position : str or int, optional
+        A token position: a name from the task, "end", or an index. By default it is every position.
+    name : str, default "direction"
+        What reports and claim files call it.
+    fitted_on : list of str, default ()
+        The `identity` of each prompt that it was fitted on. A claim that is judged on those gets the flag
+        `in_sample`.
+
+    Attributes
+    ----------
+    vector : numpy.ndarray
+        A read-only copy of the numbers.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from pytest_circuitlens import Claim, Direction
+    >>> name = Direction(np.eye(64)[24:32], site="resid3", position="end", name="name")
+    >>> claim = Claim(model, task, name)
+    >>> print(f"{claim.scores().mean():.1f}, {claim.scores(without=name).mean():z.1f}")
+    8.1, 0.0
+    """
 
     @classmethod
     def from_means(
@@ -23,34 +59,62 @@ class Direction(direction.Direction):
         model: Any,
         task: Task,
         site: str,
-        position: direction.Place = None,
+        position: Place = None,
         *,
         by: str = "label",
         positive: Any = None,
         name: str | None = None,
     ) -> Direction:
-        """The mean activation at `site` of the prompts whose field `by` is `positive`, less that of the others.
+        """Fit a difference of means: the mean activation of one class of prompts, minus that of the other.
 
-        Of two numbers, the larger is positive by default. The `task`'s held-out prompts are not used, and the
-        direction remembers those that are. With no `position`, a prompt's activation in the `model` is its mean over
-        all tokens but the start token. `name` is what reports call it.
+        The direction remembers the prompts that it was fitted on, so judge it on others.
+
+        Parameters
+        ----------
+        model : str, path or model
+            As for `Claim`.
+        task : Task
+            The prompts to fit on. Its held-out prompts are not used.
+        site : str
+            One site, such as "resid6".
+        position : str or int, optional
+            The token to read, which also becomes the direction's position. By default a prompt's activation is
+            its mean over all tokens but the start token, and the direction is at every position.
+        by : str, default "label"
+            The field of the rows that gives each prompt's class. It must have two values.
+        positive : optional
+            The class that the direction points to. For numbers the default is the larger one.
+        name : str, default "direction"
+            What reports call it.
+
+        Returns
+        -------
+        Direction
+
+        Examples
+        --------
+        >>> from pytest_circuitlens import Direction, Task
+        >>> rows = [{"clean": "ask Ann then thank", "label": 1}, {"clean": "ask Bob then thank", "label": 0}]
+        >>> ann = Direction.from_means(model, Task(rows), site="resid0", position=1, name="ann")
+        >>> ann.vector[:3].round(1).tolist()
+        [1.0, -1.0, 0.0]
         """
-        from .._runs.readouts import Outputs
+        from .._runs.readouts import SiteOutput
 
         if not isinstance(site, str) or site.strip().lower() == "all":
             raise ClaimError(
                 f"A direction is fitted at one site, not {brief(site)}. Fit it at one, and then put it at others "
                 "with Direction(fitted, site=...)."
             )
-        study, place = Claim(model, task, [])._study, direction.as_position(position)
+        study, place = binding_of(Claim(model, task, [])).study, as_position(position)
         study.shape.require(where := parse_site(site), study.model.name)
         prompts = study.sample.prompts
-        study.sample.check_positions({place} if place else set(), ClaimError)
+        study.sample.checks.require_positions({place} if place else set(), ClaimError)
         chosen = _is_positive(
             [prompt.fields.get(by) for prompt in prompts], positive, by, [str(n) for n in prompts[0].fields]
         )
         with study.opened():
-            (values,) = study.sample.read(Outputs((Member(where, place),), whole_prompt=True)).values()  # type: ignore[arg-type]
+            values = study.sample.read(SiteOutput(where, place))["output"]
         vector = values[chosen].mean(0) - values[~chosen].mean(0)
         return cls(
             vector, site, place, name=name, fitted_on=(one for prompt in prompts for one in prompt.identities)
@@ -61,7 +125,9 @@ def _is_positive(labels: list[Any], positive: Any, field: str, fields: list[str]
     if any(label is None for label in labels):
         raise ClaimError(f"Not every prompt has the field {field!r} to split by. {suggestion(field, fields)}")
     try:
-        values: np.ndarray = np.array(labels, float)  # a table's "10" is larger than its "9"
+        values: np.ndarray = np.array(
+            labels, float
+        )  # as numbers, so that "10" from a CSV file is larger than "9"
     except (TypeError, ValueError):
         values = np.array(list(map(str, labels)))
     if len(distinct := np.unique(values)) != 2:

@@ -11,7 +11,7 @@ from .._errors import Inconclusive
 from .._metrics import measure
 from .._record.record import Description
 from .._spec.catalogue import facts_of, metric_named, shown_name
-from .._spec.circuit import Circuit
+from .._spec.part_set import PartSet
 from .._spec.threshold import Threshold
 from .._study.looks import is_clear
 from .._study.study import Study
@@ -24,16 +24,16 @@ def settled_early(
     metric_name: str,
     options: dict[str, Any],
     threshold: Threshold,
-    with_control: Callable[[Circuit], Any],
+    with_control: Callable[[PartSet], Any],
     claim: Description,
 ) -> Verdict | None:
     """Return the verdict from the first 16, 32, 64, ... prompts on which it is clear, or None if it needs them all."""
-    name, looks, total = threshold.quantity, len(study.sample.pieces), len(study.sample.prompts)
+    name, looks, total = threshold.quantity, len(study.sample.stages), len(study.sample.prompts)
     if not (on_few_prompts := facts_of(name).on_few_prompts):
         return None
     metric, rising = metric_named(metric_name), on_few_prompts == "underestimated"
     for look in range(1, looks):
-        with study.looking(look), suppress(Inconclusive):
+        with study.on_first_stages(look), suppress(Inconclusive):
             finding, used = measure(study, metric, options, with_control), len(study.sample.prompts)
             if name in finding.unjudged or not is_clear(
                 finding.quantities[name], threshold.bound, looks, rising=rising

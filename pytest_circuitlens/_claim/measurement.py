@@ -157,16 +157,6 @@ class Measurement(Mapping[str, Quantity]):
         """
         return tables.to_frame([self._measured.entry()], judged=False)
 
-    def _explained_by(self, sentences: list[str]) -> Measurement:  # HANDOFF
-        return self._measured.explained_by(sentences)
-
-    def _entry(self) -> Entry:  # HANDOFF
-        return self._measured.entry()
-
-    @property
-    def _claim(self) -> Description:  # HANDOFF
-        return self._measured.claim
-
 
 def measured_of(measurement: Measurement) -> Measured:
     return measurement._measured

@@ -108,9 +108,6 @@ class Verdict:
     def _is_true(self) -> bool:
         return self._outcome in ("passed", "reported")
 
-    def _entry(self) -> Entry:  # HANDOFF
-        return ruling_of(self).entry()
-
 
 @dataclass(frozen=True)
 class Ruling:

@@ -1,4 +1,4 @@
-"""What a claim tells the test that is running. pytest imports this in every project, so it imports nothing."""
+"""How a claim reports to the running test. pytest imports this in every project, so it imports nothing of ours."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from typing import Any, Protocol
 
 
 class Watcher(Protocol):
-    """The running test, as claims see it. Its arguments are Claims and Verdicts, which import this module."""
+    """The running test, as claims see it. Claims, bindings and verdicts are typed Any, to avoid a circle."""
 
     def claim(self) -> Any:
         """The test's own claim, built on demand."""
 
     def stopping_as_asked(self, claim: Any) -> Any:
-        """The claim, stopping early or not as the run's options say."""
+        """The claim, with `adaptive` set as the run's options ask."""
 
-    def ran(self, claim: Any) -> None:
-        """The claim was measured or scored."""
+    def ran(self, binding: Any) -> None:
+        """This claim was measured or scored."""
 
-    def lending(self, claim: Any) -> None:
-        """The claim is about to hand out its model."""
+    def lending(self, binding: Any) -> None:
+        """This claim is about to give its model to the user."""
 
     def record(self, claim: Any, verdicts: Sequence[Any]) -> None:
         """The claim gave these verdicts."""
@@ -33,14 +33,13 @@ class Watcher(Protocol):
         """The test read this verdict's outcome."""
 
 
-WATCHERS: list[
-    Watcher | None
-] = []  # not a context variable, which a thread that the test starts would not inherit
+# A plain list, since a thread that the test starts would not inherit a context variable.
+WATCHERS: list[Watcher | None] = []
 _UNWATCHED = ContextVar("unwatched", default=False)
 
 
 def watcher() -> Watcher | None:
-    """The running test, unless the caller is not that test's own code."""
+    """The running test. It is None outside pytest, and inside a metric."""
     return WATCHERS[-1] if WATCHERS and not _UNWATCHED.get() else None
 
 
@@ -55,7 +54,7 @@ def watched_by(test: Watcher | None) -> Iterator[None]:
 
 @contextmanager
 def unwatched() -> Iterator[None]:
-    """A user's metric may judge the claim's controls, and those are no verdicts of the test."""
+    """Hide the running test. A user's metric may judge the controls, and those verdicts are not the test's."""
     token = _UNWATCHED.set(True)
     try:
         yield

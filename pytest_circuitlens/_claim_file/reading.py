@@ -16,14 +16,16 @@ from .. import circuits, tasks
 from .._errors import ClaimError, brief, suggestion
 from .._hub import PinnedAdapter
 from .._parts.dictionary import Dictionary
-from .._parts.direction import Direction
+from .._parts.direction import BaseDirection
+from .._parts.names import parse
+from .._parts.part import Holder
 from .._prompts.files import read_prompts
 from .._prompts.options import OPTIONS, RowOptions, options_in
 from .._prompts.rows import MAX_PROMPTS
 from .._prompts.task import Task
-from .._spec.circuit import NO_ROLE, Circuit
-from .._spec.components import parse
+from .._spec.circuit import Circuit, part_set, with_provenance
 from .._spec.method import Method, whole_number
+from .._spec.part_set import NO_ROLE
 from .._spec.protocol import Check, plan
 from .._text import check_json_size, parse_json, read_text
 from .folder import Folder
@@ -113,9 +115,11 @@ def read_claim_file(path: str | os.PathLike[str]) -> ParsedClaim:
             arguments["circuit"] = _circuit(content.circuit, folder, named)
         if content.chosen_on is not None:
             with within("chosen_on"):
-                arguments["circuit"]._chosen_on = _identities(folder.file(content.chosen_on))
+                chosen_on = _identities(folder.file(content.chosen_on))
+                arguments["circuit"] = with_provenance(arguments["circuit"], chosen_on=chosen_on)
     # Warnings go on the circuit, which no command-line flag replaces.
-    arguments["circuit"]._notes += tuple(notes)
+
+    arguments["circuit"] = with_provenance(arguments["circuit"], notes=tuple(notes))
     return ParsedClaim(arguments, checks, search)
 
 
@@ -222,18 +226,18 @@ def _raw_rows(path: Path) -> list[Any]:
     return [row for _, row in islice(read_prompts(path, {}), MAX_PROMPTS)]
 
 
-def _named_parts(content: ClaimTable, folder: Folder) -> dict[str, Direction | Dictionary]:
+def _named_parts(content: ClaimTable, folder: Folder) -> dict[str, Holder]:
     """Load the directions and dictionaries that the circuit may refer to by name."""
     directions, dictionaries = content.directions or {}, content.dictionaries or {}
     if len(directions) + len(dictionaries) > MAX_NAMED:
         raise ClaimError(f"there are over {MAX_NAMED:,} directions and dictionaries, the limit. List fewer.")
     if twice := directions.keys() & dictionaries.keys():
         raise ClaimError(f"{min(twice)!r} names a direction and a dictionary. Rename one.")
-    named: dict[str, Direction | Dictionary] = {}
+    named: dict[str, Holder] = {}
     for name, direction in directions.items():
         with within(f"[directions.{name}]"):
             path = folder.file(direction.file)
-            named[name] = Direction.load(
+            named[name] = BaseDirection.load(
                 path, direction.site, direction.position, key=direction.key, row=direction.row, name=name
             )
     for name, table in dictionaries.items():
@@ -254,7 +258,7 @@ def _dictionary(name: str, table: DictionaryTable, folder: Folder) -> Dictionary
     )
 
 
-def _circuit(given: Any, folder: Folder, named: Mapping[str, Direction | Dictionary]) -> Circuit:
+def _circuit(given: Any, folder: Folder, named: Mapping[str, Holder]) -> Circuit:
     if isinstance(given, list):
         given = {NO_ROLE: given}
     # Any key with a list is a role, even "mlps". The exceptions are top-level keys that were put here by mistake.
@@ -276,14 +280,12 @@ def _circuit(given: Any, folder: Folder, named: Mapping[str, Direction | Diction
             if named
             else roles
         )
-    if unused := named.keys() - found._named.keys():
+    if unused := named.keys() - part_set(found).holders.keys():
         raise ClaimError(
             f'no role lists {min(unused)!r}. Add it to one, as in "{min(unused)}" or "sae.21", or remove its table.'
         )
     circuit = Circuit(found, mlps=table.mlps)
-    if table.ranked is not None:
-        circuit._ranked = table.ranked
-    return circuit
+    return circuit if table.ranked is None else with_provenance(circuit, is_ranked=table.ranked)
 
 
 def _identities(path: Path) -> frozenset[str]:

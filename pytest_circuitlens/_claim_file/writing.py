@@ -17,12 +17,13 @@ from .._errors import ClaimError, first_few, suggestion
 from .._files import CLAIM_FILE, check_output, write_atomically, write_output, writing
 from .._hub import PinnedAdapter
 from .._parts.dictionary import Dictionary
-from .._parts.direction import Direction
+from .._parts.direction import file_content
 from .._prompts.options import OPTIONS
 from .._prompts.rows import as_builtin
 from .._prompts.task import Task, definition_of
-from .._spec.circuit import NO_ROLE, Circuit
+from .._spec.circuit import part_set
 from .._spec.method import Method
+from .._spec.part_set import NO_ROLE, PartSet
 from .._spec.prompt import TaskPrompts
 from .._spec.threshold import as_threshold
 from .._text import MAX_BYTES as MAX_DATA_BYTES
@@ -73,13 +74,15 @@ def write_claim_file(
         for key, default in _DEFAULTS.items()
         if arguments.get(key, default) != default
     }
-    circuit = Circuit(arguments["circuit"])
+    circuit = part_set(arguments["circuit"])
     method = Method(options=arguments.get("options") or {}, allow=arguments.get("allow", ()))
     rows, dropped = _rows(prompts, method, keep or ())
     if len(others := method.off_target) > MAX_RELATED or not all(isinstance(task, Task) for task in others):
         raise ClaimError(f"A claim file's off_target is a list of at most {MAX_RELATED} tasks. Give it one.")
     options = method.with_off_target([_task(task, rows, companions, is_related=True) for task in others])
-    hashes = circuit._chosen_on and json.dumps(sorted(circuit._chosen_on), indent=0) + "\n"
+    hashes = (
+        circuit.provenance.chosen_on and json.dumps(sorted(circuit.provenance.chosen_on), indent=0) + "\n"
+    )
     task, parts = _task(arguments["task"], rows, companions), _named_parts(circuit, Folder(path), companions)
     base = model.base_revision if isinstance(model := arguments["model"], PinnedAdapter) else None
     content = ClaimTable(
@@ -241,23 +244,22 @@ def _task(task: Task, rows: Rows, companions: _Companions, *, is_related: bool =
     return table
 
 
-def _named_parts(circuit: Circuit, folder: Folder, companions: _Companions) -> dict[str, Any]:
+def _named_parts(circuit: PartSet, folder: Folder, companions: _Companions) -> dict[str, Any]:
     """The [directions] and [dictionaries] tables. Positions are written in the circuit's names, not here."""
     tables: dict[str, Any] = {}
-    for name, part in circuit._named.items():
+    for name in circuit.holders:
         if "@" in name or name != " ".join(name.split()):
             raise ClaimError(
                 f"A claim file cannot name a part {name!r}. Give it a name with no '@' or stray space."
             )
-        if isinstance(part, Direction):
-            sites = part.site_names
-            table = {
-                "file": companions.add(name, ".safetensors", part.saved()),
-                "site": sites if sites[1:] else sites[0],
-            }
-            tables.setdefault("directions", {})[name] = table
-        else:
-            tables.setdefault("dictionaries", {})[name] = _dictionary(part, folder)
+    for direction in circuit.directions:
+        sites = direction.site_names
+        tables.setdefault("directions", {})[direction.name] = {
+            "file": companions.add(direction.name, ".safetensors", file_content(direction)),
+            "site": sites if sites[1:] else sites[0],
+        }
+    for dictionary in circuit.dictionaries:
+        tables.setdefault("dictionaries", {})[dictionary.name] = _dictionary(dictionary, folder)
     return tables
 
 
@@ -277,11 +279,11 @@ def _dictionary(dictionary: Dictionary, folder: Folder) -> dict[str, Any]:
     return {"path": address} | place
 
 
-def _circuit(circuit: Circuit, companions: _Companions) -> list[str] | dict[str, Any]:
-    roles = circuit._listing() or {NO_ROLE: []}
-    flags = {"mlps": circuit.mlps and not Circuit(list(circuit)).mlps, "ranked": circuit._ranked}
+def _circuit(circuit: PartSet, companions: _Companions) -> list[str] | dict[str, Any]:
+    roles = circuit.names_by_role or {NO_ROLE: []}
+    flags = {"mlps": circuit.mlps and "mlp" not in circuit.kinds, "ranked": circuit.provenance.is_ranked}
     flags = {name: True for name, is_set in flags.items() if is_set}
-    is_long = sum(map(len, roles.values())) > _MEMBERS_INLINE and not circuit._named
+    is_long = sum(map(len, roles.values())) > _MEMBERS_INLINE and not circuit.holders
     if is_long or roles.keys() & {*flags, "protocols", "thresholds"}:
         listing = roles[NO_ROLE] if roles.keys() == {NO_ROLE} else roles
         return {"file": companions.add("circuit", ".json", json.dumps(listing, indent=0) + "\n"), **flags}

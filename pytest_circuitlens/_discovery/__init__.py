@@ -1,4 +1,5 @@
-"""Ranking a model's parts by attribution, and choosing circuits from a ranking.
+"""Ranking a model's parts by attribution patching, and choosing circuits from a ranking.
 
-A ranking is an estimate. Whatever is judged is measured afterwards, with real runs.
+The public `discovery` module and the ranking metrics use it. A ranking is only an estimate, so whatever is judged
+is measured afterwards with real ablations.
 """

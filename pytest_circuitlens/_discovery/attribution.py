@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._engines.batch import Batch, split
+from .._engines.batch import Batch, Tokens, split
 from .._engines.engine import Engine
+from .._engines.hooks.differentiable import DifferentiablePass, Values, differentiable
+from .._engines.visitor import Visitor
 from .._errors import ClaimError
 from .._modules.alterations import scales_by_batch
 from .._modules.families import first_layers
@@ -17,19 +19,32 @@ from .._modules.precision import arithmetic_for
 from .._parts.dictionary import Dictionary
 from .._parts.kinds import KINDS
 from .._parts.site import Site
-from .._prompts.task import Score
-from .._runs.readouts import Readout, Results
+from .._runs.readout import Readout, Results
+from .._runs.scores.gradient import sequences_of, total_score
 from .._spec.prompt import Prompt
 from .._spec.run import Run
-from .gradients import EMBEDDING, Pass, Values, differentiable, sequences_of, total_score
-from .targets import Edges, Features, Target, Units
+from .._spec.scores import Score
+from .targets import EMBEDDING, EdgeTarget, FeatureTarget, Target, UnitTarget
 
-GRAPH_SHARE = 0.8  # of the memory budget, since the engine's cached runs are dropped first
+GRAPH_SHARE = 0.8  # of the memory budget, which is free because the engine's cached runs are dropped first
+
+
+class _Embedding(Visitor):
+    """Starts a pass from this embedding, [sequences, positions, width], in the place of the prompts' own."""
+
+    sites = (EMBEDDING,)
+
+    def __init__(self, values: Tensor) -> None:
+        self._values = values
+
+    def visit(self, site: Site, x: Tensor, tokens: Tokens) -> Tensor:
+        # Counted from the right, since prompt tuning puts tokens in front.
+        return self._values[:, -len(tokens.batch.steps) :].flatten(0, 1).to(x, copy=True)
 
 
 @dataclass(frozen=True)
 class Attribution(Readout):
-    """Each part's score, summed over the prompts."""
+    """Each part's attribution score, summed over the prompts."""
 
     pooled = True
     score: Score
@@ -41,8 +56,12 @@ class Attribution(Readout):
     def dictionaries(self) -> tuple[Dictionary, ...]:
         return (self.dictionary,) if self.dictionary else ()
 
+    @property
+    def on_edges(self) -> bool:
+        return self.kinds == ("edge",)
+
     def batches(self, engine: Engine, sequences: Sequence[Prompt], runs: Sequence[Run]) -> list[list[int]]:
-        if rounding := scales_by_batch(engine.anatomy.model):
+        if rounding := scales_by_batch(engine.anatomy.view):
             raise ClaimError(
                 f"Ranking takes gradients, and {rounding} rounds its input to integers, which have none. Rank on "
                 "the model before it is quantised, and judge the circuit on this one."
@@ -50,10 +69,10 @@ class Attribution(Readout):
         if not engine.takes_batches:
             return [[index] for index in range(len(sequences))]
         shape, longest = engine.shape, max(prompt.longest for prompt in sequences)
-        # How many numbers are kept for the way back: for each token, and for each that is unembedded.
+        # An estimate of the numbers that autograd saves for each token, and for each token that is unembedded.
         experts = getattr(first_layers(engine.anatomy.config), "num_experts_per_tok", None) or 1
         width = shape.layers * (9 * shape.neurons * experts + 20 * engine.d_model + 3 * shape.heads * longest)
-        if self.kinds == ("edge",):
+        if self.on_edges:
             width += (len(shape.senders()) + 6 * shape.heads + 12 * shape.layers) * engine.d_model
         runs_each = max(len(sequences_of(prompt, True)) for prompt in sequences)
         added = max(prompt.longest - len(prompt.clean_ids) for prompt in sequences)
@@ -64,46 +83,45 @@ class Attribution(Readout):
 
     def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]:
         with torch.inference_mode(False), torch.no_grad():
-            is_stock = engine.takes_batches
             kinds = (
                 [self.dictionary.site.kind] if self.dictionary else [KINDS[kind].site for kind in self.kinds]
             )
             engine.prepare(batch, [Site(kind, 0) for kind in kinds])
-            total = total_score(engine, batch, self.score, is_stock)
+            total = total_score(engine, batch, self.score)
             engine.drop_cached()
             with differentiable(engine.anatomy), arithmetic_for(engine.anatomy.dtype), torch.no_grad():
-                scores = self._scores(engine, batch, total, is_stock)
+                scores = self._scores(engine, batch, total)
         yield {"attribution": scores / self.steps}
 
-    def _scores(
-        self, engine: Engine, batch: Batch, total: Callable[[list[Tensor]], Tensor], is_stock: bool
-    ) -> Tensor:
-        anatomy, entry = engine.anatomy, engine.point(EMBEDDING)
+    def _scores(self, engine: Engine, batch: Batch, total: Callable[[list[Tensor]], Tensor]) -> Tensor:
+        """The sum over the steps of each part's (clean − corrupt) activation times its gradient."""
+        entry, is_stock = engine.point(EMBEDDING), engine.takes_batches
         sequences = [sequence for prompt in batch.prompts for sequence in sequences_of(prompt, is_stock)]
         batches = [Batch(sequences)] if is_stock else [Batch([sequence]) for sequence in sequences]
 
-        def passes() -> list[Pass]:
-            return [Pass(anatomy, own, is_stock=is_stock) for own in batches]
+        def passes() -> list[DifferentiablePass]:
+            return [DifferentiablePass(engine, own) for own in batches]
 
-        def ends(which: str) -> Iterator[Values]:
+        def activations(which: str) -> Iterator[Values]:
             for one in passes():
-                one.run(which, points)
+                one.run(which, points, also=[entry])
                 yield one.values
 
         points = self._target(engine, {}).points
-        targets = [self._target(engine, values) for values in ends("clean")]
+        targets = [self._target(engine, values) for values in activations("clean")]
         clean, corrupt = [target.clean[entry] for target in targets], list[Tensor]()
         if self.steps == 1:
-            for target, values in zip(targets, ends("corrupt"), strict=True):
+            for target, values in zip(targets, activations("corrupt"), strict=True):
                 target.compare(values)
         for step in range(self.steps):
             which = "corrupt" if step == 0 and self.steps > 1 else "clean"
             between = [start.lerp(end, step / self.steps) for start, end in zip(corrupt, clean, strict=False)]
             running = passes()
             with torch.enable_grad():
-                starts: Sequence[Tensor | None] = [*between] or [None for _ in running]
+                visitors: Sequence[Visitor | None] = [*map(_Embedding, between)] or [None for _ in running]
+                pairs = zip(running, visitors, strict=True)
                 score = total(
-                    [row for one, x in zip(running, starts, strict=True) for row in one.run(which, points, x)]
+                    [row for one, visitor in pairs for row in one.run(which, points, visitor, [entry])]
                 )
             probes = [one.probes[point] for one in running for point in points]
             found = iter(
@@ -121,5 +139,5 @@ class Attribution(Readout):
 
     def _target(self, engine: Engine, clean: Values) -> Target:
         if self.dictionary:
-            return Features(engine, clean, self.dictionary)
-        return Edges(engine, clean) if self.kinds == ("edge",) else Units(engine, clean, self.kinds)
+            return FeatureTarget(engine, clean, self.dictionary)
+        return EdgeTarget(engine, clean) if self.on_edges else UnitTarget(engine, clean, self.kinds)

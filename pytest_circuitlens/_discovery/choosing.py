@@ -13,7 +13,7 @@ from .._study.sample import FEWEST_PROMPTS
 
 
 def halves(prompts: Sequence[Prompt], rng: np.random.Generator) -> tuple[list[Prompt], list[Prompt]]:
-    """The prompts to choose on and those to judge on. Each group is shared evenly, and repeats stay together."""
+    """The prompts to choose on and those to judge on. Each group is split evenly, and repeats stay together."""
     firsts = {prompt.identity: prompt for prompt in reversed(prompts)}
     if len(firsts) < 2 * FEWEST_PROMPTS:
         raise MissingInput(
@@ -23,7 +23,7 @@ def halves(prompts: Sequence[Prompt], rng: np.random.Generator) -> tuple[list[Pr
     groups = defaultdict(list)
     for identity in sorted(firsts):
         groups[group_key(firsts[identity])].append(identity)
-    # Dealt in turn across the groups, so that the odd ones do not all go to one side.
+    # Alternate across the groups too, or the extra prompt of every odd group would go to the same side.
     dealt = [groups[key][index] for key in sorted(groups) for index in rng.permutation(len(groups[key]))]
     chosen = set(dealt[1::2])
     return [p for p in prompts if p.identity in chosen], [p for p in prompts if p.identity not in chosen]

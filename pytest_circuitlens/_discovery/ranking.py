@@ -1,16 +1,20 @@
-"""A score for every part of a kind, and the circuits that come of the best."""
+"""Ranking every part of a kind by attribution, and taking circuits from the top of the ranking."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from .._errors import ClaimError, MissingInput, brief, suggestion
-from .._parts.dictionary import Dictionary, Feature
-from .._spec.circuit import Circuit
-from .._spec.components import Component, Edge, Member, Shape
+from .._parts.dictionary import Dictionary
+from .._parts.edge import Edge, dangling
+from .._parts.feature_part import FeaturePart
+from .._parts.node import EMBED, LOGITS
+from .._parts.part import Part
+from .._parts.shape import Shape
 from .._spec.method import whole_number
+from .._spec.part_set import PartSet, Provenance
 from .._study.sample import Sample
 from .._study.study import Study
 
@@ -20,7 +24,7 @@ LEVELS = {"heads": ("head",), "nodes": ("head", "mlp"), "edges": ("edge",), "neu
 
 @dataclass(frozen=True)
 class Level:
-    """What is ranked."""
+    """The kinds of part that are ranked together."""
 
     kinds: tuple[str, ...]
     dictionary: Dictionary | None = None
@@ -35,28 +39,31 @@ class Level:
             )
         return cls(LEVELS[kind])
 
-    def parts(self, shape: Shape) -> list[Component]:
-        if self.dictionary:
-            return [Feature(self.dictionary, index) for index in (*range(self.dictionary.size or 0), None)]
-        if self.kinds == ("edge",):
-            senders = shape.senders()
-            return [Edge(s, to, port) for to, port in shape.inputs() for s in senders[: shape.fan_in(to)]]
-        return [node for kind in self.kinds for node in shape.nodes(kind)]
+    @property
+    def on_edges(self) -> bool:
+        return self.kinds == ("edge",)
 
-    def example(self) -> Circuit:
-        """A circuit that asks of a model what ranking this level does."""
+    def parts(self, shape: Shape) -> Sequence[Part]:
         if self.dictionary:
-            return Circuit([self.dictionary.error])
-        return Circuit(["embed->logits"] if self.kinds == ("edge",) else [], mlps="mlp" in self.kinds)
+            return [
+                FeaturePart(self.dictionary, index) for index in (*range(self.dictionary.size or 0), None)
+            ]
+        return shape.edges() if self.on_edges else [node for kind in self.kinds for node in shape.nodes(kind)]
+
+    def example(self) -> PartSet:
+        """A small circuit of this level. A claim on it checks that the model can be ranked so."""
+        if self.dictionary:
+            return PartSet.everywhere([FeaturePart(self.dictionary, None)])
+        return PartSet.everywhere([Edge(EMBED, LOGITS)] if self.on_edges else [], mlps="mlp" in self.kinds)
 
 
 @dataclass(frozen=True, eq=False)
 class Ranked:
-    scores: Mapping[Component, float]
+    scores: Mapping[Part, float]
     chosen_on: frozenset[str] = frozenset()
 
     @cached_property
-    def order(self) -> list[Component]:
+    def order(self) -> list[Part]:
         """By magnitude, the largest first."""
         return sorted(self.scores, key=lambda part: -abs(self.scores[part]))
 
@@ -64,18 +71,17 @@ class Ranked:
     def has_mlps(self) -> bool:
         return any(part.kind == "mlp" for part in self.scores)
 
-    def circuit(self, parts: Iterable[Component]) -> Circuit:
-        circuit = Circuit([Member(part) for part in parts], mlps=self.has_mlps)
-        circuit._scores, circuit._chosen_on, circuit._ranked = self.scores, self.chosen_on, circuit._has_edges
-        return circuit
+    def circuit(self, parts: Iterable[Part]) -> PartSet:
+        found = PartSet.everywhere(parts, mlps=self.has_mlps)
+        return found.having(Provenance(bool(found.edges), chosen_on=self.chosen_on, scores=self.scores))
 
-    def top(self, count: int) -> Circuit:
+    def top(self, count: int) -> PartSet:
         return self.circuit(self.order[:count])
 
-    def connected(self, parts: list[Component]) -> Circuit:
-        """These parts, less any edges that lie on no path from the embedding to the logits."""
-        dangling = set(self.circuit(parts)._dangling)
-        return self.circuit(part for part in parts if part not in dangling)
+    def connected(self, parts: list[Part]) -> PartSet:
+        """These parts, without any edges that lie on no path from the embedding to the logits."""
+        loose = set(dangling(self.circuit(parts).edges))
+        return self.circuit(part for part in parts if part not in loose)
 
 
 def checked_steps(steps: object) -> int:
@@ -96,14 +102,14 @@ def require_corrupt(sample: Sample) -> None:
 
 
 def ranked(study: Study, sample: Sample, level: Level, steps: int) -> Ranked:
-    """The study must be open."""
+    """Rank the level's parts on this sample. Call it inside `study.opened()`."""
     from .attribution import Attribution  # imports torch
 
     require_corrupt(sample)
     if not (parts := level.parts(study.shape)):
         raise ClaimError(f"{study.model.name} has no {level.kinds[0]}s to rank. Rank 'heads' or 'nodes'.")
-    if level.kinds == ("edge",) and study.runner.engine_name == "hooks":
-        # A real run refuses a model in which edges are not defined.
+    if level.on_edges and study.runner.default.name == "hooks":
+        # Attribution does not check that edges are defined in this model, and one real run on edges does.
         study.subset(sample.name, sample.prompts[:1]).scores([study.only(level.example(), "resample")])
     totals = sample.read(Attribution(study.task.score, level.kinds, steps, level.dictionary), "ranking")
     if not totals["attribution"].any():

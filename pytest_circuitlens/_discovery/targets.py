@@ -1,4 +1,4 @@
-"""What is ranked: where each kind's gradients are taken, and how they become a score for each part."""
+"""For each kind of part that can be ranked: where its gradients are taken, and how they become its score."""
 
 from __future__ import annotations
 
@@ -10,39 +10,42 @@ import torch
 from torch import Tensor
 
 from .._engines.engine import Engine
+from .._engines.hooks.differentiable import DifferentiablePass, Values
 from .._engines.linear import Linear
-from .._modules.anatomy import Matrix
+from .._modules.layers import Matrix
 from .._modules.point import Point
 from .._modules.wrappers import applied
 from .._parts.dictionary import Dictionary
 from .._parts.kinds import KINDS
+from .._parts.node import LOGITS, Node
 from .._parts.site import Site
-from .._spec.components import LOGITS, Node
-from .gradients import EMBEDDING, Pass, Values
+
+EMBEDDING = Site("resid", 0)
 
 
 class Target(ABC):
-    """Sums over one batch. The scores come in the order of `parts_of`."""
+    """Accumulates the scores of one batch, in the order of `Level.parts`."""
 
     points: list[Point]  # where gradients are taken
-    keeps_graph = False  # whether `add` goes back through a part of the pass again
+    keeps_graph = False  # whether `add` backpropagates through the pass again
 
     def __init__(self, engine: Engine, clean: Values) -> None:
         self.engine, self.anatomy, self.shape, self.clean = engine, engine.anatomy, engine.shape, clean
 
     @abstractmethod
     def compare(self, corrupt: Values) -> None:
-        """Take note of the corrupt run, before any step is added."""
+        """Take the corrupt run's activations. It is called once, before `add`."""
 
     @abstractmethod
-    def add(self, step: Pass, gradients: Values) -> None: ...
+    def add(self, step: DifferentiablePass, gradients: Values) -> None:
+        """Add one step of the integrated gradient."""
 
     @abstractmethod
     def scores(self) -> Tensor: ...
 
 
-class Units(Target):
-    """Heads, MLPs and neurons, each an equal share of its site."""
+class UnitTarget(Target):
+    """Heads, MLPs and neurons, each an equal slice of its site."""
 
     def __init__(self, engine: Engine, clean: Values, kinds: Sequence[str]) -> None:
         super().__init__(engine, clean)
@@ -57,7 +60,7 @@ class Units(Target):
     def compare(self, corrupt: Values) -> None:
         self.changes = {point: self.clean.pop(point) - corrupt[point] for point in self.points}
 
-    def add(self, step: Pass, gradients: Values) -> None:
+    def add(self, step: DifferentiablePass, gradients: Values) -> None:
         sums = [
             (self.changes[point] * gradients[point]).sum((0, 1)).view(units, -1).sum(1).double().cpu()
             for point, units in self.units.items()
@@ -68,8 +71,8 @@ class Units(Target):
         return self.total
 
 
-class Features(Target):
-    """A dictionary's features, and last its error."""
+class FeatureTarget(Target):
+    """A dictionary's features, followed by its error."""
 
     def __init__(self, engine: Engine, clean: Values, dictionary: Dictionary) -> None:
         super().__init__(engine, clean)
@@ -79,7 +82,7 @@ class Features(Target):
     def compare(self, corrupt: Values) -> None:
         self.corrupt = corrupt[self.points[0]]
 
-    def add(self, step: Pass, gradients: Values) -> None:
+    def add(self, step: DifferentiablePass, gradients: Values) -> None:
         self.gradient = self.gradient + gradients[self.points[0]]
 
     def scores(self) -> Tensor:
@@ -98,8 +101,8 @@ class Features(Target):
         return total
 
 
-class Edges(Target):
-    """The change in each sender's output, times the gradient of each later receiver's own copy of the stream."""
+class EdgeTarget(Target):
+    """An edge's score is the change in its sender's output, times the gradient of its receiver's input."""
 
     keeps_graph = True
 
@@ -131,7 +134,7 @@ class Edges(Target):
         self.changes = changes.flatten(1)  # [senders, tokens × d_model]
         clean.clear()
 
-    def add(self, step: Pass, gradients: Values) -> None:
+    def add(self, step: DifferentiablePass, gradients: Values) -> None:
         scores = []
         for number, layer in enumerate(self.anatomy.layers):
             stream = step.values[layer.points["resid"]]
@@ -151,11 +154,11 @@ class Edges(Target):
         return self.total
 
     def _against(self, receiver: Node, gradients: Tensor) -> Tensor:
-        """[receivers, senders]"""
+        """Multiply the gradients of some receivers' inputs by each sender's change: [receivers, senders]."""
         senders = self.changes[: self.shape.fan_in(receiver)]
         return (gradients.flatten(1).to(senders) @ senders.T).double().cpu()
 
-    def _at_ports(self, number: int, step: Pass, gradients: Values) -> list[Tensor]:
+    def _at_ports(self, number: int, step: DifferentiablePass, gradients: Values) -> list[Tensor]:
         """For q, k and v, the gradient of the normed stream as each head reads it: [heads, sequences, positions, d]."""
         layer, heads, found = self.anatomy.layers[number], self.shape.heads, []
         z, stream = layer.points["z"], step.values[layer.points["resid"]]
@@ -166,7 +169,7 @@ class Edges(Target):
             units = matrix.units(gradients[point].shape[-1])
             turns = 1 if port == "q" else heads * self.shape.d_head // len(weights["v"])
             by_turn = [gradients[point]] if turns == 1 else []
-            # Query heads that share keys and values each have an edge of their own, so they take turns.
+            # Query heads that share keys and values each have their own edge, so we backpropagate them in turns.
             for turn in range(len(by_turn), turns):
                 own = torch.arange(heads, device=stream.device) % turns == turn
                 of_heads = gradients[z].unflatten(2, (heads, -1)) * own[:, None]
@@ -183,7 +186,7 @@ class Edges(Target):
         return found
 
     def _weight(self, matrix: Matrix, like: Tensor) -> Tensor:
-        """[outputs, inputs], as the module applies it, with any adapter or hook."""
+        """The matrix, [outputs, inputs], that the module really applies, with any adapter or hook."""
         try:
             if not matrix.module._forward_hooks and not matrix.module._forward_pre_hooks:
                 return Linear.of(matrix).wide.to(like.device)
@@ -196,7 +199,7 @@ class Edges(Target):
 
 
 def _through(norm: Any, stream: Tensor, gradients: Tensor) -> Tensor:
-    """Gradients of a norm's output, [receivers, *stream.shape], carried back to its input."""
+    """Backpropagate gradients of a norm's output, [receivers, *stream.shape], to its input."""
     with torch.enable_grad():
         copies = stream.repeat(len(gradients), 1, 1).requires_grad_()
         return torch.autograd.grad(applied(norm, copies), copies, gradients.flatten(0, 1))[0].view_as(

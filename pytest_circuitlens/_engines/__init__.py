@@ -1,4 +1,5 @@
-"""Two ways to run a batch of prompts with an edit.
+"""Two engines that run a batch of prompts with an intervention: `hooks` and `incremental`.
 
-They share the batch, the cached runs, the ablation values and the edit itself, which are the files here.
+The files here are what they share: batches, cached activations, ablation values and the edit itself. The runner
+in `_runs` chooses an engine and calls it.
 """

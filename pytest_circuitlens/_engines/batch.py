@@ -1,7 +1,7 @@
 """Batch: as many prompts as fit in memory at once, and which of their tokens a run has to compute.
 
-Prompts are laid out as a grid of tokens, [prompt, position]. Tokens whose whole history is the same
-hold the same values, so they share one row in the packed matrices that an engine multiplies.
+The prompts form a grid of tokens, [prompts, positions]. In a causal model, two tokens with the same prefix and the
+same edits so far have equal activations. The incremental engine therefore computes one row for all such tokens.
 """
 
 from __future__ import annotations
@@ -15,14 +15,12 @@ import numpy as np
 from .._digest import digest
 from .._parts.position import END, Position
 from .._prompts.prompt_set import Group, Groups, group_key, grouped, shared_length, token_ids
-from .._spec.prompt import Prompt
+from .._spec.prompt import Prompt, token_index
 from .._spec.run import Run
 
-MOST_PADDING, SPARE_TOKENS = (
-    1.5,
-    512,
-)  # a batch's size over its prompts' own, and what is too few to split off
-# Where a run's written values come from: the prompts, and whether they are averaged over the group.
+MOST_PADDING = 1.5  # a padded batch may be this many times the size of its prompts,
+SPARE_TOKENS = 512  # plus this many tokens, which are too few to be worth a batch of their own
+# For each source of patched values: which prompts it is taken from, and whether it is their group's mean.
 SOURCES = {
     "mean": ("corrupt", True),
     "resample": ("corrupt", False),
@@ -33,14 +31,15 @@ SOURCES = {
 
 @dataclass(frozen=True)
 class Packing:
-    """The tokens of a grid that are computed, one row for each distinct history."""
+    """The tokens of the grid that are computed, and the row that each has in an activation matrix."""
 
     rows: np.ndarray  # [prompts, positions]: the token's row, or -1 if it is not computed
-    prompt: np.ndarray  # [rows]: a token that the row stands for
+    prompt: np.ndarray  # [rows]: with `position`, one of the tokens that share the row
     position: np.ndarray  # [rows]
 
     @classmethod
     def of(cls, computed: np.ndarray, histories: Sequence[np.ndarray]) -> Packing:
+        """Two `computed` tokens share a row if each of the `histories` gives them the same number."""
         prompt, position = np.nonzero(computed)
         row = np.zeros(len(prompt), np.int64)
         for history in histories:
@@ -68,10 +67,11 @@ class Tokens:
         return len(self.prompt)
 
     def pick(self, grid: np.ndarray) -> np.ndarray:
-        """[prompts, positions] to [tokens]."""
+        """Index a [prompts, positions] array at these tokens."""
         return grid[self.prompt, self.position]
 
     def at(self, position: Position | None) -> np.ndarray:
+        """Which of these tokens are at the position."""
         return self.pick(self.batch.mask_at(position))
 
 
@@ -80,7 +80,7 @@ class Batch:
         self.prompts = tuple(prompts)
         self.lengths = np.array([len(prompt.clean_ids) for prompt in prompts])
         self.steps = np.arange(self.lengths.max())
-        self.filled = self.steps < self.lengths[:, None]  # [prompts, positions]
+        self.filled = self.steps < self.lengths[:, None]  # [prompts, positions]: false on padding
         self._groups = groups or grouped(())
         self._packings: dict[str, Packing] = {}
         self._indices: dict[Position, np.ndarray] = {}
@@ -99,18 +99,19 @@ class Batch:
 
     @property
     def overall(self) -> Group:
-        """The prompts of the task's overall mean."""
+        """The prompts that the overall_mean ablation averages."""
         return self._groups.overall
 
     def ids(self, which: str) -> np.ndarray:
-        """[prompts, positions], padded on the right."""
+        """The "clean" or "corrupt" token ids, [prompts, positions], padded on the right."""
         grid = np.zeros(self.filled.shape, np.int64)
         grid[self.filled] = [token for prompt in self.prompts for token in token_ids(prompt, which)]
         return grid
 
-    @property
-    def all_tokens(self) -> Tokens:
-        return Tokens(self, *self.filled.nonzero())
+    @cached_property
+    def grid_tokens(self) -> Tokens:
+        """Every token of the grid, padding too, prompt by prompt."""
+        return Tokens(self, *np.indices(self.filled.shape).reshape(2, -1))
 
     @property
     def last_tokens(self) -> Tokens:
@@ -118,18 +119,18 @@ class Batch:
 
     def index_of(self, position: Position) -> np.ndarray:
         if position not in self._indices:
-            self._indices[position] = np.array([prompt._token_at(position) for prompt in self.prompts])
+            self._indices[position] = np.array([token_index(prompt, position) for prompt in self.prompts])
         return self._indices[position]
 
     def mask_at(self, position: Position | None) -> np.ndarray:
-        """`end` covers every position that predicts a token of the answer."""
+        """[prompts, positions]. With an answer of several tokens, `end` is every position that predicts one."""
         if position is None:
             return self.filled
         index = self.index_of(position)[:, None]
         return self.filled & (self.steps >= index) if position == END else self.steps == index
 
     def prefixes(self, which: str) -> Packing:
-        """A cached run's packing: one row for each distinct prefix."""
+        """The packing of a run with no edit: one row for each distinct prefix."""
         if which not in self._packings:
             tokens, prefix = self.ids(which), np.zeros(self.filled.shape, np.int64)
             for step in self.steps:
@@ -139,7 +140,7 @@ class Batch:
         return self._packings[which]
 
     def changed_by(self, run: Run, part: slice = slice(None)) -> Packing:
-        """The tokens of these prompts that the run can change, and each prompt's last."""
+        """The packing of the tokens that the run can change, and of each prompt's last. `part` picks prompts."""
         positions = {member.position for member in run.members}
         indices = [self.index_of(position)[:, None] for position in positions if position is not None]
         first = self._unchanged_length(run)[:, None]
@@ -163,7 +164,7 @@ class Batch:
         return [self.prefixes(which).rows]
 
     def _unchanged_length(self, run: Run) -> np.ndarray:
-        """While the source's tokens are the prompt's own, a run only writes back what is already there."""
+        """How many leading tokens each prompt shares with the source. Patching those changes nothing."""
         if run.writes not in SOURCES:  # an overall mean leaves the first token as it is
             return np.full(len(self), int(run.writes == "overall_mean"))
         which, averaged = SOURCES[run.writes]
@@ -176,7 +177,7 @@ class Batch:
 
 
 def split(prompts: Sequence[Prompt], *, max_tokens: int, max_prompts: int, pad: bool) -> Iterator[list[int]]:
-    """The prompts' indices, batch by batch. Alike prompts go together, and a batch has at least one."""
+    """The prompts' indices, batch by batch. Similar prompts go together, and no batch is empty."""
     order = sorted(range(len(prompts)), key=lambda i: (group_key(prompts[i])[::-1], prompts[i].clean_ids))
     if not pad:
         order.sort(key=lambda index: len(prompts[index].clean_ids))

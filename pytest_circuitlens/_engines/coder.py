@@ -1,7 +1,7 @@
-"""Coder: a dictionary's features and reconstruction of some activations, a few rows at a time.
+"""Coder: encodes and decodes activations with a sparse dictionary, in chunks that fit the memory budget.
 
-x = bias + features(x, all) @ directions(all) + error. For a centred dictionary, each row's mean over the width is
-one more term: `reconstruct` adds it back, so it is no part of the error.
+x = bias + features(x, all) @ directions(all) + error. A centred dictionary does not see each row's mean over the
+width. `reconstruct` adds that mean back, so it is no part of the error.
 """
 
 from __future__ import annotations
@@ -16,13 +16,13 @@ from torch import Tensor
 
 from .._errors import ClaimError, gist
 from .._modules.precision import WideArithmetic
-from .._parts.dictionary import Dictionary
+from .._parts.dictionary import Dictionary, checked_index, weights
 from .._parts.files.dictionary_settings import SCALES, Design
 from .._parts.files.wrapped import tensors_of
 from .transfer import sent
 
 DEFAULT_MEMORY = 2**28
-_COPIES = 6  # float32 tensors of a chunk's size that are alive at once, at most
+_COPIES = 6  # the most float32 tensors of a chunk's size that are alive at once
 Indices = Sequence[int] | Tensor
 Vectors = dict[str, Tensor]  # each [features]
 
@@ -52,8 +52,8 @@ def _groupmax(z: Tensor, v: Vectors, k: int) -> Tensor:
 
 
 class Architecture(NamedTuple):
-    activate: Callable[[Tensor, Vectors, int], Tensor]  # of x @ W_enc, which it may overwrite
-    competes: bool  # a feature depends on the others, so it takes the whole row
+    activate: Callable[[Tensor, Vectors, int], Tensor]  # applied to x @ W_enc, which it may overwrite
+    competes: bool  # as in TopK, a feature depends on the others, so all must be computed
 
 
 ARCHITECTURES = {
@@ -66,10 +66,10 @@ ARCHITECTURES = {
 
 
 class Coder:
-    """Takes x [rows, d] of any float type, and gives float32 on `device`.
+    """Its methods take x, [rows, d], of any float type, and give float32 on `device`.
 
-    `memory` bounds, in bytes, what a call holds beside the weights and its result; one row is the least it works on.
-    `width` is the site's, if known: it is checked, and a wrapped object that states none is tried at it.
+    `memory` is the most bytes that a call uses beside the weights and its result, though a chunk has at least one row.
+    `width` is the site's width, if known. It is checked, and a wrapped object that states no width is tried with it.
     """
 
     @torch.no_grad()
@@ -95,7 +95,7 @@ class Coder:
 
     @torch.no_grad()
     def features(self, x: Tensor, indices: Indices) -> Tensor:
-        """[rows, k]"""
+        """The activations of these features: [rows, features]."""
         columns = self._columns(indices)
         out = torch.empty(len(x), len(columns), dtype=torch.float32, device=self.device)
         if self._maps.competes:
@@ -109,7 +109,7 @@ class Coder:
 
     @torch.no_grad()
     def directions(self, indices: Indices) -> Tensor:
-        """[k, d]: what one unit of each feature adds to x."""
+        """The decoder rows of these features: [features, d]."""
         columns = self._columns(indices)
         out = torch.empty(len(columns), self.width, dtype=torch.float32, device=self.device)
         for part in self._slices(len(columns), self.size + self.width):
@@ -118,7 +118,7 @@ class Coder:
 
     @torch.no_grad()
     def reconstruct(self, x: Tensor) -> Tensor:
-        """[rows, d], in x's own frame: the error is x less this."""
+        """The reconstruction, [rows, d]. The error is x minus this."""
         out = torch.empty(x.shape, dtype=torch.float32, device=self.device)
         for rows, chunk in self._chunks(x, self.size):
             out[rows] = self._maps.decode(self._maps.encode(chunk))
@@ -147,7 +147,7 @@ class Coder:
     def _columns(self, indices: Indices) -> Tensor:
         columns = torch.as_tensor(indices, dtype=torch.int64)
         for index in columns.aminmax() if len(columns) else ():
-            self.dictionary.checked(index)
+            checked_index(self.dictionary, index)
         return sent(columns, self.device)
 
     def _check_width(self, width: int) -> None:
@@ -161,9 +161,11 @@ class Coder:
 
 
 class _Saved:
+    """A dictionary that was read from files, with its scales folded into its weights."""
+
     def __init__(self, dictionary: Dictionary, design: Design, device: torch.device) -> None:
-        # Copied, since the tensors may map a file, and writing to it would change them.
-        v = {name: tensor.to(device, torch.float32, copy=True) for name, tensor in dictionary.tensors()}
+        # Copied, since the tensors may be memory-mapped, and would change if their file were written.
+        v = {name: tensor.to(device, torch.float32, copy=True) for name, tensor in weights(dictionary)}
         for name, tensor in v.items():
             # An infinite threshold is a way to switch a feature off.
             ends = torch.stack(tensor.aminmax())
@@ -200,7 +202,7 @@ class _Saved:
 
 
 class _Wrapped:
-    """The user's object, called where it lives and never changed."""
+    """The user's own object. It is called on its own device, and never changed."""
 
     competes = True
 
@@ -238,6 +240,7 @@ class _Wrapped:
         self._check(x, features)
 
     def _check(self, x: Tensor, features: Tensor) -> None:
+        """Refuse an encoder that is not a function of one token, and a decoder that is not affine."""
         if not _close(torch.cat([self.encode(row[None]) for row in x]), features):
             raise ClaimError(
                 f"The dictionary {self._name} gives a token other features when it is encoded again alone, as "
@@ -280,5 +283,5 @@ class _Wrapped:
 
 
 def _close(a: Tensor, b: Tensor) -> bool:
-    """Loosely, since the object may work in half precision."""
+    """The tolerance is loose, since the object may work in half precision."""
     return bool((a - b).norm() <= 0.05 * b.norm() + 1e-6)

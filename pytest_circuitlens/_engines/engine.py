@@ -1,4 +1,4 @@
-"""What both engines share: the memory budget, the cached runs, and the values that ablations write."""
+"""Engine: the base of both engines. It keeps the memory budget, the cached runs and the ablation values."""
 
 from __future__ import annotations
 
@@ -11,24 +11,25 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
+from .._errors import ClaimError
 from .._modules.anatomy import Anatomy
 from .._modules.families import first_layers
 from .._modules.point import Point
 from .._parts.dictionary import Dictionary
+from .._parts.shape import Shape
 from .._parts.site import Site
 from .._prompts.prompt_set import Group
-from .._spec.components import Shape
 from .._spec.prompt import Prompt
 from .._spec.run import Run
-from .activations import Activations, Features, Key, keys_of
+from .activations import Activations, FeatureColumns, Key, keys_of
 from .batch import SOURCES, Batch, split
 from .coder import Coder
 from .transfer import sent
 
-# The budget's parts: the clean and the corrupt run of a batch, the group means, and the pass in progress.
+# Shares of the memory budget: for the cached clean and corrupt runs, the group means, and the pass in progress.
 CACHE_SHARE, MEANS_SHARE, WORK_SHARE = 0.6, 0.1, 0.3
 CODER_SHARE = 0.1  # for a dictionary's features, within the pass's share
-LOGIT_COPIES = 5  # tensors of the vocabulary's size that reading out one prompt takes
+LOGIT_COPIES = 5  # how many tensors of the vocabulary's size it takes to score one prompt
 
 Means = dict[Key, Tensor]  # of one group: [positions, ...]
 
@@ -38,21 +39,18 @@ class Engine(ABC):
 
     def __init__(self, anatomy: Anatomy, shape: Shape, memory: int) -> None:
         config = first_layers(anatomy.config)
-        self.anatomy, self.shape, self.device, self.dtype = (
-            anatomy,
-            shape,
-            anatomy.device,
-            torch.promote_types(anatomy.dtype, torch.float32),
-        )
+        self.anatomy, self.shape, self.device = anatomy, shape, anatomy.device
+        self.dtype = torch.promote_types(anatomy.dtype, torch.float32)
         self.d_model, self.d_head, self.d_mlp = config.hidden_size, shape.d_head, shape.neurons
         self.d_vocab = config.vocab_size
         self.kv_heads = getattr(config, "num_key_value_heads", None) or shape.heads
-        self.senders = list(dict.fromkeys(node.site for node in shape.senders()))  # their sites
+        # The outputs of the embedding, the heads and the MLPs.
+        self.sender_sites = list(dict.fromkeys(node.site for node in shape.senders()))
         self.set_memory(memory)
 
     @abstractmethod
     def logits(self, batch: Batch, runs: Sequence[Run], columns: Tensor | None = None) -> Iterator[Tensor]:
-        """Each run's logits at the last token, [prompts, vocabulary], or for only these tokens."""
+        """Each run's logits at the last token: [prompts, vocabulary], or only the tokens in `columns`."""
 
     @abstractmethod
     def token_losses(self, batch: Batch, run: Run) -> Tensor:
@@ -60,11 +58,18 @@ class Engine(ABC):
 
     @abstractmethod
     def _record(self, batch: Batch, which: str, sites: Sequence[Site]) -> Activations:
-        """Run the clean or the corrupt prompts with no intervention. Keep the senders' sites, and perhaps these."""
+        """Run the "clean" or "corrupt" prompts with no edit.
+
+        Cache the embedding, head and MLP outputs. An engine may also cache `sites`.
+        """
+
+    @abstractmethod
+    def _tap(self, batch: Batch, run: Run, sites: Sequence[Site]) -> Activations:
+        """The activations at these sites while the run's edits are applied."""
 
     @abstractmethod
     def _site_values(self, batch: Batch, which: str, cached: Activations, sites: Sequence[Site]) -> Means:
-        """The rows of a cached run at sites that it did not keep."""
+        """Compute the rows of a cached run at sites that were not cached with it."""
 
     @abstractmethod
     def _pass_tokens(self, runs: Sequence[Run]) -> float:
@@ -76,23 +81,24 @@ class Engine(ABC):
         """How many numbers a cached run keeps for each token and layer."""
 
     @property
-    def routine(self) -> list[Site]:
-        """The sites that every cached run keeps, and whose means are taken along with any other's."""
-        return self.senders
+    def always_cached(self) -> list[Site]:
+        """The sites that every cached run keeps. Their means are computed whenever any site's are."""
+        return self.sender_sites
 
     @property
     def takes_batches(self) -> bool:
-        """Whether the model's own modules can be given several prompts, with no trial on those prompts."""
+        """Whether the model's own modules are known to treat the prompts of any batch independently."""
         return True
 
     def prepare(self, batch: Batch, sites: Sequence[Site]) -> None:  # noqa: B027 - most engines need nothing
-        """Call it outside any pass, before asking for these sites' points."""
+        """Make any check that `point` needs for these sites. It may run the model, so call it outside a pass."""
 
     def point(self, site: Site, *, vectors: bool = False) -> Point:
-        """Where the site is in the model's own pass. `vectors` says that a direction or a dictionary lives there."""
+        """The module input or output that holds the site. Set `vectors` if a direction or feature is there."""
         return self.anatomy.point(site)
 
     def set_memory(self, memory: int) -> None:
+        """Set the budget in bytes, and drop all that is cached."""
         self.memory = memory
         self.coders: dict[Dictionary, Coder] = {}
         self._stamps: dict[Dictionary, str] = {}
@@ -100,10 +106,11 @@ class Engine(ABC):
         self._means: LRUCache[tuple[str, str], Means] = LRUCache(MEANS_SHARE * memory, _bytes)
 
     def drop_cached(self) -> None:
-        """Leave the cached runs' share of the memory to other work."""
+        """Free the cached runs, so that other work can use their share of the budget."""
         self._cache = {}
 
     def split(self, prompts: Sequence[Prompt], runs: Sequence[Run] = ()) -> list[list[int]]:
+        """The prompts' indices, in batches on which these runs fit the budget."""
         most = WORK_SHARE * self.memory / (LOGIT_COPIES * self.d_vocab * self.dtype.itemsize)
         return list(
             split(
@@ -118,10 +125,12 @@ class Engine(ABC):
         return sent(array, self.device)
 
     def use(self, stamps: Mapping[Dictionary, str]) -> None:
-        """Have these dictionaries ready, and forget all that came of one whose content has changed."""
+        """Load these dictionaries. If the digest of one has changed, drop all that is cached."""
         if any(self._stamps.get(dictionary, stamp) != stamp for dictionary, stamp in stamps.items()):
             self.set_memory(self.memory)
-        if stamps and stamps.keys() - self.coders.keys():  # their weights are large, so others go
+        if (
+            stamps and stamps.keys() - self.coders.keys()
+        ):  # their weights are large, so any others are dropped
             self.coders = {
                 dictionary: self.coders.get(dictionary)
                 or Coder(
@@ -135,7 +144,7 @@ class Engine(ABC):
         self._stamps |= stamps
 
     def cached(self, batch: Batch, which: str, keys: Sequence[Key] = ()) -> Activations:
-        """The clean or the corrupt run, with these sites and features. It is kept while the budget allows."""
+        """The "clean" or "corrupt" run with these sites and features. It stays cached while the budget allows."""
         name, sites = (batch.digest, which), [key for key in keys if isinstance(key, Site)]
         if name not in self._cache:
             self._make_room(batch)
@@ -148,16 +157,32 @@ class Engine(ABC):
             if unread := [site for site in sites if site in missing]:
                 cached.sites |= self._site_values(batch, which, cached, unread)
             for key in missing:
-                if isinstance(key, Features):
-                    x = cached.sites[key.dictionary.site].flatten(1)
-                    cached.sites[key] = key.read(self.coders[key.dictionary], x)
-                cached.extras.add(key)  # only now, since a site may be refused
+                if isinstance(key, FeatureColumns):
+                    cached.sites[key] = self._encoded(key, cached)
+                cached.extras.add(key)  # only now, since computing a site may raise
         return cached
+
+    def activations(self, batch: Batch, run: Run, keys: Sequence[Key]) -> Activations:
+        """These sites and features during a run, after any edit that it makes there. List a feature's site too."""
+        if run.first_layer(self.shape) == self.shape.layers:
+            return self.cached(batch, run.reads, keys)
+        if run.on_edges:
+            raise ClaimError(
+                "Activations cannot be read in a run on edges, where each receiver has its own stream."
+            )
+        found = self._tap(batch, run, [key for key in keys if isinstance(key, Site)])
+        for key in keys:
+            if isinstance(key, FeatureColumns):
+                found.sites[key] = self._encoded(key, found)
+        return found
+
+    def _encoded(self, key: FeatureColumns, cached: Activations) -> Tensor:
+        return key.read(self.coders[key.dictionary], cached.sites[key.dictionary.site].flatten(1))
 
     def _make_room(self, batch: Batch) -> None:
         """Drop other batches' runs until one more of this batch fits the cache's share.
 
-        Corrupt runs go first, since mean ablation is done with them once it has its means; then the oldest.
+        Corrupt runs go first, since mean ablation needs them only to compute its means. Then the oldest go.
         """
         width = self.shape.layers * self._cached_width
         extras = {name: cached.extra_width for name, cached in self._cache.items()}
@@ -170,27 +195,27 @@ class Engine(ABC):
                 del sizes[name], self._cache[name]
 
     def _cache_tokens(self, extra_width: int) -> float:
-        """How many tokens' clean and corrupt runs fit."""
+        """For how many tokens the cache can hold both the clean and the corrupt run."""
         width = 2 * self.shape.layers * self._cached_width + extra_width
         return CACHE_SHARE * self.memory / (width * self.dtype.itemsize)
 
     def extra_width(self, runs: Sequence[Run]) -> int:
-        """How many numbers a token these runs keep beside those that every run does."""
+        """How many numbers these runs cache for each token, beyond the sites that are always cached."""
         return sum(
             self.shape.width_of(key) if isinstance(key, Site) else len(key.numbers) + self.d_model
             for key in keys_of(runs)
-            if key not in self.senders
+            if key not in self.sender_sites
         )
 
     def source(self, batch: Batch, runs: Sequence[Run]) -> Activations:
-        """The values that these runs write, which must be of one ablation, or the full run's."""
-        keys = list(self.senders) if runs[0].on_edges else keys_of(runs)
+        """The values that these runs patch in. All the runs must have the same `writes`."""
+        keys = list(self.sender_sites) if runs[0].on_edges else keys_of(runs)
         if runs[0].writes == "overall_mean":
             return self._overall(batch, keys, runs)
         if runs[0].writes not in SOURCES:
             stream = torch.zeros(1, self.d_model, device=self.device, dtype=self.dtype)
             z = stream.new_zeros(1, self.shape.heads, self.d_head)
-            zeros: Means = {site: z if site.kind == "z" else stream for site in self.senders}
+            zeros: Means = {site: z if site.kind == "z" else stream for site in self.sender_sites}
             return Activations(np.zeros(batch.filled.shape, np.int64), zeros)
         which, averaged = SOURCES[runs[0].writes]
         if not averaged:
@@ -203,11 +228,11 @@ class Engine(ABC):
         return Activations(rows, {key: torch.cat([mean[key] for mean in means.values()]) for key in keys})
 
     def _overall(self, batch: Batch, keys: Sequence[Key], runs: Sequence[Run]) -> Activations:
-        """Row 0 is the task's mean. The others are each prompt's own first token, which is so left as it is."""
+        """The values for overall_mean. Row 0 is the mean. A first token gets its own value, so it is not ablated."""
         name, prompts = (batch.overall.digest, "overall"), batch.overall.prompts
         means = self._means.get(name) or {}
         if not means.keys() >= set(keys):
-            totals, sites = Means(), [*dict.fromkeys([*self.routine, *keys])]
+            totals, sites = Means(), [*dict.fromkeys([*self.always_cached, *keys])]
             for indices in self.split(prompts, runs):
                 part = Batch([prompts[index] for index in indices])
                 cached = self.cached(part, "clean", sites)
@@ -236,13 +261,13 @@ class Engine(ABC):
             return {}
         starts = _first_rows(groups)
         members = [(prompt, group) for group in groups for prompt in group.sequences]
-        totals, sites = Means(), [*dict.fromkeys([*self.routine, *keys])]
+        totals, sites = Means(), [*dict.fromkeys([*self.always_cached, *keys])]
         counts = np.zeros(sum(group.length for group in groups))
         for indices in self.split([prompt for prompt, _ in members], runs):
             batch = Batch([members[index][0] for index in indices])
             cached = self.cached(batch, which, sites)
             targets = np.array([[starts[members[index][1]]] for index in indices]) + batch.steps
-            # A continuation counts from the end of its prompt on.
+            # Of a prompt that is followed by part of an answer, only that part counts.
             first = np.array([[len(p.clean_ids) - p.continued if p.continued else 0] for p in batch.prompts])
             counted = batch.filled & (batch.steps >= first)
             rows, target = self.tensor(cached.rows[counted]), self.tensor(targets[counted])
@@ -265,7 +290,7 @@ class Engine(ABC):
 
 
 def _first_rows(groups: list[Group]) -> dict[Group, int]:
-    """Where each group begins when their means are stacked."""
+    """The first row of each group when their means are stacked."""
     return dict(zip(groups, np.cumsum([0, *(group.length for group in groups[:-1])]).tolist(), strict=True))
 
 

@@ -11,9 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._machine import free_memory
-from .._modules.anatomy import Matrix
+from .._modules.layers import Matrix
 from .._modules.precision import wide_linear, widened
-from .._modules.wrappers import unbridged
 from .transfer import sent
 
 TYPICAL_ROWS = 512
@@ -22,7 +21,7 @@ SMALLEST_PACKED = 2**16  # weights in a matrix
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """A view of a model's own matrix. Only `packed` ones hold a copy, laid out for oneDNN."""
+    """A view of one of the model's weight matrices. If `packed`, it also holds a copy in oneDNN's layout."""
 
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None
@@ -31,8 +30,8 @@ class Linear:
 
     @classmethod
     def of(cls, matrix: Matrix, *, packed: bool = False) -> Linear:
-        """TypeError if the module is more than a plain matrix."""
-        module = unbridged(matrix.module)
+        """Raises TypeError if the module does more than a matrix product, as an adapter does."""
+        module = matrix.original
         kind = type(module)
         if kind.__name__ not in ("Linear", "Conv1D", "FalconLinear") or kind.__module__.startswith("peft."):
             raise TypeError(f"one of its matrices is a {kind.__module__}.{kind.__name__}")
@@ -66,7 +65,7 @@ class Linear:
         return widened(self.weight)
 
     def silence(self, y: Tensor) -> Tensor:
-        """Give the silenced outputs of `y` their bias alone."""
+        """Set the silenced outputs of `y` to their bias."""
         if self.silenced:
             units = sent(self.silenced, y.device)
             y[..., units] = 0 if self.bias is None else self.bias[units]

@@ -1,4 +1,4 @@
-"""The one way that an engine's masks and indices reach its device."""
+"""Sending an engine's masks and indices to its device."""
 
 from __future__ import annotations
 
@@ -9,5 +9,5 @@ from torch import Tensor
 
 
 def sent(values: Any, device: torch.device) -> Tensor:
-    """A plain copy would wait for the GPU to finish all that it has been given."""
+    """The copy does not block, since a blocking one would wait for all the work that is queued on a GPU."""
     return torch.as_tensor(values, device="cpu").to(device, non_blocking=True)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._engines.incremental.network import Block, Network, Rotation
 from .._modules.precision import widened
-from .._spec.components import Node
+from .._parts.node import Node
 from .stream import Stream, mlp_input
 
 Gates = Mapping[str, Tensor]  # a matrix's name -> one gate for each of its output units

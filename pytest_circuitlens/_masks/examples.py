@@ -8,24 +8,26 @@ from collections.abc import Sequence
 
 from .._deferred import np
 from .._errors import ClaimError, brief, counted, first_few, suggestion
-from .._spec.circuit import Circuit
-from .._spec.components import Member, Node, Shape
+from .._parts.node import Node
+from .._parts.part import Member
+from .._parts.shape import Shape
+from .._spec.part_set import PartSet
 from .._spec.prompt import Prompt, TaskPrompts
 
 # Training prompts for each label, since the loss pulls each towards another with its label.
 FEWEST_A_LABEL = 2
 
 
-def block_of(circuit: Circuit, shape: Shape) -> Node:
+def block_of(circuit: PartSet, shape: Shape) -> Node:
     """The block that this circuit consists of: all of one layer's heads, or one MLP."""
-    members = set(circuit._members)
+    members = set(circuit.members)
     for layer in range(shape.layers):
         if members == {Member(Node("mlp", layer))}:
             return Node("mlp", layer)
         if members == {Member(Node("head", layer, head)) for head in range(shape.heads)}:
             return Node("attn", layer)
     raise ClaimError(
-        f"Probing is about one whole block, and the circuit is {first_few(list(circuit)) or 'empty'}. "
+        f"Probing is about one whole block, and the circuit is {first_few(circuit.names) or 'empty'}. "
         "Name one layer's attention, like ['attn6'], or one MLP, like ['m6'], with no position."
     )
 

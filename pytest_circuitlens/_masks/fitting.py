@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._spec.components import Node
+from .._parts.node import Node
 from .blocks import Gates
 from .neighbours import soft_neighbour_loss
 from .stream import Streams

@@ -12,7 +12,9 @@ import safetensors.numpy
 
 from .._errors import ClaimError, brief, counted, suggestion
 from .._files import MASK, write_output
-from .._spec.components import Node, Shape, parse
+from .._parts.names import parse
+from .._parts.node import Node
+from .._parts.shape import Shape
 from .units import MATRICES, QKV, MaskUnits
 
 FORMAT = 1
@@ -213,8 +215,6 @@ class NeuronMask:
         counts = (f"{name} {chosen.sum()}/{len(chosen)}" for name, chosen in self._units.chosen.items())
         return f"<NeuronMask: {counted(len(self), 'neuron')} of {self.block} ({', '.join(counts)})>"
 
-    _neurons = True  # HANDOFF: Claim._per_prompt tells a mask by this attribute; use isinstance
-
     def _with(self, chosen: Mapping[str, np.ndarray]) -> NeuronMask:
         return NeuronMask(self._units.block, self._units.shape, chosen)
 
@@ -235,10 +235,10 @@ def _read_header(metadata: Mapping[str, str], path: object) -> tuple[Node, Shape
         )
     shape = Shape(**header.get("shape", {}))
     try:
-        block = parse(header.get("block"))[0].component
+        block = cast(Node, parse(header.get("block"))[0].part)
     except ClaimError:
         block = None
-    if not isinstance(block, Node) or block.kind not in MATRICES or block.layer >= shape.layers:
+    if block is None or block.kind not in MATRICES or block.layer >= shape.layers:
         raise ValueError(f"{brief(header.get('block'))} is no block of its model")
     return block, shape
 

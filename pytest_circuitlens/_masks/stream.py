@@ -14,8 +14,8 @@ from .._engines.batch import Batch, split
 from .._engines.incremental.network import Network
 from .._engines.incremental.trace import ForwardPass
 from .._modules.precision import widened
+from .._parts.node import Node
 from .._runs.store import Store
-from .._spec.components import Node
 from .._spec.prompt import Prompt
 
 CHUNK_TOKENS = 2048  # tokens in one pass, before shared prefixes are merged

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from .._errors import ClaimError
-from .._spec.components import Node, Shape
+from .._parts.node import Node
+from .._parts.shape import Shape
 from .._spec.run import Silenced
 
 MATRICES = {"attn": ("q", "k", "v", "o"), "mlp": ("gate", "in", "out")}

@@ -13,7 +13,7 @@ from typing import Any
 
 from .._errors import Inconclusive, NotApplicable
 from .._spec.catalogue import Metric
-from .._spec.circuit import Circuit
+from .._spec.part_set import PartSet
 from .._spec.results import Finding
 from .._study.study import Study
 
@@ -36,7 +36,7 @@ from .user import user_finding
 
 
 def measure(
-    study: Study, metric: Metric, options: Mapping[str, Any], claim_on: Callable[[Circuit], Any]
+    study: Study, metric: Metric, options: Mapping[str, Any], claim_on: Callable[[PartSet], Any]
 ) -> Finding:
     """Run a metric, and add the full model's figures to its finding.
 

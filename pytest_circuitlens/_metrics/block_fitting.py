@@ -22,7 +22,7 @@ from .._modules.precision import widened
 from .._prompts.task import definition_of
 from .._runs.store import Arrays
 from .._spec.method import whole_number
-from .._spec.run import Run
+from .._spec.run import Needs, Run
 from .._study.sample import Sample
 from .._study.study import Study
 
@@ -54,14 +54,15 @@ class Question:
         model, prompts = self.study.model, self.examples.prompts
         # Fitting reads the weights directly, whichever engine runs the ablations. So they must be all that the model
         # computes with: no hooks and no adapters.
-        with model.opened("auto", longest := max(len(prompt.clean_ids) for prompt in prompts)) as runner:
-            if obstacle := runner.engine_note or _why_unmaskable(model.network(), longest):
+        longest = max(len(prompt.clean_ids) for prompt in prompts)
+        with model.opened("auto", Needs(longest)) as runner:
+            if obstacle := runner.default.note or _why_unmaskable(model.network(), longest):
                 raise ClaimError(
                     f"Probing works on a block's plain weights, and cannot on {model.name}: "
                     f"{obstacle}. Use a GPT-2, Pythia or Llama-like model with no hooks on it."
                 )
-            streams = Streams(model.network(), prompts, runner.store, runner.key)
-            needed, budget = bytes_to_fit(streams, self.block, gated=gated), runner.engine().memory
+            streams = Streams(model.network(), prompts, runner.store, runner.default.key)
+            needed, budget = bytes_to_fit(streams, self.block, gated=gated), runner.default.load().memory
         if needed > budget:
             raise ClaimError(
                 f"Probing {self.block} holds the features of all {len(prompts):,} prompts of the task "

@@ -7,8 +7,8 @@ from typing import Any
 
 from .._errors import counted
 from .._parts.kinds import KINDS
+from .._parts.names import parse
 from .._record.record import Description, Entry
-from .._spec.components import parse
 from .._spec.plots import MAX_BARS, Bars, Heatmap, Numbers, Plot, Strip
 
 MAX_CELLS = 10**6  # far more heads than any model has; a results file could state any shape
@@ -48,7 +48,7 @@ def _by_layer_and_head(claim: Description, damage: dict[str, float]) -> Heatmap:
 
     def parts(names: Sequence[str], kinds: Sequence[str]) -> list[Any]:
         named = (name for name in names if claim.kind_of(name) in kinds)
-        return list(dict.fromkeys(member.component for name in named for member in parse(name)))
+        return list(dict.fromkeys(member.part for name in named for member in parse(name)))
 
     measured = {part: value for name, value in damage.items() for part in parts([name], on_grid)}
     circuit = parts(claim.components, [*on_grid, "attn"])

@@ -11,10 +11,11 @@ from importlib.metadata import version
 
 from .._deferred import np
 from .._errors import Inconclusive, NotApplicable, counted
+from .._parts.kinds import KINDS
+from .._parts.part import Member
 from .._record.record import Entry
 from .._spec.catalogue import Facts
-from .._spec.circuit import Circuit
-from .._spec.components import Edge, Member, Node, sites_of
+from .._spec.part_set import PartSet
 from .._spec.plots import Curve, Numbers, Plot
 from .._spec.results import Finding
 from .._study.bootstrap import interval, quantity, ratio
@@ -25,7 +26,6 @@ from .declaring import built_in
 FOLDS, SHUFFLES = 5, 5
 FEWEST_PER_LABEL, FEWEST_PROMPTS = 3, 20
 KEPT_ACCURACY = 0.9
-READ_IN_PLACE = ("neuron", "feature", "direction")
 
 
 class _Probe:
@@ -73,7 +73,7 @@ class _Probe:
         study, senders = self.study, sorted(senders, key=str)
         labels = study.rng("shuffled labels").permutation(self.labels) if shuffled else self.labels
         prompts = study.sample.digest, self.rows.tolist(), labels.tolist()
-        named = [(getattr(part, "digest", str(part)), place) for part, place in senders]
+        named = [(part.digest, place) for part, place in senders]
         key = (version("scikit-learn"), prompts, named, study.method.seed)
         hits = study.remember(key, lambda: {"hits": self._hits(senders, labels)})["hits"]
         by_label = np.zeros((2, labels.max() + 1, len(study.sample.prompts)))
@@ -102,22 +102,18 @@ class _Probe:
         return hits / SHUFFLES
 
 
-def _senders(circuit: Circuit) -> list[Member]:
+def _senders(circuit: PartSet) -> list[Member]:
     """The parts whose outputs the probe reads. For an edge, that is its sender."""
     read = (
-        Member(part.sender if isinstance(part, Edge) else part, place if part.kind in READ_IN_PLACE else None)
-        for part, place in circuit._members
+        Member(part.output, place if KINDS[part.kind].read_in_place else None)
+        for part, place in circuit.members
     )
     return list(dict.fromkeys(read))
 
 
 def _layer(sender: Member) -> int:
     """The last layer that contributes to this part. The residual stream that enters block n ends with layer n - 1."""
-    part = sender.component
-    layers = (
-        [part.layer] if isinstance(part, Node) else [s.layer - (s.kind == "resid") for s in sites_of(part)]
-    )
-    return max(0, *layers)
+    return max(0, *(site.layer - (site.kind == "resid") for site in sender.part.sites))
 
 
 @built_in(Facts("high"), default="> 0.7")
@@ -185,7 +181,7 @@ def boundary_sweep(study: Study) -> Finding:
     (order,) = dose_orders(study, [study.circuit])
     sizes = sorted({1, *quarters(len(order))[1:]}, reverse=True)
     gain = (
-        np.array([probe.accuracy(_senders(study.circuit._subset(order[:size]))) for size in sizes])
+        np.array([probe.accuracy(_senders(study.circuit.subset(order[:size]))) for size in sizes])
         - probe.chance
     )
     if not (interval(gain[0])[0] or 0) > 0:
@@ -233,7 +229,7 @@ def epistemic_gradient(study: Study) -> Finding:
     """
     senders = _senders(study.circuit)
     layers = sorted(set(map(_layer, senders)))
-    if len(layers) < 2 and set(study.scope.kinds) <= set(READ_IN_PLACE):
+    if len(layers) < 2 and all(KINDS[kind].read_in_place for kind in study.scope.kinds):
         raise NotApplicable(
             f"The circuit's {study.scope.name} are read at one depth, so accuracy has no slope."
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .._deferred import np
 from .._errors import Inconclusive
-from .._spec.circuit import Circuit
+from .._spec.part_set import PartSet
 from .._spec.results import Finding
 from .._study.bootstrap import quantity, ratio
 from .._study.sizes import SMALLEST_SD
@@ -16,8 +16,8 @@ FEWEST_CONTROLS = 39  # so that beating them all has p = 0.025
 def direction_effect_size(study: Study) -> Finding:
     """Ablate the circuit's directions together, at their own positions, and compare that with random directions."""
     sample, own, count = study.sample, _directions(study.circuit), max(FEWEST_CONTROLS, study.control_count)
-    controls = [_directions(study.control("controls", number)) for number in range(count)]
-    if any(control._weight < own._weight for control in controls):
+    controls = [_directions(study.controls.draw("controls", number)) for number in range(count)]
+    if any(control.size < own.size for control in controls):
         raise Inconclusive(
             "The activations vary too little outside the circuit's directions to draw random ones like them. "
             "Use a subspace with fewer dimensions, or more varied prompts."
@@ -33,12 +33,12 @@ def direction_effect_size(study: Study) -> Finding:
     each, others = signed[:1], theirs
     # Superiority ablates each direction alone. Together, one that matters would hide any number that do not.
     if len(own) > 1:
-        singles = [c._subset([c._components[n % len(c)]]) for n, c in enumerate(controls)]
-        runs = [*map(study.without, [*(own._subset([part]) for part in own._components), *singles])]
+        singles = [c.subset([c.parts[n % len(c)]]) for n, c in enumerate(controls)]
+        runs = [*map(study.without, [*(own.subset([part]) for part in own.parts), *singles])]
         alone = ratio(-sample.mean(sample.changes(runs, sample.full, "each direction")), sample.height)
         each, others = alone[: len(own)], np.abs(alone[len(own) :])
     wins = np.sign(np.abs(each)[:, None] - others).mean((0, 1))
-    name = " + ".join(map(str, own._components))
+    name = " + ".join(map(str, own.parts))
     reading = f"The direction {'stands' if d[0] > 0.8 else 'does not stand'} out from random ones."
     return Finding(
         {
@@ -48,7 +48,7 @@ def direction_effect_size(study: Study) -> Finding:
             "superiority": quantity((1 + wins) / 2, [0.5]),  # the median control gets 0.5 by definition
         },
         {
-            "damage": dict(zip(map(str, own._components), each[:, 0].tolist(), strict=True)),
+            "damage": dict(zip(map(str, own.parts), each[:, 0].tolist(), strict=True)),
             "direction_damage": float(signed[0, 0]),
             "direction_controls": signed[1:, 0].tolist(),
             "permutation_p": p,
@@ -61,8 +61,8 @@ def direction_effect_size(study: Study) -> Finding:
     )
 
 
-def _directions(circuit: Circuit) -> Circuit:
-    return circuit._subset(part for part in circuit._components if part.kind == "direction")
+def _directions(circuit: PartSet) -> PartSet:
+    return circuit.subset(circuit.of_kind("direction"))
 
 
 def _z_score(damage: np.ndarray, controls: np.ndarray) -> np.ndarray:

@@ -104,13 +104,11 @@ def dose_response(study: Study, *, by: str = "auto") -> Finding:
     study.require_rest()
     sample, circuits = study.sample, study.circuits
     if by == "auto":
-        by = (
-            "strength" if [part.kind for part in study.circuit._components] == ["direction"] else "components"
-        )
+        by = "strength" if [part.kind for part in study.circuit.parts] == ["direction"] else "components"
     orders = [[] for _ in circuits] if by == "strength" else dose_orders(study, circuits)
     doses: list[Any] = [STRENGTH_DOSES if by == "strength" else quarters(len(order)) for order in orders]
     runs = [
-        study.without(circuit).at(dose) if by == "strength" else study.without(circuit._subset(order[:dose]))
+        study.without(circuit).at(dose) if by == "strength" else study.without(circuit.subset(order[:dose]))
         for circuit, order, steps in zip(circuits, orders, doses, strict=True)
         for dose in steps
     ]

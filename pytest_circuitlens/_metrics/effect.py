@@ -10,18 +10,17 @@ from itertools import combinations
 from .._deferred import np
 from .._errors import Inconclusive, first_few
 from .._parts.kinds import KINDS
+from .._parts.part import Part
 from .._record.doubts import SAYS_LITTLE
 from .._record.figures import number
 from .._record.record import Doubt, Entry
 from .._spec.catalogue import Bar, Facts
-from .._spec.components import Component
 from .._spec.results import Finding, Quantity
 from .._study.bootstrap import quantity
 from .._study.damage import (
     MOST_MEASURED,
     damage_draws,
     listing,
-    outsider_count,
     rest,
     sampled,
 )
@@ -103,9 +102,8 @@ def effect_size(study: Study) -> Finding:
     Does not show: That they work together, that they are enough, or that their positions are right.
     """
     study.require_rest()
-    own = {component.kind for component in study.circuit._components}
     # Each kind gets its own effect size. If they were pooled, the MLPs would swamp the heads.
-    first, *others = (kind for kind in KINDS if kind in own)
+    first, *others = (kind for kind in KINDS if kind in study.circuit.kinds)
     finding = _effect_size_over(study, first)
     details, notes = dict(finding.details), list(finding.notes)
     for kind in others:
@@ -117,7 +115,7 @@ def effect_size(study: Study) -> Finding:
             details[f"{kind}s"] = {name: other.quantities[name].value for name in SIZES}
             details["damage"] = details["damage"] | other.details["damage"]
             details |= {key: value for key, value in other.details.items() if key.startswith("direction_")}
-    if any(position and part.kind != "direction" for part, position in study.circuit._members):
+    if any(position and part.kind != "direction" for part, position in study.circuit.members):
         notes.append(
             "Effect size ablates each component at every position, "
             "so it does not test the circuit's positions."
@@ -128,7 +126,7 @@ def effect_size(study: Study) -> Finding:
 def _effect_size_over(study: Study, kind: str) -> Finding:
     if kind == "direction":
         return direction_effect_size(study)
-    own, *controls = ([c for c in circuit._components if c.kind == kind] for circuit in study.circuits)
+    own, *controls = (circuit.of_kind(kind) for circuit in study.circuits)
     inside, outside = sampled(study, own) if KINDS[kind].many else own, rest(study, kind)
     if not outside or len(inside) + len(outside) < 3:
         raise Inconclusive(
@@ -140,7 +138,7 @@ def _effect_size_over(study: Study, kind: str) -> Finding:
     components = list(dict.fromkeys([*inside, *outside, *(c for control in controls for c in control)]))
     signed = dict(zip(components, damage_draws(study, components), strict=True))
 
-    counts = len(own), outsider_count(study, kind)
+    counts = len(own), study.controls.sampler(kind).outside_count()
     quantities = _quantities(signed, inside, outside, counts, controls, study.rng("resampled components"))
     ours, theirs = ({c: float(signed[c][0]) for c in side} for side in (inside, outside))
     ours_abs, theirs_abs = np.abs(list(ours.values())), np.abs(list(theirs.values()))
@@ -182,11 +180,11 @@ def _effect_size_over(study: Study, kind: str) -> Finding:
 
 
 def _quantities(
-    signed: Mapping[Component, np.ndarray],
-    inside: Sequence[Component],
-    outside: Sequence[Component],
+    signed: Mapping[Part, np.ndarray],
+    inside: Sequence[Part],
+    outside: Sequence[Part],
     counts: tuple[int, int],
-    controls: Sequence[Sequence[Component]],
+    controls: Sequence[Sequence[Part]],
     rng: np.random.Generator,
 ) -> dict[str, Quantity]:
     """Compute the effect sizes from each part's bootstrap draws of damage.

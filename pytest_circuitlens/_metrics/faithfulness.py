@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from .._deferred import np
 from .._record.record import Entry
 from .._spec.catalogue import Bar, Facts
-from .._spec.circuit import Circuit
+from .._spec.part_set import PartSet
 from .._spec.plots import Numbers, Plot, Scatter
 from .._spec.results import OF_THE_MODEL, Finding, listed
 from .._spec.run import Run
@@ -21,12 +21,12 @@ from .declaring import built_in
 def faithfulness_draws(
     study: Study,
     sample: Sample,
-    circuits: Sequence[Circuit],
+    circuits: Sequence[PartSet],
     ablation: str | None = None,
     name: str = "score",
 ) -> np.ndarray:
     """Return the bootstrap draws of each circuit's faithfulness on this sample: [circuits, draws]."""
-    full, empty = sample.mean(sample.summaries([Run(), study.only(Circuit(), ablation)])[name])
+    full, empty = sample.mean(sample.summaries([Run(), study.only(PartSet.of(), ablation)])[name])
     span = sample.denominator(
         full - empty,
         f"the {'score' if name == 'score' else 'centred logit'} "

@@ -12,7 +12,7 @@ from .._prompts.prompt_set import group_key
 from .._record.figures import number
 from .._record.record import Doubt, Entry
 from .._spec.catalogue import Bar, Facts
-from .._spec.circuit import Circuit
+from .._spec.part_set import PartSet
 from .._spec.plots import Curve, Numbers, Plot
 from .._spec.results import Finding, Quantity
 from .._spec.run import Run
@@ -189,7 +189,7 @@ def generalization_gap(study: Study) -> Finding:
     eligible = overall[:, 0] > GENERALISABLE
     chosen, notes = [circuit for circuit, counts in zip(circuits, eligible, strict=True) if counts], []
     if study.held_out:
-        first, second = study.sample, study.apart(study.held_out)
+        first, second = study.sample, study.unseen(study.held_out)
     else:
         first, second, how = _halves(study)
         notes.append(
@@ -227,7 +227,7 @@ def _difference(first: Sample, here: np.ndarray, second: Sample, there: np.ndarr
     return replace(signed, group_low=signed.value - reach, group_high=signed.value + reach)
 
 
-def _faithfulness_on(study: Study, sample: Sample, circuits: Sequence[Circuit]) -> np.ndarray:
+def _faithfulness_on(study: Study, sample: Sample, circuits: Sequence[PartSet]) -> np.ndarray:
     sample.check([study.only(study.circuit)])
     sample.require_behaviour()
     return faithfulness_draws(study, sample, circuits)
@@ -247,7 +247,7 @@ def _halves(study: Study) -> tuple[Sample, Sample, str]:
         )
         for name, side in (("first", True), ("second", False))
     )
-    return first, study.apart(second, first), "group" if by_group else "row"
+    return first, study.unseen(second, first), "group" if by_group else "row"
 
 
 @built_in(Facts("high", "unbiased"), default="> 0.5")
@@ -358,7 +358,7 @@ def cross_task_generalization(study: Study) -> Finding:
     """
     if not study.related:
         raise Inconclusive("The task has no related task. Give it one with related=[...], or skip this test.")
-    samples = [study.apart(sample, task=task) for task, sample in study.related]
+    samples = [study.unseen(sample, task=task) for task, sample in study.related]
     draws = np.stack([_faithfulness_on(study, sample, study.circuits) for sample in samples])
     names, values = [task.name for task, _ in study.related], draws[:, 0, 0].tolist()
     worst = samples[int(np.argmin(values))]

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice
 
 from .._deferred import np, scipy
 from .._errors import Inconclusive, counted, first_few
+from .._parts.part import Member
 from .._spec.catalogue import Facts
-from .._spec.circuit import Circuit
-from .._spec.components import Component, Member
+from .._spec.part_set import PartSet
 from .._spec.results import Finding, Quantity
 from .._spec.run import Run
 from .._study.bootstrap import distance, median
-from .._study.controls import DEFAULT_CONTROLS, random_edges
-from .._study.damage import outside, sampled
+from .._study.controls import DEFAULT_CONTROLS
+from .._study.damage import sampled
 from .._study.study import Study
 from .declaring import built_in
 
@@ -26,13 +25,13 @@ TIE = 0.01  # scores that differ by less than this share of the full model's mea
 PERMUTATIONS, CONTROL_PERMUTATIONS, MOST_HSIC_PROMPTS = 1000, 99, 1000
 
 
-def _references(study: Study, count: int) -> list[Circuit]:
+def _references(study: Study, count: int) -> list[PartSet]:
     """Draw random circuits from the whole scope, so they may overlap the claim's.
 
     If they came only from outside it, a random circuit would pass too often.
     """
     study.controls_run = count
-    return [study.control("references", n, overlap=True) for n in range(count)]
+    return [study.controls.draw("references", n, overlap=True) for n in range(count)]
 
 
 def _reference_count(study: Study) -> int:
@@ -46,7 +45,7 @@ def _reference_count(study: Study) -> int:
     return count
 
 
-def _with_controls(study: Study, intervention: Callable[[Circuit], Run]) -> np.ndarray:
+def _with_controls(study: Study, intervention: Callable[[PartSet], Run]) -> np.ndarray:
     """Score the circuit, and then the few random circuits whose median is the control."""
     circuits = [study.circuit, *_references(study, min(study.control_count, DEFAULT_CONTROLS))]
     return study.sample.scores([intervention(circuit) for circuit in circuits], "random circuits")
@@ -154,7 +153,7 @@ def partial_necessity(study: Study) -> Finding:
 
 
 def _beats_references(
-    study: Study, name: str, intervention: Callable[[Circuit], Run], sign: int, claim: str
+    study: Study, name: str, intervention: Callable[[PartSet], Run], sign: int, claim: str
 ) -> Finding:
     """Test whether the circuit beats over 90% of random circuits in its squared gap to the full model's scores.
 
@@ -195,11 +194,10 @@ def minimality(study: Study) -> Finding:
     Does not show: That no smaller circuit would do: members are taken out one at a time.
     """
     sample, circuit, count = study.sample, study.circuit, _reference_count(study)
-    members = sampled(study, circuit._components) if study.scope.has_many else list(circuit._components)
+    members = sampled(study, circuit.parts) if study.scope.has_many else list(circuit.parts)
     whole = study.only(circuit)
     runs = [
-        replace(whole, members=whole.members - study.only(circuit._subset([gone])).members)
-        for gone in members
+        replace(whole, members=whole.members - study.only(circuit.subset([gone])).members) for gone in members
     ]
     runs += [replace(whole, members=whole.members | {outsider}) for outsider in _outsiders(study, count)]
     changes = np.abs(sample.changes(runs, sample.scores([whole])[0], "minimality")).mean(1)
@@ -227,16 +225,10 @@ def minimality(study: Study) -> Finding:
 
 def _outsiders(study: Study, count: int) -> list[Member]:
     """Draw parts from outside the circuit, with replacement. Each takes the position of a random member."""
-    circuit, shape, rng = study.circuit, study.shape, study.rng("outsiders")
-    pool: list[Component]
-    if study.scope.on_edges:
-        # Only draw edges that lead into the circuit. Any other changes nothing, so every member would beat it.
-        pool = list(islice(random_edges(shape, circuit, rng, attached=True), 100 * count))
-    else:
-        pool = [node for kind in study.scope.kinds for node in outside(study, kind)]
-    if "direction" in study.scope.kinds:
-        drawn = (study.control("outside directions", number) for number in range(count))
-        pool += [part for control in drawn for part in control._components if part.kind == "direction"]
+    circuit, rng = study.circuit, study.rng("outsiders")
+    pool = [
+        part for kind in study.scope.kinds for part in study.controls.sampler(kind).candidates(count, rng)
+    ]
     if not pool:
         lack = (
             "edge outside the circuit leads into it"
@@ -247,7 +239,7 @@ def _outsiders(study: Study, count: int) -> list[Member]:
             f"No {lack}, so there is nothing to compare its members with. Use a smaller circuit."
         )
     study.controls_run = count
-    positions = [member.position for member in sorted(circuit._members, key=str)]
+    positions = [member.position for member in sorted(circuit.members, key=str)]
     return [
         Member(pool[rng.integers(len(pool))], positions[rng.integers(len(positions))]) for _ in range(count)
     ]

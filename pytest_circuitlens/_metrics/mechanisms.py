@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from itertools import compress
-from typing import Any
+from typing import Any, cast
 
 from .._deferred import np
 from .._errors import ClaimError, Inconclusive, NotApplicable, brief, counted, is_number
-from .._parts.direction import as_position
+from .._parts.node import Node
+from .._parts.position import as_position
 from .._record.record import Entry
 from .._spec.catalogue import Bar, Facts
-from .._spec.circuit import Circuit
-from .._spec.components import Node
+from .._spec.part_set import PartSet
 from .._spec.plots import Bars, Numbers, Plot, Scatter, lowest_bars
+from .._spec.prompt import token_index
 from .._spec.results import MOST_LISTED, Finding, Quantity
 from .._spec.run import Run
 from .._study.bootstrap import quantity
@@ -103,8 +104,10 @@ def attention(study: Study, *, query: Any = "end", key: Any = None) -> Finding:
         raise NotApplicable("Only heads attend, and the circuit has none. For edges, use circuit.nodes().")
     if source is None or target is None:
         raise ClaimError("The metric attention needs the options query and key, as in query='end', key='IO'.")
-    sample.check_positions({source, target}, ClaimError)
-    if all((prompt._token_at(target) or 0) > (prompt._token_at(source) or 0) for prompt in sample.prompts):
+    sample.checks.require_positions({source, target}, ClaimError)
+    if all(
+        (token_index(prompt, target) or 0) > (token_index(prompt, source) or 0) for prompt in sample.prompts
+    ):
         raise ClaimError(
             f"The key @{target} comes after the query @{source} in every prompt, and a head cannot look ahead. "
             "Swap them."
@@ -127,16 +130,15 @@ def attention(study: Study, *, query: Any = "end", key: Any = None) -> Finding:
     )
 
 
-def _heads(circuit: Circuit) -> list[Node]:
-    return [part for part in circuit._components if isinstance(part, Node) and part.kind == "head"]
+def _heads(circuit: PartSet) -> list[Node]:
+    return cast(list[Node], circuit.of_kind("head"))
 
 
 def steering_runs(study: Study) -> list[Run]:
     """Return the runs that add the circuit's directions and features, and then those of each control."""
 
-    def vectors(circuit: Circuit) -> Circuit:
-        parts = (part for part in circuit._components if part.kind in ("direction", "feature"))
-        return circuit._subset(part for part in parts if getattr(part, "index", 0) is not None)
+    def vectors(circuit: PartSet) -> PartSet:
+        return circuit.subset(part for part in circuit.parts if part.has_vector)
 
     if not len(vectors(study.circuit)):
         raise NotApplicable("Only a direction or a feature has a vector to add, and the circuit has neither.")

@@ -9,9 +9,9 @@ from .._deferred import np
 from .._discovery.choosing import halves
 from .._discovery.ranking import Level, Ranked, checked_steps, ranked, require_corrupt
 from .._errors import NotApplicable, counted, first_few
+from .._parts.names import parse
 from .._record.record import Entry
 from .._spec.catalogue import Facts
-from .._spec.components import parse, sites_of
 from .._spec.plots import Curve, Numbers, Plot
 from .._spec.results import Finding
 from .._spec.scope import Scope
@@ -74,11 +74,11 @@ def ranking_curve(study: Study) -> Finding:
 
 def _ranking_of(study: Study) -> tuple[Ranked, Study]:
     """Return the scores that the circuit carries, and a copy of the study whose scope is everything that they rank."""
-    given = study.circuit._scores
+    given = study.circuit.provenance.scores
     scores = {
         part: score
         for name, score in given.items()
-        for part in ([member.component for member in parse(name)] if isinstance(name, str) else [name])
+        for part in ([member.part for member in parse(name)] if isinstance(name, str) else [name])
     }
     if not scores:
         raise NotApplicable(
@@ -87,7 +87,7 @@ def _ranking_of(study: Study) -> tuple[Ranked, Study]:
         )
     whole = copy.copy(study)
     whole.scope = Scope.of(scores, study.shape, mlps=study.circuit.mlps)
-    if len(scores) != whole.scope.size or not scores.keys() >= set(study.circuit._components):
+    if len(scores) != whole.scope.size or not scores.keys() >= set(study.circuit.parts):
         raise NotApplicable(
             f"The curve needs a score for each of the {whole.scope.size:,} {whole.scope.name} and for nothing "
             f"else, and the circuit carries {len(scores):,}. Rank them all on this model, and add no other part."
@@ -125,17 +125,16 @@ def rival(study: Study, *, steps: int = 5) -> Finding:
     choosing = study.subset(f"the first half of {study.sample.name}", first)
     judging = study.subset(f"the second half of {study.sample.name}", second)
     judging.require_enough_prompts()
-    found = ranked(study, choosing, Level(tuple(scope.kinds), *scope.dictionaries), steps)
-    sites = set(scope.sites)
-    in_scope = [part for part in found.order if scope.on_edges or sites.issuperset(sites_of(part))]
+    found = ranked(study, choosing, Level(scope.kinds, *scope.dictionaries), steps)
+    in_scope = [part for part in found.order if scope.covers(part)]
     other = found.circuit(in_scope[: len(circuit)])
     own, theirs = faithfulness_draws(study, judging, [circuit, other])
     study.sample.ablated = True
     only_rival, only_circuit = (
-        [str(part) for part in one._components if part not in lacking]
-        for one, lacking in ((other, set(circuit._components)), (circuit, set(other._components)))
+        [str(part) for part in one.parts if part not in lacking]
+        for one, lacking in ((other, set(circuit.parts)), (circuit, set(other.parts)))
     )
-    placed = any(member.position for member in circuit._members)
+    placed = any(member.position for member in circuit.members)
     return Finding(
         {"rival_advantage": judging.bootstrap.finished(quantity(theirs - own))},
         {

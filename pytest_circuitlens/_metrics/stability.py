@@ -9,7 +9,7 @@ from .._deferred import np
 from .._errors import Inconclusive, first_few
 from .._record.record import Entry
 from .._spec.catalogue import METRICS, Bar, Facts
-from .._spec.circuit import Circuit
+from .._spec.part_set import PartSet
 from .._spec.plots import Bars, Plot
 from .._spec.results import Finding, Quantity
 from .._spec.threshold import as_threshold, meets
@@ -85,35 +85,35 @@ def completeness(study: Study) -> Finding:
     Does not show: The worst case: it searches some subsets, so the value is a lower bound.
     """
     sample, circuit = study.sample, study.circuit
-    gaps: dict[Circuit, np.ndarray] = {}
+    gaps: dict[PartSet, np.ndarray] = {}
 
-    def worst_of(subsets: list[Circuit]) -> Circuit:
+    def worst_of(subsets: list[PartSet]) -> PartSet:
         runs = [run for subset in subsets for run in (study.only(circuit - subset), study.without(subset))]
         scores = sample.mean(sample.scores(runs, "completeness"))
         gaps.update(zip(subsets, ratio(scores[::2] - scores[1::2], sample.height), strict=True))
         return max(subsets, key=lambda subset: abs(gaps[subset][0]))
 
     # Two roles can hold one component at different positions, so remove a role's components at every position.
-    roles = {role: circuit._subset(circuit[role]._components) for role in circuit.roles}
-    current, rng = worst_of([circuit._subset(()), *roles.values()]), study.rng("completeness")
-    components = sorted(circuit._components, key=str)
+    roles = {role: circuit.subset(m.part for m in members) for role, members in circuit.roles.items() if role}
+    current, rng = worst_of([circuit.subset(()), *roles.values()]), study.rng("completeness")
+    components = sorted(circuit.parts, key=str)
     # Greedy search: each step tries moving a few random pieces into or out of the subset, and keeps the largest gap.
     for _ in range(SEARCH_STEPS if components else 0):
         pieces = np.array_split(rng.permutation(len(components)), min(PIECES, len(components)))
         moved = [{components[index] for index in piece} for piece in pieces[:CANDIDATES_PER_STEP]]
-        current = worst_of([circuit._subset(set(current._components) ^ piece) for piece in moved])
+        current = worst_of([circuit.subset(set(current.parts) ^ piece) for piece in moved])
 
     worst = max(gaps, key=lambda subset: abs(gaps[subset][0]))
     only, without = sample.scores([study.only(circuit - worst), study.without(worst)]).mean(1)
     return Finding(
         {"incompleteness": distance(sample.bootstrap.finished(quantity(gaps[worst])))},
         {
-            "worst_subset": list(worst),
+            "worst_subset": worst.names,
             "by_role": {role: float(abs(gaps[subset][0])) for role, subset in roles.items()},
             "subsets": len(gaps),
         },
         [
-            f"With {first_few(list(worst), 8) or 'nothing'} taken out, the circuit scores {only:z.2f} and "
+            f"With {first_few(worst.names, 8) or 'nothing'} taken out, the circuit scores {only:z.2f} and "
             f"the full model {without:z.2f}."
         ],
     )

@@ -109,7 +109,7 @@ def strength_response(
     check_choice("edit", edit, list(STRENGTHS))
     doses, tasks = _checked_strengths(STRENGTHS[edit] if strengths is None else strengths), _tasks(off_target)
     try:
-        others = [study.elsewhere(task) for task in tasks]
+        others = [study.on_task(task) for task in tasks]
     except ClaimError as error:
         raise ClaimError(
             f"An off-target task cannot be run, so give others as off_target=[...]. {error}"

@@ -15,8 +15,8 @@ from .._deferred import np
 from .._errors import ClaimError, Inconclusive, brief
 from .._record.record import json_safe
 from .._spec.catalogue import ALIASES, METRIC_OF, METRICS, PROTOCOLS, Facts, Good, Metric
-from .._spec.circuit import Circuit
 from .._spec.method import check_choice
+from .._spec.part_set import PartSet
 from .._spec.plots import AnyPlot, Plot
 from .._spec.results import Finding, Quantity
 from .._study.bootstrap import median, quantity
@@ -138,12 +138,12 @@ def _in_another_module(old: Metric, new: Metric) -> bool:
 
 
 def user_finding(
-    study: Study, metric: Metric, options: Mapping[str, Any], claim_on: Callable[[Circuit], Any]
+    study: Study, metric: Metric, options: Mapping[str, Any], claim_on: Callable[[PartSet], Any]
 ) -> Finding:
     """Call a user's metric on the circuit and on each control. `claim_on` returns the claim with another circuit."""
     count = len(study.sample.prompts)
 
-    def call(circuit: Circuit) -> tuple[dict[str, np.ndarray], Sequence[Plot]]:
+    def call(circuit: PartSet) -> tuple[dict[str, np.ndarray], Sequence[Plot]]:
         claim, runner = claim_on(circuit), study.runner
         try:
             with study.model.users_turn(f"The metric {metric.name}"):

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._errors import ClaimError
 from .._modules.anatomy import Anatomy
-from .._spec.components import Shape
+from .._parts.shape import Shape
 from .bridge import BridgeView, build_bridge, is_bridge, view_of
 from .intake import checked_name
 from .link import MADE_FROM, UnsharedState

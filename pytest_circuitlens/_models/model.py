@@ -24,12 +24,13 @@ from .._modules.anatomy import Anatomy
 from .._modules.exactness import exact_arithmetic
 from .._modules.families import family_of
 from .._modules.wrappers import ModelView
+from .._parts.shape import Shape
 from .._prompts.task import Task
 from .._prompts.tokenising import NoTokenizer, Vocabulary, resolve_task
-from .._runs.runner import Runner
+from .._runs.runner import EngineChoice, Runner
 from .._runs.store import Store, code_version
-from .._spec.components import Shape
 from .._spec.prompt import TaskPrompts
+from .._spec.run import Needs
 from . import fingerprint
 from .bridge import BridgeView, view_of
 from .intake import choose_device, dtype_name
@@ -211,8 +212,8 @@ class Model(ABC):
         return had
 
     @contextmanager
-    def opened(self, engine: str, longest_prompt: int, *, on_edges: bool = False) -> Iterator[Runner]:
-        """Yield a runner for the model in its current state. `engine` is an engine's name, or "auto"."""
+    def opened(self, engine: str, needs: Needs) -> Iterator[Runner]:
+        """A runner for the model as it is now. `engine` is the claim's option, and `needs` are those of its runs."""
         with TURNS:
             outer = self._call
             if not outer:
@@ -220,18 +221,14 @@ class Model(ABC):
             self._call = outer or uuid.uuid4().hex
             try:
                 with exact_arithmetic(self._held_view(), self.device):
-                    note = self._reason_for_hooks(longest_prompt, on_edges) if engine == "auto" else None
-                    name = "hooks" if note or engine == "hooks" else "incremental"
                     yield Runner(
                         self._machine,
                         self._store,
                         self.shape,
-                        self._key(name),
-                        self._call,
-                        not self._state.unknown,
-                        name,
-                        note,
-                        partial(self._engine, name),
+                        partial(self._choose_engine, engine),
+                        needs,
+                        call=self._call,
+                        durable=not self._state.unknown,
                     )
             finally:
                 self._call = outer
@@ -269,6 +266,11 @@ class Model(ABC):
     def _key(self, purpose: str) -> str:
         device = self.device.partition(":")[0]
         return digest(self._state.key, self.dtype, device, purpose, code_version())
+
+    def _choose_engine(self, option: str, needs: Needs) -> EngineChoice:
+        note = self._reason_for_hooks(*needs) if option == "auto" else None
+        name = "hooks" if note or option == "hooks" else "incremental"
+        return EngineChoice(name, note, self._key(name), partial(self._engine, name))
 
     def _reason_for_hooks(self, longest_prompt: int, on_edges: bool) -> str | None:
         """Why the hooks engine must run this model, or None if the incremental engine can."""

@@ -17,7 +17,7 @@ from .._modules.alterations import global_users_code, skeleton
 from .._modules.anatomy import Anatomy
 from .._modules.families import family_of, shape_of
 from .._modules.wrappers import ModelView
-from .._spec.components import Shape
+from .._parts.shape import Shape
 from . import fingerprint
 from .bridge import BridgeView, build_bridge
 from .intake import choose_device

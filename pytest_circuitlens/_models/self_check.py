@@ -12,7 +12,8 @@ from .._errors import ModelUnavailable
 from .._machine import is_out_of_memory
 from .._modules.anatomy import Anatomy
 from .._modules.exactness import disagreement, probe_tokens
-from .._spec.components import Member, Node
+from .._parts.node import Node
+from .._parts.part import Member
 from .._spec.prompt import Prompt
 from .._spec.run import Run
 

@@ -328,6 +328,3 @@ def _check_memory(config: Any, name: str, device: str, itemsize: int) -> None:
                 f"The model {name} needs {needed / 1e9:.1f} GB of memory, and {place} has {free / 1e9:.1f} GB "
                 f"free. Free some, or use --circuit-dtype bfloat16, {fix} or a smaller model."
             )
-
-
-Source = ModelSource  # HANDOFF

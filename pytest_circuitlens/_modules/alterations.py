@@ -14,7 +14,7 @@ import torch
 from torch.nn import Module
 
 from .anatomy import Anatomy
-from .wrappers import ModelView, as_view
+from .wrappers import ModelView
 
 _LIBRARIES = {
     "torch",
@@ -122,7 +122,6 @@ def scales_by_batch(view: ModelView) -> str | None:
 
     In such a model, each token's result depends on the other tokens and prompts.
     """
-    view = as_view(view)  # HANDOFF
     for name, module in view.named_modules():
         home, kind = type(module).__module__, type(module).__name__
         if (home.startswith("torch.ao.") and ".dynamic" in home) or kind == "Linear8bitLt":

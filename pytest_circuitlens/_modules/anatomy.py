@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 
 from .._errors import ClaimError
+from .._parts.shape import Shape
 from .._parts.site import SITE_KINDS, Site
-from .._spec.components import Shape
 from .families import shape_of
 from .layers import ATTENTION_MATRICES, Layer, Matrix
 from .point import Point, Reached
 from .precision import wide_pass
-from .wrappers import ModelView, as_view
+from .wrappers import ModelView
 
 _HEAD_WIDTH = ("v_head_dim", "head_dim", "head_size")
 
@@ -32,7 +32,6 @@ class Anatomy:
     """The layers of one model, and its forward pass. Building one refuses a model whose layers cannot be found."""
 
     def __init__(self, view: ModelView) -> None:
-        view = as_view(view)  # HANDOFF
         view.require_one_model()
         self.view, self.model, self.core, self.config = view, view.model, view.core, view.config
         self.layers, self.final_norm, self.unembed = view.stack()

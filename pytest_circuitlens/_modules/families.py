@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from .._errors import ModelUnavailable
-from .._spec.components import Shape
+from .._parts.shape import Shape
 
 # The order of q, k and v in a fused matrix, and how many times that order repeats.
 Fused = tuple[str, int | Literal["key heads"]]

@@ -104,16 +104,3 @@ def applied(module: Module, x: torch.Tensor) -> torch.Tensor:
     """Call the module on its own device, and return the output on the device of `x`."""
     placed = (tensor.device for tensor in module.parameters() if not tensor.is_meta)
     return module(x.to(next(placed, x.device))).to(x.device)
-
-
-def as_view(model: Any) -> ModelView:  # HANDOFF
-    from importlib import import_module
-
-    adapter = import_module("pytest_circuitlens._models.bridge")
-    return model if isinstance(model, ModelView) else adapter.view_of(model)
-
-
-def unbridged(module: Any) -> Any:  # HANDOFF
-    while "_original_component" in module._modules:
-        module = module._modules["_original_component"]
-    return module

@@ -1,4 +1,5 @@
-"""What a circuit is made of: the table of kinds, sites and positions, and the parts that bring data of their own.
+"""The parts that a circuit is made of: heads, MLPs, neurons, edges, directions and dictionary features.
 
-Directions and dictionaries are read here with NumPy alone, since claims are built while tests are collected.
+Each kind implements the `Part` protocol in its own file, and has a row in `kinds.KINDS`. Claims are built while
+pytest collects tests, so nothing here imports torch.
 """

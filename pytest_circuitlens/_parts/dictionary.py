@@ -1,4 +1,4 @@
-"""Dictionary: a sparse autoencoder on one site. Its features, and its error, are parts of a circuit."""
+"""Dictionary: a sparse autoencoder on one site, and Feature, which names one of its features for a circuit."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, overload
+from typing import Any, overload
 
 import safetensors
 import xxhash
 
 from .._errors import ClaimError, brief, counted
-from .direction import Place, as_name, as_position
+from .direction import as_name
 from .files import wrapped
 from .files.dictionary_folders import Files
 from .files.dictionary_releases import load_release
@@ -26,32 +26,65 @@ from .files.dictionary_settings import (
     processing,
     require_stated_centring,
 )
-from .position import Position
+from .position import Place, Position, as_position
 from .site import Site, parse_site
 
-_CENTRED = ("resid", "attn", "mlp")  # the stream, and what is written to it
+_CENTRED = ("resid", "attn", "mlp")  # TransformerLens centres the residual stream and all that is added to it
 
 
 class Dictionary:
-    """Wraps any object with `encode` and `decode`. `load` reads a saved one, and `from_pretrained` a published one.
+    """A sparse autoencoder (SAE) on one site. Its features and its error can be parts of a circuit.
 
-    `sae[21]` is a feature, and `sae.error` is what the features fail to reconstruct. `site` and `centred` override
-    what the dictionary says of itself. A centred one reads its input less the mean over the width.
+    `sae[21]` is a feature, `sae[1, 2]` and `sae[:64]` are lists of features, and `sae.error` is what the features
+    fail to reconstruct. The constructor wraps an object that you hold. Use `load` for a saved SAE, and
+    `from_pretrained` for a published one.
+
+    Parameters
+    ----------
+    sae : object
+        Any object with `encode` and a linear `decode`. Its code may read any state, so its runs are not cached
+        between calls.
+    site : str, optional
+        The activation that it reads, such as "resid6". By default it is the one in the object's configuration.
+    name : str, default "dictionary"
+        What reports and claim files call it.
+    centred : bool, optional
+        Whether to subtract each token's mean over the width before encoding, as an SAE needs if it was trained on
+        TransformerLens's processed weights. By default `center_writing_weights` in its configuration decides.
+
+    Attributes
+    ----------
+    width : int or None
+        The width of the activations that it reads.
+    size : int or None
+        How many features it has. If a wrapped object does not state its sizes, they are None until it has run.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import Circuit, Dictionary
+    >>> class Coordinates:  # each coordinate of the stream is one feature
+    ...     def encode(self, x):
+    ...         return x
+    ...     def decode(self, features):
+    ...         return features
+    >>> sae = Dictionary(Coordinates(), site="resid1", name="sae")
+    >>> list(Circuit([sae[24], sae[25].at("end"), sae.error]))
+    ['sae.24', 'sae.25@end', 'sae.error']
     """
 
     site: Site
     width: int | None
-    size: int | None  # for a wrapped object that states neither, None until it has been tried
+    size: int | None
     name: str
-    model_name: str | None  # the model that it says it was trained on
+    model_name: str | None  # the model that its configuration says it was trained on
     centred: bool
     source: Path | str | None = None  # its folder or hub id
-    release: tuple[str, str] | None = None  # and id, in SAELens's list
-    design: Design | None = None
+    release: tuple[str, str] | None = None  # its release and id in SAELens's list
+    design: Design | None = None  # None for a wrapped object
     wrapped: Any = None
     _saved: tuple[Files, Design]
-    _stamp: object
-    _tensors: dict[str, Any]  # of a release
+    _stamp: object  # changes when the weights on disk do
+    _tensors: dict[str, Any]  # only for a release
 
     def __init__(
         self,
@@ -81,15 +114,43 @@ class Dictionary:
         name: str | None = None,
         centred: bool | None = None,
     ) -> Dictionary:
-        """Read a folder or a hub id, as SAELens or sparsify saves it. The weights are read only when a run needs them.
+        """Read an SAE that SAELens or sparsify saved. Neither library is needed.
 
-        `site` and `centred` override what it says of itself, and `name` is what reports call it.
+        ReLU, JumpReLU, TopK and gated SAEs are read. The weights are loaded only when a run needs them.
+
+        Parameters
+        ----------
+        folder_or_hub_id : str or path
+            A folder with `cfg.json`, or a hub id such as "owner/repository/layers.6@revision".
+        site : str, optional
+            Overrides the site in its configuration.
+        name : str, optional
+            What reports call it. By default it is the folder's name.
+        centred : bool, optional
+            Overrides what its configuration says of centring. It is required if that is too old to say.
+
+        Returns
+        -------
+        Dictionary
+
+        Raises
+        ------
+        ClaimError
+            For a transcoder, a skip connection, a setting that is not known, or weights over half of the memory.
+
+        Examples
+        --------
+        >>> import sae_lens
+        >>> from pytest_circuitlens import Dictionary
+        >>> _ = sae_lens.StandardSAE(sae_lens.StandardSAEConfig(d_in=64, d_sae=128)).save_model("my_sae")
+        >>> Dictionary.load("my_sae", site="resid1")
+        <Dictionary my_sae: 128 features at resid1>
         """
         self, files = cls.__new__(cls), Files.find(folder_or_hub_id)
         settings, source = files.settings(), files.source
         design = design_of(settings, source)
         folders = Path(str(source).partition("@")[0]).parts if files.commit else files.folder.parts
-        if design.sparsify:  # which names the site by the folder, or with several seeds by the one above
+        if design.sparsify:  # sparsify names the folder after the site, and puts any seeds in subfolders
             depth = 2 if folders[-1].startswith("seed") else 1
             run = files.training_run(depth)
             check_settings(run, source)
@@ -118,9 +179,29 @@ class Dictionary:
         name: str | None = None,
         centred: bool | None = None,
     ) -> Dictionary:
-        """The dictionary `sae_id` of a `release` in SAELens's list, loaded by SAELens. It needs the extra `[sae]`.
+        """Load a published SAE, such as one of Gemma Scope, through SAELens. It needs the extra `[sae]`.
 
-        `site` and `centred` override what SAELens says of it, and `name` is what reports call it.
+        Parameters
+        ----------
+        release : str
+            The release's name in SAELens's list of pretrained SAEs.
+        sae_id : str
+            The SAE's id within the release.
+        site : str, optional
+            Overrides the site that SAELens gives.
+        name : str, optional
+            What reports call it. By default it is `sae_id`.
+        centred : bool, optional
+            Overrides what SAELens says of centring.
+
+        Returns
+        -------
+        Dictionary
+
+        Examples
+        --------
+        >>> from pytest_circuitlens import Dictionary
+        >>> sae = Dictionary.from_pretrained("gpt2-small-res-jb", "blocks.6.hook_resid_pre")  # doctest: +SKIP
         """
         self, place = cls.__new__(cls), f"{release}/{sae_id}"
         settings, self._tensors = load_release(release, sae_id)
@@ -159,32 +240,14 @@ class Dictionary:
         commit = self.source and self._saved[0].commit
         return f"{str(self.source).partition('@')[0]}@{commit}" if commit else self.source
 
-    def tensors(self) -> Iterator[tuple[str, Any]]:
-        """Those of a saved or published dictionary, by name. They may map its file."""
-        if self.release:
-            yield from self._tensors.items()
-            return
-        with safetensors.safe_open(self.weights_file(), framework="pt") as file:
-            yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
-
-    def weights_file(self) -> Path:
-        """Of a saved dictionary; downloaded if need be."""
-        files, design = self._saved
-        path = files.weights(design)
-        if files.stamp(design) != self._stamp:
-            raise ClaimError(
-                f"{path} has changed since the dictionary was loaded. Call Dictionary.load again."
-            )
-        return path
-
     @property
     def digest(self) -> str | None:
-        """Of all that a run depends on. A wrapped object has none: its code may read anything."""
+        """A hash of all that a run depends on. It is None for a wrapped object, whose code may read any state."""
         return self.content_hash if self.design else None
 
     @property
     def content_hash(self) -> str | None:
-        """Of its numbers and its place, by which a baseline tells another dictionary of the same name."""
+        """A hash of its weights and its site. A baseline uses it to notice another dictionary of the same name."""
         content = self._content if self.design else wrapped.hash_of(wrapped.tensors_of(self.wrapped))
         design = tuple(self.design or ())
         facts = content, str(self.site), self.centred, design[:-1] if design[-1:] == (1.0,) else design
@@ -195,11 +258,12 @@ class Dictionary:
         files, design = self._saved
         content = files.digest(design)
         if not files.commit:
-            self.weights_file()
+            weights_file(self)  # raises if the file has changed since it was loaded
         return content
 
     @property
     def error(self) -> Feature:
+        """The reconstruction error, as a part of a circuit. It stays in the model unless a run ablates it."""
         return Feature(self, None)
 
     @overload
@@ -208,7 +272,10 @@ class Dictionary:
     def __getitem__(self, index: slice | Iterable[int]) -> list[Feature]: ...
     def __getitem__(self, index: Any) -> Feature | list[Feature]:
         if isinstance(index, slice):
-            start, stop = self.checked(index.start or 0), self.size if index.stop is None else index.stop
+            start, stop = (
+                checked_index(self, index.start or 0),
+                self.size if index.stop is None else index.stop,
+            )
             if stop is None:
                 raise ClaimError(
                     f"The size of {self.name} is not known yet. Give the slice an end, as in [:64]."
@@ -217,26 +284,14 @@ class Dictionary:
                 raise ClaimError(
                     f"The slice [{start}:{brief(stop)}] of {self.name} is empty. Count up from 0."
                 )
-            index = range(start, self.checked(int(stop) - 1) + 1, index.step or 1)
+            index = range(start, checked_index(self, int(stop) - 1) + 1, index.step or 1)
         index = index.tolist() if hasattr(index, "tolist") else index
         if isinstance(index, Iterable) and not isinstance(index, str | bytes):
-            return [Feature(self, self.checked(one)) for one in index]
-        return Feature(self, self.checked(index))
+            return [Feature(self, checked_index(self, one)) for one in index]
+        return Feature(self, checked_index(self, index))
 
     def __iter__(self) -> Iterator[Feature]:
         return iter(self[:])
-
-    def checked(self, index: Any) -> int:
-        """The index of a feature that this dictionary has."""
-        index = index.tolist() if hasattr(index, "tolist") else index
-        if not isinstance(index, int) or isinstance(index, bool) or index < 0:
-            raise ClaimError(f"{brief(index)} is not a feature of {self.name}. Give a whole number from 0.")
-        if self.size is not None and index >= self.size:
-            raise ClaimError(
-                f"{self.name} has {counted(self.size, 'feature')}, so there is no feature {index}. "
-                f"Choose from 0 to {self.size - 1}."
-            )
-        return index
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Dictionary) or self._outline != other._outline:
@@ -259,15 +314,49 @@ class Dictionary:
 
 @dataclass(frozen=True, repr=False)
 class Feature:
-    """One feature of a dictionary, or with the index None, its error."""
+    """One feature of a dictionary, as `sae[21]` gives it, or the dictionary's error.
 
-    kind: ClassVar[str] = "feature"
+    Attributes
+    ----------
+    dictionary : Dictionary
+    index : int or None
+        None stands for the error.
+    position : Position or None
+        None stands for every position.
+
+    Examples
+    --------
+    >>> from types import SimpleNamespace
+    >>> from pytest_circuitlens import Dictionary
+    >>> sae = Dictionary(SimpleNamespace(encode=abs, decode=abs), site="resid1", name="sae")
+    >>> sae[21]
+    <Feature sae.21>
+    """
+
     dictionary: Dictionary
     index: int | None
     position: Position | None = None
 
     def at(self, position: Place) -> Feature:
-        """The same feature at one position, or with None at every position."""
+        """Return the same feature at another token position.
+
+        Parameters
+        ----------
+        position : str, int or None
+            A name from the task, "end", or an index. None stands for every position.
+
+        Returns
+        -------
+        Feature
+
+        Examples
+        --------
+        >>> from types import SimpleNamespace
+        >>> from pytest_circuitlens import Dictionary
+        >>> sae = Dictionary(SimpleNamespace(encode=abs, decode=abs), site="resid1", name="sae")
+        >>> sae[21].at("end")
+        <Feature sae.21@end>
+        """
         return replace(self, position=as_position(position))
 
     def __str__(self) -> str:
@@ -276,3 +365,34 @@ class Feature:
 
     def __repr__(self) -> str:
         return f"<Feature {self}>"
+
+
+def checked_index(dictionary: Dictionary, index: Any) -> int:
+    """The index as an int, if the dictionary has such a feature."""
+    index = index.tolist() if hasattr(index, "tolist") else index
+    if not isinstance(index, int) or isinstance(index, bool) or index < 0:
+        raise ClaimError(f"{brief(index)} is not a feature of {dictionary.name}. Give a whole number from 0.")
+    if dictionary.size is not None and index >= dictionary.size:
+        raise ClaimError(
+            f"{dictionary.name} has {counted(dictionary.size, 'feature')}, so there is no feature {index}. "
+            f"Choose from 0 to {dictionary.size - 1}."
+        )
+    return index
+
+
+def weights(dictionary: Dictionary) -> Iterator[tuple[str, Any]]:
+    """The tensors of a saved or published dictionary, by name. They may be memory-mapped from its file."""
+    if dictionary.release:
+        yield from dictionary._tensors.items()
+        return
+    with safetensors.safe_open(weights_file(dictionary), framework="pt") as file:
+        yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+
+
+def weights_file(dictionary: Dictionary) -> Path:
+    """The file of a saved dictionary's weights, downloaded if need be."""
+    files, design = dictionary._saved
+    path = files.weights(design)
+    if files.stamp(design) != dictionary._stamp:
+        raise ClaimError(f"{path} has changed since the dictionary was loaded. Call Dictionary.load again.")
+    return path

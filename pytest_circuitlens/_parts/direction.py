@@ -1,41 +1,33 @@
-"""Direction: a vector or a subspace of the activations at some sites, as a part of a circuit."""
+"""BaseDirection: a vector or a subspace of the activations at some sites, and the files that hold one."""
 
 from __future__ import annotations
 
 import json
-import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 import xxhash
 
 from .._deferred import np
-from .._errors import ClaimError, brief, plain
+from .._errors import ClaimError, brief
 from .._files import DIRECTION, write_output
 from .files.vectors import as_array, read_layers, read_vector, row_of
-from .position import Position, parse_position
+from .position import Place, Position, as_position
 from .site import SITE_KINDS, Site, parse_site
 
 FORMAT = 1
 _KEY = "circuitlens_direction"
 Sites = str | Site | Sequence[str | Site]
-Place = str | int | Position | None
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
-class Direction:
-    """A vector [d] or a subspace [k, d]. Ablation uses its span, and steering uses it as given.
+class BaseDirection:
+    """All of the public `Direction` that needs no model. That class documents the constructor."""
 
-    `site` is a name such as "resid6", a list of them, or "all" for the stream at every layer. With no `position` it
-    is at every position. Given another Direction, it keeps what is not changed.
-    Two directions are equal when their numbers, sites and position are.
-    """
-
-    kind: ClassVar[str] = "direction"
     vector: np.ndarray
     sites: tuple[Site, ...] | Literal["all"]
     position: Position | None
@@ -51,7 +43,7 @@ class Direction:
         name: str | None = None,
         fitted_on: Iterable[str] = (),
     ) -> None:
-        if isinstance(vector, Direction):
+        if isinstance(vector, BaseDirection):
             site = vector.sites if site is None else site
             position = vector.position if position is None else position
             vector, name, fitted_on = vector.vector, name or vector.name, {*vector.fitted_on, *fitted_on}
@@ -65,38 +57,44 @@ class Direction:
 
     @property
     def width(self) -> int:
+        """The length of the vector, which must equal the width of its sites."""
         return self.vector.shape[-1]
 
     @cached_property
     def basis(self) -> np.ndarray:
-        """Orthonormal rows [rank, d] with the vector's span. For one vector, that vector at unit length."""
-        return self.span_of(np.atleast_2d(self.vector))
+        """Orthonormal rows, [rank, d], that span the direction. For one vector, that vector at unit length."""
+        return span_of(np.atleast_2d(self.vector))
 
-    @staticmethod
-    def span_of(vectors: np.ndarray) -> np.ndarray:
-        rows = vectors.astype(np.float64)
-        rows = rows[rows.any(axis=1)]
-        rows /= np.abs(rows).max(axis=1, keepdims=True)  # so that the squares neither overflow nor vanish
-        rows /= np.linalg.norm(rows, axis=1, keepdims=True)
-        if len(rows) > 1:
-            _, lengths, axes = np.linalg.svd(rows, full_matrices=False)
-            # A row that differs from a sum of the others only by float32's rounding adds no dimension.
-            rows = axes[lengths > 4 * np.finfo(np.float32).eps * len(rows) ** 0.5]
-        return _read_only(rows)
+    @property
+    def site_names(self) -> list[str]:
+        """The names of its sites, or `["all"]`."""
+        return ["all"] if self.sites == "all" else [str(site) for site in self.sites]
 
     @cached_property
     def digest(self) -> str:
-        """Of all that a run depends on: the numbers, the sites and the position."""
+        """A hash of the numbers, the sites and the position. The name is not part of it."""
         place = repr((self.vector.shape, self.site_names, str(self.position or ""))).encode()
         return xxhash.xxh3_128_hexdigest(place + (self.vector.astype("<f8") + 0.0).tobytes())
 
-    def _has_a_row_a_layer(self, layers: int) -> bool:
-        """Whether its rows are as many as a file of one vector a layer has, with or without the stream's two ends."""
-        rows = len(self.vector) if self.vector.ndim == 2 else 1
-        return rows > 1 and (rows - layers in (0, 1) or rows == layers - 1 > 3)
-
     def at(self, position: Place) -> Self:
-        """The same direction at one position, or with None at every position."""
+        """Return the same direction at another token position.
+
+        Parameters
+        ----------
+        position : str, int or None
+            A name from the task such as "word", "end", a name with an offset such as "word+1", or an index.
+            None stands for every position.
+
+        Returns
+        -------
+        Direction
+
+        Examples
+        --------
+        >>> from pytest_circuitlens import Direction
+        >>> Direction([1.0, 0.0], "resid1", name="mood").at("end")
+        <Direction mood@end: [2] at resid1>
+        """
         return type(self)(self.vector, self.sites, position, name=self.name, fitted_on=self.fitted_on)
 
     @classmethod
@@ -110,10 +108,39 @@ class Direction:
         row: int | Sequence[int] | None = None,
         name: str | None = None,
     ) -> Self:
-        """Read the .json, .npy, .safetensors or .pt file at `path`, as a direction at this `site` and `position`.
+        """Read a direction from a file. No format can run code.
 
-        `key` picks one of several arrays, and `row` one vector of an array, with a tuple for several axes. `name` is
-        what reports call it. A file that `save` wrote has its own sites and position, for those that are not given.
+        Parameters
+        ----------
+        path : str or path
+            A `.json`, `.npy`, `.safetensors` or `.pt` file.
+        site : str or list of str, optional
+            Where the direction is. It is required unless `save` wrote the file.
+        position : str or int, optional
+            Its token position. By default it is the one that `save` wrote, or else every position.
+        key : str or int, optional
+            Which array to read, if the file has several.
+        row : int or tuple of int, optional
+            Which vector of the array to take, with one index for each axis before the last.
+        name : str, optional
+            What reports call it. By default it is the file's name without its suffix.
+
+        Returns
+        -------
+        Direction
+
+        Raises
+        ------
+        ClaimError
+            If the file cannot be read, or does not hold exactly one vector or subspace.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> from pytest_circuitlens import Direction
+        >>> np.save("persona.npy", np.eye(4, 64))
+        >>> Direction.load("persona.npy", site="resid2", row=2)
+        <Direction persona: [64] at resid2>
         """
         vector, metadata = read_vector(file := _file(path), key)
         vector = vector if row is None else row_of(vector, row, file)
@@ -133,16 +160,39 @@ class Direction:
         key: str | int | None = None,
         name: str | None = None,
     ) -> list[Self]:
-        """A direction at `position` for each layer of the file at `path`, which may also be a GGUF control vector.
+        """Read a file that has one vector for each layer, as published steering vectors often do.
 
-        Row l of an array is at `resid{l}`, and a GGUF's `direction.l` at `resid{l+1}`.
-        `key` picks one of several arrays, and each direction is called `name` and then its layer.
+        Row l of an array is placed at `resid{l}`. In a GGUF control vector, `direction.l` is placed at
+        `resid{l+1}`; that format needs the extra `[sae]`.
+
+        Parameters
+        ----------
+        path : str or path
+            A file that `load` reads, or a `.gguf` file.
+        position : str or int, optional
+            The token position of every direction. By default it is every position.
+        key : str or int, optional
+            Which array to read, if the file has several.
+        name : str, optional
+            Each direction is called this, followed by its layer. By default it is the file's name.
+
+        Returns
+        -------
+        list of Direction
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> from pytest_circuitlens import Direction
+        >>> np.save("persona.npy", np.eye(4, 64))
+        >>> Direction.load_layers("persona.npy")[2]
+        <Direction persona_2: [64] at resid2>
         """
         layers = read_layers(file := _file(path), key)
         stem = as_name(name, file.stem)
         found = []
         for layer, vector in layers.items():
-            # The first row is often 0. It keeps its place in the list, and is refused only in a circuit.
+            # The first row is often all zeros. It keeps its place in the list, and is refused only when it is used.
             found.append(
                 cls(vector if vector.any() else vector + 1, f"resid{layer}", position, name=f"{stem}_{layer}")
             )
@@ -152,37 +202,35 @@ class Direction:
         return found
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file with the vector, its place and the prompts that it was fitted on."""
+        """Write the vector, its sites, its position and the hashes of the prompts that it was fitted on.
+
+        Parameters
+        ----------
+        path : str or path
+            It must end in `.safetensors`.
+
+        Examples
+        --------
+        >>> from pytest_circuitlens import Direction
+        >>> mood = Direction([1.0, 0.0], "resid1", "end")
+        >>> mood.save("mood.safetensors")
+        >>> Direction.load("mood.safetensors") == mood
+        True
+        """
         if Path(path).suffix.lower() != ".safetensors":
             raise ClaimError(
                 f"Cannot write {path}: a direction is saved as safetensors. End it in .safetensors."
             )
-        write_output(Path(path).expanduser(), self.saved(), DIRECTION)
-
-    def saved(self) -> bytes:
-        """The content of that file."""
-        header = {
-            "format": FORMAT,
-            "site": self.site_names,
-            "position": self.position and str(self.position),
-            "fitted_on": sorted(self.fitted_on),
-        }
-        import safetensors.numpy
-
-        return safetensors.numpy.save({"vector": self.vector}, metadata={_KEY: json.dumps(header)})
-
-    @property
-    def site_names(self) -> list[str]:
-        return ["all"] if self.sites == "all" else [str(site) for site in self.sites]
+        write_output(Path(path).expanduser(), file_content(self), DIRECTION)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Direction) and self.digest == other.digest
+        return isinstance(other, BaseDirection) and self.digest == other.digest
 
     def __hash__(self) -> int:
         return hash(self.digest)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy's arrays would otherwise be writable."""
+        """Make the arrays of a copy read-only too, since the digest is cached."""
         vars(self).update({k: _read_only(v) if isinstance(v, np.ndarray) else v for k, v in state.items()})
 
     def __str__(self) -> str:
@@ -192,24 +240,36 @@ class Direction:
         return f"<Direction {self}: {list(self.vector.shape)} at {', '.join(self.site_names)}>"
 
 
+def span_of(vectors: np.ndarray) -> np.ndarray:
+    """Orthonormal rows with the same span as these rows."""
+    rows = vectors.astype(np.float64)
+    rows = rows[rows.any(axis=1)]
+    rows /= np.abs(rows).max(axis=1, keepdims=True)  # so that the squares neither overflow nor vanish
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    if len(rows) > 1:
+        _, lengths, axes = np.linalg.svd(rows, full_matrices=False)
+        # A row adds no dimension if only float32 rounding separates it from the span of the others.
+        rows = axes[lengths > 4 * np.finfo(np.float32).eps * len(rows) ** 0.5]
+    return _read_only(rows)
+
+
+def file_content(direction: BaseDirection) -> bytes:
+    """The bytes of the file that `save` writes."""
+    import safetensors.numpy
+
+    header = {
+        "format": FORMAT,
+        "site": direction.site_names,
+        "position": direction.position and str(direction.position),
+        "fitted_on": sorted(direction.fitted_on),
+    }
+    return safetensors.numpy.save({"vector": direction.vector}, metadata={_KEY: json.dumps(header)})
+
+
 def _file(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ClaimError(f"{brief(path)} is not a path. For numbers in memory, use Direction(vector, site).")
     return Path(path).expanduser()
-
-
-def as_position(position: object) -> Position | None:
-    if position is None or isinstance(position, Position):
-        return position
-    if isinstance(position := plain(position), str | numbers.Integral) and not isinstance(position, bool):
-        try:
-            return parse_position(str(position).strip().removeprefix("@"), "")
-        except ClaimError:
-            pass
-    raise ClaimError(
-        f"{brief(position)} is not a position. Write a name ('end', 'word'), a name and an offset in tokens "
-        "('word+1'), or an index from 0."
-    )
 
 
 def as_name(name: object, default: str) -> str:

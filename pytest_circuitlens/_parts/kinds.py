@@ -1,4 +1,4 @@
-"""The kinds of part that a circuit can hold. A part is a selection in a site, and all else reads this table."""
+"""The table of kinds of part, with the facts that hold for every part of a kind."""
 
 from __future__ import annotations
 
@@ -6,24 +6,23 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Kind:
+class PartKind:
     noun: str
-    controls: str  # how stand-ins are drawn: a key of SAMPLERS in _study/controls.py
-    chart: str  # how damage is drawn: "grid" of layers and heads, "bars", or beside its "controls"
-    many: bool = False  # too many to ablate one by one, so that a seeded sample stands in
-    # The rest is for the kinds that are one of a site's equal units.
+    chart: str  # how a report draws its damage: on a "grid" of layers and heads, as "bars", or beside its "controls"
+    many: bool = False  # there are too many to ablate one by one, so a seeded sample is measured
+    read_in_place: bool = False  # a probe reads it at its own position, and any other kind at the last token
+    # The remaining fields are for the kinds that are an equal slice of a site.
     site: str = ""
-    units: str = ""  # the attribute of Shape that counts them; with none, the part is the whole site
-    name: str = ""  # as reports write it
-    pattern: str = ""  # as people write it, in lower case; each # is a number, the layer first
-    scope: tuple[str, ...] = ()  # the kinds that are in scope in every layer, once a circuit has such a part
+    units: str = ""  # the attribute of Dimensions that counts them; with none, the part is the whole site
+    name: str = ""  # the format in which reports write it
+    pattern: str = ""  # the names that users may write, in lower case; each # is a number, the layer first
+    scope: tuple[str, ...] = ()  # the kinds that such a part brings into scope in every layer
 
 
-# Where a circuit has several kinds, the first here gives its effect size.
+# When a circuit has several kinds, its effect size is that of the first one here.
 KINDS = {
-    "head": Kind(
+    "head": PartKind(
         "head",
-        controls="same layers",
         chart="grid",
         site="z",
         units="heads",
@@ -31,26 +30,20 @@ KINDS = {
         pattern=r"a?#\.h?#|l# ?h#|\( ?#, ?# ?\)",
         scope=("head",),
     ),
-    "mlp": Kind(
-        "MLP",
-        controls="same layers",
-        chart="grid",
-        site="mlp",
-        name="m{layer}",
-        pattern=r"m(?:lp)? ?#",
-        scope=("head", "mlp"),
+    "mlp": PartKind(
+        "MLP", chart="grid", site="mlp", name="m{layer}", pattern=r"m(?:lp)? ?#", scope=("head", "mlp")
     ),
-    "neuron": Kind(
+    "neuron": PartKind(
         "neuron",
-        controls="same layers",
         chart="bars",
         many=True,
+        read_in_place=True,
         site="neurons",
         units="neurons",
         name="m{layer}.{unit}",
         pattern=r"m(?:lp)? ?#\.n?#",
     ),
-    "feature": Kind("feature", controls="active", chart="bars", many=True),
-    "direction": Kind("direction", controls="covariance", chart="controls"),
-    "edge": Kind("edge", controls="paths", chart="bars", many=True),
+    "feature": PartKind("feature", chart="bars", many=True, read_in_place=True),
+    "direction": PartKind("direction", chart="controls", read_in_place=True),
+    "edge": PartKind("edge", chart="bars", many=True),
 }

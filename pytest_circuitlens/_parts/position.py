@@ -1,17 +1,18 @@
-"""Position: a token of each prompt, by name or by index."""
+"""Position: one token of each prompt, given by a name or by an index."""
 
 from __future__ import annotations
 
+import numbers
 import re
 from typing import NamedTuple
 
-from .._errors import ClaimError, brief
+from .._errors import ClaimError, brief, plain
 
 _POSITION = re.compile(r"([^\W\d]\w*)(?: ?([+-]) ?([0-9]{1,6}))?|([0-9]{1,6})")
 
 
 class Position(NamedTuple):
-    """A token: `offset` after a named one, or with no name, counted from the first after the start token."""
+    """The token `offset` places after a named token. With no name, 0 is the first token after the start token."""
 
     name: str
     offset: int = 0
@@ -23,6 +24,7 @@ class Position(NamedTuple):
 
 
 END = Position("end")
+Place = str | int | Position | None  # a position as users give it
 
 
 def parse_position(text: str, name: str) -> Position:
@@ -35,3 +37,18 @@ def parse_position(text: str, name: str) -> Position:
         )
     label, sign, offset, index = match.groups()
     return Position(label, int(sign + offset) if offset else 0) if label else Position("", int(index))
+
+
+def as_position(position: object) -> Position | None:
+    """Read a position that is given as an argument of its own. None stands for every position."""
+    if position is None or isinstance(position, Position):
+        return position
+    if isinstance(position := plain(position), str | numbers.Integral) and not isinstance(position, bool):
+        try:
+            return parse_position(str(position).strip().removeprefix("@"), "")
+        except ClaimError:
+            pass
+    raise ClaimError(
+        f"{brief(position)} is not a position. Write a name ('end', 'word'), a name and an offset in tokens "
+        "('word+1'), or an index from 0."
+    )

@@ -1,4 +1,4 @@
-"""Site: an activation that directions, neurons and features live in, and the names by which people write it."""
+"""Site: an activation that a run can read or edit, and the names that users may write for it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ SITE_KINDS = ("resid", "z", "attn", "neurons", "mlp")  # in the order of a block
 
 
 class Site(NamedTuple):
-    """`resid` enters the block, `z` is its heads' outputs side by side, and `attn` and `mlp` are what it writes."""
+    """An activation of one block, with one vector for each token.
+
+    `resid` is the residual stream that enters the block. `z` is the outputs of its heads, concatenated. `neurons`
+    is the input of the MLP's last matrix. `attn` and `mlp` are what attention and the MLP add to the stream.
+    """
 
     kind: str
     layer: int
@@ -21,7 +25,10 @@ class Site(NamedTuple):
 
 
 class ModuleOutput(Site):
-    """A site that was named by a module's own output. In some families a norm or a factor comes between the two."""
+    """A site that the user named as a module's output, such as "blocks.6.mlp.hook_out".
+
+    Some families apply a norm or a factor before adding that output to the stream. The name is then refused.
+    """
 
     __slots__ = ()
 
@@ -35,7 +42,7 @@ class ModuleOutput(Site):
 _LAYER = r"([0-9]{1,5})"
 _BLOCK = rf"blocks\.{_LAYER}\."  # TransformerLens
 _MODULE = rf"(?:[a-z_]+\.)*(?:layers|h)\.{_LAYER}"  # sparsify names the module whose output it reads
-# A name, its kind, and what to add to its layer.
+# Each row has a pattern, the kind of site, and a number to add to the layer in the name.
 _NAMES: list[tuple[str, str, int]] = [
     (rf"resid ?{_LAYER}", "resid", 0),
     (rf"z ?{_LAYER}", "z", 0),
@@ -70,7 +77,7 @@ _EXAMPLES = (
 
 
 def parse_site(text: object) -> Site:
-    """Our own names, TransformerLens's hook names and sparsify's module names."""
+    """Read one of our names for a site, a TransformerLens hook name or a sparsify module name."""
     if isinstance(text, ModuleOutput):
         return text
     name = str(text).strip().lower() if isinstance(text, str | Site) else ""

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from .._claim.claim import judge_of
 from .._claim.running import running_claim
 from .._claim.verdicts import ruling_of
 from .._errors import ClaimError, ClaimFailed, Inconclusive, brief
 from .._report.terminal import explain, printable, printable_lines
 from .._spec.catalogue import METRIC_OF, METRICS
+from .._spec.circuit import part_set
 from .._spec.protocol import Check
 from .._spec.results import OF_THE_MODEL
 from .._spec.threshold import Threshold, as_threshold, name_as_written
@@ -191,7 +193,7 @@ def assert_attends(
         )
     test = running_test()
     about = test.claim_about(heads) if test and claim is None else running_claim(claim).replace(circuit=heads)
-    if not any(part.kind in ("head", "attn") for part in about.circuit._components):
+    if part_set(about.circuit).kinds.isdisjoint({"head", "attn"}):
         raise ClaimError(f"assert_attends first takes heads, such as ['9.9'], and {brief(heads)} has none.")
     return _assert_metric("assert_attends", "attention", thresholds, about, query=query, key=key)
 
@@ -334,7 +336,9 @@ def _judge(claim: Claim, checks: Sequence[Check], /, **options: Any) -> list[Ver
     if test := running_test():
         claim = test.claim_in_use = test.stopping_as_asked(claim)
     chosen = _options_by_metric([check.metric for check in checks], options)
-    verdicts = [claim._verdict(check, **chosen[check.metric]) for check in dict.fromkeys(checks)]
+    verdicts = [
+        judge_of(claim).explained_verdict(check, chosen[check.metric]) for check in dict.fromkeys(checks)
+    ]
     if test:
         test.record(claim, verdicts)
 

@@ -13,6 +13,7 @@ import pytest
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from .._claim.claim import binding_of
 from .._claim.measurement import measured_of
 from .._claim.verdicts import ruling_of
 from .._errors import ClaimFailed, Inconclusive, ModelUnavailable, NotApplicable
@@ -225,8 +226,8 @@ class FinishedPhase:
         if (claim := self._test.claim_in_use) and verdict not in ("skipped", "error"):
             # The test may never have run its claim, so the claim may be one that cannot run.
             try:
-                with claim._opened() as study:
-                    entry.claim = claim._description(study)
+                with binding_of(claim).opened() as study:
+                    entry.claim = binding_of(claim).description(study)
                     # Score the model, so that a baseline guards it even in a test that judges no metric. An edited
                     # model is left out, since the edits may differ from run to run.
                     if not self._entries and not entry.claim.edited:
@@ -284,13 +285,13 @@ def _is_expected(error: BaseException, item: pytest.Item) -> bool:
 def _prompts(claim: Claim | None) -> list[str]:
     with suppress(Exception):  # see _damage
         if claim:
-            prompts = claim._study.sample.prompts
+            prompts = binding_of(claim).study.sample.prompts
             return [quoted(prompt) for prompt in prompts[listed(len(prompts))]]
     return []
 
 
 def _what_it_says(claim: Any) -> str:
-    with suppress(Exception), claim._opened() as study:  # see _damage
+    with suppress(Exception), binding_of(claim).opened() as study:  # see _damage
         return study.sample.what_it_says()
     return ""
 

@@ -13,7 +13,7 @@ import pytest
 from .._models.workspace import current_workspace
 
 if TYPE_CHECKING:
-    from .._claim.claim import Claim
+    from .._claim.binding import Binding
     from .._models.named_model import NamedModel
 
 LOANS = pytest.StashKey["Loans"]()
@@ -37,7 +37,7 @@ class Loans:
     def in_wide_fixture(self) -> bool:
         return self._wide_fixtures > 0
 
-    def lending(self, claim: Claim | None, in_memory: Any = None) -> None:
+    def lending(self, binding: Binding | None, in_memory: Any = None) -> None:
         """Arrange to undo, when the test ends, whatever it does to the model that it is about to get.
 
         `in_memory` is a model object from the marker. It has no files to be reloaded from, so it is restored
@@ -45,8 +45,8 @@ class Loans:
         """
         if self.in_wide_fixture:
             return
-        if claim is not None and claim._lent is None:
-            self._at_end.callback(setattr, claim, "_lent", None)
+        if binding is not None and binding.lent is None:
+            self._at_end.callback(setattr, binding, "lent", None)
         if in_memory is not None and id(in_memory) not in self._snapshots:
             self._snapshots.add(id(in_memory))
             self._at_end.callback(current_workspace().models.get(in_memory).undoing_edits())

@@ -16,7 +16,7 @@ from .._errors import ClaimError
 from .._machine import parse_size
 from .._spec.flags import FLAGS
 from .._spec.method import DTYPES, Method, check_choice, whole_number
-from .._spec.run_options import OPTIONS, SHORT, Option, flag_of
+from .._spec.run_options import OPTIONS, SHORT, RunOption, flag_of
 from .._spec.threshold import TOLERANCE
 
 _OF_METHOD = ("ablation", "controls", "seed", "engine")
@@ -111,7 +111,7 @@ def _names(lists: Sequence[str] | None) -> tuple[str, ...]:
     return tuple(filter(None, (name.strip() for names in lists or () for name in names.split(","))))
 
 
-def _add_flag(parser: pytest.Parser, flag: str, option: Option) -> None:
+def _add_flag(parser: pytest.Parser, flag: str, option: RunOption) -> None:
     attributes: dict[str, Any] = {"action": "store_true"}
     if option.kind != "bool":
         attributes = {
@@ -138,7 +138,7 @@ def _folder(config: pytest.Config, name: str) -> Path:
     return settings_file.parent if settings_file else config.invocation_params.dir
 
 
-def _value(config: pytest.Config, option: Option) -> Any:
+def _value(config: pytest.Config, option: RunOption) -> Any:
     key = f"circuit_{option.name}"
     if is_typed(config, option.name):
         return config.getoption(key)

@@ -109,7 +109,9 @@ class Outcomes:
         """List the --model values that the test ran a claim on, and those that it only loaded. "" is any other
         model.
         """
-        held = [*test.borrowed, *([test.claim_in_use._model] if test.claim_in_use else [])]
+        from .._claim.claim import binding_of
+
+        held = [*test.borrowed, *([binding_of(test.claim_in_use).model] if test.claim_in_use else [])]
         for model in {*test.models_run, *held}.difference(self._flags):
             is_from = partial(current_workspace().models.is_from, model)
             self._flags[model] = list(filter(is_from, test.settings.models)) or [""]

@@ -22,6 +22,7 @@ from .options import SETTINGS
 from .retries import Retries
 
 if TYPE_CHECKING:
+    from .._claim.binding import Binding
     from .._claim.claim import Claim
     from .._claim.verdicts import Verdict
     from .._models.model import Model
@@ -82,11 +83,11 @@ class RunningTest:
     def is_claim_test(self) -> bool:
         return sources.is_claim_test(self.item)
 
-    def ran(self, claim: Claim) -> None:
-        self.models_run.add(claim._model)
+    def ran(self, binding: Binding) -> None:
+        self.models_run.add(binding.model)
 
-    def lending(self, claim: Claim) -> None:
-        self._lending(claim._given_model, claim._model, claim)
+    def lending(self, binding: Binding) -> None:
+        self._lending(binding.given_model, binding.model, binding)
 
     def record(self, claim: Claim | None, verdicts: Sequence[Verdict]) -> None:
         self.claim_in_use = claim or self.claim_in_use
@@ -122,11 +123,11 @@ class RunningTest:
         """
         self.record(None, [verdict for verdict in verdicts if id(verdict) not in self._known])
 
-    def _lending(self, given: Any, model: Model, claim: Claim | None = None) -> None:
+    def _lending(self, given: Any, model: Model, binding: Binding | None = None) -> None:
         self.borrowed.add(model)
         is_markers = given is sources.marker_arguments(self.item).get("model")
         in_memory = given if is_markers and not isinstance(given, str | os.PathLike) else None
-        self.item.config.stash[LOANS].lending(claim, in_memory)
+        self.item.config.stash[LOANS].lending(binding, in_memory)
 
     def _has_own_claim(self) -> bool:
         """Whether the test gets a whole Claim from a `claim` fixture of the user's own."""
@@ -239,23 +240,27 @@ class RunningTest:
 
         A run that writes or reads a baseline needs every prompt.
         """
-        settings = self.settings
-        adaptive = (settings.adaptive or claim._method.adaptive) and not (settings.json or settings.baseline)
-        return claim if adaptive == claim._method.adaptive else claim.replace(adaptive=adaptive)
+        from .._claim.claim import binding_of
+
+        settings, own = self.settings, binding_of(claim).method.adaptive
+        adaptive = (settings.adaptive or own) and not (settings.json or settings.baseline)
+        return claim if adaptive == own else claim.replace(adaptive=adaptive)
 
     def _with_flags(self, claim: Claim) -> Claim:
-        settings = self.settings
+        from .._claim.claim import binding_of, on_checkpoint
+
+        settings, stated = self.settings, binding_of(claim).given_model
         if settings.tasks and claim.task.name not in settings.tasks:
             pytest.skip(f"its task, {claim.task.name!r}, is not among --circuit-tasks")
-        if (model := self._model_to_run(claim._given_model)) is not claim._given_model:
-            claim = claim._on(model)
+        if (model := self._model_to_run(stated)) is not stated:
+            claim = on_checkpoint(claim, model)
         # Do not ask the hub again: a run stays on one commit, and reports an unavailable model only once.
-        claim._is_new = False
+        binding_of(claim).resolves_name = False
         claim = self.stopping_as_asked(claim)
         if settings.overrides or settings.prompts:
             claim = claim.replace(**settings.overrides)
-            claim._prompt_count = settings.prompts
-            claim._overrides = (*settings.overrides, *(["prompts"] if settings.prompts else []))
+            binding_of(claim).prompt_count = settings.prompts
+            binding_of(claim).overrides = (*settings.overrides, *(["prompts"] if settings.prompts else []))
         return claim
 
     def _model_to_run(self, stated: Any) -> Any:

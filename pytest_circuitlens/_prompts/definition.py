@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Self, Unpack
 
 from .._errors import ClaimError, counted
 from .._spec.method import checked_seed, whole_number
+from .._spec.scores import needs_wrong_answers
 from .columns import is_field
 from .digits import refuse_ids_as_text, refuse_typed_numbers
 from .options import FileOptions
 from .rows import MAX_PROMPTS, PlacedRows, TaskRow, checked_rows
-from .score_names import NEED_WRONG_ANSWERS, default_score
 from .templates import Template, checked_templates, generate
 
 Tokenise = Callable[[str], list[str]]  # a text -> its tokens, each as text
@@ -139,15 +139,13 @@ class TaskDefinition:
     def _with_score_for(self, rows: Sequence[TaskRow]) -> Self:
         """Choose the default score for these rows, or check that they suit the chosen one."""
         score, has_wrong_answers = self.options["score"], "wrong" in rows[0].fields
-        if score in NEED_WRONG_ANSWERS and not has_wrong_answers:
+        if score is not None and needs_wrong_answers(score) and not has_wrong_answers:
             raise ClaimError(
                 f"{self.source} has no wrong answers, which the score {score!r} needs. "
                 "Give each row a 'wrong', or use score='prob'."
             )
         return (
-            self.with_options(score=default_score(has_wrong_answers=has_wrong_answers))
-            if score is None
-            else self
+            self.with_options(score="logit_diff" if has_wrong_answers else "prob") if score is None else self
         )
 
 

@@ -9,9 +9,9 @@ from typing import Annotated, Any, NamedTuple, TypedDict, cast, get_type_hints
 
 from .._errors import ClaimError, brief
 from .._spec.method import check_choice
+from .._spec.scores import SCORES, Score, reads_answers
 from .columns import checked_columns, checked_own_columns
 from .rows import as_builtin
-from .score_names import IGNORE_ANSWERS, SCORES, Score
 
 
 class Option(NamedTuple):
@@ -196,7 +196,7 @@ def checked_options(given: Mapping[str, Any], group: type, caller: str) -> FileO
 
 def _check_combination(options: FileOptions) -> None:
     if options["answer_tokens"] == "all" and (
-        callable(options["score"]) or options["score"] in IGNORE_ANSWERS
+        options["score"] is not None and not reads_answers(options["score"])
     ):
         raise ClaimError(
             'A score function, like top_prob, reads one token\'s logits, unlike answer_tokens="all". '

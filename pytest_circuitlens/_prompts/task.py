@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, NoReturn, Unpack, cast
 
 from .._errors import ClaimError, brief
+from .._spec.scores import Score
 from .definition import TaskDefinition, TemplateBuilder, numbered
 from .files import is_parquet, read_prompts
 from .frames import frame_rows
 from .options import FileOptions, RowOptions, TaskOptions, checked_options, options_in
-from .score_names import Score
 from .templates import checked_templates
 
 
@@ -264,13 +264,6 @@ class Task:
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"A task cannot be changed. Build another one with the {name} that you want.")
-
-    @property
-    def _called(self) -> str:  # HANDOFF
-        return self._definition.name_in_sentence
-
-    def _with_rows(self, rows: Any, related: Any = ()) -> Task:  # HANDOFF
-        return with_prompts(self, rows, related)
 
 
 def _spell_out_options(function: Any, group: type) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from .._errors import ClaimError, brief, counted, first_few
 from .._spec.method import whole_number
 from .._spec.prompt import Prompt, TaskPrompts
+from .._spec.scores import needs_wrong_answers
 from .answers import Answers
 from .chat import Chat
 from .columns import SIDES, TOKEN_FIELDS, RowError
@@ -20,7 +21,6 @@ from .digits import refuse_phrases, refuse_unlikely_ids
 from .encoder import Encoder
 from .padding import check_unpadded
 from .rows import MAX_PROMPTS, TaskRow, as_list, checked_rows, is_conversation, role_of, unusable_rows_error
-from .score_names import NEED_WRONG_ANSWERS
 from .task import Task, definition_of
 from .templates import Template
 
@@ -87,7 +87,7 @@ def resolve_rows(rows: Iterable[Any], task: Task, vocabulary: Vocabulary) -> tup
         raise unusable_rows_error(
             f"The list of prompts, on {vocabulary.model}", faults, len(checked), droppable=False
         )
-    if task.score in NEED_WRONG_ANSWERS and not prompts[0].wrong_ids:
+    if needs_wrong_answers(task.score) and not prompts[0].wrong_ids:
         raise ClaimError(f"The prompts have no wrong answer, which {task.score} needs. Give each a 'wrong'.")
     return tuple(prompts)
 

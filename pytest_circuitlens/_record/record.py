@@ -19,9 +19,8 @@ from typing import Any, Final, Literal, TypeVar, get_args
 from msgspec import UNSET, Struct, UnsetType, ValidationError, convert, to_builtins
 from msgspec.structs import asdict, replace
 
-from .._parts.kinds import KINDS
+from .._parts.names import parse
 from .._spec.catalogue import shown_name
-from .._spec.components import parse
 from .._spec.flags import Effect
 from .._spec.plots import AnyPlot, Plot
 from .._spec.results import Quantity, Traced
@@ -162,11 +161,6 @@ class Description(Struct, kw_only=True):
     allow: list[str] | UnsetType = UNSET  # the flags that the claim accepts
     parts: dict[str, PartIdentity] | UnsetType = UNSET  # the circuit's directions and dictionaries
 
-    def __post_init__(self) -> None:  # HANDOFF: delete once Claim._description passes kinds=
-        self.kinds = self.kinds or [
-            n for n, kind in KINDS.items() if f"{kind.noun}s" in self.kind.split(" and ")
-        ]
-
     def same_circuit(self, other: Description) -> bool:
         return (self.circuit, self.parts) == (other.circuit, other.parts)
 
@@ -179,7 +173,7 @@ class Description(Struct, kw_only=True):
             return "direction"
         if component.rpartition(".")[0] in (self.parts or ()):
             return "feature"
-        return parse(component)[0].component.kind
+        return parse(component)[0].part.kind
 
     @property
     def components(self) -> list[str]:
@@ -196,9 +190,6 @@ class Description(Struct, kw_only=True):
 
     def same_claim(self, other: Description) -> bool:
         return self.as_stated() == other.as_stated()
-
-
-Source = PartIdentity  # HANDOFF
 
 
 class Details(Struct):

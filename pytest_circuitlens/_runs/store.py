@@ -1,4 +1,4 @@
-"""Finished runs by content: in memory, and in a folder that processes share."""
+"""Store: the cache of finished runs, keyed by a hash of their inputs. It is in memory and in a shared folder."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from .._machine import parse_size
 
 Arrays = dict[str, np.ndarray]
 MEMORY_BYTES = 128 * 10**6
-ENTRY_OVERHEAD = 2048  # what a small entry really occupies
+ENTRY_OVERHEAD = 2048  # bytes that an entry takes beside its arrays
 ANNOUNCED_WAIT, LONGEST_WAIT = 5, 30  # seconds, for a run that another process holds
 ABANDONED_AFTER_SECONDS = 24 * 3600
 _LIBRARIES = ("torch", "transformers", "transformer-lens", "peft")
@@ -33,7 +33,7 @@ _LIBRARIES = ("torch", "transformers", "transformer-lens", "peft")
 
 @cache
 def code_version(package: Path = Path(__file__).parents[1]) -> str:
-    """Changes with any source file of the package, wherever it lies, and with the libraries that do the arithmetic."""
+    """A hash of the package's source and of the versions of the libraries that run the model."""
     sources = [
         (path.relative_to(package).as_posix(), path.read_bytes()) for path in sorted(package.rglob("*.py"))
     ]
@@ -42,13 +42,13 @@ def code_version(package: Path = Path(__file__).parents[1]) -> str:
 
 
 class Store:
-    """An entry is its checksum and then its arrays as safetensors. The least recently used go first."""
+    """On disk, an entry is a checksum followed by safetensors. The least recently used entries are removed first."""
 
     def __init__(self, folder: Path | None, limit: int | None = None) -> None:
         self._folder = folder / "runs-1" if folder else None
         self._limit = limit or parse_size(os.environ.get("CIRCUITLENS_CACHE_SIZE") or "1GB")
         self._written_since_trim = self._limit
-        self._waited_for: set[str] = set()  # in vain
+        self._waited_for: set[str] = set()  # keys whose locks timed out, and are ignored from then on
         self._memory: LRUCache[str, Arrays] = LRUCache(MEMORY_BYTES, _size)
 
     def get(self, key: str) -> Arrays | None:
@@ -82,6 +82,7 @@ class Store:
         return self._hold(key, arrays)
 
     def remember(self, key: str, compute: Callable[[], Arrays], *, durable: bool) -> Arrays:
+        """The entry under `key`, which is computed and stored if it is missing."""
         if (found := self.get(key)) is not None:
             return found
         with self.reserved([key], 1, durable=durable):
@@ -90,9 +91,9 @@ class Store:
 
     @contextmanager
     def reserved(self, keys: Iterable[str], limit: int, *, durable: bool) -> Iterator[list[str]]:
-        """Up to `limit` keys that no other process is computing. With none free, waits a while for one.
+        """Lock up to `limit` keys that no other process is computing. If none is free, wait for one.
 
-        The locks are the operating system's, so a killed process gives up its own. A suspended one does not.
+        The operating system releases the locks of a killed process. A suspended one keeps them, so the wait is limited.
         """
         wanted, held, start, said = list(keys), list[str](), time.monotonic(), False
         with ExitStack() as locks:

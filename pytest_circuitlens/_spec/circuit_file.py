@@ -1,4 +1,4 @@
-"""Circuit files to lists of names: JSON lists and role mappings, EAP-IG and MIB graphs, and plain text."""
+"""Reading a circuit file into lists of names. It may be JSON, an EAP-IG or MIB graph, or plain text."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def read_circuit(path: str | os.PathLike[str], *, top_k: int | None) -> CircuitF
 
 
 def _is_described_edge_list(content: Any) -> bool:
-    """Whether the keys beside "edges" say how the list was made. Other lists of names would be roles."""
+    """Whether the file is a list under "edges" with metadata beside it, and not a mapping of roles."""
     if not isinstance(content, dict) or not isinstance(content.get("edges"), list):
         return False
     others = (value for key, value in content.items() if key not in ("edges", "nodes"))

@@ -1,4 +1,4 @@
-"""Files with scores: the graphs of EAP-IG and MIB, which score edges, nodes or their units, and plain tables."""
+"""Circuit files that hold scores: the graphs of EAP-IG and MIB, and plain mappings from names to scores."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .._errors import ClaimError, brief
-from .components import parse
+from .._parts.names import parse
 
-_HEAD = re.compile(r"\A\s*([0-9]+) ?[-_,] ?([0-9]+)\s*\Z")  # as scripts write a layer and a head in a key
+_HEAD = re.compile(r"\A\s*([0-9]+) ?[-_,] ?([0-9]+)\s*\Z")  # a head written as "5-5" or "5_5"
 _ENDS = ("input", "logits")  # nodes that no run ablates
 
 
 class CircuitFile(NamedTuple):
     roles: dict[str, list[Any]]  # the role "" holds a plain list
-    ranked: bool = False  # the names are in order of absolute score, most first
+    ranked: bool = False  # whether the names are sorted by absolute score, the largest first
     shape: dict[str, Any] | None = None  # the fields of Shape
-    scores: Mapping[str, float] = {}  # signed, of every part that has one
+    scores: Mapping[str, float] = {}  # every signed score in the file, of parts outside the circuit too
     mlps: bool = False
 
 
@@ -28,7 +28,7 @@ def is_graph(content: Any) -> bool:
 
 
 def read_graph(content: dict[str, Any], path: object, top_k: int | None) -> CircuitFile:
-    """Its edges, unless it scores only nodes and its edges do not say all that the nodes do."""
+    """Read the graph's edges. If it scores only nodes, read those, unless its marked edges give the same circuit."""
     edges, shape = content.get("edges", {}), _shape(content.get("cfg"), path)
     nodes = content["nodes"] if isinstance(content.get("nodes"), dict) else {}
     nodes = {name: node for name, node in nodes.items() if isinstance(node, dict)}
@@ -49,7 +49,7 @@ def read_graph(content: dict[str, Any], path: object, top_k: int | None) -> Circ
 
 
 def is_score_table(content: Any) -> bool:
-    """Whether it maps names to numbers, or to a list of numbers each. A role holds names."""
+    """Whether the file maps each name to a number or a list of numbers. A mapping of roles has lists of names."""
     if not isinstance(content, dict) or not any(value or value == 0 for value in content.values()):
         return False
     lists = (value if isinstance(value, list) else [value] for value in content.values())
@@ -57,7 +57,7 @@ def is_score_table(content: Any) -> bool:
 
 
 def read_score_table(content: dict[str, Any], path: object, top_k: int | None) -> CircuitFile:
-    """A list, such as one score a prompt, counts by its mean."""
+    """Take the `top_k` parts by absolute score. A list of scores, such as one for each prompt, is averaged."""
     entries: dict[str, Any] = {}
     for key, given in content.items():
         try:
@@ -92,9 +92,10 @@ def read_score_table(content: dict[str, Any], path: object, top_k: int | None) -
 def _of_nodes(
     nodes: dict[str, Any], shape: dict[str, Any] | None, path: object, top_k: int | None
 ) -> CircuitFile:
-    """What MIB calls a neuron is one coordinate of what a node writes to the stream, which is no part here.
+    """Read a graph that scores nodes.
 
-    Attribution adds up, so the node gets the sum of their scores. A list of another length is an MLP's own neurons.
+    What MIB calls a neuron is one coordinate of a node's output, which we cannot ablate by itself. Attribution scores
+    add up, so the node gets the sum over its coordinates. A list whose length is not d_model is an MLP's real neurons.
     """
     nodes = {name: node for name, node in nodes.items() if name not in _ENDS}
     units = {name: _units(name, node, path) for name, node in nodes.items()}
@@ -153,7 +154,7 @@ def _units(name: str, node: dict[str, Any], path: object) -> list[dict[str, Any]
 
 
 def _scores(entries: dict[str, Any], noun: str, path: object, top_k: int | None) -> dict[str, float]:
-    """Empty if all are 0, as those that were never scored are."""
+    """Each entry's score. A graph that was never scored has 0 everywhere, and gives an empty mapping."""
     scores = {}
     for name, entry in entries.items():
         if not isinstance(entry, dict) or (top_k is None and entry.get("in_graph") not in (True, False)):
@@ -175,7 +176,7 @@ def _scores(entries: dict[str, Any], noun: str, path: object, top_k: int | None)
 def _chosen(
     entries: dict[str, Any], scores: dict[str, float], noun: str, path: object, top_k: int | None
 ) -> tuple[list[str], bool]:
-    """The names, and whether they are ranked. A helpful score's sign depends on the author, so its size counts."""
+    """The chosen names, and whether they are sorted. Authors differ on the sign of a score, so we sort by size."""
     if top_k is None:
         names = [name for name, entry in entries.items() if entry["in_graph"]]
         if not names:

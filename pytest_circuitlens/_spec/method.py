@@ -1,9 +1,9 @@
-"""How a claim is judged, and the checks on those settings."""
+"""Method: the settings with which a claim is judged, such as its ablation and seed."""
 
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ MAX_CONTROLS = 10_000
 
 @dataclass(frozen=True)
 class Method:
-    """None stands for the default, which depends on the task or the metric."""
+    """`Claim` documents each field. None stands for a default that depends on the task or on the metric."""
 
     ablation: str | None = None
     controls: int | None = None
@@ -56,24 +56,24 @@ class Method:
 
     @property
     def off_target(self) -> list[Any]:
-        """The strength curve's off-target tasks, as given. They are the only option that is not plain data."""
+        """The off-target tasks of strength_response. A claim file must save them apart from the plain options."""
         given = self.options.get("strength_response", {}).get("off_target")
         return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
     def with_off_target(self, tasks: list[Any]) -> dict[str, Any]:
-        """The options, with these in their place."""
+        """The options, with the off-target tasks replaced by these."""
         own = (
             {"strength_response": {**self.options["strength_response"], "off_target": tasks}} if tasks else {}
         )
         return {**self.options, **own}
 
     def options_of(self, metric: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-        """All of a metric's options: its defaults, then the claim's, then these."""
+        """All of a metric's options: its defaults, overridden by the claim's and then by `overrides`."""
         return metric_named(metric).checked_options({**self.options.get(metric, {}), **overrides})
 
 
-def check_choice(what: str, value: object, choices: Sequence[str]) -> None:
-    if value not in choices:
+def check_choice(what: str, value: object, choices: Collection[str]) -> None:
+    if value not in list(choices):
         raise ClaimError(f"There is no {what} {brief(value)}. {suggestion(value, choices)}")
 
 

@@ -1,4 +1,4 @@
-"""Prompt: one row of a task, as a particular model runs it."""
+"""Prompt: one row of a task, tokenised for a particular model."""
 
 from __future__ import annotations
 
@@ -16,20 +16,52 @@ OPTIONAL_FIELDS = ("answer", "corrupt", "wrong", "group", "split", "label", "pos
 
 @dataclass(frozen=True, repr=False)
 class Prompt:
-    """A row's fields, which read as attributes or by key, and its tokens."""
+    """One row of a task with its tokens, as `claim.prompts` gives it.
+
+    The row's fields can be read as attributes or by key, as in `prompt.answer` and `prompt["answer"]`.
+
+    Attributes
+    ----------
+    fields : mapping
+        The row as it was given.
+    clean_ids : tuple of int
+        The clean prompt's tokens, with the start token if the task adds one.
+    corrupt_ids : tuple of int or None
+        The corrupt prompt's tokens.
+    answer_ids, wrong_ids : tuple of int
+        The first token of each answer, and of each wrong answer. They are empty if the row has none.
+    named_tokens : mapping
+        The index in `clean_ids` of each named position.
+    start_tokens : int
+        1 if `clean_ids` begins with a start token, and otherwise 0.
+    answer_phrases, wrong_phrases : tuple of tuple of int
+        With `answer_tokens="all"`, every token of each answer and of each wrong answer.
+    continued : int
+        How many of the last tokens belong to an answer. It is 0 for a task's own prompts.
+    spelt : str or None
+        For a prompt that was given as token ids, the text that has those tokens.
+
+    Examples
+    --------
+    >>> from pytest_circuitlens import Claim
+    >>> prompt = Claim(model, task, circuit).prompts[0]
+    >>> prompt.clean, prompt.answer
+    ('ask Hal about golf then thank', ' Hal')
+    >>> prompt.clean_ids
+    (0, 26, 9, 30, 24, 32, 33)
+    """
 
     fields: Mapping[str, Any]
-    clean_ids: tuple[int, ...]  # with the start token, if the task has one
+    clean_ids: tuple[int, ...]
     corrupt_ids: tuple[int, ...] | None
-    answer_ids: tuple[int, ...]  # empty in a task with no answers
-    wrong_ids: tuple[int, ...]  # empty with no wrong answer
-    named_tokens: Mapping[str, int]  # a position's name -> its index in clean_ids
-    start_tokens: int = 0  # 1 with a start token
-    # With answer_tokens="all", every token of each answer. The ids above are then their first tokens.
+    answer_ids: tuple[int, ...]
+    wrong_ids: tuple[int, ...]
+    named_tokens: Mapping[str, int]
+    start_tokens: int = 0
     answer_phrases: tuple[tuple[int, ...], ...] = ()
     wrong_phrases: tuple[tuple[int, ...], ...] = ()
-    continued: int = 0  # in one of `steps`, how many of the last tokens are an answer's
-    spelt: str | None = field(default=None, compare=False)  # if it was given as ids, the text that has them
+    continued: int = 0
+    spelt: str | None = field(default=None, compare=False)
 
     def __getattr__(self, name: str) -> Any:
         fields = self.__dict__.get("fields", {})
@@ -53,20 +85,20 @@ class Prompt:
 
     @property
     def identity(self) -> str:
-        """The same for one prompt in any task, so that what was fitted on it can remember it."""
+        """A hash of the clean prompt that is the same in any task. Circuits use it to record what chose them."""
         clean, prefill = self.fields["clean"], self.fields.get("prefill")
-        if len(clean) == 1 and isinstance(clean[0], Mapping):  # a lone message is its text
+        if len(clean) == 1 and isinstance(clean[0], Mapping):  # a chat of one message counts as its text
             clean = clean[0]["content"]
         return (digest(clean, prefill) if isinstance(prefill, str) and prefill else digest(clean))[:16]
 
     @property
     def identities(self) -> set[str]:
-        """With that of its text, so that a prompt is known again when it comes as ids."""
+        """Its identity and, if it was given as token ids, the identity that it would have as text."""
         return {self.identity, digest(self.spelt)[:16]} if self.spelt else {self.identity}
 
     @cached_property
     def steps(self) -> tuple[Prompt, ...]:
-        """The prompt followed by each beginning of an answer. A step's `answer_ids` are the tokens that may follow."""
+        """The prompt followed by each prefix of an answer. A step's `answer_ids` are the tokens that may follow."""
         following: dict[tuple[int, ...], dict[int, None]] = {}
         for phrase in (*self.answer_phrases, *self.wrong_phrases):
             for length, token in enumerate(phrase):
@@ -75,13 +107,13 @@ class Prompt:
 
     @cached_property
     def continuations(self) -> tuple[Prompt, ...]:
-        """The prompt followed by each longer answer, less its last token, which no position reads."""
+        """The prompt followed by each answer of several tokens, without the last, which is only predicted."""
         phrases = (*self.answer_phrases, *self.wrong_phrases)
         return tuple(self._followed_by(phrase[:-1], phrase[-1:]) for phrase in phrases if len(phrase) > 1)
 
     @property
     def longest(self) -> int:
-        """The most tokens that are run for it."""
+        """The length of the longest sequence that is run to score it."""
         return max(len(sequence.clean_ids) for sequence in (self, *self.continuations))
 
     def _followed_by(self, tokens: tuple[int, ...], following: tuple[int, ...]) -> Prompt:
@@ -91,22 +123,23 @@ class Prompt:
             self.fields, ids, corrupt, following, (), named, self.start_tokens, continued=len(tokens)
         )
 
-    def _token_at(self, position: Position) -> int | None:
-        """The index in `clean_ids`, or None if this prompt has no such position."""
-        anchors = {
-            **self.named_tokens,
-            "": self.start_tokens,
-            "end": len(self.clean_ids) - self.continued - 1,
-        }
-        if position.name not in anchors:
-            return None
-        index = anchors[position.name] + position.offset
-        return index if 0 <= index < len(self.clean_ids) else None
+
+def token_index(prompt: Prompt, position: Position) -> int | None:
+    """The position's index in `clean_ids`, or None if the prompt has no such position."""
+    anchors = {
+        **prompt.named_tokens,
+        "": prompt.start_tokens,
+        "end": len(prompt.clean_ids) - prompt.continued - 1,
+    }
+    if position.name not in anchors:
+        return None
+    index = anchors[position.name] + position.offset
+    return index if 0 <= index < len(prompt.clean_ids) else None
 
 
 @dataclass(frozen=True)
 class TaskPrompts:
-    """A task resolved against one tokenizer.
+    """A task's prompts, tokenised by one tokenizer.
 
     Either every prompt has a corrupt prompt or none has, and likewise an answer and a wrong answer.
     """

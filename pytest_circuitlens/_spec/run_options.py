@@ -1,4 +1,4 @@
-"""The options of a run, which pytest and `circuitlens run` both take."""
+"""The table of command-line options, which both pytest and `circuitlens run` take."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from .flags import FLAGS
 from .method import ABLATIONS, DTYPES, ENGINES
 
 
-class Option(NamedTuple):
+class RunOption(NamedTuple):
     name: str  # the flag is --circuit-NAME, and the key is circuit_NAME
     kind: Literal["string", "int", "float", "bool", "args"]
     metavar: str
@@ -16,65 +16,69 @@ class Option(NamedTuple):
 
 
 OPTIONS = (
-    Option(
+    RunOption(
         "model",
         "args",
         "NAME",
         "Run the claims on this hub model or folder. Repeat it for several. Short: --model",
     ),
-    Option(
+    RunOption(
         "device",
         "string",
         "DEVICE",
         "cpu, cuda or cuda:N. Default: cuda if present, else cpu. Short: --device",
     ),
-    Option("dtype", "string", "DTYPE", f"Load models as one of {', '.join(DTYPES)}. Default: float32"),
-    Option(
+    RunOption("dtype", "string", "DTYPE", f"Load models as one of {', '.join(DTYPES)}. Default: float32"),
+    RunOption(
         "prompts",
         "int",
         "N",
         "Generate N prompts for each task, or sample N from its file. Short: --n-prompts",
     ),
-    Option(
+    RunOption(
         "tasks",
         "args",
         "A,B",
         "Run only the claims on these tasks. Tests with no claim still run. Short: --tasks",
     ),
-    Option("seed", "int", "N", "Override every claim's seed"),
-    Option("controls", "int", "N", "Override every claim's number of random control circuits"),
-    Option("ablation", "string", "NAME", f"Override every claim's ablation: {', '.join(ABLATIONS)}"),
-    Option("engine", "string", "NAME", f"Override every claim's engine: {', '.join(ENGINES)}"),
-    Option("memory", "string", "SIZE", "How much memory activations may use, such as 1GB"),
-    Option(
+    RunOption("seed", "int", "N", "Override every claim's seed"),
+    RunOption("controls", "int", "N", "Override every claim's number of random control circuits"),
+    RunOption("ablation", "string", "NAME", f"Override every claim's ablation: {', '.join(ABLATIONS)}"),
+    RunOption("engine", "string", "NAME", f"Override every claim's engine: {', '.join(ENGINES)}"),
+    RunOption("memory", "string", "SIZE", "How much memory activations may use, such as 1GB"),
+    RunOption(
         "adaptive",
         "bool",
         "",
         "Judge each threshold after 16, 32, 64, ... prompts, and stop once it is clear",
     ),
-    Option(
+    RunOption(
         "strict", "bool", "", "Fail every borderline or uninformative pass, unless its claim allows the flag"
     ),
-    Option(
+    RunOption(
         "fail_on",
         "args",
         "A,B",
         f"Fail a pass that has one of these flags, even if its claim allows it: {', '.join(FLAGS)}",
     ),
-    Option("json", "string", "FILE", "Write the results as JSON"),
-    Option("html", "string", "FILE", "Write the results as one self-contained HTML page"),
-    Option(
+    RunOption("json", "string", "FILE", "Write the results as JSON"),
+    RunOption("html", "string", "FILE", "Write the results as one self-contained HTML page"),
+    RunOption(
         "baseline",
         "string",
         "FILE",
         "Compare with a file that --circuit-json wrote, and fail on a regression",
     ),
-    Option("tolerance", "float", "SHARE", "The share of a baseline's value that may be lost. Default: 0.05"),
-    Option(
+    RunOption(
+        "tolerance", "float", "SHARE", "The share of a baseline's value that may be lost. Default: 0.05"
+    ),
+    RunOption(
         "cache", "string", "DIR", "The folder that caches finished runs. Default: the user's cache folder"
     ),
-    Option("no_cache", "bool", "", "Do not cache runs on disk"),
-    Option("data_only", "bool", "", "Collect only *.claim.toml files, and import no code from their folders"),
+    RunOption("no_cache", "bool", "", "Do not cache runs on disk"),
+    RunOption(
+        "data_only", "bool", "", "Collect only *.claim.toml files, and import no code from their folders"
+    ),
 )
 SHORT = {"--model": "model", "--device": "device", "--n-prompts": "prompts", "--tasks": "tasks"}
 

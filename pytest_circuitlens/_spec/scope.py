@@ -1,4 +1,4 @@
-"""Scope: all that `only` ablates, but for the parts that it keeps."""
+"""Scope: the parts that a circuit is chosen from. Running the circuit alone ablates all the others among them."""
 
 from __future__ import annotations
 
@@ -6,52 +6,52 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from .._parts.dictionary import Dictionary, Feature
-from .._parts.direction import Direction
+from .._parts.dictionary import Dictionary
+from .._parts.feature_part import dictionaries_of
 from .._parts.kinds import KINDS
+from .._parts.node import Node, regions_in_every_layer
+from .._parts.part import Member, Part, Region
+from .._parts.shape import Shape
 from .._parts.site import Site
-from .components import Component, Node, Shape, sites_of
 
 
 @dataclass(frozen=True)
 class Scope:
     shape: Shape
-    regions: tuple[tuple[str, tuple[Site, ...]], ...]  # each kind, with the sites at which it is in scope
+    kinds: tuple[str, ...]  # in the order of KINDS
+    regions: tuple[Region, ...]
     dictionaries: tuple[Dictionary, ...] = ()
-    obstacle: str | None = None  # why nothing can be run alone in it
+    obstacle: str | None = None  # why no circuit can be run alone in this scope
 
     @classmethod
-    def of(cls, components: Iterable[Component], shape: Shape, *, mlps: bool = False) -> Scope:
-        parts = list(components)
+    def of(cls, parts: Iterable[Part], shape: Shape, *, mlps: bool = False) -> Scope:
+        """The scope of a circuit with these parts. With no parts, it has every head."""
+        parts = list(parts)
         own = {part.kind for part in parts}
-        if "edge" in own:
-            return cls(shape, (("edge", ()),))
-        kinds = own | {"mlp"} if mlps else own or {"head"}
-        everywhere = {other for kind in kinds for other in KINDS[kind].scope}
-        parts += [node for kind in everywhere for node in shape.nodes(kind)]
-        sites = {
-            kind: {site for part in parts if part.kind == kind for site in sites_of(part)} for kind in KINDS
-        }
-        # An MLP whose neurons are in scope is ablated through them, or those that are kept would be lost.
-        sites["mlp"] -= {Site("mlp", site.layer) for site in sites["neuron"]}
-        spread = [part for part in parts if isinstance(part, Direction) and len(sites_of(part)) > 1]
+        regions = {region for part in parts for region in part.regions(shape)}
+        if "edge" not in own and (mlps or not parts):
+            regions.update(regions_in_every_layer("mlp" if mlps else "head", shape))
+        # An MLP whose neurons are in scope is ablated through them. Ablating it whole would lose the kept ones.
+        split = {Site("mlp", part.sites[0].layer) for part in parts if part.kind == "neuron"}
+        regions = {region for region in regions if region.kind != "mlp" or region.site not in split}
+        present = own | {region.kind for region in regions}
+        kinds = tuple(kind for kind in KINDS if kind in present)
+        spread = [part for part in parts if len(part.sites) > 1]
         return cls(
             shape,
-            tuple((kind, tuple(sorted(found))) for kind, found in sites.items() if found or kind in own),
-            tuple(dict.fromkeys(part.dictionary for part in parts if isinstance(part, Feature))),
+            kinds,
+            tuple(sorted(regions, key=lambda region: (kinds.index(region.kind), region.site or ()))),
+            dictionaries_of(parts),
             f"{spread[0]} is at several sites, where each would undo the last" if spread else None,
         )
 
     @property
-    def kinds(self) -> list[str]:
-        return [kind for kind, _ in self.regions]
-
-    @property
     def on_edges(self) -> bool:
-        return self.kinds == ["edge"]
+        return self.kinds == ("edge",)
 
     @property
     def has_many(self) -> bool:
+        """Whether it has too many parts to ablate each in turn."""
         return any(KINDS[kind].many for kind in self.kinds)
 
     @property
@@ -64,23 +64,31 @@ class Scope:
         """As in "every head and MLP"."""
         return " and ".join(KINDS[kind].noun for kind in self.kinds)
 
+    @property
+    def digest(self) -> str:
+        return repr([(region.kind, region.site) for region in self.regions])
+
     @cached_property
     def sites(self) -> list[Site]:
-        return list(dict.fromkeys(site for _, sites in self.regions for site in sites))
-
-    def nodes(self, kind: str) -> list[Node]:
-        return self.shape.nodes(kind, [site.layer for site in dict(self.regions).get(kind, ())])
-
-    def count(self, kind: str) -> int:
-        """How many parts of this kind there are. A site has as many directions as dimensions."""
-        sites = dict(self.regions)[kind]
-        counts = {
-            "edge": self.shape.edge_count,
-            "direction": lambda: sum(map(self.shape.width_of, sites)),
-            "feature": lambda: sum((dictionary.size or 0) + 1 for dictionary in self.dictionaries),
-        }
-        return counts[kind]() if kind in counts else len(sites) * self.shape.units(kind)
+        return list(dict.fromkeys(region.site for region in self.regions if region.site))
 
     @property
     def size(self) -> int:
-        return sum(map(self.count, self.kinds))
+        return sum(region.size for region in self.regions)
+
+    def count(self, kind: str) -> int:
+        return sum(region.size for region in self.regions if region.kind == kind)
+
+    def nodes(self, kind: str) -> list[Node]:
+        """Its heads, its MLPs or its neurons."""
+        return self.shape.nodes(kind, [r.site.layer for r in self.regions if r.kind == kind and r.site])
+
+    def covers(self, part: Part) -> bool:
+        return self.on_edges or any(site in self.sites for site in part.sites)
+
+    def kept(self, member: Member) -> list[Member]:
+        """What a run of the circuit alone leaves unablated for this member."""
+        part, position = member
+        if part.kind == "mlp" and Site("neurons", layer := part.sites[0].layer) in self.sites:
+            return [Member(neuron, position) for neuron in self.shape.nodes("neuron", [layer])]
+        return [member] if self.covers(part) else []

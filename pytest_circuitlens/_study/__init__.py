@@ -1,4 +1,4 @@
-"""What a metric may ask for: samples of prompts and their runs, the bootstrap, controls and damage.
+"""What a metric may ask for: the scores of runs on samples of prompts, bootstrap intervals and random circuits.
 
-A metric sees a Study, and never a hook or a weight.
+A metric receives a `Study` and never sees a hook or a weight. The study sends its runs to the runner in `_runs`.
 """

@@ -1,7 +1,8 @@
-"""Intervals. A statistic is computed on "draws": its last axis holds the estimate, each resample, the value
-with each block of prompts left out, and the value with each group left out.
+"""Confidence intervals, by the bootstrap and the jackknife.
 
-Arithmetic on draws gives draws, so a ratio of means needs no code of its own for its intervals.
+A statistic is held as "draws": an array whose last axis has the estimate, then its value on each bootstrap resample,
+then with each block of prompts left out, and then with each group left out. Arithmetic on draws gives draws, so a
+ratio of means gets its intervals with no code of its own.
 """
 
 from __future__ import annotations
@@ -17,14 +18,14 @@ from .._spec.results import Quantity, Traced, listed
 
 RESAMPLES = 2000
 RESAMPLED = slice(1, 1 + RESAMPLES)
-# Every sample has this many draws of each jackknife, so that samples can be combined. Spare ones leave out nothing.
+# Each jackknife always has this many draws, so that samples can be combined. Spare draws leave out nothing.
 BLOCKS = 100
 FEWEST_GROUPS = 4
 WEIGHTS_AT_ONCE, WEIGHTS_KEPT = 2**22, 2**25
 
 
 class Bootstrap:
-    """Resamples the distinct prompts. Rows that repeat a prompt go in and out together."""
+    """Resamples the distinct prompts. Rows that repeat a prompt are drawn together."""
 
     def __init__(
         self, identities: Sequence[Hashable], seed: Sequence[int], groups: Sequence[Hashable] = ()
@@ -43,7 +44,7 @@ class Bootstrap:
         return np.unique(self._prompt_of_row, return_index=True)[1]
 
     def mean(self, values: np.ndarray) -> np.ndarray:
-        """[..., rows] to the draws of their mean, [..., draws]."""
+        """The draws, [..., draws], of the mean of values of [..., rows]."""
         return _means(values, self._weights())
 
     def apply(self, statistic: Callable[..., float], *columns: np.ndarray) -> np.ndarray:
@@ -57,7 +58,7 @@ class Bootstrap:
     ) -> Quantity:
         """The share of rows that are hits, with Wilson's interval for as many trials as there are distinct prompts.
 
-        `among` marks the rows that count. Another checkpoint may mark others, and its jackknife still pairs.
+        `among` marks the rows that count. The jackknife is over all rows, so a baseline that marks others still pairs.
         """
         among = np.ones(len(hits), bool) if among is None else among
         trials = len(np.unique(self._prompt_of_row[among]))
@@ -70,7 +71,7 @@ class Bootstrap:
         return self.finished(Traced(share, *ends, median(controls), trials=trials, left_out=left_out))
 
     def finished(self, measured: Quantity) -> Quantity:
-        """A quantity of this sample, with its interval over groups and its jackknife."""
+        """Add the jackknife and the interval over groups to a quantity that was measured on this sample."""
         if not isinstance(measured, Traced) or measured.left_out is None:
             return measured
         if not np.isfinite(measured.value):
@@ -78,12 +79,13 @@ class Bootstrap:
         moves = measured.left_out - measured.value
         moves[np.abs(moves) < 1e-12 * (1 + abs(measured.value))] = 0
         by_block, by_group = moves[:BLOCKS], moves[BLOCKS : BLOCKS + self.groups]
-        # A second sample in the quantity may have more blocks than this one.
+        # If the quantity also uses a second sample, that may have more blocks than this one.
         by_block = by_block[: max(self.blocks, len(np.trim_zeros(by_block, "b")))]
         done = replace(
             measured, left_out=None, jackknife=by_block.tolist() if np.isfinite(by_block).all() else ()
         )
-        unmoved = not by_group.any() and measured.low != measured.high  # then the groups say nothing of it
+        # If leaving out a group changes nothing though resampling does, the quantity is from another sample.
+        unmoved = not by_group.any() and measured.low != measured.high
         if not self.groups or unmoved or not np.isfinite(by_group).all():
             return done
         reach = float(scipy.stats.t.ppf(0.975, self.groups - 1) * np.sqrt((self.groups - 1) * by_group.var()))
@@ -95,7 +97,7 @@ class Bootstrap:
         return self._kept or self._drawn_weights()
 
     def _drawn_weights(self) -> Iterator[np.ndarray]:
-        """How often each row is in each draw, in blocks of bounded size."""
+        """How often each row occurs in each draw, in chunks of a bounded size."""
         yield np.ones((1, len(self._prompt_of_row)), np.int64)
         rng, block = np.random.default_rng(self._seed), max(1, WEIGHTS_AT_ONCE // len(self._prompt_of_row))
         for start in range(0, RESAMPLES, block):
@@ -122,7 +124,7 @@ def _numbered(keys: Sequence[Hashable]) -> np.ndarray:
 
 
 def _dealt(numbers: np.ndarray) -> np.ndarray:
-    """Each number's block. By a hash, since templates take turns, and a baseline must outlive NumPy's generators."""
+    """Each number's block, by a hash. Templates alternate in a task, and NumPy's generators may change."""
     order = sorted(range(numbers.max() + 1), key=lambda number: zlib.crc32(str(number).encode()))
     return np.argsort(order)[numbers] % BLOCKS
 
@@ -147,7 +149,7 @@ def interval(draws: np.ndarray) -> tuple[float | None, float | None]:
 
 
 def median(controls: np.ndarray | Sequence[float]) -> float | None:
-    """None unless most of the controls could be computed."""
+    """The controls' median, or None unless most of them could be computed."""
     values = np.asarray(controls, float)
     known = values[np.isfinite(values)]
     return float(np.median(known)) if 2 * len(known) > len(values) else None
@@ -156,9 +158,9 @@ def median(controls: np.ndarray | Sequence[float]) -> float | None:
 def quantity(
     draws: np.ndarray, controls: np.ndarray | Sequence[float] = (), *, by_prompt: np.ndarray | None = None
 ) -> Quantity:
-    """From the circuit's draws and the controls' values, or from [circuit and then controls, draws].
+    """A quantity from the circuit's draws and the controls' values, or from [circuit and then controls, draws].
 
-    The claim's own sample finishes it, unless the metric has had another do so.
+    `Bootstrap.finished` completes it. That is done with the claim's own sample, unless the metric has done it.
     """
     if draws.ndim == 2:
         draws, controls = draws[0], draws[1:, 0]

@@ -1,163 +1,243 @@
-"""Random circuits to compare a circuit with. Each kind of part names its sampler in the table of kinds."""
+"""Controls: random circuits, and parts outside the circuit, to compare a claim's circuit with.
+
+`SAMPLERS` has a row for each kind of part, which says how its random counterparts are drawn.
+"""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from itertools import islice
+from typing import Any, Generic, TypeVar
 
 from .._deferred import np
-from .._parts.dictionary import Dictionary, Feature
-from .._parts.direction import Direction
-from .._parts.kinds import KINDS
+from .._digest import digest
+from .._parts.direction import BaseDirection, span_of
+from .._parts.direction_part import DirectionPart
+from .._parts.edge import Edge, ports
+from .._parts.feature_part import FeaturePart
+from .._parts.node import EMBED, LOGITS, Node
+from .._parts.part import Member, Part
 from .._parts.position import Position
-from .._spec.circuit import Circuit
-from .._spec.components import EMBED, LOGITS, Component, Edge, Member, Shape, ports
+from .._spec.part_set import PartSet
 from .._spec.scope import Scope
+from .seeds import Seeds
+from .statistics import ActivationStatistics
 
 DEFAULT_CONTROLS = 10
-FRUITLESS_PATHS = 2000  # in a row, after which no new edge is within reach
-NEGLIGIBLE = 1e-3  # of a drawn direction's length, left once the circuit's span is taken out
+FRUITLESS_PATHS = 2000  # after this many random paths in a row add no edge, we stop looking for more
+NEGLIGIBLE = (
+    1e-3  # a random direction is dropped if less of its length than this lies outside the circuit's span
+)
 
-Pairs = list[tuple[Component, Component]]  # each of a circuit's components with its stand-in
-
-
-class Statistics(Protocol):
-    """What the samplers need to know of the model's activations on the task."""
-
-    def active(self, dictionary: Dictionary) -> np.ndarray: ...
-
-    def spread(self, direction: Direction) -> np.ndarray: ...
+P = TypeVar("P", bound=Part)
+Pairs = list[tuple[Part, Part]]  # a part of the circuit, and its random counterpart
 
 
 @dataclass(frozen=True)
-class Draw:
+class Controls:
+    circuit: PartSet
     scope: Scope
-    rng: np.random.Generator
-    overlap: bool
-    statistics: Any
+    seeds: Seeds
+    statistics: ActivationStatistics  # it runs the model only for features and directions
 
-    def shuffled(self, items: Sequence[Any]) -> list[Any]:
-        return [items[index] for index in self.rng.permutation(len(items))]
+    def draw(self, purpose: str, number: int, *, overlap: bool = False) -> PartSet:
+        """A random circuit of the same size, kinds and positions.
 
+        It lies outside the circuit and in the same layers or, with `overlap`, anywhere in the scope.
+        """
+        return self.draw_from(self.seeds.rng(purpose, number), overlap=overlap)
 
-def random_circuit(
-    circuit: Circuit,
-    scope: Scope,
-    rng: np.random.Generator,
-    *,
-    overlap: bool = False,
-    statistics: Statistics | None = None,
-) -> Circuit:
-    """Like `circuit` in size, kinds and positions: outside it and in its layers, or with `overlap` anywhere.
+    def draw_from(self, rng: np.random.Generator, *, overlap: bool) -> PartSet:
+        positions: dict[Part, list[Position | None]] = defaultdict(list)
+        for part, position in sorted(self.circuit.members, key=str):
+            positions[part].append(position)
+        pairs = Pairs()
+        for kind in self.scope.kinds:
+            originals = [part for part in positions if part.kind == kind]
+            pairs += self.sampler(kind).counterparts(originals, rng, overlap)
+        members = (Member(new, position) for old, new in pairs for position in positions[old])
+        return PartSet.of(members, mlps=self.circuit.mlps)
 
-    Features and directions need `statistics`.
-    """
-    positions: dict[Component, list[Position | None]] = defaultdict(list)
-    for component, position in sorted(circuit._members, key=str):
-        positions[component].append(position)
-    draw, pairs = Draw(scope, rng, overlap, statistics), Pairs()
-    for name in scope.kinds:
-        pairs += SAMPLERS[KINDS[name].controls](name, [part for part in positions if part.kind == name], draw)
-    members = [Member(new, position) for old, new in pairs for position in positions[old]]
-    return Circuit(members, mlps=circuit.mlps)
+    def sampler(self, kind: str) -> Sampler[Any]:
+        return SAMPLERS[kind](kind, self)
 
 
-def random_edges(
-    shape: Shape, outside: Circuit, rng: np.random.Generator, *, attached: bool = False
-) -> Iterator[Edge]:
-    """The edges outside a circuit, in a random order. `attached` ones lead into its senders or the logits."""
-    taken, senders = set(outside._edges), shape.senders()
-    heard = {edge.sender for edge in taken} | {LOGITS}
-    inputs = [(receiver, port) for receiver, port in shape.inputs() if receiver in heard or not attached]
-    starts = np.cumsum([0, *(shape.fan_in(receiver) for receiver, _ in inputs)])
-    for index in rng.permutation(starts[-1]):
-        slot = int(starts.searchsorted(index, "right")) - 1
-        if (edge := Edge(senders[index - starts[slot]], *inputs[slot])) not in taken:
-            yield edge
+class Sampler(ABC, Generic[P]):
+    def __init__(self, kind: str, controls: Controls) -> None:
+        self.kind, self.controls, self.scope, self.seeds = kind, controls, controls.scope, controls.seeds
+
+    @abstractmethod
+    def counterparts(self, originals: list[P], rng: np.random.Generator, overlap: bool) -> Pairs:
+        """A random part for each of these, as far as there are enough. With `overlap` it may be one of them."""
+
+    def population(self) -> Sequence[Part]:
+        """The parts of this kind that the circuit's are compared with, if they can be listed."""
+        return []
+
+    def outside(self) -> list[Part]:
+        inside = set(self.controls.circuit.parts)
+        return [part for part in self.population() if part not in inside]
+
+    def outside_count(self) -> int:
+        return len(self.outside())
+
+    def outside_sample(self, size: int) -> list[Part]:
+        """The parts outside the circuit, or a seeded sample of this size."""
+        return self.sample(self.outside(), size)
+
+    def candidates(self, count: int, rng: np.random.Generator) -> list[Part]:
+        """Outside parts that could be added to the circuit, from which the caller will draw `count`."""
+        return self.outside()
+
+    def sample(self, parts: Sequence[Part], size: int) -> list[Part]:
+        if len(parts) <= size:
+            return list(parts)
+        ordered = sorted(parts, key=str)
+        picks = self.seeds.rng("sample").choice(len(ordered), size, replace=False)
+        return [ordered[index] for index in sorted(picks)]
 
 
-def _same_layers(kind: str, originals: list[Any], draw: Draw) -> Pairs:
-    barred = set() if draw.overlap else set(originals)
-    free = [node for node in draw.shuffled(draw.scope.nodes(kind)) if node not in barred]
-    waiting = draw.shuffled(originals)
-    if draw.overlap:
-        return list(zip(waiting, free, strict=False))
-    by_layer, pairs = defaultdict(list), Pairs()
-    for order, node in reversed(list(enumerate(free))):
-        by_layer[node.layer].append((order, node))
-    # Every layer serves its own members before it lends to its neighbours.
-    for distance in range(draw.scope.shape.layers):
-        left, waiting = waiting, []
-        for original in left:
-            if near := [
-                by_layer[original.layer + step]
-                for step in (-distance, distance)
-                if by_layer[original.layer + step]
-            ]:
-                pairs.append((original, min(near, key=lambda nodes: nodes[-1]).pop()[1]))
-            else:
-                waiting.append(original)
-    return pairs
+class SameLayers(Sampler[Node]):
+    """Heads, MLPs and neurons. Each is replaced by one of its own layer, or else of the nearest layer."""
+
+    def population(self) -> list[Node]:
+        return self.scope.nodes(self.kind)
+
+    def counterparts(self, originals: list[Node], rng: np.random.Generator, overlap: bool) -> Pairs:
+        barred = set() if overlap else set(originals)
+        free = [node for node in _shuffled(self.population(), rng) if node not in barred]
+        waiting = _shuffled(originals, rng)
+        if overlap:
+            return list(zip(waiting, free, strict=False))
+        by_layer, pairs = defaultdict(list), Pairs()
+        for order, node in reversed(list(enumerate(free))):
+            by_layer[node.layer].append((order, node))
+        # Every layer fills its own places first, and only then lends its spare nodes to its neighbours.
+        for distance in range(self.scope.shape.layers):
+            left, waiting = waiting, []
+            for original in left:
+                layers = (by_layer[original.layer + step] for step in (-distance, distance))
+                if near := list(filter(None, layers)):
+                    pairs.append((original, min(near, key=lambda nodes: nodes[-1]).pop()[1]))
+                else:
+                    waiting.append(original)
+        return pairs
 
 
-def _paths(kind: str, originals: list[Any], draw: Draw) -> Pairs:
-    """Walks back from the logits, so that every edge is connected to them wherever the count runs out."""
-    size, barred, shape = len(originals), set() if draw.overlap else set(originals), draw.scope.shape
-    senders, edges, fruitless = shape.senders(), dict[Edge, None](), 0
-    while len(edges) < size and fruitless < FRUITLESS_PATHS:
-        receiver, before = LOGITS, len(edges)
-        while receiver != EMBED and len(edges) < size:
-            inputs = ports(receiver)
-            for _ in range(20):
-                sender, port = divmod(
-                    int(draw.rng.integers(shape.fan_in(receiver) * len(inputs))), len(inputs)
-                )
-                if (edge := Edge(senders[sender], receiver, inputs[port])) not in barred:
-                    break
-            else:
-                break
-            edges[edge], receiver = None, edge.sender
-        fruitless = 0 if len(edges) > before else fruitless + 1
-    return list(zip(draw.shuffled(originals), edges, strict=False))
+class ActiveFeatures(Sampler[FeaturePart]):
+    """Features that fire on the task. Ablating dead ones does nothing, which would flatter any circuit."""
 
+    def population(self) -> list[FeaturePart]:
+        active = self.controls.statistics.active
+        return [FeaturePart(one, int(index)) for one in self.scope.dictionaries for index in active(one)]
 
-def _active(kind: str, originals: list[Any], draw: Draw) -> Pairs:
-    """Features that fire on the task, since dead ones would flatter any circuit. The error has no like but itself."""
-    pairs: Pairs = [(feature, feature) for feature in originals if feature.index is None]
-    for dictionary in dict.fromkeys(feature.dictionary for feature in originals):
-        own = [
-            feature for feature in originals if feature.dictionary == dictionary and feature.index is not None
-        ]
-        barred = set() if draw.overlap else {feature.index for feature in own}
-        # Every feature draws a place, so a checkpoint in which one has gone quiet keeps nearly the same controls.
-        active, places = np.asarray(draw.statistics.active(dictionary), int), draw.rng.random(dictionary.size)
-        free = (int(n) for n in active[places[active].argsort()] if n not in barred)
-        pairs += zip(draw.shuffled(own), (Feature(dictionary, index) for index in free), strict=False)
-    return pairs
-
-
-def _like_activations(kind: str, originals: list[Any], draw: Draw) -> Pairs:
-    """Directions with the covariance of the activations, since isotropic ones are too easy to beat."""
-    pairs = Pairs()
-    for direction in originals:
-        rank = len(direction.basis)
-        drawn = draw.rng.standard_normal((rank, direction.width)) @ draw.statistics.spread(direction)
-        lengths = np.linalg.norm(drawn, axis=1)
-        if not draw.overlap:
-            beside = [other.basis for other in originals if set(other.sites) & set(direction.sites)]
-            span = Direction.span_of(np.concatenate(beside))
-            drawn -= drawn @ span.T @ span
-        left = np.linalg.norm(drawn, axis=1)
-        if (left > NEGLIGIBLE * lengths).all():
-            norms = np.linalg.norm(np.atleast_2d(direction.vector), axis=1)
-            vector = drawn * (norms[norms > 0][:rank] / left)[:, None]
-            name = f"random_{direction.name}"
-            pairs.append(
-                (direction, Direction(vector if rank > 1 else vector[0], direction.sites, name=name))
+    def counterparts(self, originals: list[FeaturePart], rng: np.random.Generator, overlap: bool) -> Pairs:
+        # The reconstruction error has no random counterpart, so each control keeps it.
+        pairs: Pairs = [(feature, feature) for feature in originals if feature.index is None]
+        for dictionary in dict.fromkeys(feature.holder for feature in originals):
+            own = [one for one in originals if one.holder == dictionary and one.index is not None]
+            barred = set() if overlap else {feature.index for feature in own}
+            # Dead features get a random rank too, so the controls barely change if one dies in a later checkpoint.
+            active, ranks = (
+                np.asarray(self.controls.statistics.active(dictionary), int),
+                rng.random(dictionary.size),
             )
-    return pairs
+            free = (int(index) for index in active[ranks[active].argsort()] if index not in barred)
+            pairs += zip(
+                _shuffled(own, rng), (FeaturePart(dictionary, index) for index in free), strict=False
+            )
+        return pairs
+
+    def sample(self, parts: Sequence[Part], size: int) -> list[Part]:
+        """Chosen by a hash of each name, so that a baseline has nearly the same sample when other features fire."""
+        if len(parts) <= size:
+            return list(parts)
+        return sorted(parts, key=lambda part: digest(self.seeds.seed, str(part)))[:size]
 
 
-SAMPLERS = {"same layers": _same_layers, "paths": _paths, "active": _active, "covariance": _like_activations}
+class LikeActivations(Sampler[DirectionPart]):
+    """Directions drawn with the covariance of the activations. Isotropic ones would be too easy to beat."""
+
+    def counterparts(self, originals: list[DirectionPart], rng: np.random.Generator, overlap: bool) -> Pairs:
+        pairs = Pairs()
+        for part in originals:
+            direction, rank = part.holder, len(part.holder.basis)
+            drawn = rng.standard_normal((rank, direction.width)) @ self.controls.statistics.spread(part.sites)
+            lengths = np.linalg.norm(drawn, axis=1)
+            if not overlap:
+                beside = [other.holder.basis for other in originals if set(other.sites) & set(part.sites)]
+                span = span_of(np.concatenate(beside))
+                drawn -= drawn @ span.T @ span
+            left = np.linalg.norm(drawn, axis=1)
+            if (left > NEGLIGIBLE * lengths).all():
+                norms = np.linalg.norm(np.atleast_2d(direction.vector), axis=1)
+                rows = drawn * (norms[norms > 0][:rank] / left)[:, None]
+                random = BaseDirection(rows if rank > 1 else rows[0], part.sites, name=f"random_{part}")
+                pairs.append((part, DirectionPart(random)))
+        return pairs
+
+    def candidates(self, count: int, rng: np.random.Generator) -> list[Part]:
+        drawn = (self.controls.draw("outside directions", number) for number in range(count))
+        return [part for control in drawn for part in control.of_kind(self.kind)]
+
+
+class RandomPaths(Sampler[Edge]):
+    """Edges along random paths, since a random set of edges would hardly ever connect to the logits."""
+
+    def counterparts(self, originals: list[Edge], rng: np.random.Generator, overlap: bool) -> Pairs:
+        """Each path is walked back from the logits, so its edges stay connected wherever the count runs out."""
+        size, barred, shape = len(originals), set() if overlap else set(originals), self.scope.shape
+        senders, edges, fruitless = shape.senders(), dict[Edge, None](), 0
+        while len(edges) < size and fruitless < FRUITLESS_PATHS:
+            receiver, before = LOGITS, len(edges)
+            while receiver != EMBED and len(edges) < size:
+                inputs = ports(receiver)
+                for _ in range(20):
+                    sender, port = divmod(
+                        int(rng.integers(shape.fan_in(receiver) * len(inputs))), len(inputs)
+                    )
+                    if (edge := Edge(senders[sender], receiver, inputs[port])) not in barred:
+                        break
+                else:
+                    break
+                edges[edge], receiver = None, edge.sender
+            fruitless = 0 if len(edges) > before else fruitless + 1
+        return list(zip(_shuffled(originals, rng), edges, strict=False))
+
+    def outside_count(self) -> int:
+        return self.scope.count(self.kind) - len(self.controls.circuit)
+
+    def outside_sample(self, size: int) -> list[Part]:
+        return list(islice(self._outside_edges(self.seeds.rng("rest"), attached=False), size))
+
+    def candidates(self, count: int, rng: np.random.Generator) -> list[Part]:
+        """Only edges that lead into the circuit, since any other would change nothing."""
+        return list(islice(self._outside_edges(rng, attached=True), 100 * count))
+
+    def _outside_edges(self, rng: np.random.Generator, *, attached: bool) -> Iterator[Edge]:
+        """In a random order. `attached` edges lead into one of the circuit's senders, or into the logits."""
+        shape, taken = self.scope.shape, set(self.controls.circuit.edges)
+        senders, heard = shape.senders(), {edge.sender for edge in taken} | {LOGITS}
+        inputs = [(receiver, port) for receiver, port in shape.inputs() if receiver in heard or not attached]
+        starts = np.cumsum([0, *(shape.fan_in(receiver) for receiver, _ in inputs)])
+        for index in rng.permutation(starts[-1]):
+            slot = int(starts.searchsorted(index, "right")) - 1
+            if (edge := Edge(senders[index - starts[slot]], *inputs[slot])) not in taken:
+                yield edge
+
+
+SAMPLERS: dict[str, type[Sampler[Any]]] = {
+    "head": SameLayers,
+    "mlp": SameLayers,
+    "neuron": SameLayers,
+    "feature": ActiveFeatures,
+    "direction": LikeActivations,
+    "edge": RandomPaths,
+}
+
+
+def _shuffled(items: Sequence[P], rng: np.random.Generator) -> list[P]:
+    return [items[index] for index in rng.permutation(len(items))]

@@ -1,4 +1,4 @@
-"""Prompts that are no evidence: those that chose the circuit, and held-out ones that repeat the judged ones."""
+"""Leaving out prompts that are no evidence: those that chose the circuit, and held-out copies of judged ones."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ def is_mostly_new(prompts: Sequence[Prompt], seen: frozenset[str]) -> bool:
 
 
 def mostly_new(prompts: tuple[Prompt, ...], seen: frozenset[str], name: str) -> Kept:
-    """Two draws can overlap by chance, so a few prompts that chose the circuit go. Half or more stay, flagged."""
+    """Drop the prompts that chose the circuit, since two random draws can overlap by chance.
+
+    If half or more did, all stay, and the verdict gets the flag in_sample.
+    """
     new = tuple(prompt for prompt in prompts if seen.isdisjoint(prompt.identities)) if seen else prompts
     if len(new) == len(prompts) or not is_mostly_new(prompts, seen):
         return prompts, []
@@ -29,7 +32,7 @@ def mostly_new(prompts: tuple[Prompt, ...], seen: frozenset[str], name: str) -> 
 
 
 def repeats_removed(prompts: Sequence[Prompt], judged: Sequence[Prompt]) -> tuple[Prompt, ...]:
-    """Those whose clean tokens no judged prompt has. A start token makes no difference."""
+    """The prompts whose clean tokens differ from every judged prompt's, ignoring a start token."""
     known = {prompt.clean_ids[prompt.start_tokens :] for prompt in judged}
     return tuple(prompt for prompt in prompts if prompt.clean_ids[prompt.start_tokens :] not in known)
 

@@ -1,4 +1,4 @@
-"""What the full model predicts beside what the task expects, for the messages about a model that fails."""
+"""Sentences that set the full model's predictions beside the task's answers, for a model that fails the task."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Predictions:
         return bool((self.margins > 0).mean() > 0.5)
 
     def examples(self, ranking: np.ndarray | None = None) -> str:
-        """The prompts with the lowest margins, or the lowest of `ranking`, with their tokens decoded."""
+        """Describe the prompts with the lowest margins, or with the lowest values of `ranking`."""
         rows = np.argsort(self.margins if ranking is None else ranking, kind="stable")
         distinct: dict[Prompt, int] = {}
         for row in rows.tolist():

@@ -1,4 +1,4 @@
-"""Effect sizes between two sets of components, either of which may be a sample of many more."""
+"""Effect sizes between two sets of parts, either of which may be a sample of a larger set."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ SMALLEST_SD = 1e-9
 
 @dataclass(frozen=True)
 class Side:
-    """The absolute damage of the components that were measured, and how many there are in all."""
+    """The absolute damage of the parts that were measured, and how many parts they stand for."""
 
-    damage: np.ndarray  # [components, draws]
+    damage: np.ndarray  # [parts, draws]
     weights: np.ndarray  # the same shape; each draw's add up to 1
     count: int
 
     @classmethod
     def of(cls, damage: np.ndarray, count: int, rng: np.random.Generator) -> Side:
-        """If they are a sample, each resample of the prompts resamples them too.
+        """If the parts are a sample, each bootstrap draw resamples them as well as the prompts.
 
-        That is scaled down as the sample nears the whole, after Rao and Wu 1988.
+        That variation shrinks to 0 as the sample nears the whole set, as in Rao and Wu 1988.
         """
         weights, measured = np.ones(damage.shape), len(damage)
         if measured < count:
@@ -43,7 +43,7 @@ class Side:
 
 
 def sizes(inside: Side, outside: Side) -> np.ndarray:
-    """[SIZES, draws]."""
+    """The draws of each effect size in SIZES: [sizes, draws]."""
     gap, count = inside.mean - outside.mean, inside.count + outside.count
     pooled = sum((side.count - 1) * side.variance for side in (inside, outside)) / (count - 2)
     d = gap / np.maximum(np.sqrt(pooled), SMALLEST_SD)

@@ -1,4 +1,4 @@
-"""What the clean activations on a task say of directions and dictionaries. The start token is left out."""
+"""Statistics of the clean activations on a task, which directions and dictionaries need."""
 
 from __future__ import annotations
 
@@ -7,24 +7,23 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from .._deferred import np
-from .._parts.dictionary import Dictionary, Feature
-from .._parts.direction import Direction
+from .._parts.dictionary import Dictionary
 from .._parts.site import Site
-from .._spec.circuit import Circuit
-from .._spec.components import sites_of
+from .._spec.part_set import PartSet
 
 if TYPE_CHECKING:
-    from .._runs.readouts import Readout
+    from .._runs.readout import Readout
     from .._runs.store import Arrays
 
-# A token this many times as long as the median one would decide a variance alone. At most this share are left out.
+# A token whose norm is this many times the median would dominate a variance, so it is left out. That happens to
+# at most this share of the tokens.
 OUTLIER, MOST_OUTLIERS = 3, 0.2
 
 
 class ActivationStatistics:
-    """For one state of the model. `pooled` gives a readout's sums over the task's prompts."""
+    """Valid for one state of the model. `pooled` gives a readout's sums over the task's prompts."""
 
-    def __init__(self, circuit: Circuit, pooled: Callable[[Readout], Arrays]) -> None:
+    def __init__(self, circuit: PartSet, pooled: Callable[[Readout], Arrays]) -> None:
         self._circuit, self._pooled = circuit, pooled
         self._root = cache(self._covariance_root)
 
@@ -37,9 +36,9 @@ class ActivationStatistics:
         variance = (use["squares"] - use["sum"] ** 2 / use["count"]).sum()
         return float(use["error"].sum() / variance) if variance > 0 else np.inf
 
-    def spread(self, direction: Direction) -> np.ndarray:
-        """The matrix, [d, d], that gives white noise the covariance of the activations at its sites."""
-        return self._root(sites_of(direction))
+    def spread(self, sites: tuple[Site, ...]) -> np.ndarray:
+        """The square root, [d, d], of the activations' covariance at these sites. The start token is left out."""
+        return self._root(sites)
 
     def _covariance_root(self, sites: tuple[Site, ...]) -> np.ndarray:
         from .._runs.readouts import Moments
@@ -52,10 +51,7 @@ class ActivationStatistics:
     def _use(self, dictionary: Dictionary) -> Arrays:
         from .._runs.readouts import NORM_BINS, DictionaryUse, Norms
 
-        members = self._circuit._members
-        positions = {
-            place for part, place in members if isinstance(part, Feature) and part.dictionary == dictionary
-        }
+        positions = {position for part, position in self._circuit.members if part.holder == dictionary}
         below = self._pooled(Norms(dictionary.site))["counts"].cumsum()
         middle, high = NORM_BINS.take(
             below.searchsorted(below[-1] * np.array([0.5, 1 - MOST_OUTLIERS])), mode="clip"

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pytest_circuitlens import Circuit, Claim, circuits, tasks
+from pytest_circuitlens import Claim, circuits, tasks
+from pytest_circuitlens._claim.claim import binding_of
+from pytest_circuitlens._spec.circuit import part_set
 from pytest_circuitlens._study.bootstrap import Bootstrap, quantity
 from pytest_circuitlens._study.looks import is_clear, looks_of
 from tests.benchmarks.measuring import machine, timed
@@ -28,9 +30,9 @@ def commands():
 
 
 def simulation():
-    with Claim("gpt2", tasks.ioi(), circuits.ioi())._opened() as study:
+    with binding_of(Claim("gpt2", tasks.ioi(), circuits.ioi())).opened() as study:
         heads, sample = study.shape.nodes("head"), study.sample
-        changes = sample.scores([study.without(Circuit(str(head))) for head in heads]) - sample.full
+        changes = sample.scores([study.without(part_set(str(head))) for head in heads]) - sample.full
         only, empty = sample.scores([study.only(study.circuit), study.empty])
         full, inside = sample.full, np.array([str(head) in study.circuit for head in heads])
 

@@ -9,8 +9,11 @@ import numpy as np
 import torch
 
 from pytest_circuitlens import Circuit, Claim, load_model
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._models.workspace import Workspace
-from pytest_circuitlens._spec.components import EMBED, LOGITS, Node, Shape
+from pytest_circuitlens._parts.node import EMBED, LOGITS, Node
+from pytest_circuitlens._parts.shape import Shape
+from pytest_circuitlens._spec.circuit import part_set
 from tests.benchmarks.measuring import REFERENCE, PlainLoop, machine, reference_task, timed
 
 ROUNDS = 3
@@ -27,7 +30,7 @@ class SplitHooks:
         self.loop, self.shape = PlainLoop(self.model, prompts), Shape(12, 12)
         order = {sender: index for index, sender in enumerate(self.shape.senders())}
         self.cut = {key: torch.ones(self.shape.fan_in(key[0])) for key in self.shape.inputs()}
-        for edge in circuit._edges:
+        for edge in part_set(circuit).edges:
             self.cut[edge.receiver, edge.port][order[edge.sender]] = 0
         self.senders = {"blocks.0.hook_resid_pre": order[EMBED]}
         for layer in range(12):
@@ -69,11 +72,11 @@ def main():
     with Workspace().active():
         claim = Claim("gpt2", reference_task(), circuit, ablation="resample")
     hooks, ours, theirs = SplitHooks(claim.prompts, circuit), [], []
-    with claim._opened() as study:
+    with binding_of(claim).opened() as study:
         claim.scores(restore=[])  # the plain runs, made once for a task, are outside both timings
         for _ in range(ROUNDS):
             study.runner.store._memory.clear()
-            ours.append(timed(lambda: study.sample.scores([study.only(circuit)])[0]))
+            ours.append(timed(lambda: study.sample.scores([study.only(part_set(circuit))])[0]))
             theirs.append(timed(hooks.scores))
     gap = np.abs(ours[-1][0] - theirs[-1][0]).max()
     fast, slow = (statistics.median(seconds for _, seconds in side) for side in (ours, theirs))

@@ -14,28 +14,31 @@ from msgspec.structs import replace as replace_field
 from scipy import optimize, special, stats
 
 from pytest_circuitlens import Circuit, Claim, circuits, discovery, load_model, tasks
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._claim.measurement import Measurement
 from pytest_circuitlens._claim.verdicts import verdict_on
 from pytest_circuitlens._metrics import effect
 from pytest_circuitlens._models.workspace import Workspace
+from pytest_circuitlens._parts.part import Member
+from pytest_circuitlens._parts.shape import Shape
 from pytest_circuitlens._record.record import Estimate, Record
 from pytest_circuitlens._report.baseline import Baseline
 from pytest_circuitlens._spec.catalogue import shown_name
-from pytest_circuitlens._spec.components import Member, Shape
+from pytest_circuitlens._spec.circuit import part_set
 from pytest_circuitlens._spec.results import Finding
 from pytest_circuitlens._spec.run import Run as ModelRun
 from pytest_circuitlens._spec.scope import Scope
 from pytest_circuitlens._spec.threshold import d
 from pytest_circuitlens._study.bootstrap import Bootstrap, distance, quantity
-from pytest_circuitlens._study.controls import random_circuit
 from pytest_circuitlens._study.sizes import Side, sizes
 from tests.benchmarks.exit_status import Run
+from tests.controls import random_circuit
 from tests.models import PET_HEAD, PLANTED, planted_model, planted_task, planted_tokenizer, weakened_gpt2
 from tests.report.made_up import entry
 
 SCOPE = Scope.of([], Shape(12, 12))
 HEADS = SCOPE.nodes("head")
-MEMBERS = [HEADS.index(head) for head in circuits.ioi()._components]
+MEMBERS = [HEADS.index(head) for head in part_set(circuits.ioi()).parts]
 OUTSIDERS = [row for row in range(len(HEADS)) if row not in MEMBERS]
 SIZES, PADDINGS, CHOSEN, TESTS, CLAIMS = (1, 3, 10, 26), (10, 30), 10, 50, 10
 PROMPTS = Bootstrap(range(64), [0])
@@ -44,8 +47,8 @@ PROMPTS = Bootstrap(range(64), [0])
 def gpt2_scores():
     claim = Claim("gpt2", tasks.ioi(), circuits.ioi())
     weakened = claim.replace(model=weakened_gpt2()).scores()
-    with claim._opened() as study:
-        knockouts = study.sample.scores([study.without(Circuit(Member(head))) for head in HEADS])
+    with binding_of(claim).opened() as study:
+        knockouts = study.sample.scores([study.without(part_set(Member(head))) for head in HEADS])
     scores = {
         "full": claim.scores(),
         "only": claim.scores(only=claim.circuit),
@@ -71,7 +74,7 @@ def passes_d(damage, members, rng, *, in_sample=False):
         return False
     inside = [HEADS[row] for row in members]
     outside = [head for head in HEADS if head not in inside]
-    controls = [random_circuit(Circuit(map(Member, inside)), SCOPE, rng)._components for _ in range(10)]
+    controls = [part_set(random_circuit(Circuit(map(Member, inside)), SCOPE, rng)).parts for _ in range(10)]
     counts = len(inside), len(outside)
     found = effect._quantities(dict(zip(HEADS, damage, strict=True)), inside, outside, counts, controls, rng)
     values = np.abs(damage[:, 0])
@@ -243,7 +246,7 @@ def baseline_rates(scores, trials, rng):
 
 def answer_rates(trials, rng):
     """GPT-2's own answers on IOI. A checkpoint adds noise to each answer's lead over the rest, and lowers it."""
-    with Claim("gpt2", tasks.ioi(), [])._opened() as study:
+    with binding_of(Claim("gpt2", tasks.ioi(), [])).opened() as study:
         log_answer = study.sample.summaries([ModelRun()])["log_answer"][0]
     odds, template = special.logit(np.exp(log_answer)), entry(metric="full_score", thresholds=[])
 

@@ -15,8 +15,10 @@ import numpy as np
 import torch
 import transformers
 
-from pytest_circuitlens import Circuit, Claim, Task, load_model
+from pytest_circuitlens import Claim, Task, load_model
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._models.workspace import Workspace
+from pytest_circuitlens._spec.circuit import part_set
 from tests.benchmarks.measuring import PlainLoop, machine, reference_task, timed
 from tests.oracle import with_lora
 
@@ -76,11 +78,11 @@ def measure(model, task, options):
         gap = max(gap, np.abs(loop.score(logits).numpy() - scores).max())
         return seconds
 
-    with claim._opened() as study:
-        study.sample.scores([study.without(Circuit("m11"))])  # both sides take their means beforehand
+    with binding_of(claim).opened() as study:
+        study.sample.scores([study.without(part_set("m11"))])  # both sides take their means beforehand
         for turn in range(TURNS):
             heads = [(layer, head) for layer in range(turn, 12, TURNS) for head in range(options.heads)]
-            scores, seconds = timed(partial(study.sample.scores, [study.without(Circuit(h)) for h in heads]))
+            scores, seconds = timed(partial(study.sample.scores, [study.without(part_set(h)) for h in heads]))
             swept += seconds / len(heads), plain(heads[0], scores[0])
     for layer in (0, 2, 4):
         heads = [(layer, 11), (11 - layer, 11)]
@@ -94,11 +96,13 @@ def beside_llama(task, options):
     with ExitStack() as stack:
         for name in FAST:
             with Workspace().active():  # one each, since a workspace keeps one engine
-                study = studies[name] = stack.enter_context(Claim(MODELS[name](), task, [])._opened())
-            study.sample.scores([study.without(Circuit("m11"))])
+                study = studies[name] = stack.enter_context(
+                    binding_of(Claim(MODELS[name](), task, [])).opened()
+                )
+            study.sample.scores([study.without(part_set("m11"))])
         for layer in range(12):
             for name, study in studies.items():
-                runs = [study.without(Circuit((layer, head))) for head in range(options.heads)]
+                runs = [study.without(part_set((layer, head))) for head in range(options.heads)]
                 seconds[name] += timed(partial(study.sample.scores, runs))[1]
     for name in FAST[1:]:
         print(f"{name}: a sweep takes {seconds[name] / seconds['llama']:.2f} times as long as Llama's")

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 import transformers
 
-from pytest_circuitlens import Circuit, Claim, Task, load_model
+from pytest_circuitlens import Claim, Task, load_model
+from pytest_circuitlens._claim.claim import binding_of
+from pytest_circuitlens._spec.circuit import part_set
 from tests.benchmarks.families import task_of_ids
 from tests.benchmarks.measuring import IOI_CIRCUIT, PlainLoop, timed
 
@@ -27,9 +29,9 @@ def knockout(task, device, count):
     )
     loop = PlainLoop(model, claim.prompts)
     means = loop.means()
-    with claim._opened() as study:
-        study.sample.scores([study.without(Circuit("m11"))])
-        ours, seconds = timed(lambda: study.sample.scores([study.without(Circuit(head)) for head in heads]))
+    with binding_of(claim).opened() as study:
+        study.sample.scores([study.without(part_set("m11"))])
+        ours, seconds = timed(lambda: study.sample.scores([study.without(part_set(head)) for head in heads]))
     plain, taken = timed(lambda: torch.stack([loop.score(loop.knock_out(*at, means)) for at in heads]).cpu())
     gap = np.abs(plain.numpy() - ours).max()
     print(f"GPT-2: {seconds:.2f} s; the loop takes {taken / seconds:.1f} times as long; gap {gap:.1e}")

@@ -10,19 +10,21 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from pytest_circuitlens import Circuit, Claim, load_model
+from pytest_circuitlens import Claim, load_model
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._models.workspace import Workspace
+from pytest_circuitlens._spec.circuit import part_set
 from tests.benchmarks.measuring import PlainLoop, best_matmul_rate, machine, reference_task, timed
 
 
 def flops_of_knockout(model, layers, heads):
     """The matrix products of the plain runs, and of each layer's knockouts, which grow linearly with depth."""
-    with Workspace().active(), Claim(model, reference_task(), [])._opened() as study:
-        study.runner.engine().most_workers = 1  # the counter sees this thread alone
+    with Workspace().active(), binding_of(Claim(model, reference_task(), [])).opened() as study:
+        study.runner.default.load().most_workers = 1  # the counter sees this thread alone
 
         def count(members):
             with FlopCounterMode(display=False, custom_mapping=UNCOUNTED) as counter:
-                study.sample.scores([study.without(Circuit(member)) for member in members])
+                study.sample.scores([study.without(part_set(member)) for member in members])
             return counter.get_total_flops()
 
         plain = count([f"m{layers - 1}"])
@@ -55,9 +57,9 @@ def main():
     layers, heads, loop = model.cfg.n_layers, model.cfg.n_heads, PlainLoop(model, claim.prompts)
     means, loop_setup = timed(loop.means)
     ours, batched, singly, gap, rates = 0, [], [], 0, []
-    with claim._opened() as study:
+    with binding_of(claim).opened() as study:
         for layer in range(layers):
-            runs = [study.without(Circuit((layer, head))) for head in range(heads)]
+            runs = [study.without(part_set((layer, head))) for head in range(heads)]
             scores, seconds = timed(lambda runs=runs: study.sample.scores(runs))
             ours += seconds
             rates.append(best_matmul_rate())
@@ -71,7 +73,7 @@ def main():
                         lambda at=layer: [loop.knock_out(at, 0, means, slice(n, n + 1)) for n in loop.rows]
                     )[1]
                 )
-        engine = study.runner.engine_name
+        engine = study.runner.default.name
 
     print(f"{options.model}, {layers * heads} heads, {len(claim.prompts)} prompts; {machine()}")
     print(f"{engine} engine: {ours:.1f} s; scores differ from the batched loop's by at most {gap:.1e}")

@@ -12,12 +12,15 @@ import torch
 from transformer_lens.model_bridge import TransformerBridge
 
 from pytest_circuitlens import Claim
+from pytest_circuitlens._claim.claim import binding_of
+from pytest_circuitlens._spec.circuit import part_set
+from pytest_circuitlens._spec.prompt import token_index
 from tests.benchmarks.measuring import IOI_CIRCUIT, PlainLoop, reference_task
 
 
 @torch.no_grad()
 def main():
-    with Claim("gpt2", reference_task(), IOI_CIRCUIT)._opened() as study:
+    with binding_of(Claim("gpt2", reference_task(), IOI_CIRCUIT)).opened() as study:
         prompts, circuits = study.sample.prompts, study.circuits
     loop = PlainLoop(TransformerBridge.boot_transformers("gpt2", device="cpu").eval(), prompts)
     means, clean_z = loop.means(), loop.z_of(loop.clean)
@@ -25,7 +28,9 @@ def main():
     def run(members, values, tokens=loop.clean, invert=False):
         mask = torch.zeros(12, *tokens.shape, 12, 1, dtype=torch.bool)
         for node, position in members:
-            mask[node.layer, loop.rows, [prompt._token_at(position) for prompt in prompts], node.unit] = True
+            mask[node.layer, loop.rows, [token_index(prompt, position) for prompt in prompts], node.unit] = (
+                True
+            )
         hooks = [
             (f"blocks.{n}.attn.hook_z", lambda z, hook, n=n: torch.where(mask[n] ^ invert, values[n], z))
             for n in range(12)
@@ -45,9 +50,9 @@ def main():
     }
     found = []
     for circuit in circuits:
-        members = sorted(circuit._members, key=lambda member: -damage[member.component])
+        members = sorted(part_set(circuit).members, key=lambda member: -damage[member.part])
         inside, outside = (
-            np.abs([v for n, v in damage.items() if (n in circuit._components) == side])
+            np.abs([v for n, v in damage.items() if (n in part_set(circuit).parts) == side])
             for side in (True, False)
         )
         pooled = math.sqrt((inside.var() * len(inside) + outside.var() * len(outside)) / (len(damage) - 2))

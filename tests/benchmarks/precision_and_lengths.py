@@ -6,8 +6,10 @@ import numpy as np
 import torch
 import transformers
 
-from pytest_circuitlens import Circuit, Claim, Task
+from pytest_circuitlens import Claim, Task
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._models.workspace import Workspace
+from pytest_circuitlens._spec.circuit import part_set
 from tests.benchmarks.measuring import machine, reference_task, timed
 
 HEADS = ["0.1", "3.0", "5.5", "7.9", "8.6", "8.10", "9.6", "9.9", "10.7", "11.10"]
@@ -15,9 +17,11 @@ HEADS = ["0.1", "3.0", "5.5", "7.9", "8.6", "8.10", "9.6", "9.9", "10.7", "11.10
 
 def effects(claim, heads=HEADS):
     """Each head's effect on each prompt, and the seconds that they took after the means."""
-    with claim._opened() as study:
-        study.sample.scores([study.without(Circuit("m11"))])
-        scores, seconds = timed(lambda: study.sample.scores([study.without(Circuit(head)) for head in heads]))
+    with binding_of(claim).opened() as study:
+        study.sample.scores([study.without(part_set("m11"))])
+        scores, seconds = timed(
+            lambda: study.sample.scores([study.without(part_set(head)) for head in heads])
+        )
         return scores - study.sample.full, seconds
 
 

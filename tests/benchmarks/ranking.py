@@ -9,7 +9,9 @@ import resource
 import time
 from functools import partial
 
-from pytest_circuitlens import Circuit, Claim, discovery, tasks
+from pytest_circuitlens import Claim, discovery, tasks
+from pytest_circuitlens._claim.claim import binding_of
+from pytest_circuitlens._spec.circuit import part_set
 from tests.benchmarks.measuring import machine, reference_task, timed
 
 
@@ -46,8 +48,8 @@ def main():
     edges = report("ranking the edges", lambda: discovery.rank(model, task, "edges"))
     ratio("Edges against heads", edges, heads)
     if not options.no_knockouts:
-        with claim._opened() as study:
-            runs = [study.without(Circuit([str(head)])) for head in study.shape.nodes("head")]
+        with binding_of(claim).opened() as study:
+            runs = [study.without(part_set([str(head)])) for head in study.shape.nodes("head")]
             knockouts = report(f"knocking out {len(runs)} heads", lambda: study.sample.scores(runs))
         ratio("Ranking against knocking out", heads, knockouts)
 

@@ -8,7 +8,9 @@ import pytest
 from scipy import stats
 
 from pytest_circuitlens import q
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._runs.runner import Runner
+from pytest_circuitlens._spec.circuit import part_set
 from pytest_circuitlens._study.bootstrap import Bootstrap, quantity, ratio
 from pytest_circuitlens._study.looks import is_clear, looks_of
 from tests.claims import claim_on
@@ -57,11 +59,11 @@ def test_a_close_verdict_is_the_full_one_and_no_run_is_repeated(long_claim, work
 
 def test_an_early_look_ablates_with_the_means_of_all_prompts(long_claim):
     whole = long_claim().scores(without=PLANTED)
-    with long_claim(adaptive=True)._opened() as study:
-        rows = study.sample.pieces[0]
-        with study.looking(1):
+    with binding_of(long_claim(adaptive=True)).opened() as study:
+        rows = study.sample.stages[0]
+        with study.on_first_stages(1):
             np.testing.assert_allclose(
-                study.sample.scores([study.without(PLANTED)])[0], whole[rows], atol=1e-5
+                study.sample.scores([study.without(part_set(PLANTED))])[0], whole[rows], atol=1e-5
             )
 
 

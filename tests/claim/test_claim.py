@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from pytest_circuitlens import Circuit, Claim, ClaimError, Task, d, load_model, protocol
-from pytest_circuitlens._models.sources import Source
+from pytest_circuitlens._claim.claim import binding_of
+from pytest_circuitlens._models.sources import ModelSource
 from pytest_circuitlens._models.workspace import Workspace
 from tests.models import IDLE, PLANTED, planted_model, planted_task, random_rows, tiny_model
 
@@ -28,7 +29,7 @@ from tests.models import IDLE, PLANTED, planted_model, planted_task, random_rows
 def test_what_the_model_or_task_lacks_is_an_error_before_any_weights_load(
     planted_folder, monkeypatch, circuit, message
 ):
-    monkeypatch.setattr(Source, "load", lambda *_, **__: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(ModelSource, "load", lambda *_, **__: pytest.fail("the model was loaded"))
     with Workspace(cache=None).active():
         with pytest.raises(ClaimError, match=message):
             Claim(planted_folder, planted_task(), circuit).measure("effect_size")
@@ -163,9 +164,9 @@ def test_a_download_is_announced_as_one(tmp_path, monkeypatch):
         return str(tmp_path / name) if (tmp_path / name).exists() else None
 
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", cached)
-    assert Source("a/b", "abc").notice("cpu") == "Downloading and loading 'a/b' on cpu"
+    assert ModelSource("a/b", "abc").notice("cpu") == "Downloading and loading 'a/b' on cpu"
     (tmp_path / "model.safetensors").touch()
-    assert Source("a/b", "abc").notice("cpu") == "Loading 'a/b' on cpu"
+    assert ModelSource("a/b", "abc").notice("cpu") == "Loading 'a/b' on cpu"
 
 
 def test_claims_share_tokenised_prompts_until_the_models_files_change(planted_folder, tmp_path):
@@ -173,7 +174,7 @@ def test_claims_share_tokenised_prompts_until_the_models_files_change(planted_fo
     with Workspace(cache=None).active():
         first, fewer = Claim(folder, task, PLANTED).prompts, Claim(folder, task, IDLE)
         assert Claim(folder, task, IDLE).prompts is first
-        fewer._prompt_count = 8
+        binding_of(fewer).prompt_count = 8
         assert len(fewer.prompts) == 8
         (folder / "tokenizer.json").write_text((folder / "tokenizer.json").read_text() + "\n")
         assert Claim(folder, task, IDLE).prompts is not first

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from pytest_circuitlens import Circuit, Claim, ClaimError, Task, d, discovery, metrics, q
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._claim.measurement import Measurement
 from pytest_circuitlens._claim.verdicts import verdict_on
 from pytest_circuitlens._metrics.effect import _permutation_p
@@ -113,7 +114,7 @@ class TestOverlap:
         return list({prompt.clean: dict(prompt.fields) for prompt in planted_claim.prompts}.values())[:40]
 
     def drafted(self, planted_claim, rows, chosen_on):
-        circuit = discovery.rank(planted_claim._given_model, Task(rows[:chosen_on])).top(2)
+        circuit = discovery.rank(binding_of(planted_claim).given_model, Task(rows[:chosen_on])).top(2)
         return planted_claim.replace(task=Task(rows), circuit=circuit, controls=2, ablation="resample")
 
     def test_with_most_prompts_new_it_is_judged_on_those(self, planted_claim, rows):
@@ -143,7 +144,7 @@ class TestOverlap:
         assert claim.measure("kept")["kept"].value == pytest.approx(expected)
 
     def test_a_circuit_made_from_a_chosen_one_remembers_its_prompts(self, planted_claim):
-        top = discovery.rank(planted_claim._given_model, planted_claim.task, "edges").top(6)
+        top = discovery.rank(binding_of(planted_claim).given_model, planted_claim.task, "edges").top(6)
         for circuit in (top.nodes(), Circuit({"role": top}), top - next(iter(top))):
             assert (
                 "in_sample" in planted_claim.replace(circuit=circuit, controls=0).judge("knockout")[0].flags
@@ -153,7 +154,8 @@ class TestOverlap:
         """The planted circuit does not carry the held-out pets, whatever copies of the names stand beside them."""
         honest = Claim(planted_folder, planted_task(held_out_words=PETS), PLANTED, controls=0)
         own, held_out = (
-            [dict(p.fields) for p in side] for side in (honest.prompts, honest._study.held_out.prompts)
+            [dict(p.fields) for p in side]
+            for side in (honest.prompts, binding_of(honest).study.held_out.prompts)
         )
         copies = (row | {"split": "test"} for row in itertools.chain(*[own] * 5))
         diluted = honest.replace(task=Task([*own, *held_out, *copies])).measure("generalization_gap")

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from pytest_circuitlens import ClaimError, Direction, Task, discovery, q
+from pytest_circuitlens._claim.claim import binding_of
+from pytest_circuitlens._claim.measurement import measured_of
 from pytest_circuitlens._claim_file import read_claim_file
 from tests.metrics.planted_parts import PET_TASK, TASK, model, network, two_name_claim
 from tests.oracle import own_logits
@@ -52,7 +54,7 @@ def test_their_numbers_work_wherever_pythons_do(library, planted_claim):
         claim = two_name_claim([(number(0), number(1))], seed=number(3), controls=number(2))
         curve = claim.measure("strength_response", strengths=strengths, off_target=PET_TASK)
         (verdict,) = claim.judge(q.recovery < number(0.875))
-        json.dumps(curve._entry().options)
+        json.dumps(measured_of(curve).entry().options)
         options = {"strength_response": {"strengths": strengths}}
         planted_claim.replace(options=options, seed=number(3)).save(
             path, thresholds=[q.recovery < number(0.5)]
@@ -69,7 +71,7 @@ def test_their_numbers_work_wherever_pythons_do(library, planted_claim):
             read_claim_file(path).arguments["options"],
         )
 
-    path = planted_claim._given_model.parent / f"{library.__name__}.claim.toml"
+    path = binding_of(planted_claim).given_model.parent / f"{library.__name__}.claim.toml"
     assert found(library.asarray, library.linspace(0, 1, 5)) == found(lambda n: n, [0, 0.25, 0.5, 0.75, 1])
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from pytest_circuitlens import Circuit, Claim, ClaimError, Dictionary, Direction, Task
 from pytest_circuitlens._claim_file import read_claim_file
+from pytest_circuitlens._spec.circuit import part_set
 from tests.models import random_rows, tiny_model
 from tests.tiny_parts import Smooth
 
@@ -36,7 +37,7 @@ def test_a_saved_claim_is_read_back_with_the_same_scores(folder):
     claim.save(path := folder / "a.claim.toml")
     again = Claim(**read_claim_file(path).arguments)
     assert (again.circuit, list(again.circuit["b"])) == (circuit, ["sae.3", "sae.error@1", "m1.9"])
-    assert again.circuit._fitted_on == {prompt.identity for prompt in claim.prompts}
+    assert part_set(again.circuit).fitted_on == {prompt.identity for prompt in claim.prompts}
     np.testing.assert_array_equal(again.scores(without=again.circuit), claim.scores(without=circuit))
 
 

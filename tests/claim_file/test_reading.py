@@ -12,6 +12,7 @@ from pytest_circuitlens import Circuit, ClaimError, circuits
 from pytest_circuitlens._claim_file import Search, read_claim_file
 from pytest_circuitlens._claim_file.schema import ClaimTable, TomlTable, checked
 from pytest_circuitlens._hub import HubName
+from pytest_circuitlens._spec.circuit import part_set
 
 SAMPLE = Path(__file__).parents[1] / "samples/format_1/sample.claim.toml"
 ROW = {"clean": "a", "answer": " b"}
@@ -71,7 +72,7 @@ def test_circuits_from_a_builtin_a_graph_and_a_role_with_an_options_name(folder)
     (folder / "graph.json").write_text(json.dumps({"edges": edges}))
     assert read(folder, circuit={"builtin": "ioi"}).arguments["circuit"] == circuits.ioi()
     graph = read(folder, circuit={"file": "graph.json", "top_k": 1}).arguments["circuit"]
-    assert (list(graph), graph._ranked) == (["embed->logits"], True)
+    assert (list(graph), part_set(graph).provenance.is_ranked) == (["embed->logits"], True)
     assert read(folder, circuit={"mlps": ["m0"]}).arguments["circuit"].roles == ("mlps",)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from pytest_circuitlens import Claim, ClaimError, Task
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._claim_file import read_claim_file
 from pytest_circuitlens._prompts.task import definition_of
 from pytest_circuitlens._spec.prompt import Prompt
@@ -107,7 +108,7 @@ def test_the_sample_of_format_3_opens():
     claim = Claim(
         "gpt2", **read_claim_file(Path(__file__).parents[1] / "samples/format_3/sample.claim.toml").arguments
     )
-    assert claim._method.allow == ("padded",)
-    assert claim._seen == {
+    assert binding_of(claim).method.allow == ("padded",)
+    assert binding_of(claim).seen == {
         Prompt(row.fields, (), None, (), (), {}).identity for row in definition_of(claim.task).rows
     }

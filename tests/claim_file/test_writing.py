@@ -4,7 +4,9 @@ import pytest
 
 from pytest_circuitlens import Circuit, ClaimError, Task, d
 from pytest_circuitlens._claim_file import read_claim_file
-from pytest_circuitlens._spec.components import Edge, Member, Shape
+from pytest_circuitlens._parts.part import Member
+from pytest_circuitlens._parts.shape import Shape
+from pytest_circuitlens._spec.circuit import part_set, with_provenance
 from pytest_circuitlens._spec.protocol import plan
 from tests.claim_file.saving import ROW, TASK, prompts_of, save
 
@@ -30,12 +32,8 @@ def test_a_saved_claim_reads_back_the_same(tmp_path):
 
 
 def ranked_edges():
-    shape = Shape(6, 4)
-    senders = shape.senders()
-    edges = [Edge(s, to, port) for to, port in shape.inputs() for s in senders[: shape.fan_in(to)]]
-    circuit = Circuit([Member(edge) for edge in reversed(edges)])
-    circuit._ranked = True
-    return circuit
+    circuit = Circuit([Member(edge) for edge in reversed(Shape(6, 4).edges())])
+    return with_provenance(circuit, is_ranked=True)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +48,11 @@ def ranked_edges():
 )
 def test_every_kind_of_circuit_is_kept(tmp_path, circuit):
     back = save(tmp_path / "a.claim.toml", circuit=circuit).arguments["circuit"]
-    assert (back, back._listing(), back._ranked) == (circuit, circuit._listing(), circuit._ranked)
+    assert (back, part_set(back).names_by_role, part_set(back).provenance.is_ranked) == (
+        circuit,
+        part_set(circuit).names_by_role,
+        part_set(circuit).provenance.is_ranked,
+    )
 
 
 def test_saving_never_replaces_another_file_and_saving_again_adds_none(tmp_path):

@@ -10,7 +10,9 @@ import pytest
 
 from pytest_circuitlens import Circuit, Claim, ClaimError, Task, discovery
 from pytest_circuitlens.__main__ import main
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._discovery.choosing import halves
+from pytest_circuitlens._spec.circuit import part_set
 from tests.models import PLANTED, planted_task, random_rows, tiny_model
 from tests.oracle import answered
 
@@ -38,8 +40,8 @@ def test_a_draft_is_judged_on_prompts_that_it_never_saw(planted_folder, rows):
     repeats = [row | {"split": "test"} for row in rows]
     claim = discovery.draft(planted_folder, Task(rows + rows[:10] + repeats), ablation="mean")
     judged = {prompt.clean for prompt in claim.prompts}
-    assert len(judged) == len(claim.circuit._chosen_on) == 24
-    assert {prompt.clean for prompt in claim._study.held_out.prompts} == judged
+    assert len(judged) == len(part_set(claim.circuit).provenance.chosen_on) == 24
+    assert {prompt.clean for prompt in binding_of(claim).study.held_out.prompts} == judged
     assert claim.ablation == "mean"
     assert not any("in_sample" in verdict.flags for verdict in claim.judge("output_variants"))
     assert "in_sample" in claim.replace(task=Task(rows)).judge("output_variants")[0].flags

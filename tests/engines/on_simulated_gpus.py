@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from pytest_circuitlens import Direction, Task
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._models import fingerprint
+from pytest_circuitlens._parts.node import Node
 from pytest_circuitlens._parts.position import END, Position
 from pytest_circuitlens._runs.readouts import Attention
-from pytest_circuitlens._spec.components import Node
 from pytest_circuitlens.discovery import rank
 from tests.claims import ROWS, claim_on
 from tests.models import tiny_model
@@ -76,7 +77,7 @@ def test_edges_over_two_devices_give_the_models_own_scores(architecture):
 def test_steering_and_attention_over_two_devices():
     def read(model):
         claim = claim_on(model)
-        with claim._opened() as study:
+        with binding_of(claim).opened() as study:
             heads = (Node("head", 0, 1), Node("head", 2, 3))
             weights = study.sample.read(Attention(heads, END, Position("", 1)))["attention"]
         return np.c_[weights, claim.scores(add=Direction(vector(0), site="mlp2"))]

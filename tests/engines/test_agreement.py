@@ -11,8 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_circuitlens import Circuit, ClaimError, load_model
+from pytest_circuitlens._claim.claim import binding_of
+from pytest_circuitlens._claim.measurement import measured_of
 from pytest_circuitlens._engines.incremental.network import Network
+from pytest_circuitlens._models.bridge import view_of
 from pytest_circuitlens._modules.anatomy import Anatomy
+from pytest_circuitlens._parts.part import Member
+from pytest_circuitlens._spec.circuit import part_set
 from pytest_circuitlens._spec.method import ABLATIONS
 from tests.claims import assert_close, claim_on
 from tests.models import ARCHITECTURES, random_rows, tiny_model
@@ -75,9 +80,9 @@ def test_the_engines_agree(architecture, on_edges, data, rows, ablation, memory,
 def test_the_engines_agree_on_every_readout(architecture, circuit):
     found = []
     for engine in ("auto", "hooks"):
-        with random_claim(bridge(architecture), circuit=circuit, engine=engine)._opened() as study:
-            runs = [study.without(study.circuit), study.only(study.circuit), study.without(Circuit())]
-            outputs = study.sample.outputs(study.shape.senders())
+        with binding_of(random_claim(bridge(architecture), circuit=circuit, engine=engine)).opened() as study:
+            runs = [study.without(study.circuit), study.only(study.circuit), study.without(part_set([]))]
+            outputs = study.sample.outputs(list(map(Member, study.shape.senders())))
             found.append(
                 {**study.sample.summaries(runs), **outputs, "losses": study.sample.token_losses(runs, "")}
             )
@@ -89,9 +94,9 @@ def test_the_engines_agree_on_every_readout(architecture, circuit):
 def test_runs_that_share_a_pass_give_what_they_give_alone(architecture):
     circuits = [Circuit(name + place) for name in NODE_NAMES for place in ("", "@end", "@1")]
     alone = random_claim(plain(architecture))
-    with random_claim(plain(architecture))._opened() as study:
-        study.runner.engine().pass_rows = float("inf")  # as on a GPU
-        together = study.sample.scores([study.without(circuit) for circuit in circuits])
+    with binding_of(random_claim(plain(architecture))).opened() as study:
+        study.runner.default.load().pass_rows = float("inf")  # as on a GPU
+        together = study.sample.scores([study.without(part_set(circuit)) for circuit in circuits])
     assert_close(together, [alone.scores(without=circuit) for circuit in circuits])
 
 
@@ -99,11 +104,11 @@ def test_runs_that_share_a_pass_give_what_they_give_alone(architecture):
 @pytest.mark.parametrize("threads", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_runs_in_workers_give_what_the_hooks_give(architecture, threads, use_threads):
     use_threads(threads)
-    circuits = [Circuit(name + place) for name in NODE_NAMES for place in ("", "@1")]
+    circuits = [part_set(name + place) for name in NODE_NAMES for place in ("", "@1")]
     found = []
     for engine in ("auto", "hooks"):
-        with random_claim(plain(architecture), engine=engine)._opened() as study:
-            vars(study.runner.engine()).update(most_workers=threads, pass_rows=1)
+        with binding_of(random_claim(plain(architecture), engine=engine)).opened() as study:
+            vars(study.runner.default.load()).update(most_workers=threads, pass_rows=1)
             runs = [run(circuit) for run in (study.without, study.only) for circuit in circuits]
             found.append(study.sample.scores(runs))
     assert_close(*found)
@@ -130,9 +135,9 @@ def test_runs_inside_and_outside_inference_mode_mix(architecture):
 def test_weights_packed_for_onednn_give_the_same_scores(architecture):
     if not torch.backends.mkldnn.is_available():
         pytest.skip("this build of torch has no oneDNN")
-    with random_claim(bridge(architecture))._opened() as study:
-        study.runner.engine().network = Network(Anatomy(bridge(architecture)), packed=True)
-        packed = study.sample.scores([study.only(Circuit("1.1"))])[0]
+    with binding_of(random_claim(bridge(architecture))).opened() as study:
+        study.runner.default.load().network = Network(Anatomy(view_of(bridge(architecture))), packed=True)
+        packed = study.sample.scores([study.only(part_set("1.1"))])[0]
     assert_close(packed, random_claim(bridge(architecture), engine="hooks").scores(only="1.1"))
 
 
@@ -224,7 +229,7 @@ def test_an_unknown_architecture_runs_on_the_hooks_engine(architecture, output):
     edited.get_submodule(output).weight.data[:, 8:16] = 0
     claim = random_claim(model, ablation="zero")
     assert claim.engine_name == "hooks"
-    assert architecture in claim.measure("full_score")._claim.engine_note
+    assert architecture in measured_of(claim.measure("full_score")).claim.engine_note
     assert_close(claim.scores(without="1.1"), random_claim(edited).scores())
     assert not np.allclose(claim.scores(without="1.1"), claim.scores())
 
@@ -239,13 +244,16 @@ def test_a_variant_that_fails_the_self_check_runs_on_the_hooks_engine():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("pytest_circuitlens._engines.incremental.network._tanh_gelu", torch.tanh)
         assert claim.engine_name == "hooks"
-        assert "off the model's own" in claim.measure("full_score")._claim.engine_note
+        assert "off the model's own" in measured_of(claim.measure("full_score")).claim.engine_note
 
 
 def test_a_module_that_is_not_the_stock_one_is_named():
     model = tiny_model("gpt2")
     model.transformer.h[1].mlp.act = torch.nn.Tanh()
-    assert "transformer.h.1.mlp.act is a" in random_claim(model).measure("full_score")._claim.engine_note
+    assert (
+        "transformer.h.1.mlp.act is a"
+        in measured_of(random_claim(model).measure("full_score")).claim.engine_note
+    )
 
 
 @pytest.mark.parametrize("name", ["1.1", "1.1->logits", "0.1->2.3:v"])

@@ -11,11 +11,12 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from pytest_circuitlens import Circuit
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._engines.batch import Batch
 from pytest_circuitlens._engines.incremental.engine import IncrementalEngine
 from pytest_circuitlens._modules.anatomy import Anatomy
-from pytest_circuitlens._runs.readouts import Scores
+from pytest_circuitlens._runs.scores.tokens import TokenScores
+from pytest_circuitlens._spec.circuit import part_set
 from pytest_circuitlens._spec.run import Run
 from tests.claims import ROWS, claim_on
 from tests.oracle import own_scores, own_scores_without
@@ -62,13 +63,13 @@ class Traffic(TorchFunctionMode):
 
 def traffic(architecture, runs_of, *, summary):
     """Of some runs whose clean and corrupt runs are at hand: in their passes, and in reading the results."""
-    with claim_on(model_of(architecture))._opened() as study:
+    with binding_of(claim_on(model_of(architecture))).opened() as study:
         runs, prompts = runs_of(study), study.sample._set
     anatomy = OnMeta(copy.deepcopy(model_of(architecture)).to("meta"))
     engine, batch = IncrementalEngine(anatomy, anatomy.shape, 2**28), Batch(prompts.prompts, prompts.groups)
     engine.source(batch, runs), engine.cached(batch, "clean")
     with torch.no_grad(), Traffic() as seen:
-        results = list(Scores("logit_diff", summary).of(engine, batch, runs))
+        results = list(TokenScores("logit_diff", summary).of(engine, batch, runs))
     assert [result["score"].device.type for result in results] == ["meta"] * len(runs)
     return seen.counts
 
@@ -79,17 +80,17 @@ def traffic(architecture, runs_of, *, summary):
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_a_pass_never_waits_for_the_device(architecture, parts, kind, summary):
     counts = traffic(
-        architecture, lambda study: [getattr(study, kind)(Circuit(CIRCUITS[parts]))], summary=summary
+        architecture, lambda study: [getattr(study, kind)(part_set(CIRCUITS[parts]))], summary=summary
     )
     assert set(counts) == {"copy"}
 
 
 def test_nor_does_a_sweep_or_steering():
     def sweep(study):
-        return [study.without(Circuit((layer, head))) for layer in range(3) for head in range(4)]
+        return [study.without(part_set((layer, head))) for layer in range(3) for head in range(4)]
 
     def steering(_):
-        return [Run("add", frozenset(Circuit([DIRECTION])._members))]
+        return [Run("add", frozenset(part_set([DIRECTION]).members))]
 
     assert set(traffic("gpt2", sweep, summary=False) + traffic("gpt2", steering, summary=False)) == {"copy"}
 

@@ -9,9 +9,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_circuitlens import Circuit, load_model
+from pytest_circuitlens import load_model
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._engines.batch import split
 from pytest_circuitlens._modules.precision import halves
+from pytest_circuitlens._spec.circuit import part_set
 from pytest_circuitlens._spec.method import ABLATIONS
 from tests.claims import assert_close, claim_on
 from tests.models import random_rows, tiny_model
@@ -50,8 +52,8 @@ def test_the_fast_engine_gives_the_models_own_scores(family):
     for given_model in (model, load_model(model)):
         claim = claim_on(given_model, rows=ROWS, ablation="resample")
         assert claim.engine_name == "incremental"
-        with claim._opened() as study:
-            found = study.sample.scores([study.without(Circuit((1, head))) for head in range(4)])
+        with binding_of(claim).opened() as study:
+            found = study.sample.scores([study.without(part_set((1, head))) for head in range(4)])
         assert_close(claim.scores(), own_scores(model, ROWS))
         assert_close(found[2], own_scores_without(model, ROWS, 1, 2))
 
@@ -117,22 +119,22 @@ def test_any_model_starts_at_the_first_block_that_changes(family, monkeypatch):
         own_scores_without(model, ROWS, 2, 1),
         [set(vars(module)) for module in model.modules()],
     )
-    with claim_on(model, rows=ROWS, ablation="resample")._opened() as study:
-        study.sample.scores([study.without(Circuit("2.0"))])
-        first = study.runner.engine().anatomy.layers[0].attention
+    with binding_of(claim_on(model, rows=ROWS, ablation="resample")).opened() as study:
+        study.sample.scores([study.without(part_set("2.0"))])
+        first = study.runner.default.load().anatomy.layers[0].attention
         with first.register_forward_hook(lambda *_: pytest.fail("block 0 ran")):
-            assert_close(study.sample.scores([study.without(Circuit("2.1"))])[0], expected)
+            assert_close(study.sample.scores([study.without(part_set("2.1"))])[0], expected)
     assert [set(vars(module)) for module in model.modules()] == structure
 
 
 @pytest.mark.parametrize("family", [*OTHERS, "gemma2"])
 def test_the_last_mlp_reads_the_last_token_alone(family):
     model, tokens = model_of(family), []
-    with claim_on(model, rows=ROWS, ablation="resample", engine="hooks")._opened() as study:
-        study.sample.scores([study.without(Circuit("2.0"))])
-        last = study.runner.engine().anatomy.layers[-1].points["mlp_in"].module
+    with binding_of(claim_on(model, rows=ROWS, ablation="resample", engine="hooks")).opened() as study:
+        study.sample.scores([study.without(part_set("2.0"))])
+        last = study.runner.default.load().anatomy.layers[-1].points["mlp_in"].module
         with last.register_forward_hook(lambda _, inputs, __: tokens.append(inputs[0].shape[:-1].numel())):
-            found = study.sample.scores([study.without(Circuit("1.1"))])[0]
+            found = study.sample.scores([study.without(part_set("1.1"))])[0]
     assert sum(tokens) == len(ROWS)
     assert_close(found, own_scores_without(model, ROWS, 1, 1))
 
@@ -140,10 +142,10 @@ def test_the_last_mlp_reads_the_last_token_alone(family):
 @pytest.mark.parametrize("family", [*OTHERS, "gemma2"])
 def test_a_logit_difference_needs_only_the_answers_logits(family):
     model, computed = model_of(family), []
-    with claim_on(model, rows=ROWS, ablation="resample", engine="hooks")._opened() as study:
-        study.sample.scores([study.without(Circuit("2.0"))])
+    with binding_of(claim_on(model, rows=ROWS, ablation="resample", engine="hooks")).opened() as study:
+        study.sample.scores([study.without(part_set("2.0"))])
         with model.lm_head.register_forward_hook(lambda _, __, logits: computed.append(logits)):
-            found = study.sample.scores([study.without(Circuit("1.1"))])[0]
+            found = study.sample.scores([study.without(part_set("1.1"))])[0]
     answers = {row[side] for row in ROWS for side in ("answer", "wrong")}
     assert all(logits.is_contiguous() and logits.shape[1] == 1 for logits in computed)
     assert {token for logits in computed for token in logits.nonzero()[:, 2].tolist()} == answers
@@ -173,8 +175,8 @@ def test_a_block_whose_hook_hands_state_to_a_later_one_is_not_skipped():
     model, kept = tiny_model("llama"), []
     model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: kept.append(output))
     model.model.layers[2].mlp.register_forward_hook(lambda module, inputs, output: output + kept.pop())
-    with claim_on(model, rows=ROWS, ablation="resample")._opened() as study:
-        found = study.sample.scores([study.without(Circuit((2, head))) for head in range(4)])
+    with binding_of(claim_on(model, rows=ROWS, ablation="resample")).opened() as study:
+        found = study.sample.scores([study.without(part_set((2, head))) for head in range(4)])
     assert_close(found[1], own_scores_without(model, ROWS, 2, 1))
 
 
@@ -191,8 +193,8 @@ def test_clean_runs_stay_when_only_the_corrupt_ones_would_not_fit(monkeypatch):
     claim = claim_on(model_of("llama"), rows=rows, memory=850_000, ablation="mean")  # room for three runs
     roomy = claim_on(model_of("llama"), rows=rows, ablation="mean").scores(without="1.1")
     claim.scores(without="0.0")
-    with claim._opened() as study:
-        engine = study.runner.engine()
+    with binding_of(claim).opened() as study:
+        engine = study.runner.default.load()
         assert len(engine.split(claim.prompts)) == 2
     monkeypatch.setattr(engine, "_record", lambda *_: pytest.fail("a plain run was repeated"))
     assert_close(claim.scores(without="1.1"), roomy)

@@ -7,6 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_circuitlens import Circuit, ClaimError, Dictionary, Direction, Task, load_model
+from pytest_circuitlens._claim.claim import binding_of
+from pytest_circuitlens._spec.circuit import part_set
 from pytest_circuitlens._spec.method import ABLATIONS
 from tests.claims import ENGINES, ROWS, assert_close, claim_on
 from tests.engines.plain_hooks import hooked_scores
@@ -90,7 +92,7 @@ def test_the_engines_agree_on_any_mix(architecture, circuit, ablation, memory, s
     oracle = claim_on(model_of(architecture), circuit, workspace="shared", ablation=ablation, engine="hooks")
     assert fast.engine_name == "incremental"
     runs = [{kind: circuit} for kind in ("only", "without", "restore")]
-    runs.append({"add": [part for part in circuit._members if isinstance(part.component, Direction)]})
+    runs.append({"add": [part for part in part_set(circuit).members if part.part.kind == "direction"]})
     for run in runs:
         assert_close(fast.scores(**run, strength=strength), oracle.scores(**run, strength=strength))
 
@@ -131,9 +133,9 @@ def test_runs_of_several_kinds_that_share_a_pass_give_what_they_give_alone():
         "1.1",
         "m1",
     ]
-    with claim_on(model_of("gpt2"))._opened() as study:
-        study.runner.engine().pass_rows = float("inf")
-        together = study.sample.scores([study.without(Circuit(part)) for part in parts])
+    with binding_of(claim_on(model_of("gpt2"))).opened() as study:
+        study.runner.default.load().pass_rows = float("inf")
+        together = study.sample.scores([study.without(part_set(part)) for part in parts])
     assert_close(
         together, [claim_on(model_of("gpt2"), engine="hooks").scores(without=part) for part in parts]
     )
@@ -161,7 +163,7 @@ class TestLaws:
     def test_all_of_a_layers_neurons_are_its_mlp(self, engine, architecture, ablation, position):
         model = model_of(architecture)
         claim = claim_on(model, ablation=ablation, engine=engine)
-        neurons = [str(node) + position for node in claim._study.shape.nodes("neuron", [1])]
+        neurons = [str(node) + position for node in binding_of(claim).study.shape.nodes("neuron", [1])]
         found = claim.scores(without=neurons)
         if ablation == "zero" and architecture != "llama":  # they leave the bias
             assert np.abs(found - claim.scores(without=f"m1{position}")).max() > 1e-3
@@ -217,7 +219,7 @@ def test_scopes_add_up_and_heads_are_in_one_only_with_a_head_or_an_mlp():
         claim_on(model, ["m1.0", "m0"]).scores(only=["m1.0", "m0"]),
         claim_on(model).scores(without=[*others, *heads, "0.0", "m2"]),
     )
-    assert claim_on(model, [mood, "0.0"])._study.scope.name == "heads and directions"
+    assert binding_of(claim_on(model, [mood, "0.0"])).study.scope.name == "heads and directions"
 
 
 def test_a_direction_at_every_layer_is_gone_from_the_last_stream_and_has_no_run_alone():
@@ -270,14 +272,14 @@ def test_controls_are_like_their_parts():
         model(torch.tensor([[0, *row["clean"]]]), output_hidden_states=True).hidden_states[2][0, 1:]
         for row in ROWS
     ]
-    with claim_on(model, [plane, sae[0], "m1.3@1"], controls=300)._opened() as study:
-        controls = [control._members for control in study.circuits[1:]]
+    with binding_of(claim_on(model, [plane, sae[0], "m1.3@1"], controls=300)).opened() as study:
+        controls = [part_set(control).members for control in study.circuits[1:]]
     neurons, features, planes = zip(*controls, strict=True)
     assert {(part.layer, str(position)) for part, position in neurons} == {(1, "1")}
     assert {part.index for part, _ in features} <= set(range(1, 12))
-    drawn = np.concatenate([part.vector for part, _ in planes])
+    drawn = np.concatenate([part.holder.vector for part, _ in planes])
     assert_close(drawn @ plane.basis.T, 0)
-    assert_close(np.linalg.norm(planes[0][0].vector, axis=1), np.linalg.norm(plane.vector, axis=1))
+    assert_close(np.linalg.norm(planes[0][0].holder.vector, axis=1), np.linalg.norm(plane.vector, axis=1))
     outside = np.eye(WIDTH) - plane.basis.T @ plane.basis
     covariance = outside @ np.cov(torch.cat(streams).detach().numpy().T) @ outside
     assert np.corrcoef(covariance.ravel(), (drawn.T @ drawn).ravel())[0, 1] > 0.9
@@ -296,7 +298,7 @@ def test_controls_are_like_their_parts():
 def test_a_part_that_does_not_fit_is_refused_before_weights_load(part, message, tmp_path, monkeypatch):
     model_of("gpt2").save_pretrained(tmp_path)
     monkeypatch.setattr(
-        "pytest_circuitlens._models.sources.Source.load", lambda *_: pytest.fail("it was loaded")
+        "pytest_circuitlens._models.sources.ModelSource.load", lambda *_: pytest.fail("it was loaded")
     )
     with pytest.raises(ClaimError, match=message):
         claim_on(tmp_path, part).scores()

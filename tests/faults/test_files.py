@@ -18,6 +18,8 @@ from pytest_circuitlens._claim_file import read_claim_file
 from pytest_circuitlens._prompts import files as prompts
 from pytest_circuitlens._prompts.task import definition_of, with_prompts
 from pytest_circuitlens._prompts.tokenising import resolve_rows, resolve_task
+from pytest_circuitlens._spec.circuit import part_set
+from pytest_circuitlens._spec.prompt import token_index
 from tests.models import NAMES, PLANTED
 from tests.small_tokenizers import vocabulary
 
@@ -334,7 +336,7 @@ def test_every_part_of_a_circuit_keeps_its_scope():
         whole - "m0",
         whole - whole["rest"],
         whole["heads"],
-        whole._subset(heads._components),
+        Circuit(part_set(whole).subset(part_set(heads).parts)),
         Circuit() | (whole - "m0"),
         Circuit({"a role": heads}),
     ]
@@ -352,7 +354,7 @@ def test_auto_circuits_tokenwise_edges_keep_their_positions(tmp_path):
         edges = [SimpleNamespace(name="Resid Start->Resid End", seq_idx=at - left_out) for at in (2, 4)]
         names = namespace["auto_circuit_names"](edges, SimpleNamespace(seq_len=5 - left_out))
         circuit = Circuit.load(saved(tmp_path, "found.txt", "\n".join(names)))
-        assert [prompt._token_at(member.position) for member in circuit._members] == [2, 4]
+        assert [token_index(prompt, member.position) for member in part_set(circuit).members] == [2, 4]
 
 
 def test_auto_circuits_edges_without_their_positions_are_refused(tmp_path):

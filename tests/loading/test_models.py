@@ -13,6 +13,7 @@ import torch
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 from pytest_circuitlens import Claim, ClaimError, Task, load_model
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._claim.measurement import measured_of
 from pytest_circuitlens._claim.verdicts import ruling_of
 from pytest_circuitlens._engines.incremental.engine import IncrementalEngine
@@ -181,7 +182,7 @@ def test_finished_runs_need_no_model(planted_folder, workspace, monkeypatch):
 def test_a_model_that_is_no_longer_needed_is_released(planted_folder, tmp_path):
     claim = Claim(planted_folder, planted_task(), PLANTED)
     claim.scores()
-    bridge = weakref.ref(claim._model.subject())
+    bridge = weakref.ref(binding_of(claim).model.subject())
     Claim(save_planted(tmp_path / "other", strength=2), planted_task(), PLANTED).scores()
     assert bridge() is None
     assert claim.scores(without=PLANTED).mean() < 1
@@ -340,7 +341,10 @@ def test_the_precision_settings_of_the_process_do_not_reach_a_run():
     expected = cached_claim(tiny_model("gpt2"), engine="hooks").scores()
     torch.set_float32_matmul_precision("medium")
     try:
-        with torch.autocast("cpu", torch.bfloat16), cached_claim(tiny_model("gpt2"))._opened() as study:
+        with (
+            torch.autocast("cpu", torch.bfloat16),
+            binding_of(cached_claim(tiny_model("gpt2"))).opened() as study,
+        ):
             assert torch.get_float32_matmul_precision() == "highest"
             np.testing.assert_allclose(study.sample.full, expected, atol=1e-4)
         assert torch.get_float32_matmul_precision() == "medium"

@@ -12,9 +12,12 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformer_lens.model_bridge import TransformerBridge
 
-from pytest_circuitlens import Circuit, Claim, ClaimError, Task, load_model
+from pytest_circuitlens import Claim, ClaimError, Task, load_model
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._models.workspace import Workspace
-from pytest_circuitlens._spec.components import Edge, Shape
+from pytest_circuitlens._parts.edge import Edge
+from pytest_circuitlens._parts.shape import Shape
+from pytest_circuitlens._spec.circuit import part_set
 from tests.claims import assert_close
 from tests.loading.own_model import ROUTES, ROWS, assert_judged_as, resampling_claim
 from tests.models import PLANTED, planted_model, planted_task, planted_tokenizer, tiny_model
@@ -198,7 +201,7 @@ def test_a_hybrid_has_heads_only_in_its_attention_layers(saved, tmp_path):
     assert_close(resampling_claim(given).scores(only=["attn1"]), own_scores(model, ROWS))
     with pytest.raises(ClaimError, match="layer 0 has no attention"):
         resampling_claim(given).scores(without="0.1")
-    with resampling_claim(given, ["1.1"])._opened() as study:
+    with binding_of(resampling_claim(given, ["1.1"])).opened() as study:
         controls = study.circuits[1:]
     assert {name[0] for control in controls for name in control} == {"1"}
 
@@ -303,8 +306,8 @@ def test_a_hook_for_one_prompt_is_found_out_in_a_sweep_too():
 
     model = tiny_model("gpt2")
     model.transformer.wte.register_forward_hook(flip)
-    with resampling_claim(model)._opened() as study:
-        found = study.sample.scores([study.without(Circuit((1, head))) for head in range(4)])
+    with binding_of(resampling_claim(model)).opened() as study:
+        found = study.sample.scores([study.without(part_set((1, head))) for head in range(4)])
     assert_close(found[1], own_scores_without(model, ROWS, 1, 1))
 
 

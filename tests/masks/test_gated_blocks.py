@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from pytest_circuitlens import Claim
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._masks import stream
 from pytest_circuitlens._masks.blocks import gated_block
 from pytest_circuitlens._masks.mask import NeuronMask
-from pytest_circuitlens._spec.components import Node
+from pytest_circuitlens._parts.node import Node
 from tests.masks.toys import labelled_rows, labelled_task, scaled, stock_outputs
 from tests.models import ARCHITECTURES, tiny_model
 
@@ -26,9 +27,9 @@ def pair(request):
 
 
 def streams_of(claim, key=None):
-    with claim._opened() as study:
+    with binding_of(claim).opened() as study:
         store = study.runner.store
-        return stream.Streams(study.model.network(), claim.prompts, store, key or study.runner.key)
+        return stream.Streams(study.model.network(), claim.prompts, store, key or study.runner.default.key)
 
 
 def gated_in(claim, block):
@@ -58,7 +59,9 @@ def test_a_masked_block_is_the_stock_block_with_those_weights_zeroed(pair, block
 def test_ablating_a_mask_is_zeroing_its_weights_at_every_position(pair, block, engine):
     stock, claim = pair
     kept = random_gates(gated_in(claim, block), hard=True)
-    mask = NeuronMask(block, claim._study.shape, {name: gate.numpy() == 0 for name, gate in kept.items()})
+    mask = NeuronMask(
+        block, binding_of(claim).study.shape, {name: gate.numpy() == 0 for name, gate in kept.items()}
+    )
     zeroed = scaled(stock, block, kept)
     with torch.no_grad():
         logits = [zeroed(torch.tensor([row["clean"]])).logits[0, -1] for row in ROWS]
@@ -83,7 +86,7 @@ def test_the_probed_vector_is_the_stream_after_the_block(pair):
 
 def test_neither_small_chunks_nor_starting_from_a_kept_layer_change_the_stream(pair, monkeypatch):
     _, claim = pair
-    name = claim._study.model.config.model_type
+    name = binding_of(claim).study.model.config.model_type
     direct = streams_of(claim, f"direct {name}").into(2)
     monkeypatch.setattr(stream, "CHUNK_TOKENS", 12)
     chunked = streams_of(claim, f"chunked {name}")

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from pytest_circuitlens import Claim, ClaimError
 from pytest_circuitlens._masks.mask import units_of
-from pytest_circuitlens._spec.components import Node, Shape
+from pytest_circuitlens._parts.node import Node
+from pytest_circuitlens._parts.shape import Shape
 from pytest_circuitlens.probing import NeuronMask, find_mask, search_blocks
 from tests.masks.toys import labelled_task
 from tests.models import tiny_model

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from pytest_circuitlens import Claim, ClaimError, Dictionary, Direction, Task, discovery, q
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._engines.coder import Coder
 from pytest_circuitlens._metrics import dictionaries
 from pytest_circuitlens._models.workspace import Workspace
@@ -93,8 +94,8 @@ def test_features_are_exact_under_another_default_dtype():
 
 @pytest.mark.parametrize("parts", [[f"m2.{n}" for n in range(5)], SIGNS[:20]], ids=["neurons", "features"])
 def test_a_unit_that_is_read_holds_no_copy_of_its_whole_site(parts):
-    with two_name_claim(parts)._opened() as study:
-        members = tuple(study.circuit._members)
+    with binding_of(two_name_claim(parts)).opened() as study:
+        members = tuple(study.circuit.members)
         batch_outputs = []
         with patch.object(Outputs, "of", partialmethod(_noting, Outputs.of, batch_outputs)):
             study.sample.read(Outputs(members))

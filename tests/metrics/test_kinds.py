@@ -18,7 +18,9 @@ from pytest_circuitlens import (
     q,
     strategies,
 )
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._claim.measurement import measured_of
+from pytest_circuitlens._spec.circuit import part_set
 from tests.metrics.planted_parts import (
     AXES,
     NAME,
@@ -84,9 +86,9 @@ def test_every_metric_runs_on_every_kind(kind):
 def test_a_directions_d_is_its_distance_from_39_controls_at_its_position():
     claim = two_name_claim(NAME, task(NAMES, NAMES), controls=0)
     measured, full = claim.measure("effect_size"), claim.scores().mean()
-    with claim._opened() as study:
-        controls = [study.control("controls", number) for number in range(39)]
-    assert all(name.endswith("@X") for control in controls for name in control)
+    with binding_of(claim).opened() as study:
+        controls = [study.controls.draw("controls", number) for number in range(39)]
+    assert all(name.endswith("@X") for control in controls for name in control.names)
     own, *others = (abs(1 - claim.scores(without=circuit).mean() / full) for circuit in (NAME, *controls))
     assert measured["d"].value == pytest.approx((own - np.mean(others)) / np.std(others, ddof=1), rel=0.01)
     assert measured_of(measured).entry().controls_run == 39
@@ -154,7 +156,7 @@ def test_the_search_finds_one_to_a_wrong_direction():
 @pytest.mark.parametrize("circuit", [*KINDS.values(), [EVERYWHERE]], ids=[*KINDS, "all sites"])
 def test_strategies_draw_each_kind(circuit):
     claim = two_name_claim(circuit)
-    own = claim._study.circuit
+    own = binding_of(claim).study.circuit
 
     @settings(max_examples=4)
     @given(
@@ -163,11 +165,11 @@ def test_strategies_draw_each_kind(circuit):
         strategies.prompts(claim=claim),
     )
     def check(control, subset, prompt):
-        assert sorted(part.kind for part in control._components) == sorted(
-            part.kind for part in own._components
+        assert sorted(part.kind for part in part_set(control).parts) == sorted(
+            part.kind for part in part_set(own).parts
         )
-        assert not set(control._components) & set(own._components)
-        assert set(subset._members) <= set(own._members)
+        assert not set(part_set(control).parts) & set(part_set(own).parts)
+        assert set(part_set(subset).members) <= set(part_set(own).members)
         assert np.isfinite(claim.scores(without=control, prompts=[prompt])).all()
 
     check()

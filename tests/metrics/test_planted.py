@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from pytest_circuitlens import Circuit, Claim, Task, d, load_model, monotonicity, q, selectivity
+from pytest_circuitlens._claim.claim import judge_of
 from pytest_circuitlens._claim.measurement import measured_of
 from pytest_circuitlens._claim.verdicts import ruling_of
 from pytest_circuitlens._metrics.dose import _steps_down
+from pytest_circuitlens._parts.shape import Shape
 from pytest_circuitlens._spec.catalogue import METRICS, PROTOCOLS
-from pytest_circuitlens._spec.components import Shape
 from pytest_circuitlens._spec.protocol import plan
 from tests.models import IDLE, PETS, PLANTED, planted_model, planted_task, planted_tokenizer
 
@@ -111,12 +112,16 @@ def test_idle_neurons_have_no_falling_curve_though_their_layer_does_nothing(plan
 
 
 def test_a_failure_of_faithfulness_names_the_missing_head(planted_claim):
-    verdict = planted_claim.replace(circuit=["1.2", "2.0"])._verdict(*plan([], [q.faithfulness > 0.7]))
+    verdict = judge_of(planted_claim.replace(circuit=["1.2", "2.0"])).explained_verdict(
+        *plan([], [q.faithfulness > 0.7]), {}
+    )
     assert "Heads outside the circuit with the most damage: 0.1" in ruling_of(verdict).entry().explanation[-1]
 
 
 def test_a_failed_negative_claim_is_not_told_of_missing_heads(planted_claim):
-    verdict = planted_claim.replace(circuit=["1.2", "2.0"])._verdict(*plan([], [q.faithfulness < 0.1]))
+    verdict = judge_of(planted_claim.replace(circuit=["1.2", "2.0"])).explained_verdict(
+        *plan([], [q.faithfulness < 0.1]), {}
+    )
     assert verdict.outcome == "failed"
     assert "outside the circuit" not in " ".join(ruling_of(verdict).entry().explanation)
 
@@ -211,7 +216,7 @@ def edge_claim():
     claim = Claim(
         load_model(planted_model(), tokenizer=planted_tokenizer()), planted_task(), PLANTED_EDGES, controls=3
     )
-    assert Shape(3, 8).edge_count() > 256  # so that the sampling is exercised
+    assert len(Shape(3, 8).edges()) > 256  # so that the sampling is exercised
     return claim
 
 

@@ -10,14 +10,18 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from pytest_circuitlens import Circuit, Claim, load_model
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._metrics import effect, faithfulness, generalization, hypotheses
-from pytest_circuitlens._spec.components import LOGITS, Shape
+from pytest_circuitlens._parts.node import LOGITS
+from pytest_circuitlens._parts.shape import Shape
+from pytest_circuitlens._spec.circuit import part_set
 from pytest_circuitlens._spec.run import Run
 from pytest_circuitlens._spec.scope import Scope
 from pytest_circuitlens._study.bootstrap import Bootstrap, quantity, ratio
-from pytest_circuitlens._study.controls import random_circuit
+from pytest_circuitlens._study.fitting import fitted_to_shape
 from pytest_circuitlens._study.sample import Sample
 from pytest_circuitlens._study.sizes import Side, sizes
+from tests.controls import random_circuit
 from tests.models import planted_model, planted_task, planted_tokenizer
 
 SHAPE = Shape(4, 4)
@@ -129,25 +133,26 @@ def test_the_independence_test_keeps_its_error_rate_and_sees_a_curve():
 def test_at_most_8_percent_of_random_circuits_pass_sufficiency(draws):
     model = load_model(planted_model(noise=0.1), tokenizer=planted_tokenizer())
     claim, rng, passes = Claim(model, planted_task(n=16), ["0.0", "0.1"]), np.random.default_rng(0), 0
-    with claim._opened() as study:
+    with binding_of(claim).opened() as study:
         for seed in range(draws):
-            study.circuit = random_circuit(claim.circuit, study.scope, rng, overlap=True)
-            study.method = type(study.method)(seed=seed)
+            study.circuit = part_set(random_circuit(claim.circuit, study.scope, rng, overlap=True))
+            study.seeds = study.seeds._replace(seed=seed)
             passes += hypotheses.sufficiency(study).quantities["sufficiency_p"].value < 0.05
     assert 0 < passes <= 0.08 * draws
 
 
 def profile(circuit, *fields):
     return Counter(
-        (str(position), *(getattr(node, field) for field in fields)) for node, position in circuit._members
+        (str(position), *(getattr(node, field) for field in fields))
+        for node, position in part_set(circuit).members
     )
 
 
 @given(st.sets(st.sampled_from(NODES), max_size=20), st.sampled_from(["", "@end"]), st.integers(0, 99))
 def test_a_control_is_like_the_circuit_and_outside_it(names, position, seed):
     circuit = Circuit([name + position for name in names])
-    control = random_circuit(circuit, Scope.of(circuit._components, SHAPE), np.random.default_rng(seed))
-    assert not set(control._components) & set(circuit._components)
+    control = random_circuit(circuit, Scope.of(part_set(circuit).parts, SHAPE), np.random.default_rng(seed))
+    assert not set(part_set(control).parts) & set(part_set(circuit).parts)
     for (place, kind), count in profile(circuit, "kind").items():
         assert profile(control, "kind")[place, kind] == min(count, {"head": 16, "mlp": 4}[kind] - count)
     for (place, kind, layer), count in profile(circuit, "kind", "layer").items():
@@ -155,13 +160,13 @@ def test_a_control_is_like_the_circuit_and_outside_it(names, position, seed):
             count, {"head": 4, "mlp": 1}[kind] - count
         )
     assert control == random_circuit(
-        Circuit(list(circuit)[::-1]), Scope.of(circuit._components, SHAPE), np.random.default_rng(seed)
+        Circuit(list(circuit)[::-1]), Scope.of(part_set(circuit).parts, SHAPE), np.random.default_rng(seed)
     )
 
 
 def test_a_full_layer_borrows_from_the_nearest():
     control = random_circuit(Circuit(["0.0", "0.1", "0.2"]), Scope.of([], SHAPE), np.random.default_rng(0))
-    assert sorted(node.layer for node in control._components) == [0, 1, 1]
+    assert sorted(node.layer for node in part_set(control).parts) == [0, 1, 1]
 
 
 @given(st.integers(0, 99), st.integers(1, 40), st.booleans())
@@ -169,7 +174,11 @@ def test_an_edge_control_is_connected_to_the_logits(seed, size, parallel):
     shape, rng = Shape(4, 4, parallel=parallel), np.random.default_rng(seed)
     circuit = Circuit([f"{sender}->{receiver}" for sender in ("embed", "m0") for receiver in NODES[4:16]])
     circuit = Circuit(list(circuit)[:size])
-    control = random_circuit(circuit, Scope.of(circuit._components, shape), rng)._fitted(shape, "the model")
+    control = fitted_to_shape(
+        part_set(random_circuit(circuit, Scope.of(part_set(circuit).parts, shape), rng)), shape, "the model"
+    )
     assert len(control) == size
-    assert not set(control) & set(circuit)
-    assert {edge.receiver for edge in control._edges} <= {edge.sender for edge in control._edges} | {LOGITS}
+    assert not set(control.names) & set(circuit)
+    assert {edge.receiver for edge in part_set(control).edges} <= {
+        edge.sender for edge in part_set(control).edges
+    } | {LOGITS}

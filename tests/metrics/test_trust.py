@@ -6,7 +6,6 @@ from scipy import stats
 
 from pytest_circuitlens import Circuit, Claim, Task, d, load_model, metrics, q
 from pytest_circuitlens._metrics import effect
-from pytest_circuitlens._study import damage as damage_module
 from pytest_circuitlens._study.bootstrap import Bootstrap, distance, quantity
 from pytest_circuitlens._study.sizes import Side, sizes
 from tests.metrics import planted_parts
@@ -92,7 +91,7 @@ class TestEffectSize:
         claim = Claim(model, planted_task(n=16), PLANTED, controls=0)
         found = [claim.replace(seed=seed).measure("effect_size") for seed in range(5)]
         assert all(len(one.details["damage"]) == 3 + 256 for one in found)
-        monkeypatch.setattr(effect, "rest", damage_module.outside)
+        monkeypatch.setattr(effect, "rest", lambda study, kind: study.controls.sampler(kind).outside())
         damage = {h: abs(value) for h, value in claim.measure("effect_size").details["damage"].items()}
         exact = cohens_d([damage.pop(head) for head in PLANTED], list(damage.values()))
         print(exact, [one["cohens_d"].value for one in found])

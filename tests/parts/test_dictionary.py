@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pytest_circuitlens import ClaimError
-from pytest_circuitlens._parts.dictionary import Dictionary, Feature
+from pytest_circuitlens._parts.dictionary import Dictionary, Feature, weights_file
 from pytest_circuitlens._parts.position import Position
 from tests.loading.hub import Hub, serving
 
@@ -105,7 +105,7 @@ def test_identity_follows_content(tmp_path):
     assert len(digests | {Dictionary.load(folder).digest}) == 4
     assert Dictionary.load(folder)[1] != sae[1]
     with pytest.raises(ClaimError, match="has changed"):
-        unread.weights_file()
+        weights_file(unread)
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_hub_weights_are_fetched_late_and_from_the_same_commit(tmp_path, monkeyp
         assert sae.digest
         assert not [path for path in hub.requests if "safetensors" in path]
         hub.push("owner/saes", SAMPLES / "standard", "v1")
-        assert sae.weights_file().is_file()
+        assert weights_file(sae).is_file()
         assert hub.requests[-1] == f"/owner/saes/resolve/{commit}/{SPARSIFY}/sae.safetensors"
         with pytest.raises(ClaimError, match="cannot be fetched from the hub"):
             Dictionary.load("owner/saes/layers.9@v1")

@@ -12,8 +12,7 @@ import safetensors.torch
 import scipy.linalg
 import torch
 
-from pytest_circuitlens import ClaimError
-from pytest_circuitlens._parts.direction import Direction
+from pytest_circuitlens import ClaimError, Direction
 from pytest_circuitlens._parts.position import Position
 from pytest_circuitlens._parts.site import Site, parse_site
 
@@ -242,7 +241,7 @@ def test_stating_a_claims_parts_imports_no_torch():
     script = """
 import sys
 from pytest_circuitlens._parts.dictionary import Dictionary
-from pytest_circuitlens._parts.direction import Direction
+from pytest_circuitlens import Direction
 Direction.load("samples/format_1/direction.safetensors").basis
 Dictionary.load("reference/sentiment_sae").digest
 print(Direction.load("reference/sentiment_direction.json", "resid6").width, "torch" in sys.modules)

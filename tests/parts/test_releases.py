@@ -15,6 +15,7 @@ from pytest_circuitlens import Circuit, Claim, ClaimError, Dictionary, Task
 from pytest_circuitlens._claim_file import read_claim_file
 from pytest_circuitlens._engines.coder import Coder
 from pytest_circuitlens._models.workspace import Workspace
+from pytest_circuitlens._spec.circuit import part_set
 from tests.loading.hub import Hub, serving
 from tests.models import random_rows, tiny_model
 from tests.oracle import own_scores
@@ -119,7 +120,9 @@ def test_a_claim_file_names_a_release_and_a_row(publish, tmp_path):
     np.save(tmp_path / "layers.npy", X.reshape(3, 4, 32))
     row = '[directions.v]\nfile = "layers.npy"\nsite = "resid1"\nrow = [2, 1]'
     path.write_text(f'format = 3\nprotocols = ["D01"]\ncircuit = ["v"]\ntask.builtin = "ioi"\n{row}')
-    np.testing.assert_array_equal(read_claim_file(path).arguments["circuit"]._named["v"].vector, X[9])
+    np.testing.assert_array_equal(
+        part_set(read_claim_file(path).arguments["circuit"]).holders["v"].vector, X[9]
+    )
 
 
 def test_a_pickle_in_a_release_runs_no_code(publish, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from pytest_circuitlens import Claim, ClaimError, Direction, Task
+from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._spec.run import Run
 from tests.claims import ENGINES, claim_on
 from tests.models import random_rows, tiny_model
@@ -105,7 +106,7 @@ def test_kl_is_a_mean_over_the_positions_that_predict_the_answer():
     pairs = [
         (log_probs(row["clean"], row["answer"]), log_probs(row["clean"], row["answer"], zero)) for row in ROWS
     ]
-    with phrase_claim(circuit="1.1", ablation="zero")._opened() as study:
+    with binding_of(phrase_claim(circuit="1.1", ablation="zero")).opened() as study:
         found = study.sample.summaries([study.without(study.circuit)])["kl"][0]
     np.testing.assert_allclose(found, [(a.exp() * (a - b)).sum(1).mean() for a, b in pairs], atol=1e-4)
 
@@ -117,7 +118,7 @@ def test_answers_of_one_token_give_what_they_give_without_the_option(has_wrong):
     ]
     found = []
     for claim in (phrase_claim(rows, "1.1@end"), Claim(MODEL, Task(rows), "1.1@end")):
-        with claim._opened() as study:
+        with binding_of(claim).opened() as study:
             found.append(study.sample.summaries([Run(), study.only(study.circuit)]))
     for name, values in found[1].items():
         np.testing.assert_allclose(found[0][name], values, atol=1e-4, err_msg=name)

@@ -1,7 +1,10 @@
 import pytest
 
 from pytest_circuitlens import Circuit, ClaimError
-from pytest_circuitlens._spec.components import Shape
+from pytest_circuitlens._parts.edge import edge_count
+from pytest_circuitlens._parts.shape import Shape
+from pytest_circuitlens._spec.circuit import part_set
+from pytest_circuitlens._study.fitting import fitted_to_shape
 
 ROLES = Circuit({"movers": ["9.9@end", "9.6@end"], "previous": ["4.11@S1+1", "4.11@S2"]})
 
@@ -83,15 +86,18 @@ def test_edges_become_nodes_only_on_request():
 
 
 def test_a_circuit_is_checked_against_the_model():
-    assert list(Circuit("attn1@end")._fitted(Shape(2, 2), "tiny")) == ["1.0@end", "1.1@end"]
+    assert fitted_to_shape(part_set(Circuit("attn1@end")), Shape(2, 2), "tiny").names == [
+        "1.0@end",
+        "1.1@end",
+    ]
     with pytest.raises(ClaimError, match=r"there is no 12\.0"):
-        Circuit("12.0")._fitted(Shape(12, 12), "gpt2")
+        fitted_to_shape(part_set(Circuit("12.0")), Shape(12, 12), "gpt2")
     with pytest.raises(ClaimError, match="runs beside its layer's heads"):
-        Circuit("1.0->m1")._fitted(Shape(2, 2, parallel=True), "tiny")
+        fitted_to_shape(part_set(Circuit("1.0->m1")), Shape(2, 2, parallel=True), "tiny")
 
 
 def test_the_edge_count_of_gpt2_small_is_the_known_one():
-    assert Shape(12, 12).edge_count() == 32_491
+    assert edge_count(Shape(12, 12)) == len(Shape(12, 12).edges()) == 32_491
 
 
 def test_members_without_a_role_are_shown_as_they_are_added():

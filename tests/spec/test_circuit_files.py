@@ -11,7 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_circuitlens import Circuit, ClaimError
-from pytest_circuitlens._spec.components import Shape
+from pytest_circuitlens._parts.shape import Shape
+from pytest_circuitlens._spec.circuit import part_set
+from pytest_circuitlens._study.fitting import fitted_to_shape
 
 GRAPH = {
     "cfg": {"n_layers": 2, "n_heads": 2, "parallel_attn_mlp": False, "d_model": 8},
@@ -54,10 +56,10 @@ def test_a_described_edge_list():
 
 def test_a_graph_gives_its_marked_edges_by_size_of_score(tmp_path, capsys):
     circuit = load(tmp_path, GRAPH)
-    assert (list(circuit), circuit._ranked) == (["0.1->logits", "embed->0.1:v"], True)
+    assert (list(circuit), part_set(circuit).provenance.is_ranked) == (["0.1->logits", "embed->0.1:v"], True)
     assert "2 edges, none dangling" in capsys.readouterr().out
     with pytest.raises(ClaimError, match="made for a model with 2 layers of 2 heads, width 8"):
-        circuit._fitted(Shape(12, 12, 768), "gpt2")
+        fitted_to_shape(part_set(circuit), Shape(12, 12, 768), "gpt2")
 
 
 def test_top_k_ranks_by_magnitude_and_says_what_dangles(tmp_path):
@@ -80,7 +82,9 @@ def test_a_table_of_scores_gives_its_best(tmp_path, content, count):
 
 
 def test_a_graph_without_scores_is_not_ranked(tmp_path):
-    assert not load(tmp_path, {"edges": {"input->logits": {"score": math.nan, "in_graph": True}}})._ranked
+    assert not part_set(
+        load(tmp_path, {"edges": {"input->logits": {"score": math.nan, "in_graph": True}}})
+    ).provenance.is_ranked
 
 
 @pytest.mark.parametrize(

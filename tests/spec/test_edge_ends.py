@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pytest_circuitlens import Circuit, Claim, ClaimError, Dictionary, Direction, Task
-from pytest_circuitlens._spec.components import parse
+from pytest_circuitlens._parts.names import parse
 from tests.models import random_rows, tiny_model
 from tests.tiny_parts import Smooth
 

@@ -6,8 +6,11 @@ from pathlib import Path
 import pytest
 
 from pytest_circuitlens import Circuit, ClaimError, circuits, tasks
+from pytest_circuitlens._parts.shape import Shape
 from pytest_circuitlens._prompts.tokenising import Vocabulary, resolve_task
-from pytest_circuitlens._spec.components import Shape
+from pytest_circuitlens._spec.circuit import part_set
+from pytest_circuitlens._spec.prompt import token_index
+from pytest_circuitlens._study.fitting import fitted_to_shape
 from tests import small_tokenizers
 
 MODELS = ["gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"]
@@ -41,12 +44,12 @@ def test_each_task_has_all_that_the_protocols_need(name, model):
     assert (
         sum(count for count in Counter(prompt.label for prompt in found.prompts).values() if count >= 3) > 56
     )
-    members = getattr(circuits, name)()._fitted(Shape(12, 12), "gpt2")._members
+    members = part_set(fitted_to_shape(part_set(getattr(circuits, name)()), Shape(12, 12), "gpt2")).members
     for prompts in (found.prompts, found.held_out, related):
         assert len({(prompt.group, len(prompt.clean_ids)) for prompt in prompts}) <= len(prompts) / 8
         for prompt in prompts:
             assert prompt.corrupt_ids != prompt.clean_ids
-            assert all(prompt._token_at(member.position) for member in members if member.position)
+            assert all(token_index(prompt, member.position) for member in members if member.position)
 
 
 @pytest.mark.real_model

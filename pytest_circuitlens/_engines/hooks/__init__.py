@@ -1,4 +1,4 @@
-"""The hooks engine: any model's own forward pass, with torch hooks on its modules.
+"""The hooks engine: it runs any model's own forward pass, with torch hooks on its modules.
 
-It is the oracle for the incremental engine.
+It is slower than the incremental engine, and is the reference that the incremental engine must match.
 """

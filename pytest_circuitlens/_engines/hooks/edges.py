@@ -1,4 +1,8 @@
-"""A run on edges in the hooks engine: each receiver reads the live stream, with its cut edges swapped out."""
+"""A run on edges in the hooks engine, which is path patching for many edges at once.
+
+Each receiver reads the live residual stream plus, for each ablated edge into it, the sender's patched output minus
+its live one. Along the way the hooks check that the stream really is the sum of the senders' outputs.
+"""
 
 from __future__ import annotations
 
@@ -6,29 +10,27 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from ..._errors import ClaimError
-from ..._modules.anatomy import Anatomy, Matrix
+from ..._modules.anatomy import Anatomy
+from ..._modules.layers import Matrix
 from ..._modules.point import Point
 from ..._modules.wrappers import applied
+from ..._parts.edge import edges_among
+from ..._parts.node import LOGITS, Node
 from ..._parts.position import Position
+from ..._parts.shape import Shape
 from ..._parts.site import Site
-from ..._spec.components import LOGITS, Edge, Node, Shape
 from ..._spec.run import Run
 from ..activations import Activations
 from ..batch import Batch
 from ..linear import Linear
-
-
-class Hook(NamedTuple):
-    name: str
-    point: Point
-    change: Callable[[Tensor], Tensor]
+from .visiting import Hook
 
 
 class EdgeHooks:
@@ -40,20 +42,18 @@ class EdgeHooks:
         self.rows = torch.as_tensor(source.rows, device=source["resid", 0].device)
         self.order = {sender: index for index, sender in enumerate(shape.senders())}
         self.listed: dict[tuple[Node, str], list[tuple[Node, Position | None]]] = defaultdict(list)
-        for edge, position in run.members:
-            assert isinstance(edge, Edge)
+        for edge, position in edges_among(run.members):
             self.listed[edge.receiver, edge.port].append((edge.sender, position))
         self.tokens = {position: torch.as_tensor(batch.mask_at(position)) for _, position in run.members}
-        # Each sender's written value less its live one: [prompts, positions, senders, d_model].
+        # Each sender's patched output minus its live one: [prompts, positions, senders, d_model].
         self.swaps = source["resid", 0].new_zeros(
             *self.rows.shape, len(self.order), source["resid", 0].shape[1]
         )
         self.stream = self.block_input = source["resid", 0]  # the sum of the live outputs so far
         self.turn, self.turns = 0, 1
         self.z_by_turn: list[Tensor] = []
-        self.normed_later: dict[
-            int, tuple[Module, Tensor]
-        ] = {}  # by a layer's first head: its norm, and what that reads
+        # For each layer with a norm after attention, by its first head: the norm, and its live input.
+        self.normed_later: dict[int, tuple[Module, Tensor]] = {}
         self.inside = False  # whether the modules are being called by these hooks, not by the model
 
     def install(self, cleanup: ExitStack, point_of: Callable[[Site], Point]) -> list[Hook]:
@@ -111,7 +111,7 @@ class EdgeHooks:
                 )
             self.inside = True
             try:
-                # Under a device_map the layers lie apart, and the stream is followed on the first one's device.
+                # With a device_map the layers are on several devices. We track the stream on the first.
                 grid = live.reshape(*self.rows.shape, -1).to(self.rows.device)
                 return change(grid).to(live.device).reshape(live.shape)
             finally:
@@ -120,6 +120,7 @@ class EdgeHooks:
         return Hook(name, point, on_grid)
 
     def _input(self, receiver: Node, port: str, stream: Tensor) -> Tensor:
+        """The stream as this input reads it. If none of its edges is ablated, that is `stream` itself."""
         listed = torch.zeros(*self.rows.shape, self.shape.fan_in(receiver), dtype=torch.bool)
         for sender, position in self.listed[receiver, port]:
             listed[..., self.order[sender]] |= self.tokens[position]
@@ -145,7 +146,11 @@ class EdgeHooks:
         return stream
 
     def _earlier_turns(self, attention: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        """Query heads that share keys and values need their own here, so they take turns. The real call is last."""
+        """With grouped-query attention, run the module once for each query head of a group.
+
+        An edge feeds one head's keys or values alone, so the heads of a group take turns. The model's own call is
+        the last turn.
+        """
         self.z_by_turn = []
         layer = next(layer for layer in self.anatomy.layers if layer.attention is attention)
         self.inside = True
@@ -158,6 +163,7 @@ class EdgeHooks:
                 attention.forward(*arguments, **keywords)
 
     def _project(self, number: int, port: str, live: Tensor) -> Tensor:
+        """Recompute the queries, keys or values of each head that has an ablated edge at this port."""
         layer = self.anatomy.layers[number]
         matrix, norm, live = layer.matrices[port], layer.attention_norm, live.clone()
         assert norm is not None
@@ -178,7 +184,7 @@ class EdgeHooks:
         return live
 
     def _product(self, matrix: Matrix, units: slice, x: Tensor) -> Tensor:
-        """Some of a matrix's outputs. A plain one computes no others; one with an adapter or a hook runs whole."""
+        """Some of a matrix's outputs. A matrix with an adapter or a hook has to compute all of them."""
         try:
             if self.is_stock:
                 linear = Linear.of(matrix).part(units)
@@ -197,7 +203,7 @@ class EdgeHooks:
             [self.z_by_turn[head % self.turns][:, :, head] for head in range(self.shape.heads)], 2
         )
         o, first = self.anatomy.layers[layer].matrices["o"], self.order[Node("head", layer, 0)]
-        # The matrix as the module applies it, with any adapter: [heads, d_head, d_model].
+        # Recover the output matrix, [heads, d_head, d_model], by applying its module, so that an adapter counts.
         basis = torch.eye(live.shape[-1] + 1, live.shape[-1]).to(live)[None]
         images = self._product(o, slice(None), basis)[0]
         weight, bias = (images[:-1] - images[-1]).unflatten(0, z.shape[2:]), images[-1]

@@ -1,8 +1,8 @@
-"""The hooks engine: the model's own forward pass, with hooks on its own modules. It is the other engine's oracle."""
+"""HooksEngine: runs the model's own forward pass with hooks, and checks each shortcut before it relies on it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -14,50 +14,56 @@ from torch import Tensor
 from ..._errors import ClaimError, first_few
 from ..._machine import is_out_of_memory
 from ..._modules.alterations import scales_by_batch, users_blocks
-from ..._modules.anatomy import Anatomy, Matrix
+from ..._modules.anatomy import Anatomy
 from ..._modules.exactness import disagreement, probe_tokens
+from ..._modules.layers import Matrix
 from ..._modules.point import Point
 from ..._modules.wiring import WRITTEN, Wiring, wiring_of
+from ..._parts.shape import Shape
 from ..._parts.site import Site
-from ..._spec.components import Shape
 from ..._spec.prompt import Prompt
 from ..._spec.run import Run
-from ..activations import Activations, Features, Key
+from ..activations import Activations, FeatureColumns, Key
 from ..batch import Batch
-from ..edit import Edit, edits_of
+from ..edit import edits_of
 from ..engine import WORK_SHARE, Engine, Means
 from ..linear import Linear
+from ..visitor import Intervention
 from .batching import Call, UsersCalls, keeps_apart, same_as_alone
-from .edges import EdgeHooks, Hook
+from .edges import EdgeHooks
 from .skipping import Shortcuts, last_token_only, resuming
+from .visiting import Hook, visiting_hooks
 
-TOLERANCE = 1e-4  # of a trial, as a share of a logit or of a token's norm
+TOLERANCE = 1e-4  # of a shortcut's error, relative to a logit or to a token's norm
 
 
 class HooksEngine(Engine):
-    pads = False  # so that a hook of the user's that reads position -1 finds the last token there
+    pads = False  # a user's hook that reads position -1 must find the last token there
 
     def __init__(self, anatomy: Anatomy, shape: Shape, memory: int) -> None:
         super().__init__(anatomy, shape, memory)
-        self._users = users_blocks(anatomy)
-        self._block_outputs: int | None = None
-        # What trials have shown.
-        self._shown: Shortcuts | None = None
-        self._batchable: dict[str, bool] = {}
-        # The user's code may suit only the user's prompts, and an engine on offloaded weights serves one call. So
-        # for those the wiring waits for a run that needs it.
-        waits = self._users or any(weight.is_meta for weight in anatomy.core.parameters())
+        self._user_blocks = users_blocks(anatomy)  # those that have the user's own code or hooks
+        self._block_outputs: int | None = (
+            None  # the length of the tuple that a block returns, if it returns one
+        )
+        self._safe_shortcuts: Shortcuts | None = None
+        self._batchable: dict[str, bool] = {}  # by a batch's digest
+        # The wiring is checked on random tokens, which the user's code may reject. An engine on offloaded weights
+        # serves only one call. In both cases the check waits until a run needs it.
+        waits = self._user_blocks or any(weight.is_meta for weight in anatomy.core.parameters())
         self._wire(None if waits else wiring_of(anatomy, probe_tokens(anatomy.config), is_stock=True))
-        # Where tokens sway each other, as under dynamic quantisation, each prompt gets a whole pass of its own.
-        self._alone = bool(scales_by_batch(anatomy.model)) or not (self._users or same_as_alone(anatomy))
+        # If the prompts of a batch affect each other, as under dynamic quantisation, each gets its own whole pass.
+        self._unbatched = bool(scales_by_batch(anatomy.view)) or not (
+            self._user_blocks or same_as_alone(anatomy)
+        )
 
     @property
-    def routine(self) -> list[Site]:
-        return [site for site in self.senders if site in self._kept]
+    def always_cached(self) -> list[Site]:
+        return [site for site in self.sender_sites if site in self._kept]
 
     @property
     def takes_batches(self) -> bool:
-        return not (self._users or self._alone)
+        return not (self._user_blocks or self._unbatched)
 
     def prepare(self, batch: Batch, sites: Sequence[Site]) -> None:
         if self._wiring is None and any(site.kind in WRITTEN for site in sites):
@@ -69,18 +75,18 @@ class HooksEngine(Engine):
         return (self._wiring or Wiring()).point(self.anatomy, site, vectors=vectors)
 
     def _wire(self, wiring: Wiring | None) -> None:
-        """A site that cannot be used is refused when a run asks for it, and stands in no other run's way."""
+        """Choose the sites to cache. One that cannot be used is left out, and raises only if a run needs it."""
         self._wiring, self._kept = wiring, dict[Site, None]()
-        for site in (*self.senders, *(Site("resid", n) for n in range(self.shape.layers))):
+        for site in (*self.sender_sites, *(Site("resid", n) for n in range(self.shape.layers))):
             with suppress(ClaimError):
                 if (wiring or site.kind not in WRITTEN) and self.point(site):
                     self._kept[site] = None
 
     def forget_users_work(self) -> None:
-        """The user's code may read any state, so only what was computed before it serves another call."""
+        """Drop all that was computed after the user's code, which may do something else in the next call."""
 
         def earlier(sites: Means) -> Means:
-            first = self._users.start
+            first = self._user_blocks.start
             return {
                 key: value
                 for key, value in sites.items()
@@ -91,13 +97,13 @@ class HooksEngine(Engine):
             cached.sites = earlier(cached.sites)
             cached.extras &= cached.sites.keys()
         self._means.update({name: earlier(means) for name, means in [*self._means.items()]})
-        self._shown, self._batchable = None, {}
+        self._safe_shortcuts, self._batchable = None, {}
         self._wire(None)
 
     def cached(self, batch: Batch, which: str, keys: Sequence[Key] = ()) -> Activations:
         self.prepare(batch, [key for key in keys if isinstance(key, Site)])
         for key in keys:
-            if isinstance(key, Features):
+            if isinstance(key, FeatureColumns):
                 self.point(key.dictionary.site, vectors=True)
         kept = self._cache.get((batch.digest, which))
         forgotten = [site for site in self._kept if site not in kept.sites] if kept else []
@@ -126,10 +132,10 @@ class HooksEngine(Engine):
         return torch.stack(losses).double()
 
     def split(self, prompts: Sequence[Prompt], runs: Sequence[Run] = ()) -> list[list[int]]:
-        """A user's hook may be written for one prompt at a time, so a batch is used only once that is ruled out."""
-        if self._alone:
+        """A user's hook may be written for one prompt at a time, so each batch is tested before it is used."""
+        if self._unbatched:
             return [[index] for index in range(len(prompts))]
-        if not self._users:
+        if not self._user_blocks:
             return super().split(prompts, runs)
         batches = []
         for indices in super().split(prompts, runs):
@@ -142,7 +148,7 @@ class HooksEngine(Engine):
     @torch.no_grad()
     def _same_in_a_batch(self, batch: Batch) -> bool:
         def same(together: Tensor, alone: Tensor) -> bool:
-            if self._users.start < 0:
+            if self._user_blocks.start < 0:
                 return not disagreement(together, alone, self.dtype)
             return bool(((together - alone).norm(dim=-1) <= TOLERANCE * alone.norm(dim=-1)).all())
 
@@ -159,12 +165,15 @@ class HooksEngine(Engine):
         return True
 
     def _after_users_code(self, batch: Batch, rows: slice) -> tuple[Tensor, list[Call]]:
-        """These clean prompts' stream as it leaves the user's blocks, or else their logits, and that code's calls."""
+        """The stream that leaves the user's last block, or else the logits, and the torch calls of the user's code."""
         tokens = self.tensor(batch.ids("clean")[rows])
-        with self._resumed(batch, "clean", self._start(batch, self._users.start), rows), UsersCalls() as seen:
-            if self._users.start < 0:
+        with (
+            self._resumed(batch, "clean", self._start(batch, self._user_blocks.start), rows),
+            UsersCalls() as seen,
+        ):
+            if self._user_blocks.start < 0:
                 return self.anatomy.logits(tokens)[:, -1].clone(), seen.calls
-            end = Point(self.anatomy.layers[self._users[-1]].block, "output")
+            end = Point(self.anatomy.layers[self._user_blocks[-1]].block, "output")
             return self.anatomy.activation(tokens, end), seen.calls
 
     @property
@@ -186,16 +195,26 @@ class HooksEngine(Engine):
     def _site_values(
         self, batch: Batch, which: str, cached: Activations | None, sites: Sequence[Site]
     ) -> Means:
-        seen: Means = {}
-
-        def keep(site: Site, x: Tensor) -> Tensor:
-            seen[site] = x.flatten(0, 1).to(self.device, copy=True)  # [tokens, width]
-            return x
-
         start = self._start(batch, min(site.layer for site in sites)) if cached else 0
+        visitor = Intervention({}, sites)
         with self._resumed(batch, which, start):
-            self._forward(batch, which, [self._at(site, batch, partial(keep, site)) for site in sites])
-        return seen
+            self._forward(batch, which, visiting_hooks(self, batch, visitor))
+        return self._tapped(visitor)
+
+    def _tap(self, batch: Batch, run: Run, sites: Sequence[Site]) -> Activations:
+        start = self._start(batch, min(run.first_layer(self.shape), *(site.layer for site in sites)))
+        visitor = self._visitor(batch, run, sites)
+        hooks = visiting_hooks(self, batch, visitor, skip_first=run.writes == "overall_mean")
+        with self._resumed(batch, run.reads, start):
+            self._forward(batch, run.reads, [*self._silencers(run), *hooks])
+        return Activations(np.arange(batch.filled.size).reshape(batch.filled.shape), self._tapped(visitor))
+
+    def _tapped(self, visitor: Intervention) -> Means:
+        return {site: values.to(self.device) for site, values in visitor.tapped.items()}
+
+    def _visitor(self, batch: Batch, run: Run, taps: Sequence[Site] = ()) -> Intervention:
+        self.prepare(batch, [*run.sites, *taps])
+        return Intervention(edits_of(run, self.shape, self.source(batch, [run]), self.coders), taps)
 
     def _intervene(
         self,
@@ -207,26 +226,17 @@ class HooksEngine(Engine):
         narrow: bool = False,
         columns: Tensor | None = None,
     ) -> Tensor:
-        def edited(edit: Edit, live: Tensor) -> Tensor:
-            x = live.clone(memory_format=torch.contiguous_format)
-            edit.apply(x.flatten(0, 1), batch.all_tokens)
-            if run.writes == "overall_mean":
-                x[:, 0] = live[:, 0]
-            return x
-
-        self.prepare(batch, self.senders if run.on_edges else run.sites)
-        source = self.source(batch, [run])
+        """The run's logits, from a pass that starts at block `start`."""
         with ExitStack() as cleanup:
-            cleanup.enter_context(self._resumed(batch, run.reads, start))
             if run.on_edges:
-                edges = EdgeHooks(self.anatomy, self.shape, batch, run, source, not self._users)
+                self.prepare(batch, self.sender_sites)
+                source = self.source(batch, [run])
+                edges = EdgeHooks(self.anatomy, self.shape, batch, run, source, not self._user_blocks)
                 hooks = edges.install(cleanup, self.point)
             else:
-                edits, zeroes = edits_of(run, self.shape, source, self.coders), run.writes == "zero"
-                hooks = [
-                    self._at(site, batch, partial(edited, edit), zeroes=zeroes, vectors=edit.has_vectors)
-                    for site, edit in edits.items()
-                ]
+                visitor = self._visitor(batch, run)
+                hooks = visiting_hooks(self, batch, visitor, skip_first=run.writes == "overall_mean")
+            cleanup.enter_context(self._resumed(batch, run.reads, start))
             hooks += self._silencers(run)
             return self._forward(
                 batch, run.reads, hooks, every_token=every_token, narrow=narrow, columns=columns
@@ -234,22 +244,24 @@ class HooksEngine(Engine):
 
     @property
     def _latest_start(self) -> int:
-        return max(0, min(self.shape.layers - 1, self._users.start))
+        return max(0, min(self.shape.layers - 1, self._user_blocks.start))
 
     def _start(self, batch: Batch, layer: int) -> int:
         """The first block that must run, when nothing changes before `layer`."""
         return max(0, min(layer, self._latest_start)) if self._shortcuts(batch).skip else 0
 
     def _shortcuts(self, batch: Batch) -> Shortcuts:
-        """They are tried on first use, on one prompt."""
-        if self._shown is None:
+        """The shortcuts that leave this model's logits unchanged. They are tested on first use, on one prompt."""
+        if self._safe_shortcuts is None:
             blocks = {layer.block for layer in self.anatomy.layers}
-            possible = self._users.start >= 0 and not self._alone and len(blocks) == self.shape.layers
-            self._shown = self._tried(Batch(batch.prompts[:1])) if possible else Shortcuts()
-        return self._shown
+            possible = (
+                self._user_blocks.start >= 0 and not self._unbatched and len(blocks) == self.shape.layers
+            )
+            self._safe_shortcuts = self._try_shortcuts(Batch(batch.prompts[:1])) if possible else Shortcuts()
+        return self._safe_shortcuts
 
-    def _tried(self, batch: Batch) -> Shortcuts:
-        """Blocks may hand on more than the stream, an MLP may mix tokens, and logits may be normalised."""
+    def _try_shortcuts(self, batch: Batch) -> Shortcuts:
+        """Each can fail: a block may pass on more than the stream, an MLP may mix tokens, logits may be normalised."""
 
         def note(block: Any, inputs: Any, output: Any) -> None:
             self._block_outputs = None if isinstance(output, Tensor) else len(output)
@@ -258,7 +270,7 @@ class HooksEngine(Engine):
             try:
                 starts = {self._latest_start, (self._latest_start + 1) // 2}
                 found = [self._intervene(batch, Run(), start, narrow=narrow) for start in starts]
-            except Exception as error:  # the model's code, which need not expect this, may raise anything
+            except Exception as error:  # the model's code does not expect a shortcut, and may raise anything
                 if is_out_of_memory(error):
                     raise
                 return False
@@ -266,7 +278,7 @@ class HooksEngine(Engine):
 
         with self.anatomy.layers[0].block.register_forward_hook(note):
             whole = self._intervene(batch, Run(), 0)
-        narrow = self.shape.layers - 1 not in self._users and same(narrow=True)
+        narrow = self.shape.layers - 1 not in self._user_blocks and same(narrow=True)
         skip, some = narrow or same(narrow=False), whole[0, -1].topk(2).indices
         picked = self._intervene(batch, Run(), self._latest_start if skip else 0, columns=some)
         return Shortcuts(
@@ -276,7 +288,7 @@ class HooksEngine(Engine):
     def _resumed(
         self, batch: Batch, which: str, start: int, rows: slice = slice(None)
     ) -> AbstractContextManager[None]:
-        """Inside it a pass starts at this block, from its cached input."""
+        """In this context a pass starts at block `start`, from the cached stream."""
         if not start:
             return nullcontext()
         stream = self.cached(batch, which)["resid", start].unflatten(0, batch.filled.shape)[rows]
@@ -292,36 +304,6 @@ class HooksEngine(Engine):
             matrix = self.anatomy.layers[group.layer].matrices[group.matrix]
             name = f"the matrix {group.matrix} of layer {group.layer}"
             yield Hook(name, Point(matrix.module, "output"), partial(silence, matrix, group.units))
-
-    def _at(
-        self,
-        site: Site,
-        batch: Batch,
-        change: Callable[[Tensor], Tensor],
-        *,
-        zeroes: bool = False,
-        vectors: bool = False,
-    ) -> Hook:
-        """`change` gets the prompts' own tokens, as [prompts, positions, width] whatever shape the module has."""
-
-        def on_prompts(live: Tensor) -> Tensor:
-            if site.kind not in ("z", "neurons") and (live.dim() > 3 or live.shape[-1] != self.d_model):
-                raise ClaimError(
-                    f"The site {site} holds {list(live.shape)}, and not one vector a token. Take your own code off "
-                    "the model, and name its heads."
-                )
-            grid = live.reshape(len(batch), -1, live.shape[-1]) if live.dim() < 4 else live.flatten(2)
-            # Prompt tuning puts tokens in front. They are the same in every run, so only zero would change them.
-            if (virtual := grid.shape[1] - len(batch.steps)) == 0:
-                return change(grid).reshape(live.shape)
-            if zeroes or virtual < 0:
-                raise ClaimError(
-                    f"The model runs {grid.shape[1]} positions for a prompt of {len(batch.steps)} tokens, as prompt "
-                    "tuning does, and zero ablation is not defined on the others. Use another ablation."
-                )
-            return torch.cat([grid[:, :virtual], change(grid[:, virtual:])], 1).reshape(live.shape)
-
-        return Hook(f"{site.kind} of layer {site.layer}", self.point(site, vectors=vectors), on_prompts)
 
     def _forward(
         self,
@@ -341,9 +323,11 @@ class HooksEngine(Engine):
             return hook.change(value)
 
         with ExitStack() as added:
-            if not every_token and self._users.start >= 0 and not self._alone:
+            if not every_token and self._user_blocks.start >= 0 and not self._unbatched:
                 added.enter_context(
-                    last_token_only(self.anatomy, self._users, len(batch), narrow=narrow, columns=columns)
+                    last_token_only(
+                        self.anatomy, self._user_blocks, len(batch), narrow=narrow, columns=columns
+                    )
                 )
             for hook in hooks:
                 added.enter_context(hook.point.hook(partial(call, hook)))
@@ -351,7 +335,7 @@ class HooksEngine(Engine):
         if silent:
             raise ClaimError(
                 f"The model did not pass through {first_few(sorted(silent))}, so it cannot be ablated there. "
-                "Either a forward of your own goes round that module, or the Hugging Face model inside a bridge "
-                "was wrapped a second time, which disconnects the first bridge."
+                "Either a forward of your own skips that module, or the model was wrapped a second time, "
+                "which disconnects the first wrapper."
             )
         return logits.to(self.device)

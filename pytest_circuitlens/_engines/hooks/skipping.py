@@ -1,4 +1,4 @@
-"""Leaving out of a model's own forward pass the work that a run does not need."""
+"""Shortcuts that make a model's own forward pass skip the work that a run does not need."""
 
 from __future__ import annotations
 
@@ -19,22 +19,23 @@ from ..._parts.site import Site
 
 
 class Shortcuts(NamedTuple):
-    """Those that a trial has shown to change nothing."""
+    """The shortcuts that a test has shown to leave this model's logits unchanged."""
 
-    skip: bool = False
-    narrow: bool = False  # the last MLP
-    pick_logits: bool = False
+    skip: bool = False  # start at the first block that a run changes
+    narrow: bool = False  # run the last MLP on the last token alone
+    pick_logits: bool = False  # compute only the answers' logits
 
 
 @contextmanager
 def resuming(anatomy: Anatomy, start: int, stream: Tensor, outputs: int | None) -> Iterator[None]:
-    """The blocks before `start` hand on their input, and it gets `stream`. From then on all are themselves again.
+    """Skip the blocks before `start`, and give that block the cached `stream`.
 
-    `outputs` is the length of a block's tuple, if it gives one.
+    The skipped blocks are restored as soon as it is reached, since the user's code may call them later. `outputs` is
+    the length of the tuple that a block returns, if it returns one.
     """
     reached = False
 
-    def hand_on(*args: Any, **kwargs: Any) -> Any:
+    def pass_through(*args: Any, **kwargs: Any) -> Any:
         given: Tensor = args[0] if args else kwargs["hidden_states"]
         return given if outputs is None else (given, *[None] * (outputs - 1))
 
@@ -48,7 +49,7 @@ def resuming(anatomy: Anatomy, start: int, stream: Tensor, outputs: int | None) 
 
     with ExitStack() as skipped, anatomy.point(Site("resid", start)).hook(resume):
         for layer in anatomy.layers[:start]:
-            skipped.enter_context(_replaced(layer.block, hand_on))
+            skipped.enter_context(_replaced(layer.block, pass_through))
         yield
     if not reached:
         raise ClaimError(f"The model did not pass through layer {start}, so no run can start there.")
@@ -58,10 +59,10 @@ def resuming(anatomy: Anatomy, start: int, stream: Tensor, outputs: int | None) 
 def last_token_only(
     anatomy: Anatomy, users: range, prompts: int, *, narrow: bool, columns: Tensor | None
 ) -> Iterator[None]:
-    """The unembedding reads the last token alone and, given `columns`, computes those logits alone.
+    """Unembed the last token alone and, given `columns`, compute only those logits.
 
-    With `narrow` so does the last MLP, which writes that token's output at every position. Neither changes
-    until the `users` blocks have run, since code in those may call them, as a logit lens does.
+    With `narrow`, the last MLP also runs on the last token alone. Neither applies until the blocks in `users` have
+    run, since the user's code there may call these modules itself, as a logit lens does.
     """
     unembed, shapes = anatomy.unembed, list[torch.Size]()
     started = False
@@ -100,7 +101,7 @@ def last_token_only(
 
 
 def _some_logits(unembed: torch.nn.Linear, columns: Tensor, stream: Tensor) -> Tensor:
-    """The others are 0. They keep their places, for what the model does to its logits afterwards."""
+    """The other logits are 0. The full shape is kept, since the model may go on to scale or cap them."""
     columns = columns.to(stream.device)
     bias = None if unembed.bias is None else unembed.bias[columns]
     wanted = torch.nn.functional.linear(stream, unembed.weight[columns], bias)
@@ -111,7 +112,7 @@ def _some_logits(unembed: torch.nn.Linear, columns: Tensor, stream: Tensor) -> T
 
 @contextmanager
 def _replaced(module: Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """The module has this forward, in this thread alone."""
+    """Replace the module's forward for this thread alone."""
     thread, own = threading.get_ident(), module.forward
 
     def either(*args: Any, **kwargs: Any) -> Any:

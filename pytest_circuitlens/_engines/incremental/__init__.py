@@ -1,4 +1,5 @@
-"""The incremental engine: a forward pass of our own, which computes only what an edit can change.
+"""The incremental engine: our own forward pass, which computes only what an edit can change.
 
-It reads the weights of the families that it knows, and must first match the model's own logits.
+It reads the weights of the model families that it knows. It runs a model only after it has matched that model's
+own logits, and otherwise the hooks engine is used.
 """

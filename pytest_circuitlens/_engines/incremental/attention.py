@@ -1,4 +1,4 @@
-"""Causal attention between packed rows, some new and some kept from a cached run."""
+"""Causal attention for a pass that recomputes some tokens, and takes earlier keys and values from a cached run."""
 
 from __future__ import annotations
 
@@ -17,16 +17,20 @@ from .scratch import Scratch
 
 @dataclass(frozen=True)
 class Scoring:
-    """How a layer's attention scores are made."""
+    """The settings of a layer's attention scores."""
 
     scale: float
-    window: int | None = None  # a token sees only this many, itself included
+    window: int | None = None  # a sliding window, in tokens, that includes the query's own
     cap: float | None = None  # scores go through cap × tanh(score / cap)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Where a pass's rows lie in its prompts. Several runs stack as if they were further prompts."""
+    """Index tensors that map a pass's packed rows to the [prompts, positions] grid that attention needs.
+
+    "New" rows are those that the pass computes, and "kept" rows come from the cached run. Several runs in one pass
+    are stacked as if they were more prompts.
+    """
 
     scratch: Scratch
     prompt: np.ndarray  # [rows]: each row's token in the batch
@@ -34,9 +38,9 @@ class Layout:
     last: Tensor  # [prompts]: the row of each prompt's last token
     kept: Tensor  # the rows of the cached run that are read
     keys: Tensor  # [prompts, positions]: an index into the new rows followed by the kept ones
-    queries: Tensor  # [prompts, window]: the new rows, in order
-    visible: Tensor  # [prompts, 1, window, positions]
-    results: Tensor  # [rows]: each row's place among prompts × window
+    queries: Tensor  # [prompts, new tokens]: the new rows, in order
+    visible: Tensor  # [prompts, 1, new tokens, positions]: the causal mask
+    results: Tensor  # [rows]: each row's place in the flattened `queries`
 
     @classmethod
     def of(
@@ -54,7 +58,7 @@ class Layout:
         keys = np.where(new, rows, 0)
         kept, place = np.unique(cached_rows[before], return_inverse=True)
         keys[before] = starts[-1] + place
-        # A prompt with fewer new tokens than the window repeats its last one.
+        # A prompt with fewer new tokens than the others is padded with its last one.
         window = first + np.minimum(np.arange(count.max()), count - 1)
         queries = np.take_along_axis(rows, window, 1)
         results = np.unique(queries, return_index=True)[1]
@@ -76,7 +80,7 @@ class Layout:
         return self.by_token(port, new, kept).transpose(1, 2)
 
     def by_token(self, buffer: str, new: Tensor, kept: Tensor | None) -> Tensor:
-        """[prompts, positions, ...] from the new rows and the kept ones."""
+        """Gather the new rows and the kept ones into [prompts, positions, ...]."""
         if kept is not None and len(kept):
             joined = self.scratch.take("joined", new, len(new) + len(kept), *new.shape[1:])
             new = torch.cat([new, kept], out=joined)

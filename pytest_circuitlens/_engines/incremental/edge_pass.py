@@ -1,8 +1,8 @@
 """A run on edges in the incremental engine.
 
-Every receiver reads one common stream plus a correction for each listed edge into it. Under `only` the
-stream is the sum of the ablation values and an edge adds (live − ablated). Otherwise the stream is the
-live one and an edge adds (written − live). Either way the cost follows the listed edges.
+Every receiver reads one common stream, plus a correction for each of the run's edges into it. When the circuit runs
+alone, the common stream is the sum of the ablation values, and an edge adds (live − ablated). In other runs it is
+the live stream, and an edge adds (patched − live). So the cost grows with the number of edges that the run lists.
 """
 
 from __future__ import annotations
@@ -16,8 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._modules.precision import widened
+from ..._parts.edge import edges_among
+from ..._parts.node import EMBED, LOGITS, Node
 from ..._parts.position import Position
-from ..._spec.components import EMBED, LOGITS, Edge, Node, Shape
+from ..._parts.shape import Shape
 from ..._spec.run import Run
 from ..activations import Activations
 from ..batch import Batch
@@ -27,35 +29,39 @@ from .network import Network
 from .trace import Trace
 
 Input = tuple[Node, str]  # a receiver and its port
-Places = frozenset[Position | None]  # of one edge, which counts once where two of them are the same token
-MIXED_AT_ONCE = 2**21  # numbers; few enough to stay in the processor's cache until they are projected
+Places = frozenset[Position | None]  # an edge's positions; it counts once if two of them are the same token
+MIXED_AT_ONCE = 2**21  # few enough numbers to stay in the CPU's cache until they are projected
 
 
 class EdgePass:
     def __init__(self, network: Network, shape: Shape, run: Run, cached: Trace, source: Activations) -> None:
+        if not network.is_a_plain_sum:
+            raise ValueError("A norm follows attention in this model, so its edges need the hooks engine.")
         self.network, self.shape, self.run, self.cached, self.source = network, shape, run, cached, source
         # At less than full strength every sender is live, and the common stream holds a blend.
         self.only = run.kind == "only" and run.strength == 1
         self.blend = run.strength if run.kind == "only" and not self.only else 0
         self.device = network.device
-        edges = [(edge, position) for edge, position in run.members if isinstance(edge, Edge)]
+        edges = edges_among(run.members)
         self.into: dict[Input, dict[Node, Places]] = defaultdict(dict)
-        heard = {LOGITS}
+        needed = {LOGITS}
         for edge, position in sorted(edges, key=lambda member: -member[0].receiver.depth):
-            # Under `only`, a receiver that no kept edge leads on from cannot matter.
-            if edge.receiver in heard or not self.only:
+            # Under `only`, a receiver with no kept edge out of it cannot affect the logits.
+            if edge.receiver in needed or not self.only:
                 senders = self.into[edge.receiver, edge.port]
                 senders[edge.sender] = senders.get(edge.sender, frozenset()) | {position}
-                heard.add(edge.sender)
+                needed.add(edge.sender)
         # Slot 0 of `gaps` is for the common stream.
-        self.senders = {node: slot for slot, node in enumerate((n for n in shape.senders() if n in heard), 1)}
+        self.senders = {
+            node: slot for slot, node in enumerate((n for n in shape.senders() if n in needed), 1)
+        }
         listed = (places for senders in self.into.values() for places in senders.values())
         self.places = {
             places: index for index, places in enumerate(dict.fromkeys([frozenset([None]), *listed]))
         }
 
     def final_stream(self, batch: Batch, memory: float, *, every_token: bool) -> Tensor:
-        """What the logits read at each prompt's last token, or at every token."""
+        """The stream that the logits read, at each prompt's last token or at every token."""
         token_bytes = (len(self.senders) + 32) * self.cached["resid", 0][0].nbytes
         parts = min(len(batch), int(batch.filled.size * token_bytes / memory) + 1)
         bounds = np.linspace(0, len(batch), parts + 1).astype(int)
@@ -71,7 +77,7 @@ class EdgePass:
         self.positions = self._tensor(layout.position)
         at = [np.any([batch.mask_at(p)[tokens] for p in places], 0) for places in self.places]
         self.present = self._tensor(np.stack(at, 1)).to(cached["resid", 0])  # [rows, places]
-        # Each sender's live output less its written one: [slots, rows, d_model].
+        # Each sender's live output minus its patched one: [slots, rows, d_model].
         self.gaps = network.scratch.take(
             "gaps", cached["resid", 0], 1 + len(self.senders), len(cached_rows), cached["resid", 0].shape[1]
         )
@@ -88,7 +94,7 @@ class EdgePass:
             if self.only
             else self._blended(cached["resid", start][cached_rows], "resid", 0)
         )
-        needed, place = map(self._tensor, np.unique(source.rows[tokens], return_inverse=True))
+        used, place = map(self._tensor, np.unique(source.rows[tokens], return_inverse=True))
 
         for layer, block in list(enumerate(network.blocks))[start:]:
             mlp = Node("mlp", layer)
@@ -96,7 +102,7 @@ class EdgePass:
                 z = self._attend(layer, x)
                 self._send_heads(layer, z)
             if self.only:
-                attended = x + block.matrices["o"](source["z", layer][needed].flatten(1))[place]
+                attended = x + block.matrices["o"](source["z", layer][used].flatten(1))[place]
             else:
                 attended = x + block.matrices["o"](self._blended(z, "z", layer).flatten(1))
             if layer == self.shape.layers - 1 and not every_token:
@@ -127,7 +133,7 @@ class EdgePass:
         )
 
     def _attend(self, layer: int, x: Tensor) -> Tensor:
-        """z, [rows, heads, d_head]. Under `only` it is right just for the heads that send."""
+        """z, [rows, heads, d_head]. Under `only`, only heads with a kept edge out of them are computed."""
         block, heads = self.network.blocks[layer], self.shape.heads
         own = [(Node("head", layer, head), port) for port in "qkv" for head in range(heads)]
         if self.only:
@@ -175,7 +181,7 @@ class EdgePass:
         return next(self._mixed([(receiver, "")], x, len(x)))[1][:, 0]
 
     def _mixed(self, inputs: list[Input], x: Tensor, step: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """`step` rows at a time, those rows and what each input reads there: [rows, inputs, d_model]."""
+        """Yield `step` rows at a time, with the stream that each input reads there: [rows, inputs, d_model]."""
         terms, starts, sign = list[tuple[int, int, int]](), [], 1 if self.run.kind == "only" else -1
         for key in inputs:
             starts.append(len(terms))
@@ -188,7 +194,7 @@ class EdgePass:
         weights = torch.where(slots == 0, 1.0, self.run.strength * signs.double()).to(x)
         self.gaps[0] = x
         for rows in torch.arange(len(x), device=self.device).split(step):
-            # A sparse sum of rows of a table, which is what an embedding bag is.
+            # embedding_bag computes a sparse weighted sum of a table's rows, which is what each input needs.
             mixed = F.embedding_bag(
                 (slots * len(x) + rows[:, None]).flatten(),
                 self.gaps.flatten(0, 1),

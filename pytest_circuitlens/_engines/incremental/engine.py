@@ -1,7 +1,7 @@
-"""The incremental engine: it computes only what an intervention can change.
+"""IncrementalEngine: groups runs into passes that compute only what an edit can change.
 
 A run starts at the first layer that it touches and takes all earlier tokens' keys and values from the
-cached run. Its last layer computes the last token alone. Runs that start alike share one pass.
+cached run. Its last layer computes the last token alone. Runs that start in the same layer share one pass.
 """
 
 from __future__ import annotations
@@ -11,26 +11,29 @@ from functools import partial
 from itertools import groupby
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..._modules.anatomy import Anatomy
+from ..._parts.shape import Shape
 from ..._parts.site import Site
-from ..._spec.components import Shape, sites_of
 from ..._spec.run import Run
 from ..activations import Activations
-from ..batch import Batch, Packing
+from ..batch import Batch
+from ..edit import edits_of
 from ..engine import LOGIT_COPIES, WORK_SHARE, Engine, Means
+from ..visitor import Intervention
 from .edge_pass import EdgePass
 from .network import Network
-from .node_pass import NodePass
+from .node_pass import NodePass, StackedRun
 from .shortcuts import FirstLayer
 from .trace import Trace, trace
 from .workers import Job, in_workers, worker_count
 
 # On a CPU, larger passes only push the activations out of the processor's cache.
 CPU_PASS_ROWS = 512
-# A narrower model spends its time in Python, where workers would only take turns.
+# A narrower model spends its time in Python, where threads would only wait for the GIL.
 NARROWEST_WITH_WORKERS = 256
 
 
@@ -83,6 +86,19 @@ class IncrementalEngine(Engine):
                 values[site] = block.neurons(stream if self.network.parallel else stream + attention).clone()
         return values
 
+    def _tap(self, batch: Batch, run: Run, sites: Sequence[Site]) -> Activations:
+        source = self.source(batch, [run])
+        cached = cast(Trace, self.cached(batch, run.reads, sites))
+        stacked = self._stacked(batch, run, source, sites)
+        NodePass(self.network, batch, [stacked], cached).final_stream(None, every_token=True)
+        # The pass's rows follow the cached ones. Sites that come before the run's first layer are unchanged.
+        packing, tapped, values = stacked.packing, stacked.visitor.tapped, Means()
+        same_tokens = self.tensor(cached.rows[packing.prompt, packing.position])
+        for site in sites:
+            unedited = cached.sites[site].flatten(1)
+            values[site] = torch.cat([unedited, tapped[site] if site in tapped else unedited[same_tokens]])
+        return Activations(np.where(packing.rows < 0, cached.rows, len(unedited) + packing.rows), values)
+
     @property
     def _cached_width(self) -> int:
         return 2 * self.d_model + (self.shape.heads + 2 * self.kv_heads) * self.d_head
@@ -95,10 +111,10 @@ class IncrementalEngine(Engine):
         """Pass by pass, the stream out of the last layer at each prompt's last token, or at every token."""
         for (reads, _, on_edges), grouped in groupby(runs, lambda run: (run.reads, run.writes, run.on_edges)):
             alike = list(grouped)
-            if on_edges != self._on_edges:  # either kind of pass may fill the budget
+            if on_edges != self._on_edges:  # the buffers of either kind of pass may fill the budget
                 self._on_edges = on_edges
                 self.network.scratch.clear()
-            # Means come first: taking them may run other batches, which displaces this one's cached runs.
+            # The source comes first: computing means runs other batches, which may evict this one's cached runs.
             source = self.source(batch, alike)
             cached = cast(Trace, self.cached(batch, reads))
             workers = (
@@ -130,15 +146,22 @@ class IncrementalEngine(Engine):
                     )
             else:
                 shortcut = self._shortcut(group, cached, start)
-                for together in self._passes(batch, group, self._pass_tokens() / workers):
-                    nodes = NodePass(self.network, self.shape, batch, together, cached, source, self.coders)
+                for together in self._passes(batch, group, source, self._pass_tokens() / workers):
+                    nodes = NodePass(self.network, batch, together, cached)
                     yield partial(nodes.final_stream, shortcut, every_token=every_token)
 
-    def _passes(self, batch: Batch, runs: list[Run], tokens: float) -> Iterator[list[tuple[Run, Packing]]]:
-        together: list[tuple[Run, Packing]] = []
+    def _stacked(self, batch: Batch, run: Run, source: Activations, taps: Sequence[Site] = ()) -> StackedRun:
+        visitor = Intervention(edits_of(run, self.shape, source, self.coders), taps)
+        return StackedRun(visitor, batch.changed_by(run), run.first_layer(self.shape), run.silenced)
+
+    def _passes(
+        self, batch: Batch, runs: list[Run], source: Activations, tokens: float
+    ) -> Iterator[list[StackedRun]]:
+        """Stack the runs into passes of up to about this many tokens."""
+        together: list[StackedRun] = []
         for run in runs:
-            together.append((run, batch.changed_by(run)))
-            rows = sum(len(packing) for _, packing in together)
+            together.append(self._stacked(batch, run, source))
+            rows = sum(len(stacked.packing) for stacked in together)
             if rows >= self.pass_rows or (len(together) + 1) * batch.filled.size > tokens:
                 yield together
                 together = []
@@ -146,10 +169,10 @@ class IncrementalEngine(Engine):
             yield together
 
     def _shortcut(self, runs: list[Run], cached: Trace, start: int) -> FirstLayer | None:
-        """It pays for several runs that each change one head here."""
+        """The first layer's shortcut, which is worth it for several runs that each change one head there."""
         few_heads = all(
             run.kind != "only"
-            and [c.kind for c, _ in run.members if any(s.layer == start for s in sites_of(c))] == ["head"]
+            and [p.kind for p, _ in run.members if any(s.layer == start for s in p.sites)] == ["head"]
             for run in runs
         )
         if (

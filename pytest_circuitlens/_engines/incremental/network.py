@@ -1,4 +1,4 @@
-"""Network: a model as plain matrices, read from its modules and wired as the table of families says."""
+"""Network: a model's weights as plain matrices and norms, connected as the table of families says."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._modules.anatomy import Anatomy, Layer, Matrix
+from ..._modules.anatomy import Anatomy
 from ..._modules.families import family_of
+from ..._modules.layers import Layer
 from ..._modules.precision import widened
-from ..._modules.wrappers import unbridged
 from ..._spec.run import Silenced
 from ..linear import Linear, worth_packing
 from .attention import Scoring
 from .scratch import Scratch
 
-ACTIVATED_AT_ONCE = 2**17  # numbers; few enough to stay in a core's own cache
+ACTIVATED_AT_ONCE = 2**17  # few enough numbers to stay in one core's cache
 
 
 def longest_exact_prompt(config: Any) -> float:
-    """Past this many tokens a stretching rotary embedding sets in, which Network lacks."""
+    """Past this many tokens the model rescales its rotary embedding, which Network does not implement."""
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") in ("dynamic", "longrope"):
         return rope.get("original_max_position_embeddings") or config.max_position_embeddings
@@ -36,11 +36,10 @@ class Norm:
     weight: Tensor
     bias: Tensor | None
     eps: float
-    centres: bool  # LayerNorm; else RMSNorm
+    centres: bool  # true for LayerNorm, and false for RMSNorm
 
     @classmethod
-    def of(cls, component: Any, offset: float) -> Norm:
-        module = unbridged(component)
+    def of(cls, module: Any, offset: float) -> Norm:
         weight, bias = widened(module.weight.detach()), getattr(module, "bias", None)
         eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
         centres = isinstance(module, torch.nn.LayerNorm)
@@ -57,7 +56,7 @@ class Norm:
         scaled = x * self.scale(x)
         return scaled * self.weight if x.requires_grad else scaled.mul_(self.weight)
 
-    # A norm is `linear_part(x) * scale(x) + bias`, which lets a product be taken before the scaling.
+    # A norm is `linear_part(x) * scale(x) + bias`, so a later matrix can be applied before the scaling.
 
     def scale(self, x: Tensor) -> Tensor:
         spread = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1]
@@ -69,14 +68,14 @@ class Norm:
         return (x - x.mean(-1, keepdim=True) if self.centres else x) * self.weight
 
     def folded_into(self, weight: Tensor) -> Tensor:
-        """The matrices, [..., outputs, inputs], that do the linear part and then `weight`."""
+        """Fold the linear part into `weight`, [..., outputs, inputs], which reads the norm's output."""
         weight = weight * self.weight
         return weight.sub_(weight.mean(-1, keepdim=True)) if self.centres else weight
 
 
 @dataclass(frozen=True, eq=False)
 class Rotation:
-    """The rotary embedding at each token's position. It turns the first 2 × `half` dimensions of a head."""
+    """The rotary embedding at each token's position. It rotates the first 2 × `half` dimensions of a head."""
 
     cos: Tensor  # [tokens, 1, half]
     sin: Tensor
@@ -101,7 +100,7 @@ class Block:
     d_head: int
     scoring: Scoring
     scratch: Scratch  # shared by all of a network's blocks
-    transient: bool = False  # whether a matrix's output may be overwritten by its next
+    transient: bool = False  # whether a matrix may reuse its output buffer in its next call
 
     def apply(self, name: str, x: Tensor) -> Tensor:
         """One matrix on [rows, inputs]."""
@@ -130,7 +129,7 @@ class Block:
         return self.position(port, self.apply(port, normed).unflatten(-1, (-1, self.d_head)), rotation)
 
     def position(self, port: str, projected: Tensor, rotation: Rotation | None) -> Tensor:
-        """What happens to [tokens, heads, d_head], which it may overwrite, between matrix and attention."""
+        """Apply any QK norm and rotary embedding to [tokens, heads, d_head], which it may overwrite."""
         if port in self.norms:
             units = projected.flatten(-2).unflatten(-1, (-1, len(self.norms[port].weight)))
             projected = self.norms[port](units).reshape(projected.shape)
@@ -140,7 +139,7 @@ class Block:
         return self.mlp_output(self.neurons(x))
 
     def neurons(self, x: Tensor) -> Tensor:
-        """What the MLP's last matrix reads, [rows, d_mlp], valid until the next call."""
+        """The MLP's hidden activations, [rows, d_mlp]. The next call overwrites them."""
         normed = self.normed("mlp", x)
         return self.activated({name: self.apply(name, normed) for name in self.mlp_inputs})
 
@@ -149,7 +148,7 @@ class Block:
         return ("in", "gate") if "gate" in self.matrices else ("in",)
 
     def activate(self, hidden: Mapping[str, Tensor]) -> Tensor:
-        """What the MLP's last matrix reads, from the outputs of its `mlp_inputs`, which it may overwrite."""
+        """Apply the activation and any gate to the outputs of `mlp_inputs`, which it may overwrite."""
         if "gate" not in hidden:
             return self.activation(hidden["in"])
         values, gates = hidden["in"], self.activation(hidden["gate"])
@@ -161,7 +160,7 @@ class Block:
         step = max(1, ACTIVATED_AT_ONCE // values.shape[1]) if values.is_cpu else len(values)
         for parts in zip(*(tensor.split(step) for tensor in hidden.values()), strict=True):
             rows = dict(zip(hidden, parts, strict=True))
-            rows["in"].copy_(self.activate(rows))  # free where that worked in place
+            rows["in"].copy_(self.activate(rows))  # a no-op if the activation worked in place
         return values
 
     def with_heads(self, heads: Tensor, key_heads: Tensor) -> Block:
@@ -174,7 +173,7 @@ class Block:
         return replace(self, matrices=self.matrices | parts)
 
     def for_pass(self, neurons: Iterable[Silenced]) -> Block:
-        """Transient, and with these neurons silenced."""
+        """A copy that reuses its output buffers, with these neurons silenced."""
         silenced = {group.matrix: self.matrices[group.matrix].without(group.units) for group in neurons}
         return replace(self, matrices=self.matrices | silenced, transient=True)
 
@@ -188,10 +187,10 @@ class Network:
         self.scratch = Scratch()
         self.blocks = [_block(layer, anatomy, packed, self.scratch) for layer in anatomy.layers]
         self.heads, self.parallel = anatomy.shape.heads, anatomy.shape.parallel
-        self._final_norm = Norm.of(anatomy.final_norm, family_of(config).norm_offset)
-        self.unembed = Linear.of(Matrix(anatomy.unembed), packed=packed)
+        self._final_norm = Norm.of(anatomy.original(anatomy.final_norm), family_of(config).norm_offset)
+        self.unembed = Linear.of(anatomy.matrix(anatomy.unembed), packed=packed)
         self._logit_cap = getattr(config, "final_logit_softcapping", None)
-        embedding = unbridged(anatomy.core.get_input_embeddings())
+        embedding = anatomy.original(anatomy.core.get_input_embeddings())
         self._token_vectors, self._embed_scale = (
             embedding.weight.detach(),
             getattr(embedding, "embed_scale", 1),
@@ -200,9 +199,9 @@ class Network:
         self._layer_types = getattr(config, "layer_types", None) or [""] * len(self.blocks)
         self._position_vectors = self._rotary = None
         if hasattr(decoder, "wpe"):
-            self._position_vectors = unbridged(decoder.wpe).weight.detach()
+            self._position_vectors = anatomy.original(decoder.wpe).weight.detach()
         else:
-            self._rotary = unbridged(decoder.rotary_emb)
+            self._rotary = anatomy.original(decoder.rotary_emb)
 
     @property
     def is_a_plain_sum(self) -> bool:
@@ -214,7 +213,7 @@ class Network:
         return x if self._position_vectors is None else x + self._position_vectors[positions]
 
     def logits(self, stream: Tensor, unembed: Linear | None = None) -> Tensor:
-        """[rows, d_model] to [rows, vocabulary], or to the tokens of a part of the unembedding."""
+        """The logits of [rows, d_model]. `unembed` may be a slice of the unembedding, for some tokens alone."""
         logits = (unembed or self.unembed)(self._final_norm(stream))
         return logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap) if self._logit_cap else logits
 
@@ -229,17 +228,21 @@ class Network:
 
 
 def _block(layer: Layer, anatomy: Anatomy, packed: bool, scratch: Scratch) -> Block:
-    attention, config, family = unbridged(layer.attention), anatomy.config, family_of(anatomy.config)
+    attention, config, family = anatomy.original(layer.attention), anatomy.config, family_of(anatomy.config)
     norms: dict[str, Any] = {port: getattr(attention, f"{port}_norm", None) for port in "qk"}
     if "before" in family.norms:
         norms |= {"attention": layer.attention_norm, "mlp": layer.mlp_norm}
     if "after" in family.norms:
         norms |= zip(("after attention", "after mlp"), layer.norms_after or (), strict=True)
-    # Where transformers runs Gemma 2 on sdpa it leaves this cap out, and the model's own pass is the truth.
+    # transformers leaves out Gemma 2's cap when it uses sdpa, and we must match the model's own pass.
     cap = None if config._attn_implementation == "sdpa" else getattr(config, "attn_logit_softcapping", None)
     window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
     return Block(
-        norms={name: Norm.of(norm, family.norm_offset) for name, norm in norms.items() if norm is not None},
+        norms={
+            name: Norm.of(anatomy.original(norm), family.norm_offset)
+            for name, norm in norms.items()
+            if norm is not None
+        },
         matrices={name: Linear.of(matrix, packed=packed) for name, matrix in layer.matrices.items()},
         activation=_activation(getattr(config, family.activation)),
         d_head=anatomy.d_head,

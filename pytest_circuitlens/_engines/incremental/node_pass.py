@@ -1,49 +1,45 @@
-"""One pass of the incremental engine, for runs that edit anything but edges."""
+"""NodePass: one pass of the incremental engine, for runs that edit anything but edges."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..._parts.dictionary import Dictionary
 from ..._parts.site import Site
-from ..._spec.components import Shape
-from ..._spec.run import Run
-from ..activations import Activations
+from ..._spec.run import Silenced
 from ..batch import Batch, Packing, Tokens
-from ..coder import Coder
-from ..edit import Edit, edits_of
+from ..edit import Edit
 from ..transfer import sent
+from ..visitor import Intervention
 from .attention import Layout
 from .network import Block, Network, Rotation
 from .shortcuts import FirstLayer, attend_from_last
 from .trace import Trace
 
 
-class NodePass:
-    """Its runs start at the same layer, read the same prompts and write from the same source."""
+class StackedRun(NamedTuple):
+    visitor: Intervention
+    packing: Packing  # the tokens that it recomputes
+    start: int  # its first layer
+    silenced: tuple[Silenced, ...]
 
-    def __init__(
-        self,
-        network: Network,
-        shape: Shape,
-        batch: Batch,
-        runs: Sequence[tuple[Run, Packing]],
-        cached: Trace,
-        source: Activations,
-        coders: Mapping[Dictionary, Coder],
-    ) -> None:
+
+class NodePass:
+    """The runs' rows are stacked in one matrix. They must have the same `start` and `silenced`."""
+
+    def __init__(self, network: Network, batch: Batch, runs: Sequence[StackedRun], cached: Trace) -> None:
         self.network, self.batch, self.cached, self.device = network, batch, cached, network.device
-        self.start, self.silenced = runs[0][0].first_layer(shape), runs[0][0].silenced
+        self.start, self.silenced = runs[0].start, runs[0].silenced
         self.layout = layout = Layout.of(
-            [packing for _, packing in runs], cached.rows, self.device, network.scratch
+            [run.packing for run in runs], cached.rows, self.device, network.scratch
         )
-        self.edits = [edits_of(run, shape, source, coders) for run, _ in runs]
-        # One entry for each row that is computed; `_narrow` cuts them down to the last tokens.
-        self.tokens = [Tokens(batch, packing.prompt, packing.position) for _, packing in runs]
+        self.visitors = [run.visitor for run in runs]
+        # These describe the rows that are computed. In the last layer, `_narrow` cuts them down to the last tokens.
+        self.tokens = [Tokens(batch, run.packing.prompt, run.packing.position) for run in runs]
         self.cached_rows = self._tensor(cached.rows[layout.prompt, layout.position])
         self.positions = self._tensor(layout.position)
 
@@ -53,35 +49,34 @@ class NodePass:
         x = self._cached("resid", self.start)  # [rows, d_model]
         for layer in range(self.start, last + 1):
             block = network.blocks[layer].for_pass(group for group in self.silenced if group.layer == layer)
-            self._edit("resid", layer, x)
+            self._visit("resid", layer, x)
             narrows = layer == last and not every_token
-            z = self._edit(
-                "z", layer, self._attend(layer, block, x, narrows).flatten(1)
-            )  # [rows, heads × d_head]
+            z = self._attend(layer, block, x, narrows).flatten(1)  # [rows, heads × d_head]
+            self._visit("z", layer, z)
             if narrows:
                 x = x[layout.last]  # [prompts, d_model]
             if shortcut and layer == self.start:
-                heads = self._tensor(np.flatnonzero(self._units(Edit.chosen, "z", layer).any(0)))
+                heads = self._tensor(np.flatnonzero(self._units(Edit.changed_units, "z", layer).any(0)))
                 x, mlp = shortcut.finish(
                     self.cached_rows, heads, z.unflatten(1, (network.heads, -1))[:, heads]
                 )
             else:
-                attention = self._edit("attn", layer, block.attention_output(z))
+                attention = self._visit("attn", layer, block.attention_output(z))
                 if not network.parallel:
                     x.add_(attention)
                 mlp = self._mlp(layer, block, x)
                 if network.parallel:
                     x.add_(attention)
-            x.add_(self._edit("mlp", layer, mlp))
-        self._edit("resid", last + 1, x)
+            x.add_(self._visit("mlp", layer, mlp))
+        self._visit("resid", last + 1, x)
         return torch.cat([x, self.cached["resid", last + 1][layout.kept]])[layout.keys] if every_token else x
 
-    def _edit(self, kind: str, layer: int, x: Tensor) -> Tensor:
-        """Apply each run's edit of this site to its own rows of `x`."""
+    def _visit(self, kind: str, layer: int, x: Tensor) -> Tensor:
+        """Hand each run's rows of `x` to its visitor, which edits them in place."""
         site, start = Site(kind, layer), 0
-        for edits, tokens in zip(self.edits, self.tokens, strict=True):
-            if site in edits:
-                edits[site].apply(x[start : start + len(tokens)], tokens)
+        for visitor, tokens in zip(self.visitors, self.tokens, strict=True):
+            if site in visitor.sites:
+                visitor.visit(site, x[start : start + len(tokens)], tokens)
             start += len(tokens)
         return x
 
@@ -90,36 +85,42 @@ class NodePass:
         site, units = Site(kind, layer), self.network.heads if kind == "z" else 1
         return np.concatenate(
             [
-                which(edits[site], tokens) if site in edits else np.zeros((len(tokens), units), bool)
-                for edits, tokens in zip(self.edits, self.tokens, strict=True)
+                which(visitor.edits[site], tokens)
+                if site in visitor.edits
+                else np.zeros((len(tokens), units), bool)
+                for visitor, tokens in zip(self.visitors, self.tokens, strict=True)
             ]
         )
 
     def _needed(self, kind: str, layer: int) -> np.ndarray:
-        """The units of this site whose live value matters in some row."""
-        return np.flatnonzero(~self._units(Edit.replaces, kind, layer).all(0))
+        """The units of this site that must be computed, because some row does not overwrite them."""
+        return np.flatnonzero(~self._units(Edit.replaced_units, kind, layer).all(0))
 
     def _is_edited(self, kind: str, layer: int) -> bool:
-        return any(Site(kind, layer) in edits for edits in self.edits)
+        return any(Site(kind, layer) in visitor.edits for visitor in self.visitors)
+
+    def _is_tapped(self, kind: str, layer: int) -> bool:
+        return any(Site(kind, layer) in visitor.taps for visitor in self.visitors)
 
     def _reads_cached(self, layer: int) -> bool:
         """Whether the stream into this layer is still the cached run's."""
         return layer == self.start and not self._is_edited("resid", layer)
 
     def _mlp(self, layer: int, block: Block, x: Tensor) -> Tensor:
-        """Its output, which may be anything if it is replaced in every row."""
+        """The MLP's output. If an edit overwrites it in every row, the cached output stands in."""
         unchanged = self._reads_cached(layer) and not (self.silenced or self._is_edited("neurons", layer))
-        if (self.network.parallel and unchanged) or not len(self._needed("mlp", layer)):
+        can_skip = (self.network.parallel and unchanged) or not len(self._needed("mlp", layer))
+        if can_skip and not self._is_tapped("neurons", layer):
             return self._cached("mlp", layer)
-        return block.mlp_output(self._edit("neurons", layer, block.neurons(x)))
+        return block.mlp_output(self._visit("neurons", layer, block.neurons(x)))
 
     def _attend(self, layer: int, block: Block, x: Tensor, narrows: bool) -> Tensor:
-        """z, [rows, heads, d_head], which may be anything for a head that is replaced in every row."""
+        """z, [rows, heads, d_head]. For a head that an edit overwrites in every row, the cached value may stand in."""
         cached = self.cached
         if narrows:
             self._narrow()
         needed = self._needed("z", layer)
-        # In the first layer the heads read what they read in the cached run.
+        # In the run's first layer the heads' input is unchanged, so their output is the cached one.
         as_cached = self._reads_cached(layer) and not any(block.matrices[port].silenced for port in "qkv")
         if as_cached or not len(needed):
             return self._cached("z", layer)
@@ -155,10 +156,11 @@ class NodePass:
         return (layout.attend_from_last if narrows else layout.attend)(q, keys, values, block.scoring)
 
     def _cached(self, kind: str, layer: int) -> Tensor:
-        """A copy of the cached run's rows, valid until the next of this kind."""
+        """A copy of the cached run's rows. The next call for this kind of site overwrites it."""
         return self.network.scratch.rows(kind, self.cached[kind, layer], self.cached_rows)
 
     def _narrow(self) -> None:
+        """After the last attention, only each prompt's last token affects the score."""
         self.tokens = [self.batch.last_tokens] * len(self.tokens)
         self.cached_rows = self.cached_rows[self.layout.last]
 

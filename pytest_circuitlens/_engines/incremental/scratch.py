@@ -1,4 +1,4 @@
-"""Scratch: buffers for a pass's largest tensors, used again and again."""
+"""Scratch: buffers for a pass's largest tensors, reused from pass to pass."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class Scratch:
-    """On a CPU each large new tensor is faulted in page by page, which can cost a fifth of a run."""
+    """On a CPU, the page faults of allocating large tensors anew can take a fifth of a run's time."""
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[str, str], Tensor] = {}
@@ -20,9 +20,8 @@ class Scratch:
         key, size = (threading.current_thread().name, name), math.prod(shape)
         if key not in self._buffers or len(self._buffers[key]) < size:
             self._buffers.pop(key, None)
-            with torch.inference_mode(
-                False
-            ):  # or it could not be written to once the caller leaves that mode
+            # A tensor made in inference mode could not be written to once the caller leaves that mode.
+            with torch.inference_mode(False):
                 self._buffers[key] = torch.empty(size, dtype=like.dtype, device=like.device)
         return self._buffers[key][:size].view(shape)
 

@@ -10,10 +10,10 @@ from .network import Block
 
 
 class FirstLayer:
-    """The rest of a layer in which only a few heads' outputs differ from the cached run's.
+    """Finishes a layer in which only a few heads' outputs differ from the cached run's.
 
-    Such a change has low rank, and a norm is linear but for one scale a token. So the MLP's first product
-    is taken once on the cached run, for all runs that start here, and each run adds a thin product to it.
+    Such a change has low rank, and a norm is linear apart from one scale for each token. So we apply the MLP's first
+    matrix once, to the cached run, and each run that starts here adds a low-rank update.
     """
 
     def __init__(self, block: Block, stream: Tensor, z: Tensor) -> None:
@@ -25,7 +25,7 @@ class FirstLayer:
         self.offsets = {name: block.matrices[name](shift[None]) for name in block.mlp_inputs}
 
     def finish(self, rows: Tensor, heads: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        """The stream after attention and the MLP's output, where these heads output `z` in these cached rows."""
+        """The stream after attention, and the MLP's output, if these `heads` output `z` in these cached `rows`."""
         block, norm = self.block, self.block.norms["mlp"]
         change = (z - self.z[rows[:, None], heads]).flatten(1)  # [rows, changed heads × d_head]
         directions = block.matrices["o"].wide.T.unflatten(0, self.z.shape[1:])[heads].flatten(0, 1)
@@ -44,8 +44,8 @@ class FirstLayer:
 def attend_from_last(block: Block, layout: Layout, normed: Tensor, kept: Tensor) -> Tensor:
     """z at the last tokens, from the normed stream of the new and the kept rows. Not for rotary models.
 
-    With one query a prompt, the key matrix can move onto the query and the value matrix after the average,
-    so that no key or value is computed. The keys' bias shifts every score alike and drops out.
+    With one query for each prompt, we apply the key matrix to the query and the value matrix after the weighted
+    average, so no key or value is computed. The key bias shifts all scores equally, and cancels in the softmax.
     """
     q = block.project("q", normed[layout.last], None)  # [prompts, heads, d_head]
     w_k, w_v = (block.matrices[port].wide.unflatten(0, q.shape[1:]) for port in "kv")

@@ -1,4 +1,4 @@
-"""The plain forward pass, keeping all that a later run may start from."""
+"""The forward pass with no edit, which caches all that an edited run may start from."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from .network import Network
 
 @dataclass
 class Trace(Activations):
-    """One row for each distinct prefix. It has the stream into each layer and out of the last."""
+    """A cached run with its keys and values. It has the stream into each layer, and out of the last."""
 
     keys: list[Tensor]  # for each layer, [rows, key heads, d_head]
     values: list[Tensor]
 
 
 class ForwardPass:
-    """The clean or the corrupt prompts of a batch with no intervention, a step at a time."""
+    """Runs a batch's clean or corrupt prompts with no edit, half a block at a time."""
 
     def __init__(self, network: Network, batch: Batch, which: str) -> None:
         device, packing = network.device, batch.prefixes(which)

@@ -1,6 +1,7 @@
-"""Workers: independent passes side by side on a CPU, each on its own share of torch's threads.
+"""Running independent passes in parallel on a CPU, each on its own share of torch's threads.
 
-Threads that share one pass wait for each other after every operation, and idle through the Python between.
+That is faster than giving all the threads to one pass, where they synchronise after every operation and idle
+while Python runs.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ def in_workers(jobs: Iterable[Job], workers: int) -> Iterator[Tensor]:
     """Each job's result, in order. No worker runs while the caller makes a job or reads a result."""
     remaining = iter(jobs)
     while wave := list(islice(remaining, 1 if workers == 1 else JOBS_PER_WORKER * workers)):
-        # Jobs that would leave workers empty get every thread, one after another.
+        # Leftover jobs would leave some workers idle, so they run one by one on all the threads.
         even = 0 if workers == 1 else len(wave) - len(wave) % workers
         if even:
             yield from _side_by_side(wave[:even], workers)
@@ -39,7 +40,7 @@ def _side_by_side(jobs: list[Job], workers: int) -> list[Tensor]:
     threads = torch.get_num_threads()
 
     def run(job: Job) -> Tensor:
-        # Asking first matters: a thread's first use of torch resets it to the process's default.
+        # Read the count first: a thread's first torch call resets its count to the process's default.
         if torch.get_num_threads() != threads // workers:
             torch.set_num_threads(threads // workers)
         with torch.no_grad():
@@ -49,4 +50,4 @@ def _side_by_side(jobs: list[Job], workers: int) -> list[Tensor]:
         with ThreadPoolExecutor(workers, thread_name_prefix="circuitlens-worker") as pool:
             return list(pool.map(run, jobs))
     finally:
-        torch.set_num_threads(threads)  # a worker's setting also becomes that default
+        torch.set_num_threads(threads)  # a worker's count also becomes the process's default

@@ -17,8 +17,10 @@ from matplotlib.lines import Line2D
 from matplotlib.path import Path
 from matplotlib.ticker import MaxNLocator
 
+from ..._parts.edge import Edge
+from ..._parts.names import parse
+from ..._parts.node import Node
 from ..._record.record import Description
-from ..._spec.components import Edge, Node, parse
 from .chart import (
     BLUE,
     GREEN,
@@ -62,7 +64,7 @@ def of_circuit(claim: Description) -> list[Chart]:
 
 def _edges(claim: Description) -> list[Any]:
     """The circuit's edges, in the order given and without their positions."""
-    return list(dict.fromkeys(member.component for name in claim.components for member in parse(name)))
+    return list(dict.fromkeys(member.part for name in claim.components for member in parse(name)))
 
 
 def _rows(edges: Iterable[Edge]) -> list[list[Node]]:

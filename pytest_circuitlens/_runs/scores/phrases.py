@@ -1,6 +1,7 @@
-"""Scoring answers of several tokens: P(answer) is the product over its tokens, each given the true ones before it.
+"""Scoring answers of several tokens. An answer's probability is the product of its tokens', with teacher forcing.
 
-Each prompt is run once for each beginning of its answers. The incremental engine computes what they share once.
+Each prompt is run once for each prefix of its answers, and each such sequence is a "step". The incremental engine
+computes the tokens that the steps share only once.
 """
 
 from __future__ import annotations
@@ -11,23 +12,30 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from scipy.special import logsumexp
+from torch import Tensor
 
-from .._engines.batch import Batch
-from .._engines.engine import Engine
-from .._prompts.prompt_set import PromptSet
-from .._prompts.task import Score
-from .._spec.prompt import Prompt
-from .._spec.run import Run
-from .readouts import Readout, Results, Scores
-from .scoring import against_full
-from .store import Arrays
+from ..._engines.batch import Batch
+from ..._engines.engine import Engine
+from ..._prompts.prompt_set import PromptSet
+from ..._spec.prompt import Prompt
+from ..._spec.run import Run
+from ..._spec.scores import SCORES
+from ..readout import Readout, Results
+from ..store import Arrays
+from .tokens import against_full, log_softmax
+
+
+def phrase_score(score: str, prompt: Prompt, log_probs: Tensor) -> Tensor:
+    """The prompt's score, from the log-probability of each of its answers and then of each wrong answer."""
+    is_answer = torch.arange(len(log_probs), device=log_probs.device) < len(prompt.answer_phrases)
+    return SCORES[score](log_probs, is_answer, ~is_answer)
 
 
 @dataclass(frozen=True)
 class PhraseScores(Readout):
     score: str
     summary: bool
-    width: int  # the most tokens that can follow one step
+    width: int  # the most answer tokens that can follow one step
 
     def sequences(self, prompts: PromptSet) -> Sequence[Prompt]:
         return prompts.steps
@@ -38,9 +46,9 @@ class PhraseScores(Readout):
             for step in batch.prompts
         ]
         following = engine.tensor(np.array(padded))  # [steps, width]
-        compare = against_full(_log_probs(next(engine.logits(batch, [Run()])))) if self.summary else None
+        compare = against_full(log_softmax(next(engine.logits(batch, [Run()])))) if self.summary else None
         for logits in engine.logits(batch, runs):
-            log_probs = _log_probs(logits)  # [steps, vocabulary]
+            log_probs = log_softmax(logits)  # [steps, vocabulary]
             results = {"next": log_probs.gather(1, following)}
             if compare:
                 results |= compare(log_probs) | {"mean": log_probs.mean(1)}
@@ -59,7 +67,7 @@ class PhraseScores(Readout):
         number = {step.clean_ids[len(prompt.clean_ids) :]: n for n, step in enumerate(prompt.steps)}
 
         def path(phrase: tuple[int, ...]) -> tuple[list[int], np.ndarray]:
-            """The step before each of its tokens, and that token's log-probability."""
+            """The step that predicts each of the phrase's tokens, and that token's log-probability."""
             at = [number[phrase[:length]] for length in range(len(phrase))]
             columns = [prompt.steps[n].answer_ids.index(token) for n, token in zip(at, phrase, strict=True)]
             return at, steps["next"][at, columns]
@@ -67,21 +75,18 @@ class PhraseScores(Readout):
         answers, wrong = (
             [path(phrase) for phrase in side] for side in (prompt.answer_phrases, prompt.wrong_phrases)
         )
-        totals = [np.array([log_probs.sum() for _, log_probs in side]) for side in (answers, wrong)]
-        log_answer, log_wrong = (float(logsumexp(side)) if len(side) else -np.inf for side in totals)
-        scores = {
-            "logit_diff": lambda: log_answer - log_wrong,
-            "mean_logit_diff": lambda: totals[0].mean() - totals[1].mean(),
-            "prob_diff": lambda: np.exp(log_answer) - np.exp(log_wrong),
-            "prob": lambda: np.exp(log_answer),
-        }
+        totals = np.array([log_probs.sum() for _, log_probs in (*answers, *wrong)])
+        score = phrase_score(self.score, prompt, torch.from_numpy(totals)).item()
         if not self.summary:
-            return {"score": scores[self.score]()}
+            return {"score": score}
+        log_answer, log_wrong = (
+            float(logsumexp(side)) if len(side) else -np.inf for side in np.split(totals, [len(answers)])
+        )
         predicting = sorted({n for at, _ in answers for n in at})
         # With no wrong answer, a prompt is right if an answer leads at each of its tokens.
         lead = max((log_probs - steps["other"][at]).min() for at, log_probs in answers)
         return {name: steps[name][predicting].mean() for name in ("kl", "top_overlap", "same_top")} | {
-            "score": scores[self.score](),
+            "score": score,
             "log_answer": log_answer,
             "log_wrong": log_wrong,
             "margin": log_answer - log_wrong if wrong else lead,
@@ -92,15 +97,3 @@ class PhraseScores(Readout):
                 for (at, _), phrase in zip(answers, prompt.answer_phrases, strict=True)
             ),
         }
-
-
-def score_readouts(score: Score, prompts: PromptSet) -> tuple[Readout, Readout]:
-    """For these prompts, the readout of the score alone, and that of the whole summary."""
-    if not prompts.prompts[0].answer_phrases:
-        return Scores(score), Scores(score, summary=True)
-    width = max(len(step.answer_ids) for step in prompts.steps)
-    return PhraseScores(str(score), False, width), PhraseScores(str(score), True, width)
-
-
-def _log_probs(logits: torch.Tensor) -> torch.Tensor:
-    return logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(1)

@@ -1,0 +1,82 @@
+"""Judge: measures a claim's metrics, keeps the measurements, and sets them against thresholds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .._errors import Inconclusive, NotApplicable
+from .._metrics import measure
+from .._prompts.task import Task
+from .._spec.catalogue import metric_named
+from .._spec.part_set import PartSet
+from .._spec.protocol import Check
+from .._study.damage import missing_heads
+from .binding import Binding
+from .early import settled_early
+from .measurement import Measurement, measured_of
+from .verdicts import Outcome, Verdict, ruling_of, verdict_on
+
+
+@dataclass(frozen=True)
+class Judge:
+    binding: Binding
+    with_control: Callable[[PartSet], Any]  # the Claim with a control as its circuit, for a user's metric
+
+    def measure(self, metric: str, options: Mapping[str, Any]) -> Measurement:
+        binding = self.binding
+        entry, chosen = metric_named(metric), binding.method.options_of(metric, options)
+        with binding.measuring() as study:
+            others = _tasks_among(chosen)  # part of the key, since two tasks can have the same repr
+            tasks = (binding.task, *binding.task.related, *others)
+            # The user's functions may read any state or be redefined, so their results are kept for one call only.
+            calls_user_code = not entry.built_in or any(callable(task.score) for task in tasks)
+            key = (metric, repr(chosen), others, study.runner.call if calls_user_code else study.state)
+            if key not in binding.measured:
+                description = binding.description(study)
+                try:
+                    finding = measure(study, entry, chosen, self.with_control)
+                except Inconclusive as error:
+                    error.measurement = Measurement(metric, error.measurement, chosen, description)
+                    raise
+                binding.measured[key] = Measurement(metric, finding, chosen, description)
+            return binding.measured[key]
+
+    def verdict(self, check: Check, options: Mapping[str, Any]) -> Verdict:
+        """Judge the check's threshold or, if it has none, report its metric."""
+        metric, threshold = check.metric, check.threshold
+        try:
+            if self.binding.method.adaptive and threshold is not None:
+                chosen = self.binding.method.options_of(metric, options)
+                with self.binding.measuring() as study:
+                    described = self.binding.description(study)
+                    early = settled_early(study, metric, chosen, threshold, self.with_control, described)
+                if early is not None:
+                    return early
+            return verdict_on(self.measure(metric, options), threshold)
+        except NotApplicable as error:
+            if check.required:
+                raise NotApplicable(
+                    f"The threshold {threshold} does not apply to this claim. {error}", error.measurement
+                ) from None
+            return Verdict(metric, threshold, "skipped", reason=str(error), measurement=error.measurement)
+        except Inconclusive as error:
+            outcome: Outcome = "reported" if threshold is None else "inconclusive"
+            return Verdict(metric, threshold, outcome, reason=str(error), measurement=error.measurement)
+
+    def explained_verdict(self, check: Check, options: Mapping[str, Any]) -> Verdict:
+        """`verdict`, for a test. If faithfulness is too low, it also names the heads that the circuit may lack."""
+        verdict, threshold = self.verdict(check, options), check.threshold
+        is_missed = ruling_of(verdict).outcome == "failed" and not ruling_of(verdict).doubts
+        # An upper bound fails because the circuit does too much, so nothing is missing from it.
+        too_low = is_missed and threshold is not None and threshold.comparison[0] == ">"
+        if not too_low or verdict.quantity != "output_variants" or verdict.measurement is None:
+            return verdict
+        with self.binding.opened() as study:
+            return verdict_on(measured_of(verdict.measurement).explained_by(missing_heads(study)), threshold)
+
+
+def _tasks_among(options: Mapping[str, Any]) -> tuple[Task, ...]:
+    values = (value if isinstance(value, list | tuple) else [value] for value in options.values())
+    return tuple(one for value in values for one in value if isinstance(one, Task))
