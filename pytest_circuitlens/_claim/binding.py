@@ -150,8 +150,12 @@ class Binding:
             size=len(study.circuit),
             kind=study.scope.name,
             kinds=list(study.scope.kinds),
+            dimensions=sum(len(direction.basis) for direction in study.circuit.directions) or UNSET,
+            mirrored=study.sample.bootstrap.units < study.sample.bootstrap.distinct or UNSET,
             scope_share=study.share_of_scope(study.circuit),
-            method=MethodUsed(study.ablation, self.method.controls, self.method.seed),
+            method=MethodUsed(
+                study.ablation, self.method.controls, self.method.seed, self.method.direction_controls
+            ),
             stated_controls=self.method.controls,  # a measurement puts the number that ran in `method`
             overrides=list(self.overrides),
             allow=list(self.method.allow) or UNSET,

@@ -62,6 +62,10 @@ class Claim:
         Judge each threshold on 16, 32, 64, ... prompts, and stop as soon as the verdict is clear.
     allow : list of str, default ()
         Flags, such as "padded", that the claim accepts. They are still reported, but fail no test.
+    direction_controls : {"covariance", "isotropic"}, default "covariance"
+        How random directions are drawn. By default they have the covariance of the activations at the direction's
+        position. Use "isotropic" if ablating any such direction destroys the behaviour, as zero ablation at every
+        layer does. Isotropic ones are much easier to beat, so reports name this choice.
 
     Examples
     --------
@@ -88,6 +92,7 @@ class Claim:
         source: str | None = None,
         adaptive: bool = False,
         allow: Sequence[str] = (),
+        direction_controls: str = "covariance",
     ) -> None:
         if not isinstance(model, str | os.PathLike) and not hasattr(model, "named_parameters"):
             raise ClaimError(
@@ -102,7 +107,16 @@ class Claim:
         if not isinstance(title, str | None) or not isinstance(source, str | None):
             raise ClaimError("A claim's title and source are text.")
         circuit = Circuit(circuit)
-        method = Method(ablation, controls, seed, {} if options is None else options, engine, adaptive, allow)
+        method = Method(
+            ablation,
+            controls,
+            seed,
+            {} if options is None else options,
+            engine,
+            adaptive,
+            allow,
+            direction_controls,
+        )
         self._binding = Binding(model, task, circuit, method, title, source)
 
     @property

@@ -12,7 +12,7 @@ from .._errors import ClaimError, NotANumber, UnknownKey
 from .._record import doubts
 from .._record.record import NUMBERS, Description, Entry, Estimate, json_safe
 from .._report import tables, terminal
-from .._spec.catalogue import quantity_named
+from .._spec.catalogue import facts_of, quantity_named
 from .._spec.results import Finding, Quantity
 
 if TYPE_CHECKING:
@@ -44,6 +44,8 @@ class Measured:
         entry.explanation = list(finding.explanation)
         entry.notes = [*finding.notes, *finding.unjudged.values(), *finding.lower_bounds.values()]
         entry.flags = ["in_sample"] if finding.in_sample else []
+        for name, estimate in entry.quantities.items():
+            estimate.definition = facts_of(name).definition(entry)
         doubts.add_at_bars(entry)
         return entry
 

@@ -49,7 +49,7 @@ MAX_NAMED = 1000
 MAX_THRESHOLDS = 200
 SEARCH = "counterexample"
 
-_METHOD = ("ablation", "controls", "seed", "options", "engine", "allow")
+_METHOD = ("ablation", "controls", "seed", "options", "engine", "allow", "direction_controls")
 _REVISION = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 _IDENTITY = re.compile(r"[0-9a-f]{16}")
 # tomllib's time and memory grow with the square of a dotted key's length.

@@ -57,6 +57,7 @@ class ClaimTable(TomlTable):
     controls: int | None = None
     seed: int | None = None
     engine: str | None = None
+    direction_controls: str | None = None
     allow: list[Any] | None = None
     chosen_on: str | None = None
     protocols: list[Any] | None = None

@@ -36,7 +36,15 @@ from .schema import ClaimTable
 Rows = Mapping[Task, list[dict[str, Any]]]
 
 _MEMBERS_INLINE = 200
-_DEFAULTS = {"title": None, "source": None, "ablation": None, "controls": None, "seed": 0, "engine": "auto"}
+_DEFAULTS = {
+    "title": None,
+    "source": None,
+    "ablation": None,
+    "controls": None,
+    "seed": 0,
+    "engine": "auto",
+    "direction_controls": "covariance",
+}
 
 
 def check_destination(path: Path, model: Any = None, dictionary: Dictionary | None = None) -> None:

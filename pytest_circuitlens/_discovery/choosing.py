@@ -7,26 +7,33 @@ from collections.abc import Callable, Sequence
 
 from .._deferred import np
 from .._errors import MissingInput
+from .._prompts.mirrors import mirrors_of
 from .._prompts.prompt_set import group_key
 from .._spec.prompt import Prompt
 from .._study.sample import FEWEST_PROMPTS
 
 
 def halves(prompts: Sequence[Prompt], rng: np.random.Generator) -> tuple[list[Prompt], list[Prompt]]:
-    """The prompts to choose on and those to judge on. Each group is split evenly, and repeats stay together."""
+    """The prompts to choose on and those to judge on.
+
+    Each group is split evenly. Repeats of a prompt stay together, and so do mirror images.
+    """
     firsts = {prompt.identity: prompt for prompt in reversed(prompts)}
     if len(firsts) < 2 * FEWEST_PROMPTS:
         raise MissingInput(
             f"There are too few distinct prompts, {len(firsts)}, to choose on one half and judge on the other. "
             f"Give at least {2 * FEWEST_PROMPTS}, and better 60 or more."
         )
+    mirrors, identities = mirrors_of(prompts), {prompt.clean_ids: prompt.identity for prompt in prompts}
+    unit = {name: min(name, identities[mirrors.get(p.clean_ids, p.clean_ids)]) for name, p in firsts.items()}
     groups = defaultdict(list)
-    for identity in sorted(firsts):
+    for identity in sorted(set(unit.values())):
         groups[group_key(firsts[identity])].append(identity)
     # Alternate across the groups too, or the extra prompt of every odd group would go to the same side.
     dealt = [groups[key][index] for key in sorted(groups) for index in rng.permutation(len(groups[key]))]
     chosen = set(dealt[1::2])
-    return [p for p in prompts if p.identity in chosen], [p for p in prompts if p.identity not in chosen]
+    first = [prompt for prompt in prompts if unit[prompt.identity] in chosen]
+    return first, [prompt for prompt in prompts if unit[prompt.identity] not in chosen]
 
 
 def short_prefix(length: int, reaches: Callable[[int], bool]) -> int | None:

@@ -23,6 +23,7 @@ from .._parts.node import Node
 from .._parts.position import Position
 from .._parts.shape import Shape
 from .._parts.site import Site
+from .._parts.whole_site import WholeSite
 from .activations import Activations, FeatureColumns, Key
 from .batch import Tokens
 from .coder import Coder
@@ -154,11 +155,29 @@ class FeatureArithmetic(Arithmetic[FeaturePart]):
         return at.coders[part.holder].directions([part.index])[0].to(like.device)
 
 
+class SiteArithmetic(Arithmetic[WholeSite]):
+    def project(
+        self,
+        members: Placed[WholeSite],
+        at: EditedSite,
+        along: Tensor,
+        gap: Tensor,
+        live: Tensor,
+        tokens: Tokens,
+    ) -> Tensor:
+        chosen = _mask(tokens, [(0, position) for _, position in members], 1)
+        return torch.where(sent(chosen, gap.device), gap, along)
+
+    def read(self, part: WholeSite, cached: Activations, rows: Tensor, shape: Shape) -> Tensor:
+        return cached.sites[part.site][rows].flatten(1)
+
+
 UNITS = UnitArithmetic()
 # An edit projects onto the kinds in this order. Each adds only what the earlier ones left, so overlaps count once.
 ARITHMETIC: dict[str, Arithmetic[Any]] = {
     "feature": FeatureArithmetic(),
     "direction": DirectionArithmetic(),
+    "site": SiteArithmetic(),
     "head": UNITS,
     "mlp": UNITS,
     "neuron": UNITS,

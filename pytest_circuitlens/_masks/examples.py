@@ -11,6 +11,7 @@ from .._errors import ClaimError, brief, counted, first_few, suggestion
 from .._parts.node import Node
 from .._parts.part import Member
 from .._parts.shape import Shape
+from .._prompts.mirrors import mirrors_of
 from .._spec.part_set import PartSet
 from .._spec.prompt import Prompt, TaskPrompts
 
@@ -93,13 +94,21 @@ def _distinct(prompts: Sequence[Prompt], variable: str) -> list[tuple[Prompt, st
 
 
 def _third(labelled: list[tuple[Prompt, str]], seed: int) -> list[tuple[Prompt, str]]:
-    """A seeded third of each label's prompts."""
-    seen: Counter[str] = Counter()
-    chosen = set()
+    """A seeded third of each label's prompts. A prompt's mirror image goes with it."""
+    mirrors, labels = (
+        mirrors_of([prompt for prompt, _ in labelled]),
+        {p.clean_ids: name for p, name in labelled},
+    )
+    seen: Counter[frozenset[str]] = Counter()
+    chosen, dealt = set(), set()
     for prompt, name in random.Random(seed).sample(labelled, len(labelled)):
-        seen[name] += 1
-        if seen[name] % 3 == 0:
-            chosen.add(prompt.clean_ids)
+        if prompt.clean_ids in dealt:
+            continue
+        mirror = [mirrors[prompt.clean_ids]] if prompt.clean_ids in mirrors else []
+        dealt.update(mirror)
+        seen[stratum := frozenset([name, *(labels[ids] for ids in mirror)])] += 1
+        if seen[stratum] % 3 == 0:
+            chosen.update([prompt.clean_ids, *mirror])
     return [(prompt, name) for prompt, name in labelled if prompt.clean_ids in chosen]
 
 

@@ -1,8 +1,7 @@
 """The built-in metrics, with one module for each family, and the code that runs a user's own.
 
-Importing this package fills the catalogue in `_spec/catalogue.py`, and imports nothing heavy. A metric reads
-a `Study`
-and returns a `Finding`. `declaring.built_in` says how to add one.
+Importing this package fills the catalogue in `_spec/catalogue.py`, and imports nothing heavy. A metric reads a
+`Study` and returns a `Finding`. `declaring.built_in` says how to add one.
 """
 
 from __future__ import annotations
@@ -29,9 +28,11 @@ from . import (  # noqa: F401
     probing,
     rankings,
     stability,
+    steering,
     strength,
 )
 from .dictionaries import reconstruction, require_reconstruction
+from .illusions import illusions
 from .user import user_finding
 
 
@@ -58,6 +59,8 @@ def measure(
             else:
                 finding = user_finding(study, metric, options, claim_on)
             study.review_ablation()
+            if not metric.always_reported and (found := illusions(study, steers=metric.steers(options))):
+                finding = replace(finding, details={**finding.details, **found})
             seen = study.in_sample(study.sample) or finding.in_sample
         except Inconclusive as error:
             raise (NotApplicable if isinstance(error, NotApplicable) else Inconclusive)(

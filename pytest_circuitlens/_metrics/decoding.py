@@ -85,7 +85,7 @@ class _Probe:
         """For each prompt, the share of the shuffles in which a probe that was not trained on it gets it right."""
         import sklearn
         from sklearn.linear_model import RidgeClassifier
-        from sklearn.model_selection import StratifiedKFold, cross_val_predict
+        from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold, cross_val_predict
         from sklearn.pipeline import make_pipeline
         from sklearn.preprocessing import StandardScaler
 
@@ -94,11 +94,15 @@ class _Probe:
         outputs = self.study.sample.outputs(own if set(senders) <= set(own) else senders)
         features = np.concatenate([outputs[sender][self.rows] for sender in senders], 1)
         hits, folds = np.zeros(len(labels)), min(FOLDS, np.bincount(labels).min())
+        # A prompt and its mirror image go into the same fold.
+        units = self.study.sample.bootstrap.unit_of_row[self.rows]
+        groups = units if len(set(units)) < len(units) else None
+        folding = StratifiedKFold if groups is None else StratifiedGroupKFold
         probe = make_pipeline(StandardScaler(), RidgeClassifier(alpha=1))
         with sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
             for seed in self.study.rng("folds").integers(2**31, size=SHUFFLES):
-                splits = StratifiedKFold(folds, shuffle=True, random_state=seed)
-                hits += cross_val_predict(probe, features, labels, cv=splits) == labels
+                splits = folding(min(folds, len(set(units))), shuffle=True, random_state=seed)
+                hits += cross_val_predict(probe, features, labels, groups=groups, cv=splits) == labels
         return hits / SHUFFLES
 
 

@@ -7,12 +7,13 @@ from itertools import pairwise
 from typing import Any
 
 from .._deferred import np
+from .._record.figures import number
 from .._record.record import Doubt, Entry
 from .._spec.catalogue import Bar, Facts
 from .._spec.method import check_choice
 from .._spec.plots import Curve, Numbers, Plot
 from .._spec.results import Finding, Quantity
-from .._study.bootstrap import median, quantity, ratio
+from .._study.bootstrap import interval, median, quantity, ratio, resampling_weights
 from .._study.damage import (
     MOST_MEASURED,
     dose_orders,
@@ -28,6 +29,10 @@ MOST_LEFT = 0.8  # above this recovery the behaviour is not gone, even if the em
 # behaviour removed.
 SMALLEST_SLOPE = 0.05
 SELECTIVE = 2
+LEAST_FALL_SHARE = 0.8
+LEAST_MOVEMENT = (
+    0.1  # the floor of fall_share's denominator, so that a curve of noise cannot reach a high share
+)
 IDLE_DOSE = 1e-6  # a strength that is too small to have any real effect
 STRENGTH_DOSES = (0.0, 0.25, 0.5, 0.75, 1.0)
 
@@ -71,13 +76,36 @@ def _no_real_curve(entry: Entry) -> Iterator[Doubt]:
         )
 
 
+def _mostly_noise(entry: Entry) -> Iterator[Doubt]:
+    if (share := entry.estimate("fall_share").value) is not None and share < LEAST_FALL_SHARE:
+        yield Doubt(
+            "uninformative",
+            "in steps that are too small",
+            f"fall_share is {number(share)}, under {LEAST_FALL_SHARE}: the falls are tiny, or a rise undoes them, and "
+            "noise falls in steps too. Read the curve, and test fall_share.",
+        )
+
+
 @built_in(
     {
-        "monotonicity": Facts(
-            "high", bar=Bar(">=", 0.8, "graded", "monotonicity", identifies=False), doubts=_no_real_curve
+        "monotonicity": Facts("high", bar=Bar(">=", 0.8, identifies=False), doubts=_mostly_noise),
+        "fall_share": Facts(
+            "high",
+            bar=Bar(
+                ">=",
+                LEAST_FALL_SHARE,
+                "graded",
+                "share of the curve's movement that is downward",
+                identifies=False,
+            ),
+            doubts=_no_real_curve,
         ),
         "selectivity": Facts(
-            "high", "underestimated", Bar(">", SELECTIVE, "specific", "selectivity over random circuits")
+            "high",
+            "underestimated",
+            Bar(">", SELECTIVE, "specific", "selectivity over random circuits"),
+            # Version 1 drew random directions from the covariance over all tokens.
+            definition=lambda entry: 2 if entry.claim and "direction" in entry.claim.kinds else 1,
         ),
     },
     default=["monotonicity >= 0.8", f"selectivity > {SELECTIVE}"],
@@ -87,9 +115,10 @@ def dose_response(study: Study, *, by: str = "auto") -> Finding:
     """The behaviour fades as more of the circuit is ablated, and faster than for random circuits.
 
     Use it to see whether the effect grows with the dose. It ablates a quarter, half, three quarters and all
-    of the circuit. `monotonicity` is the share of steps at which the score falls. `selectivity` is how many
-    times more of the score goes with the whole circuit than with a random one. A monotonicity below 1 means
-    that some members work against the answer, or that backups take over.
+    of the circuit. `monotonicity` is the share of steps at which the score falls. `fall_share` weighs the
+    steps by their size, so a small rise costs little and noise gets almost nothing. `selectivity` is how many
+    times more of the score goes with the whole circuit than with a random one. A rise means that some members work
+    against the answer, or that backups take over.
 
     Does not show: That every component matters: one dominant head can give the same curve.
 
@@ -121,10 +150,15 @@ def dose_response(study: Study, *, by: str = "auto") -> Finding:
     falls = [_steps_down(curve[:, 0], floor or 0.0, rounding) for curve in curves]
     monotonic = [float(np.mean(steps)) for steps in falls]
     lost = np.array([1 - curve[-1] for curve in curves])
-    background = np.abs(lost[1:]).mean(0) if len(lost) > 1 else np.nan
+    background = np.array(np.nan)
+    if len(lost) > 1:
+        background = (
+            np.abs(lost[1:]) * resampling_weights(len(lost) - 1, study.rng("resampled controls"))
+        ).sum(0)
     selectivity = quantity(lost / np.maximum(background, SMALLEST_SLOPE))
+    fall_share = quantity(np.array([_fall_share(curve) for curve in curves]))
     curve, order, steps = curves[0][:, 0], orders[0], doses[0]
-    reading = _dose_reading(monotonic[0], selectivity.value, curve)
+    reading = _dose_reading(monotonic[0], fall_share.value, selectivity.value, curve)
     listed = ", ".join(f"{dose:g}" if by == "strength" else str(dose) for dose in steps)
     dosed = f"At strengths {listed}" if by == "strength" else f"With {listed} components ablated"
     explanation = [
@@ -135,6 +169,8 @@ def dose_response(study: Study, *, by: str = "auto") -> Finding:
         explanation.append(
             f"Random circuits of this size change the score by {np.abs(lost[1:, 0]).mean():z.0%}."
         )
+    if monotonic[0] < 0.8 <= fall_share.value:
+        explanation.append(f"The rise is small: {fall_share.value:.0%} of the curve's movement is downward.")
     for (before, after), fell in zip(pairwise(steps), falls[0], strict=True):
         if not fell and by == "strength":
             explanation.append(f"It does not fall from strength {before:g} to {after:g}.")
@@ -151,15 +187,30 @@ def dose_response(study: Study, *, by: str = "auto") -> Finding:
             for counts, other in zip(doses[1:], curves[1:], strict=True)
         ],
         "floor": floor,
+        "recovery": [float(curve[-1]), *interval(curves[0][-1])],
+        # With the denominator at its floor, the ratio to the random circuits' real loss is larger.
+        "lower_bounds": ["selectivity"]
+        if background.flat[0] < SMALLEST_SLOPE and selectivity.value > 0
+        else [],
         "reading": reading,
     }
     no_controls = "Selectivity compares with random circuits, and there are none. Set controls to 1 or more."
     return Finding(
-        {"monotonicity": Quantity(monotonic[0], control=median(monotonic[1:])), "selectivity": selectivity},
+        {
+            "monotonicity": Quantity(monotonic[0], control=median(monotonic[1:])),
+            "fall_share": fall_share,
+            "selectivity": selectivity,
+        },
         details,
         explanation,
         unjudged={} if len(circuits) > 1 else {"selectivity": no_controls},
     )
+
+
+def _fall_share(curve: np.ndarray) -> np.ndarray:
+    """The sum of the falls in [doses, draws], over the sum of the sizes of all its steps."""
+    steps = np.diff(curve, axis=0)
+    return -steps.clip(max=0).sum(0) / np.maximum(np.abs(steps).sum(0), LEAST_MOVEMENT) + 0.0
 
 
 def _rounding_of_mean(study: Study) -> float:
@@ -180,12 +231,12 @@ def _steps_down(curve: np.ndarray, floor: float, rounding: float) -> np.ndarray:
     return (before - after > rounding) | (gone & ~regained)
 
 
-def _dose_reading(monotonicity: float, selectivity: float, curve: np.ndarray) -> str:
+def _dose_reading(monotonicity: float, fall_share: float, selectivity: float, curve: np.ndarray) -> str:
     if selectivity <= SELECTIVE:
         return "Not selective: ablating the circuit does too little, next to ablating random components."
     if len(curve) > 3 and curve[-1] < 0.5 and curve[len(curve) // 2] > 0.9:
         return "Redundant: little happens until most of the circuit is gone."
-    if monotonicity < 0.8:
+    if monotonicity < 0.8 and fall_share < LEAST_FALL_SHARE:
         return "A sign of compensation: the score does not keep falling as the dose grows."
     if monotonicity == 1 and selectivity > 3 and (np.diff(curve) < 0).all():
         return "A textbook response: every dose takes more, and random components take little."

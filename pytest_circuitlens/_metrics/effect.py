@@ -77,15 +77,28 @@ def _doubts(entry: Entry) -> Iterator[Doubt]:
         yield Doubt("padded", "padded", reason)
 
 
+def _definition(entry: Entry) -> int:
+    """Version 1 drew random directions from the covariance over all tokens. The first kind gives the effect size."""
+    return 2 if entry.claim and entry.claim.kinds[:1] == ["direction"] else 1
+
+
 # On few prompts, noise adds to the absolute damage of the parts outside the circuit, which lowers every effect size.
 @built_in(
     {
         "cohens_d": Facts(
-            "high", "underestimated", Bar(">", 0.8, "needed", "Cohen's d", won_by_size=False), doubts=_doubts
+            "high",
+            "underestimated",
+            Bar(">", 0.8, "needed", "Cohen's d", won_by_size=False),
+            doubts=_doubts,
+            definition=_definition,
         ),
-        "glass_delta": Facts("high", "underestimated", rescales="cohens_d", doubts=_doubts),
-        "hedges_g": Facts("high", "underestimated", rescales="cohens_d", doubts=_doubts),
-        "superiority": Facts("high"),
+        "glass_delta": Facts(
+            "high", "underestimated", rescales="cohens_d", doubts=_doubts, definition=_definition
+        ),
+        "hedges_g": Facts(
+            "high", "underestimated", rescales="cohens_d", doubts=_doubts, definition=_definition
+        ),
+        "superiority": Facts("high", definition=_definition),
     },
     default="cohens_d > 0.8",
     plot=damage_plots,

@@ -1,22 +1,21 @@
-"""Metrics about mechanisms: interchange interventions, attention patterns and steering."""
+"""Metrics about mechanisms: interchange interventions and attention patterns."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from itertools import compress
 from typing import Any, cast
 
 from .._deferred import np
-from .._errors import ClaimError, Inconclusive, NotApplicable, brief, counted, is_number
+from .._errors import ClaimError, Inconclusive, NotApplicable, counted
 from .._parts.node import Node
 from .._parts.position import as_position
 from .._record.record import Entry
 from .._spec.catalogue import Bar, Facts
 from .._spec.part_set import PartSet
-from .._spec.plots import Bars, Numbers, Plot, Scatter, lowest_bars
+from .._spec.plots import Bars, Plot, lowest_bars
 from .._spec.prompt import token_index
-from .._spec.results import MOST_LISTED, Finding, Quantity
+from .._spec.results import Finding, Quantity
 from .._spec.run import Run
 from .._study.bootstrap import quantity
 from .._study.sample import FEWEST_PROMPTS, TRUSTED_PROMPTS
@@ -24,7 +23,7 @@ from .._study.study import Study
 from .declaring import built_in
 
 
-def _share_among(study: Study, eligible: np.ndarray, hits: np.ndarray, which: str) -> Quantity | None:
+def share_among(study: Study, eligible: np.ndarray, hits: np.ndarray, which: str) -> Quantity | None:
     """Return the share of the eligible prompts that are hits, or None if too few are eligible.
 
     `hits` is [circuits, prompts], with the claim's circuit first and then its controls.
@@ -55,7 +54,7 @@ def interchange(study: Study) -> Finding:
     eligible = (full > 0) & (corrupt <= 0)
     restored = sample.margins([study.restore(circuit) for circuit in study.circuits], "restoring")
     which = "where the full model prefers the answer and the corrupt run does not"
-    if (accuracy := _share_among(study, eligible, restored > 0, which)) is None:
+    if (accuracy := share_among(study, eligible, restored > 0, which)) is None:
         raise Inconclusive(
             f"There are fewer than {FEWEST_PROMPTS} distinct prompts {which}. Write corrupt prompts that lead "
             "the model to the wrong answer."
@@ -132,78 +131,3 @@ def attention(study: Study, *, query: Any = "end", key: Any = None) -> Finding:
 
 def _heads(circuit: PartSet) -> list[Node]:
     return cast(list[Node], circuit.of_kind("head"))
-
-
-def steering_runs(study: Study) -> list[Run]:
-    """Return the runs that add the circuit's directions and features, and then those of each control."""
-
-    def vectors(circuit: PartSet) -> PartSet:
-        return circuit.subset(part for part in circuit.parts if part.has_vector)
-
-    if not len(vectors(study.circuit)):
-        raise NotApplicable("Only a direction or a feature has a vector to add, and the circuit has neither.")
-    return [study.add(own) for own in map(vectors, study.circuits) if len(own)]
-
-
-def _steering_plot(entry: Entry, full_scores: Numbers, steered_scores: Numbers) -> Iterator[Plot]:
-    yield Scatter(
-        full_scores,
-        steered_scores,
-        name="steering",
-        title="Steering",
-        caption="One point a prompt. On the dashed line steering changes nothing, and above it the score rises.",
-        xlabel="score unsteered",
-        ylabel=f"score steered at strength {entry.options.get('strength', 1)}",
-    )
-
-
-@built_in(
-    {
-        "steering_effect": Facts("high", "unbiased"),
-        "flip_rate": Facts("high", "unbiased", Bar(">", 0.5, won_by_size=False)),
-    },
-    default="flip_rate > 0.5",
-    needs_behaviour=False,
-    plot=_steering_plot,
-)
-def steering(study: Study, *, strength: float = 1.0) -> Finding:
-    """Adding the circuit's directions turns the model towards the task's answers.
-
-    Use it to test a steering vector or a feature. Give the task the answers that you want to steer towards.
-    `steering_effect` is the mean change of the score, and `flip_rate` is the share of wrong answers that turn
-    right.
-
-    Does not show: That the model uses them unsteered, or that it is otherwise unharmed.
-
-    Parameters
-    ----------
-    strength : float, default 1.0
-        The multiple of the vectors to add. A negative one steers the other way.
-    """
-    if not is_number(strength):
-        raise ClaimError(f"The option strength is {brief(strength)}. Give a number, such as 1 or -2.")
-    sample, runs = study.sample, [run.at(strength) for run in steering_runs(study)]
-    scores, margins = sample.scores(runs, "steering"), sample.margins([Run(), *runs], "steering")
-    effect, wrong = quantity(sample.mean(scores - sample.full)), margins[0] < 0
-    flips = _share_among(study, wrong, margins[1:] > 0, "that preferred a wrong answer")
-    spoilt = int(((margins[0] > 0) & (margins[1] <= 0)).sum())
-    too_few = (
-        f"Under {FEWEST_PROMPTS} distinct prompts prefer a wrong answer unsteered, so there is little to flip. "
-        "Make the task's answers the behaviour to steer towards, on prompts that do not show it yet."
-    )
-    listed = slice(None, None, len(wrong) // MOST_LISTED + 1)
-    return Finding(
-        {"steering_effect": effect, "flip_rate": Quantity(math.nan) if flips is None else flips},
-        {
-            "eligible": int(wrong.sum()),
-            "spoilt": spoilt,
-            "full_scores": sample.full[listed].tolist(),
-            "steered_scores": scores[0, listed].tolist(),
-        },
-        [
-            f"At strength {float(strength):g}, steering changes the score by {effect.value:+.2f}. It turns "
-            f"{(wrong & (margins[1] > 0)).sum()} of {counted(wrong.sum(), 'wrong answer')} right, and {spoilt} "
-            "of the right ones wrong."
-        ],
-        unjudged={"flip_rate": too_few} if flips is None else {},
-    )

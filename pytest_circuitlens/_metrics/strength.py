@@ -8,7 +8,7 @@ from typing import Any
 
 from .._deferred import np
 from .._digest import digest
-from .._errors import ClaimError, brief, is_number
+from .._errors import ClaimError, Inconclusive, brief, is_number
 from .._prompts.task import Task
 from .._record.record import Entry
 from .._spec.catalogue import Bar, Facts
@@ -16,18 +16,20 @@ from .._spec.method import check_choice
 from .._spec.plots import Curve, Numbers, Plot
 from .._spec.results import Finding, Quantity
 from .._spec.run import Run
+from .._spec.scores import SCORES
 from .._study.bootstrap import interval, quantity, ratio
 from .._study.sample import Sample
 from .._study.study import Study
 from ..tasks import plain_text
 from .declaring import built_in
 from .dose import single_dose
-from .mechanisms import steering_runs
+from .steering import against_chance, steering_runs, within_chance
 
 STRENGTHS = {"without": (0, 0.1, 0.2, 0.35, 0.5, 0.75, 1), "add": (0, 0.25, 0.5, 1, 2, 4, 8)}
 MOST_STRENGTHS = 100
 ONSET = 0.1  # the smallest change of the score, as a share of it, that counts as an effect
 SMALLEST_OFF_TARGET = 0.001
+SMALLEST_LOGIT_DIFF = 0.1  # in nats. Nearer to 0, any nudge is a large share of it.
 RATIOS = ("therapeutic_ratio", "selectivity_index")
 _PLAIN_TEXT = plain_text()
 
@@ -65,18 +67,34 @@ def _steers(options: Mapping[str, Any]) -> bool:
     return options.get("edit") == "add"
 
 
+def _definition(entry: Entry) -> int:
+    """In version 1, the effect of steering on the task had no sign."""
+    return 2 if _steers(entry.options) else 1
+
+
 @built_in(
     {
         "max_effect": Facts(
             "high",
             bar=Bar(">", 0.5, "graded", "largest effect over strengths"),
-            doubts=lambda entry: single_dose(entry.typed_details.strengths),
+            doubts=lambda entry: [*single_dose(entry.typed_details.strengths), *within_chance(entry)],
+            definition=_definition,
         ),
-        "ec50": Facts("neither"),
-        "onset": Facts("neither"),
+        "ec50": Facts("neither", definition=_definition),
+        "onset": Facts("neither", definition=_definition),
         "off_target_onset": Facts("high"),
-        "therapeutic_ratio": Facts("high", bar=Bar(">", 2, "specific", "therapeutic ratio")),
-        "selectivity_index": Facts("high", bar=Bar(">", 10, "specific", "selectivity index")),
+        "therapeutic_ratio": Facts(
+            "high",
+            bar=Bar(">", 2, "specific", "therapeutic ratio"),
+            doubts=within_chance,
+            definition=_definition,
+        ),
+        "selectivity_index": Facts(
+            "high",
+            bar=Bar(">", 10, "specific", "selectivity index"),
+            doubts=within_chance,
+            definition=_definition,
+        ),
     },
     default=["max_effect > 0.5", "therapeutic_ratio > 2", "selectivity_index > 10"],
     needs_behaviour=False,  # steering may be towards something that the model does not do by itself
@@ -92,7 +110,8 @@ def strength_response(
     `off_target_onset` are the strengths at which the task's score and an off-target score have changed by
     10%, and `therapeutic_ratio` is the second over the first. `max_effect` is the largest change on the task,
     and `ec50` the strength that gives half of it. `selectivity_index` is the effect on the task over the
-    off-target effect, at the onset.
+    off-target effect, at the onset. Steering has an effect on the task only if it raises the score. For a probability,
+    that effect is the share of the way from the unsteered score to 1.
 
     Does not show: That nothing else is harmed: only the off-target tasks are watched.
 
@@ -116,8 +135,12 @@ def strength_response(
         ) from None
     if edit == "without":
         study.sample.require_behaviour()
-    runs = steering_runs(study) if edit == "add" else [study.without(circuit) for circuit in study.circuits]
-    curves = _effects(study.sample, runs, doses)  # [circuits, strengths, draws]
+    runs = (
+        steering_runs(study, study.circuits)
+        if edit == "add"
+        else [study.without(circuit) for circuit in study.circuits]
+    )
+    curves = _effects(study.sample, runs, doses, _scale(study, edit))  # [circuits, strengths, draws]
     by_task = np.array([_off_target(study, other, edit, doses) for other in others])
     off = by_task.max(0)
 
@@ -168,6 +191,8 @@ def strength_response(
             [(o.sample.digest, getattr(o.task.score, "__name__", o.task.score)) for o in others]
         ),
     }
+    if edit == "add" and not np.isnan(onset[0]):
+        details |= against_chance(study, doses[(curves[0, :, 0] >= ONSET).argmax()])
     return Finding(
         quantities,
         details | {"lower_bounds": list(bounds)},
@@ -198,25 +223,45 @@ def _tasks(given: Any) -> list[Task]:
     return tasks
 
 
-def _effects(sample: Sample, runs: Sequence[Run], doses: np.ndarray, *, unsigned: bool = False) -> np.ndarray:
-    """Return the change of the score as a share of the unedited score: [runs, strengths, draws]."""
-    steered = runs[0].kind == "add"
-    height = sample.mean(sample.full) if steered else sample.height
-    if unsigned := unsigned or steered:
-        height = sample.denominator(
-            height * np.sign(height[0]), "the size of the unedited score", "Use prompts that lean one way."
-        )
+def _effects(sample: Sample, runs: Sequence[Run], doses: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """Return the change of the score, divided by the draws in `scale`: [runs, strengths, draws]."""
     changes = sample.changes([run.at(dose) for run in runs for dose in doses], sample.full, "strength curve")
-    effects = ratio(-sample.mean(changes), height).reshape(len(runs), len(doses), -1)
-    return np.abs(effects) if unsigned else effects + 0.0
+    return ratio(sample.mean(changes), scale).reshape(len(runs), len(doses), -1) + 0.0
+
+
+def _scale(study: Study, edit: str) -> np.ndarray:
+    """The change of the task's score that counts as an effect of 1. Ablation should lower it, and steering raise it."""
+    sample, score = study.sample, study.task.score
+    if edit == "without":
+        return -sample.height
+    if not callable(score) and not SCORES[score].takes_logits:
+        room = 1 - sample.mean(sample.full)  # a probability cannot pass 1, and may start at almost 0
+        return sample.denominator(
+            room, "1 minus the unsteered score", "Steer towards an answer that is unlikely."
+        )
+    size = _off_target_scale(sample, edit)
+    if not callable(score) and size[0] < SMALLEST_LOGIT_DIFF:
+        raise Inconclusive(
+            f"On {sample.name}, the unsteered score is {sample.full.mean():.3g}, too near 0 for a share of it to mean "
+            "anything. Use prompts that lean the other way, or score='prob'."
+        )
+    return size
+
+
+def _off_target_scale(sample: Sample, edit: str) -> np.ndarray:
+    """The size of the unedited score."""
+    height = sample.mean(sample.full) if edit == "add" else sample.height
+    return sample.denominator(
+        height * np.sign(height[0]), "the size of the unedited score", "Use prompts that lean one way."
+    )
 
 
 def _off_target(study: Study, other: Study, edit: str, doses: np.ndarray) -> np.ndarray:
     """Return the absolute effect of the edit on one off-target task: [strengths, draws]."""
     with other.opened(), other.collecting_cautions() as cautions:
         other.sample.require_enough_prompts()
-        run = steering_runs(other)[0] if edit == "add" else other.without(other.circuit)
-        (effect,) = _effects(other.sample, [run], doses, unsigned=True)
+        run = steering_runs(other, [other.circuit])[0] if edit == "add" else other.without(other.circuit)
+        (effect,) = np.abs(_effects(other.sample, [run], doses, _off_target_scale(other.sample, edit)))
     if edit == "without" and other.ablation != study.ablation:
         cautions.append(f"{other.task.name} has no corrupt prompts, so it is ablated by {other.ablation}.")
     for caution in (*other.field_warnings, *cautions):

@@ -10,7 +10,9 @@ from collections.abc import Iterator
 
 from .._spec.catalogue import built_in_metric, facts_of
 from .._spec.flags import FLAGS
+from .._spec.results import OF_THE_MODEL
 from .._spec.threshold import COMPARISONS
+from .figures import number
 from .record import Doubt, Entry, Estimate
 
 MOST_OF_SCOPE = 0.5
@@ -40,7 +42,7 @@ def of_pass(
     """Return the doubts about a value that meets this threshold: at most one for each flag, in the order of FLAGS.
 
     `positive` says that the threshold is on the side that supports the circuit. Only such a pass can be
-    uninformative or padded.
+    uninformative, padded, dormant or readout.
     """
     measured, found = entry.estimate(quantity), []
     if _contains(measured, bound):
@@ -49,6 +51,7 @@ def of_pass(
         found.append(_TEMPLATE_DEPENDENT)
     if positive:
         found += [*_uninformative(entry, quantity, comparison, bound), *facts_of(quantity).doubts(entry)]
+        found += _illusions(entry) if quantity not in OF_THE_MODEL else ()
     if "in_sample" in entry.flags:
         found.append(_IN_SAMPLE)
     first = {doubt.flag: doubt for doubt in reversed(found)}
@@ -67,7 +70,7 @@ def add_at_bars(entry: Entry) -> None:
 
 
 def is_steered(entry: Entry) -> bool:
-    """Whether a metric that can either ablate or steer was told to steer."""
+    """Whether the entry's metric steered, and did not ablate."""
     metric = built_in_metric(entry.metric)
     return metric is not None and metric.steers(entry.options)
 
@@ -76,14 +79,47 @@ def _contains(measured: Estimate, bound: float) -> bool:
     return measured.low is not None and measured.high is not None and measured.low <= bound <= measured.high
 
 
+def _illusions(entry: Entry) -> Iterator[Doubt]:
+    details = entry.typed_details
+    if dormant := details.dormant:
+        yield Doubt(
+            "dormant",
+            "through a dormant path",
+            f"ablating {dormant.name} changes the score by {number(dormant.change)}, and ablating all of its site by "
+            f"only {number(dormant.site_change)}. So it works through a path that the model does not use. Look for the "
+            "direction at a site that carries the behaviour, such as the residual stream.",
+        )
+    if readout := details.readout:
+        yield Doubt(
+            "readout",
+            "as the answer's own unembedding",
+            f"{readout.name} has a cosine of {number(readout.cosine)} with the unembedding of the answer minus the "
+            "wrong one. That is the score itself, so it does not say how the model computes the answer. Look for a "
+            "direction at an earlier site.",
+        )
+
+
+def _how_to_beat_controls(entry: Entry) -> str:
+    claim = entry.claim
+    if (
+        claim
+        and claim.dimensions
+        and (claim.method.ablation, claim.method.direction_controls) == ("zero", "covariance")
+    ):
+        return (
+            "Zeroing any direction with the activations' covariance can destroy a behaviour. Use another ablation, or "
+            'direction_controls="isotropic".'
+        )
+    return "Use a threshold that they miss, or corrupt prompts that remove more of the behaviour."
+
+
 def _uninformative(entry: Entry, quantity: str, comparison: str, bound: float) -> Iterator[Doubt]:
     control, share = entry.estimate(quantity).control, entry.claim and entry.claim.scope_share
     if control is not None and COMPARISONS[comparison](control, bound):
         yield Doubt(
             "uninformative",
             "as for random circuits",
-            f"random circuits meet the threshold too, {SAYS_LITTLE}. Use a threshold that they miss, or corrupt "
-            "prompts that remove more of the behaviour.",
+            f"random circuits meet the threshold too, {SAYS_LITTLE}. {_how_to_beat_controls(entry)}",
         )
     # A circuit that holds its whole scope leaves no random circuit to show that the pass is trivial.
     bar = facts_of(quantity).bar

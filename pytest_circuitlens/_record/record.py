@@ -64,6 +64,7 @@ class Estimate(Struct):
     jackknife: list[float] | UnsetType = UNSET
     by_prompt: list[float] | UnsetType = UNSET
     doubts: list[Doubt] | UnsetType = UNSET  # judged at the quantity's fixed bar, for the summary
+    definition: int = 1  # the version of the quantity's definition; a baseline compares only equal ones
     outdated: str | UnsetType = UNSET  # why a value from an earlier release cannot be compared with today's
 
     @classmethod
@@ -120,6 +121,7 @@ class MethodUsed(Struct):
     ablation: str
     controls: int | None  # how many ran
     seed: int
+    direction_controls: str = "covariance"
 
 
 class PartIdentity(Struct):
@@ -154,6 +156,8 @@ class Description(Struct, kw_only=True):
     size: int
     kind: str  # the scope in words, as in "heads and MLPs"
     kinds: list[str] = []  # the same as keys of KINDS
+    dimensions: int | UnsetType = UNSET  # the ranks of the circuit's directions, summed
+    mirrored: bool | UnsetType = UNSET  # whether some rows were resampled together with their mirror images
     scope_share: float | UnsetType = UNSET  # the share of the scope that the circuit holds
     method: MethodUsed
     stated_controls: int | UnsetType | None = UNSET  # the claim's setting; UNSET only before the upgrade
@@ -192,6 +196,21 @@ class Description(Struct, kw_only=True):
         return self.as_stated() == other.as_stated()
 
 
+class Dormant(Struct):
+    """A direction whose ablation changes the score by far more than its whole site's does."""
+
+    name: str
+    change: float
+    site_change: float
+
+
+class ReadoutDirection(Struct):
+    """A direction that is nearly the answer's own unembedding."""
+
+    name: str
+    cosine: float
+
+
 class Details(Struct):
     """The keys of an entry's `details` that verdicts, reports and baselines read, with their types."""
 
@@ -206,6 +225,9 @@ class Details(Struct):
     smallest_p: float = 0  # that any circuit of this size could get
     fractions: list[float | None] | None = None  # the doses of a dose-response curve
     strengths: list[float | None] | None = None  # and of a strength curve
+    recovery: tuple[float, float | None, float | None] | None = None  # at the last dose, with its interval
+    dormant: Dormant | None = None
+    readout: ReadoutDirection | None = None
 
 
 class Entry(Struct, kw_only=True):

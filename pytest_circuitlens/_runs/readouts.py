@@ -16,7 +16,9 @@ from .._engines.arithmetic import ARITHMETIC
 from .._engines.batch import Batch
 from .._engines.engine import Engine
 from .._modules.patterns import attention_weights
+from .._modules.unembedding import unembedding_rows
 from .._parts.dictionary import Dictionary
+from .._parts.direction_part import DirectionPart
 from .._parts.feature_part import dictionaries_of
 from .._parts.node import Node
 from .._parts.part import Member
@@ -24,6 +26,7 @@ from .._parts.position import END, Position
 from .._parts.site import Site
 from .._spec.run import Run
 from .readout import Readout, Results
+from .scores.tokens import Scorer
 
 NORM_BINS = np.array([0, *2 ** np.arange(-30, 40, 0.125), np.inf])  # the upper end of each bin
 
@@ -110,15 +113,41 @@ class Attention(Readout):
 
 
 @dataclass(frozen=True)
+class AnswerCosine(Readout):
+    """For each prompt, the cosine between a direction's span and the axis of the stream that the logits read.
+
+    That axis is the answers' mean unembedding minus the wrong answers', times the gain of the last norm.
+    """
+
+    part: DirectionPart
+
+    def __repr__(self) -> str:
+        return f"AnswerCosine({self.part.digest})"
+
+    def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]:
+        scorer = Scorer(engine, batch, "prob")
+        rows = unembedding_rows(engine.anatomy, scorer.columns).double()  # [columns, d_model]
+        answer, wrong = (
+            side.double() / side.sum(1, True).clamp(min=1) for side in (scorer.is_answer, scorer.is_wrong)
+        )
+        axes = F.normalize((answer - wrong) @ rows, dim=1)
+        yield {"cosine": (axes @ torch.tensor(self.part.holder.basis).to(axes).T).norm(dim=1)}
+
+
+@dataclass(frozen=True)
 class Moments(Readout):
     """The sums that give the covariance of the activations, pooled over these sites, each about its own mean."""
 
     pooled = True
     sites: tuple[Site, ...]
+    positions: tuple[Position | None, ...]  # None is every token but the first
 
     def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]:
         full = engine.cached(batch, "clean", self.sites)
-        rows, sums, products = engine.tensor(full.rows[_own_tokens(batch)]), [], torch.tensor(0.0)
+        chosen = [
+            batch.mask_at(position) if position else _past_the_first(batch) for position in self.positions
+        ]
+        rows, sums, products = engine.tensor(full.rows[np.any(chosen, 0)]), [], torch.tensor(0.0)
         for site in self.sites:
             x = full.sites[site][rows].flatten(1).double()  # [tokens, width]
             sums.append(x.sum(0))

@@ -40,6 +40,8 @@ class Facts:
     # pass or fail early. "underestimated": they give too low a value, so only a lower bound can be settled early.
     on_few_prompts: Literal["unbiased", "underestimated"] | None = None
     bar: Bar | None = None
+    # Takes an Entry and gives the version of the quantity's definition. Raise it when a change gives other values.
+    definition: Callable[[Any], int] = lambda entry: 1
     rescales: str | None = None  # another quantity that it equals up to scale, and whose bar it shares
     # Takes an Entry and yields the metric's own reasons, as Doubts, to distrust a value that supports the claim.
     doubts: Callable[[Any], Iterable[Any]] = lambda entry: ()

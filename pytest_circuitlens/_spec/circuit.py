@@ -11,6 +11,8 @@ from dataclasses import replace
 from typing import Any
 
 from .._errors import ClaimError, first_few, plain, suggestion
+from .._parts.direction import BaseDirection
+from .._parts.direction_part import directions_among
 from .._parts.edge import dangling
 from .._parts.names import is_feature_list, is_one_name, is_pair, parse
 from .._parts.node import EMBED, LOGITS
@@ -110,6 +112,14 @@ class Circuit:
     def mlps(self) -> bool:
         """Whether running the circuit alone also ablates the MLPs outside it."""
         return self._parts.mlps
+
+    @property
+    def directions(self) -> tuple[BaseDirection, ...]:
+        """Its directions, each with its position. In a metric of your own, a control's are the random ones."""
+        parts = directions_among(self._parts.parts)
+        return tuple(
+            part.holder.at(position) for part in parts for position in self._parts.positions_of(part)
+        )
 
     def nodes(self) -> Circuit:
         """Turn a circuit of edges into the heads and MLPs that the edges join.

@@ -8,7 +8,9 @@ from typing import Literal
 
 from .catalogue import facts_of
 
-FLAGS = ("borderline", "uninformative", "padded", "template_dependent", "in_sample")
+FLAGS = ("borderline", "uninformative", "padded", "template_dependent", "in_sample", "dormant", "readout")
+# These say that the pass is not about this circuit, so they fail a threshold that claims it is.
+ON_THE_CIRCUIT = ("uninformative", "padded", "dormant", "readout")
 STRICT_FLAGS = ("borderline", "uninformative")
 
 # What a flag does to its test. "noted" and "allowed" leave it passing; the others say what made it fail.
@@ -32,6 +34,6 @@ class Strictness:
             return "allowed"
         bar = facts_of(facts_of(quantity).rescales or quantity).bar
         claims_the_circuit = bar is not None and bar.identifies and bar.is_within(comparison, bound)
-        if flag == "in_sample" or (flag in ("uninformative", "padded") and claims_the_circuit):
+        if flag == "in_sample" or (flag in ON_THE_CIRCUIT and claims_the_circuit):
             return "default"
         return "--circuit-strict" if self.strict and flag in STRICT_FLAGS else "noted"

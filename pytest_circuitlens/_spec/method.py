@@ -13,6 +13,7 @@ from .flags import FLAGS
 
 ABLATIONS = ("mean", "resample", "clean_mean", "zero", "overall_mean")
 ENGINES = ("auto", "hooks")
+DIRECTION_CONTROLS = ("covariance", "isotropic")
 DTYPES = ("float32", "float64", "bfloat16", "float16")
 MAX_CONTROLS = 10_000
 
@@ -28,11 +29,13 @@ class Method:
     engine: str = "auto"
     adaptive: bool = False
     allow: Sequence[str] = ()
+    direction_controls: str = "covariance"
 
     def __post_init__(self) -> None:
         if self.ablation is not None:
             check_choice("ablation", self.ablation, ABLATIONS)
         check_choice("engine", self.engine, ENGINES)
+        check_choice("value for direction_controls", self.direction_controls, DIRECTION_CONTROLS)
         object.__setattr__(self, "adaptive", plain(self.adaptive))
         if not isinstance(self.adaptive, bool):
             raise ClaimError(f"adaptive is true or false, not {brief(self.adaptive)}.")

@@ -17,6 +17,7 @@ from .._parts.feature_part import dictionaries_of
 from .._parts.names import name_of
 from .._parts.node import whole_block_of
 from .._parts.part import Holder, Member, Part
+from .._parts.position import Position
 from .._parts.shape import Shape
 
 NO_ROLE = ""
@@ -151,6 +152,9 @@ class PartSet:
         kept = set(parts)
         subset = PartSet.of((member for member in self.members if member.part in kept), mlps=self.mlps)
         return subset.having(Provenance(chosen_on=self.provenance.chosen_on))
+
+    def positions_of(self, part: Part) -> tuple[Position | None, ...]:
+        return tuple(sorted((position for own, position in self.members if own == part), key=str))
 
     def of_kind(self, kind: str) -> list[Part]:
         return [part for part in self.parts if part.kind == kind]

@@ -25,15 +25,24 @@ WEIGHTS_AT_ONCE, WEIGHTS_KEPT = 2**22, 2**25
 
 
 class Bootstrap:
-    """Resamples the distinct prompts. Rows that repeat a prompt are drawn together."""
+    """Resamples units of rows. Rows with the same key in `units` are drawn together.
+
+    `identities` tells which rows repeat a prompt, and is also the default for `units`.
+    """
 
     def __init__(
-        self, identities: Sequence[Hashable], seed: Sequence[int], groups: Sequence[Hashable] = ()
+        self,
+        identities: Sequence[Hashable],
+        seed: Sequence[int],
+        groups: Sequence[Hashable] = (),
+        units: Sequence[Hashable] | None = None,
     ) -> None:
         self._prompt_of_row = _numbered(identities)
+        self.unit_of_row = _numbered(identities if units is None else units)
         self._group_of_row = _numbered(groups)
         self.distinct = len(set(identities))
-        self.blocks = min(self.distinct, BLOCKS) if self.distinct > 1 else 0
+        self.units = len(np.unique(self.unit_of_row))
+        self.blocks = min(self.units, BLOCKS) if self.units > 1 else 0
         self.groups = min(count, BLOCKS) if (count := len(set(groups))) >= FEWEST_GROUPS else 0
         self._seed = seed
         self._kept: list[np.ndarray] | None = None
@@ -49,19 +58,19 @@ class Bootstrap:
 
     def apply(self, statistic: Callable[..., float], *columns: np.ndarray) -> np.ndarray:
         """The draws of a statistic that is not made of means."""
-        rows = np.arange(len(self._prompt_of_row))
+        rows = np.arange(len(self.unit_of_row))
         picks = (np.repeat(rows, counts) for weights in self._weights() for counts in weights)
         return np.array([statistic(*(column[pick] for column in columns)) for pick in picks])
 
     def share(
         self, hits: np.ndarray, controls: np.ndarray | Sequence[float] = (), among: np.ndarray | None = None
     ) -> Quantity:
-        """The share of rows that are hits, with Wilson's interval for as many trials as there are distinct prompts.
+        """The share of rows that are hits, with Wilson's interval for as many trials as there are units.
 
         `among` marks the rows that count. The jackknife is over all rows, so a baseline that marks others still pairs.
         """
         among = np.ones(len(hits), bool) if among is None else among
-        trials = len(np.unique(self._prompt_of_row[among]))
+        trials = len(np.unique(self.unit_of_row[among]))
         share, z_squared = float(np.mean(hits[among])), NormalDist().inv_cdf(0.975) ** 2 / trials
         # By formula, since SciPy's takes only a whole number of hits, and a tie counts half.
         reach = np.sqrt(z_squared * share * (1 - share) + z_squared**2 / 4)
@@ -92,27 +101,24 @@ class Bootstrap:
         return replace(done, group_low=measured.value - reach, group_high=measured.value + reach)
 
     def _weights(self) -> Iterable[np.ndarray]:
-        if self._kept is None and len(self._prompt_of_row) * RESAMPLES <= WEIGHTS_KEPT:
+        if self._kept is None and len(self.unit_of_row) * RESAMPLES <= WEIGHTS_KEPT:
             self._kept = [block.astype(np.uint8) for block in self._drawn_weights()]
         return self._kept or self._drawn_weights()
 
     def _drawn_weights(self) -> Iterator[np.ndarray]:
         """How often each row occurs in each draw, in chunks of a bounded size."""
-        yield np.ones((1, len(self._prompt_of_row)), np.int64)
-        rng, block = np.random.default_rng(self._seed), max(1, WEIGHTS_AT_ONCE // len(self._prompt_of_row))
+        yield np.ones((1, len(self.unit_of_row)), np.int64)
+        rng, block = np.random.default_rng(self._seed), max(1, WEIGHTS_AT_ONCE // len(self.unit_of_row))
         for start in range(0, RESAMPLES, block):
             size = min(block, RESAMPLES - start)
-            picks = (
-                rng.integers(self.distinct, size=(size, self.distinct))
-                + self.distinct * np.arange(size)[:, None]
-            )
+            picks = rng.integers(self.units, size=(size, self.units)) + self.units * np.arange(size)[:, None]
             counts = np.bincount(picks.ravel(), minlength=picks.size).reshape(picks.shape)
-            yield counts[:, self._prompt_of_row]
+            yield counts[:, self.unit_of_row]
         yield from self._left_out_weights()
 
     def _left_out_weights(self) -> Iterator[np.ndarray]:
-        rows = len(self._prompt_of_row)
-        for numbers, count in ((self._prompt_of_row, self.blocks), (self._group_of_row, self.groups)):
+        rows = len(self.unit_of_row)
+        for numbers, count in ((self.unit_of_row, self.blocks), (self._group_of_row, self.groups)):
             blocks = _dealt(numbers) if count else np.full(rows, -1)
             for gone in np.array_split(np.arange(BLOCKS), min(BLOCKS, rows * BLOCKS // WEIGHTS_AT_ONCE + 1)):
                 yield (blocks != gone[:, None]).astype(np.uint8)
@@ -131,6 +137,13 @@ def _dealt(numbers: np.ndarray) -> np.ndarray:
 
 def _means(values: np.ndarray, weights: Iterable[np.ndarray]) -> np.ndarray:
     return np.concatenate([values @ (block / block.sum(1, keepdims=True)).T for block in weights], -1)
+
+
+def resampling_weights(count: int, rng: np.random.Generator) -> np.ndarray:
+    """The weight of each of `count` controls in each draw, [count, draws]. A bootstrap draw resamples them."""
+    weights = np.ones((count, RESAMPLED.stop + 2 * BLOCKS))
+    weights[:, RESAMPLED] = rng.multinomial(count, np.full(count, 1 / count), RESAMPLES).T
+    return weights / count
 
 
 def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:

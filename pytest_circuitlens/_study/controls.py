@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 from .._deferred import np
 from .._digest import digest
 from .._parts.direction import BaseDirection, span_of
-from .._parts.direction_part import DirectionPart
+from .._parts.direction_part import DirectionPart, directions_among
 from .._parts.edge import Edge, ports
 from .._parts.feature_part import FeaturePart
 from .._parts.node import EMBED, LOGITS, Node
@@ -23,14 +23,12 @@ from .._parts.part import Member, Part
 from .._parts.position import Position
 from .._spec.part_set import PartSet
 from .._spec.scope import Scope
+from .random_directions import random_rows
 from .seeds import Seeds
 from .statistics import ActivationStatistics
 
 DEFAULT_CONTROLS = 10
 FRUITLESS_PATHS = 2000  # after this many random paths in a row add no edge, we stop looking for more
-NEGLIGIBLE = (
-    1e-3  # a random direction is dropped if less of its length than this lies outside the circuit's span
-)
 
 P = TypeVar("P", bound=Part)
 Pairs = list[tuple[Part, Part]]  # a part of the circuit, and its random counterpart
@@ -42,6 +40,7 @@ class Controls:
     scope: Scope
     seeds: Seeds
     statistics: ActivationStatistics  # it runs the model only for features and directions
+    isotropic: bool = False  # whether random directions ignore the activations' covariance
 
     def draw(self, purpose: str, number: int, *, overlap: bool = False) -> PartSet:
         """A random circuit of the same size, kinds and positions.
@@ -60,6 +59,16 @@ class Controls:
             pairs += self.sampler(kind).counterparts(originals, rng, overlap)
         members = (Member(new, position) for old, new in pairs for position in positions[old])
         return PartSet.of(members, mlps=self.circuit.mlps)
+
+    def single_rows(self, directions: PartSet, count: int) -> list[PartSet]:
+        """Random single vectors, at the sites and positions of each of these directions in turn."""
+        sampler, parts = LikeActivations("direction", self), directions_among(directions.parts)
+        singles = []
+        for number in range(count):
+            part = parts[number % len(parts)]
+            drawn = sampler.like(part, parts, 1, self.seeds.rng("single rows", number))
+            singles.append(PartSet.of(Member(drawn, position) for position in directions.positions_of(part)))
+        return singles
 
     def sampler(self, kind: str) -> Sampler[Any]:
         return SAMPLERS[kind](kind, self)
@@ -159,25 +168,27 @@ class ActiveFeatures(Sampler[FeaturePart]):
 
 
 class LikeActivations(Sampler[DirectionPart]):
-    """Directions drawn with the covariance of the activations. Isotropic ones would be too easy to beat."""
+    """Directions with the covariance of the activations at the same position, and the same rank and length.
+
+    A direction that is fitted to meaningless labels is distributed so. Isotropic ones are far easier to beat.
+    """
 
     def counterparts(self, originals: list[DirectionPart], rng: np.random.Generator, overlap: bool) -> Pairs:
-        pairs = Pairs()
-        for part in originals:
-            direction, rank = part.holder, len(part.holder.basis)
-            drawn = rng.standard_normal((rank, direction.width)) @ self.controls.statistics.spread(part.sites)
-            lengths = np.linalg.norm(drawn, axis=1)
-            if not overlap:
-                beside = [other.holder.basis for other in originals if set(other.sites) & set(part.sites)]
-                span = span_of(np.concatenate(beside))
-                drawn -= drawn @ span.T @ span
-            left = np.linalg.norm(drawn, axis=1)
-            if (left > NEGLIGIBLE * lengths).all():
-                norms = np.linalg.norm(np.atleast_2d(direction.vector), axis=1)
-                rows = drawn * (norms[norms > 0][:rank] / left)[:, None]
-                random = BaseDirection(rows if rank > 1 else rows[0], part.sites, name=f"random_{part}")
-                pairs.append((part, DirectionPart(random)))
-        return pairs
+        avoided = [] if overlap else originals
+        return [(part, self.like(part, avoided, len(part.holder.basis), rng)) for part in originals]
+
+    def like(
+        self, part: DirectionPart, avoided: list[DirectionPart], rank: int, rng: np.random.Generator
+    ) -> DirectionPart:
+        """A random direction of this rank at the part's sites, which is not close to the span of `avoided`."""
+        controls, direction = self.controls, part.holder
+        beside = [other.holder.basis for other in avoided if set(other.sites) & set(part.sites)]
+        span = span_of(np.concatenate(beside)) if beside[1:] else next(iter(beside), direction.basis[:0])
+        positions = controls.circuit.positions_of(part)
+        spread = None if controls.isotropic else controls.statistics.spread(part.sites, positions)
+        norms = np.linalg.norm(np.atleast_2d(direction.vector), axis=1)
+        rows = random_rows(rank, spread, span, rng) * norms[norms > 0][:rank, None]
+        return DirectionPart(BaseDirection(rows if rank > 1 else rows[0], part.sites, name=f"random_{part}"))
 
     def candidates(self, count: int, rng: np.random.Generator) -> list[Part]:
         drawn = (self.controls.draw("outside directions", number) for number in range(count))

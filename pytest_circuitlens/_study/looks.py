@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from itertools import chain
 
 from .._deferred import np, scipy
+from .._prompts.mirrors import units_of_prompts
 from .._spec.prompt import Prompt
 from .._spec.results import Quantity, Traced
 
@@ -19,11 +20,11 @@ FIRST_LOOK, ALPHA, ROUNDING = 16, 0.05, 1e-5
 def looks_of(prompts: Sequence[Prompt], rng: np.random.Generator) -> list[list[int]]:
     """Return the rows that each look adds.
 
-    Every look has the groups in about their overall proportions, and rows that repeat a prompt stay together.
+    Every look has the groups in about their overall proportions, and repeats and mirror images stay together.
     """
     rows, groups = defaultdict(list), defaultdict(list)
-    for row, prompt in enumerate(prompts):
-        rows[prompt.clean_ids].append(row)
+    for row, unit in enumerate(units_of_prompts(prompts)):
+        rows[unit].append(row)
     distinct = list(rows.values())
     for index in rng.permutation(len(distinct)):
         groups[str(prompts[distinct[index][0]].group)].append(distinct[index])

@@ -32,9 +32,16 @@ def mostly_new(prompts: tuple[Prompt, ...], seen: frozenset[str], name: str) -> 
 
 
 def repeats_removed(prompts: Sequence[Prompt], judged: Sequence[Prompt]) -> tuple[Prompt, ...]:
-    """The prompts whose clean tokens differ from every judged prompt's, ignoring a start token."""
-    known = {prompt.clean_ids[prompt.start_tokens :] for prompt in judged}
-    return tuple(prompt for prompt in prompts if prompt.clean_ids[prompt.start_tokens :] not in known)
+    """The prompts that are neither a judged prompt nor its mirror image, ignoring a start token."""
+
+    def texts(prompt: Prompt) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return prompt.clean_ids[prompt.start_tokens :], (prompt.corrupt_ids or ())[prompt.start_tokens :]
+
+    known = {texts(prompt)[0] for prompt in judged}
+    mirrored = {texts(prompt)[::-1] for prompt in judged}
+    return tuple(
+        prompt for prompt in prompts if texts(prompt)[0] not in known and texts(prompt) not in mirrored
+    )
 
 
 def without_repeats(prompts: tuple[Prompt, ...], judged: Sequence[Prompt], name: str, other: str) -> Kept:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 from .._deferred import np
 from .._errors import Inconclusive, MissingInput
 from .._parts.part import Member
+from .._prompts.mirrors import units_of_prompts
 from .._prompts.prompt_set import Groups, PromptSet, group_key
 from .._prompts.rows import lacking
 from .._prompts.tokenising import Vocabulary
@@ -64,6 +65,7 @@ class Sample:
             [prompt.clean_ids for prompt in self.prompts],
             seed,
             [group_key(prompt)[0] for prompt in self.prompts],
+            units_of_prompts(self.prompts),
         )
         self.mean = self.bootstrap.mean
         self.ablated = False  # whether a run has used an ablation since this was last reset
@@ -90,7 +92,7 @@ class Sample:
     @property
     def performance(self) -> dict[str, Quantity]:
         """How well the full model does the task. Accuracy is there since a logit difference can outlive the answer."""
-        if not self._has_score:
+        if not self.has_score:
             return {}
         summary = self.summaries([Run()])
         score = summary["score"][0]
@@ -107,7 +109,7 @@ class Sample:
         return bool(self.prompts[0].answer_ids)
 
     @property
-    def _has_score(self) -> bool:
+    def has_score(self) -> bool:
         return self.has_answers or not reads_answers(self._score)
 
     def _no_answers(self) -> MissingInput:
@@ -167,6 +169,10 @@ class Sample:
                 scores[chosen] = self._measure(list(compress(runs, chosen)), readout, label)["score"]
         return scores
 
+    def bare_scores(self, runs: Sequence[Run], label: str) -> np.ndarray:
+        """`scores`, for many runs of which nothing else is needed. A logit difference then skips the unembedding."""
+        return self._measure(runs, self._score_only, label)["score"]
+
     def changes(self, runs: Sequence[Run], reference: np.ndarray, label: str) -> np.ndarray:
         """Each run's scores minus `reference`, and exactly 0 where they differ only by rounding."""
         changes = self.scores(runs, label) - reference
@@ -183,7 +189,7 @@ class Sample:
     def margins(self, runs: Sequence[Run], label: str) -> np.ndarray:
         """How far the answer leads the wrong one or, with none, every other token: [runs, prompts]."""
         if self._score == "logit_diff":  # the score is then the margin, and needs only the answers' logits
-            return self._measure(runs, self._score_only, label)["score"]
+            return self.bare_scores(runs, label)
         return self.summaries(runs, label)["margin"]
 
     def token_losses(self, runs: Sequence[Run], label: str) -> np.ndarray:
@@ -293,7 +299,7 @@ class Sample:
 
     def _measure(self, runs: Sequence[Run], readout: Readout, label: str) -> dict[str, np.ndarray]:
         self.check(runs)
-        if not self._has_score and readout in (self._summary, self._score_only):
+        if not self.has_score and readout in (self._summary, self._score_only):
             raise self._no_answers()
         if not self.stages:
             return _stacked(self._runner().measure(self._set, runs, readout, label))

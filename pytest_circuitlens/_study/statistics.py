@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from .._deferred import np
 from .._parts.dictionary import Dictionary
+from .._parts.position import Position
 from .._parts.site import Site
 from .._spec.part_set import PartSet
 
@@ -36,14 +37,14 @@ class ActivationStatistics:
         variance = (use["squares"] - use["sum"] ** 2 / use["count"]).sum()
         return float(use["error"].sum() / variance) if variance > 0 else np.inf
 
-    def spread(self, sites: tuple[Site, ...]) -> np.ndarray:
-        """The square root, [d, d], of the activations' covariance at these sites. The start token is left out."""
-        return self._root(sites)
+    def spread(self, sites: tuple[Site, ...], positions: tuple[Position | None, ...]) -> np.ndarray:
+        """The square root, [d, d], of the activations' covariance at these sites and positions."""
+        return self._root(sites, positions)
 
-    def _covariance_root(self, sites: tuple[Site, ...]) -> np.ndarray:
+    def _covariance_root(self, sites: tuple[Site, ...], positions: tuple[Position | None, ...]) -> np.ndarray:
         from .._runs.readouts import Moments
 
-        sums = self._pooled(Moments(sites))
+        sums = self._pooled(Moments(sites, positions))
         covariance = (sums["products"] - sums["sums"].T @ sums["sums"] / sums["count"]) / sums["count"]
         variances, axes = np.linalg.eigh(covariance)
         return axes * np.sqrt(variances.clip(0)) @ axes.T

@@ -73,9 +73,8 @@ class Study:
         self.sample = self._whole = self._sample(name, task, new, grouped(prompts), stages)
         self.listed = self._sample(name, task, prompts) if notes else self.sample
         self.listed.checks.require_positions({m.position for m in circuit.members if m.position}, ClaimError)
-        self.ablation = method.ablation or (
-            "mean" if prompts[0].corrupt_ids else self.sample.checks.clean_ablation
-        )
+        self.default_ablation = "mean" if prompts[0].corrupt_ids else self.sample.checks.clean_ablation
+        self.ablation = method.ablation or self.default_ablation
 
     # Prompts
 
@@ -176,10 +175,10 @@ class Study:
         members = frozenset(member for own in circuit.members for member in scope.kept(own))
         return Run("only", members, self._usable(ablation or self.ablation), scope)
 
-    def without(self, circuit: PartSet) -> Run:
+    def without(self, circuit: PartSet, ablation: str | None = None) -> Run:
         if not len(circuit):
             return Run()
-        return Run("without", frozenset(circuit.members), self._usable(self.ablation))
+        return Run("without", frozenset(circuit.members), self._usable(ablation or self.ablation))
 
     def restore(self, circuit: PartSet) -> Run:
         return Run("restore", frozenset(circuit.members))
@@ -250,7 +249,8 @@ class Study:
 
     @property
     def controls(self) -> Controls:
-        return Controls(self.circuit, self.scope, self.seeds, self.statistics)
+        isotropic = self.method.direction_controls == "isotropic"
+        return Controls(self.circuit, self.scope, self.seeds, self.statistics, isotropic)
 
     @property
     def circuits(self) -> list[PartSet]:
@@ -264,6 +264,11 @@ class Study:
             self.caution(
                 "Nothing is left outside the circuit to draw a random one from, so there is no control."
             )
+        for direction in self.circuit.directions:
+            if 2 * len(direction.basis) > direction.width:
+                self.caution(
+                    f"{direction.name} spans over half of its site, so its controls share some dimensions with it."
+                )
         self.controls_run = len(self._drawn_controls)
         return [self.circuit, *self._drawn_controls]
 

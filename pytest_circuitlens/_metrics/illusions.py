@@ -1,0 +1,55 @@
+"""Two ways in which a direction passes every test and explains nothing. Each raises a flag on the claim's passes.
+
+A *dormant* direction works through a path that the model does not use (Makelov et al. 2023). A *readout* direction
+is the answer's own unembedding.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from .._deferred import np
+from .._errors import MissingInput
+from .._parts.direction_part import DirectionPart, directions_among
+from .._parts.part import Member
+from .._parts.whole_site import WholeSite
+from .._spec.part_set import PartSet
+from .._study.bootstrap import interval
+from .._study.study import Study
+
+MOST_OF_ITS_SITE = 1.5  # times the damage of the whole site, which an honest direction stays under
+MOST_READOUT_COSINE = 0.9
+_IN_THE_STREAM = ("resid", "attn", "mlp")  # the sites whose axes are those that the unembedding reads
+
+
+def illusions(study: Study, *, steers: bool) -> dict[str, Any]:
+    """The details that raise the flags, each for the first direction that earns it."""
+    directions, found = directions_among(study.circuit.parts), {}
+    if not steers and study.sample.has_score:
+        found["dormant"] = next(filter(None, (_dormant(study, part) for part in directions)), None)
+    if study.sample.has_answers:
+        found["readout"] = next(filter(None, (_readout(study, part) for part in directions)), None)
+    return {flag: details for flag, details in found.items() if details}
+
+
+def _dormant(study: Study, part: DirectionPart) -> dict[str, Any] | None:
+    sample, positions = study.sample, study.circuit.positions_of(part)
+    whole = PartSet.of(Member(WholeSite(site), position) for site in part.sites for position in positions)
+    # Zeroing a whole site wrecks the model, so that no direction could exceed it.
+    ablation = study.default_ablation if study.ablation == "zero" else study.ablation
+    runs = [study.without(circuit, ablation) for circuit in (study.circuit.subset([part]), whole)]
+    with suppress(MissingInput):  # these prompts do not allow that ablation
+        own, site = np.abs(sample.mean(sample.changes(runs, sample.full, "ablating a direction's site")))
+        if (low := interval(own - MOST_OF_ITS_SITE * site)[0]) is not None and low > sample.noise:
+            return {"name": str(part), "change": float(own[0]), "site_change": float(site[0])}
+    return None
+
+
+def _readout(study: Study, part: DirectionPart) -> dict[str, Any] | None:
+    from .._runs.readouts import AnswerCosine
+
+    if not any(site.kind in _IN_THE_STREAM for site in part.sites):
+        return None
+    cosine = float(study.sample.read(AnswerCosine(part), "reading the unembedding")["cosine"].mean())
+    return {"name": str(part), "cosine": cosine} if cosine > MOST_READOUT_COSINE else None

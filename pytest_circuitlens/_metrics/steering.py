@@ -1,0 +1,169 @@
+"""Steering: what adding the circuit's directions and features does to the task's answers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from .._deferred import np
+from .._errors import ClaimError, NotApplicable, brief, counted, is_number
+from .._record.doubts import SAYS_LITTLE
+from .._record.figures import number
+from .._record.record import Doubt, Entry
+from .._spec.catalogue import Bar, Facts
+from .._spec.part_set import PartSet
+from .._spec.plots import Numbers, Plot, Scatter
+from .._spec.results import Finding, Quantity, listed
+from .._spec.run import Run
+from .._study.bootstrap import quantity
+from .._study.sample import FEWEST_PROMPTS
+from .._study.study import Study
+from .declaring import built_in
+from .directions import FEWEST_CONTROLS, chance_of
+from .effect import CHANCE
+from .mechanisms import share_among
+
+
+def steering_runs(study: Study, circuits: list[PartSet]) -> list[Run]:
+    """The runs that add the directions and features of each circuit. The first is the claim's."""
+    vectors = [circuit.subset(part for part in circuit.parts if part.has_vector) for circuit in circuits]
+    if not len(vectors[0]):
+        raise NotApplicable("Only a direction or a feature has a vector to add, and the circuit has neither.")
+    return [study.add(own) for own in vectors if len(own)]
+
+
+def against_chance(study: Study, strength: float) -> dict[str, float]:
+    """The details of a permutation test: how many random vectors raise the score as much at this strength.
+
+    Half of all random vectors push the right way, so the median control cannot tell a lucky one from a real one.
+    """
+    if not study.control_count:
+        return {}
+    count = max(FEWEST_CONTROLS, study.control_count)
+    controls = [study.controls.draw("controls", n) for n in range(count)]
+    # A small dictionary may have fewer distinct controls than that.
+    runs = list(dict.fromkeys(run.at(strength) for run in steering_runs(study, [study.circuit, *controls])))
+    own, *others = study.sample.bare_scores(runs, "steering at random").mean(1)
+    return {"permutation_p": chance_of(own, np.array(others)), "smallest_p": 1 / len(runs)}
+
+
+def within_chance(entry: Entry) -> Iterator[Doubt]:
+    details = entry.typed_details
+    if details.permutation_p is not None and details.smallest_p <= CHANCE < details.permutation_p:
+        yield Doubt(
+            "uninformative",
+            "within chance",
+            f"too many random vectors of the same length raise the score as much (permutation p = "
+            f"{number(details.permutation_p)}), {SAYS_LITTLE}. Try a lower strength, or a better fit.",
+        )
+
+
+def _plot(entry: Entry, full_scores: Numbers, steered_scores: Numbers) -> Iterator[Plot]:
+    yield Scatter(
+        full_scores,
+        steered_scores,
+        name="steering",
+        title="Steering",
+        caption="One point a prompt. On the dashed line steering changes nothing, and above it the score rises.",
+        xlabel="score unsteered",
+        ylabel=f"score steered at strength {entry.options.get('strength', 1)}",
+    )
+
+
+@built_in(
+    {
+        "steering_effect": Facts("high", "unbiased", doubts=within_chance),
+        "flip_rate": Facts(
+            "high",
+            "unbiased",
+            Bar(">", 0.5, won_by_size=False),
+            doubts=within_chance,
+            definition=lambda entry: 2,
+        ),
+        "backfire_rate": Facts("low", "unbiased"),
+    },
+    default="flip_rate > 0.5",
+    needs_behaviour=False,
+    steers=lambda options: True,
+    plot=_plot,
+)
+def steering(study: Study, *, strength: float = 1.0) -> Finding:
+    """Adding the circuit's directions turns the model towards the task's answers.
+
+    Use it to test a steering vector or a feature. Give the task the answers that you want to steer towards.
+    `steering_effect` is the mean change of the score, and `backfire_rate` is the share of prompts whose score falls.
+    `flip_rate` is the share of wrong answers that turn right. A flip counts only if the answer's probability rises
+    too, since a huge vector can break the model and happen to leave the answer ahead of the wrong one.
+
+    Does not show: That the model uses them unsteered, or that it is otherwise unharmed.
+
+    Parameters
+    ----------
+    strength : float, default 1.0
+        The multiple of the vectors to add. A negative one steers the other way.
+    """
+    if not is_number(strength):
+        raise ClaimError(f"The option strength is {brief(strength)}. Give a number, such as 1 or -2.")
+    sample, runs = study.sample, [run.at(strength) for run in steering_runs(study, study.circuits)]
+    changes, margins = (
+        sample.changes(runs, sample.full, "steering"),
+        sample.summaries([Run(), runs[0]])["margin"],
+    )
+    scores = sample.scores(runs)
+    effect, wrong, flipped = (
+        quantity(sample.mean(scores - sample.full)),
+        margins[0] < 0,
+        _flipped(study, runs),
+    )
+    flips = share_among(study, wrong, flipped, "that preferred a wrong answer")
+    spoilt = int(((margins[0] > 0) & (margins[1] <= 0)).sum())
+    explanation = [
+        f"At strength {float(strength):g}, steering changes the score by {effect.value:+.2f}. It turns "
+        f"{flipped[0].sum()} of {counted(wrong.sum(), 'wrong answer')} right, and {spoilt} of the right ones wrong."
+    ]
+    if hollow := int((wrong & (margins[1] > 0) & ~flipped[0]).sum()):
+        explanation.append(
+            f"On {counted(hollow, 'more prompt')} the answer gets ahead while its own probability falls, which is no "
+            "flip. The vector may be breaking the model, so try a lower strength."
+        )
+    if flips is not None and flips.value <= 0.5:
+        explanation += _at_every_position(study, strength, wrong)
+    too_few = (
+        f"Under {FEWEST_PROMPTS} distinct prompts prefer a wrong answer unsteered, so there is little to flip. "
+        "Make the task's answers the behaviour to steer towards, on prompts that do not show it yet."
+    )
+    return Finding(
+        {
+            "steering_effect": effect,
+            "flip_rate": Quantity(math.nan) if flips is None else flips,
+            "backfire_rate": sample.bootstrap.share(changes[0] < 0, (changes[1:] < 0).mean(1)),
+        },
+        {
+            "eligible": int(wrong.sum()),
+            "spoilt": spoilt,
+            "full_scores": sample.full[listed(len(wrong))].tolist(),
+            "steered_scores": scores[0, listed(len(wrong))].tolist(),
+            **against_chance(study, strength),
+        },
+        explanation,
+        unjudged={"flip_rate": too_few} if flips is None else {},
+    )
+
+
+def _flipped(study: Study, runs: list[Run]) -> np.ndarray:
+    """[runs, prompts]: where a wrong answer turns right, and the answer becomes more likely."""
+    summary = study.sample.summaries([Run(), *runs], "steering")
+    margin, log_answer = summary["margin"], summary["log_answer"]
+    return (margin[0] < 0) & (margin[1:] > 0) & (log_answer[1:] > log_answer[0])
+
+
+def _at_every_position(study: Study, strength: float, wrong: np.ndarray) -> list[str]:
+    """A direction that was fitted at one position steers only there, which is easy to overlook."""
+    placed = [member for member in study.circuit.members if member.position and member.part.has_vector]
+    if not placed:
+        return []
+    (run,) = steering_runs(study, [PartSet.everywhere(study.circuit.parts)])
+    return [
+        f"{placed[0].part} is added only at @{placed[0].position}. At every position, as `.at(None)` puts it, the flip "
+        f"rate is {_flipped(study, [run.at(strength)])[0, wrong].mean():.2f}."
+    ]
