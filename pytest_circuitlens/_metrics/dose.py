@@ -89,15 +89,10 @@ def _mostly_noise(entry: Entry) -> Iterator[Doubt]:
 @built_in(
     {
         "monotonicity": Facts("high", bar=Bar(">=", 0.8, identifies=False), doubts=_mostly_noise),
+        # Any direction that matters a little falls smoothly with the strength, so selectivity judges the controls.
         "fall_share": Facts(
             "high",
-            bar=Bar(
-                ">=",
-                LEAST_FALL_SHARE,
-                "graded",
-                "share of the curve's movement that is downward",
-                identifies=False,
-            ),
+            bar=Bar(">=", LEAST_FALL_SHARE, "graded", "fall share", identifies=False, beats_controls=False),
             doubts=_no_real_curve,
         ),
         "selectivity": Facts(

@@ -115,14 +115,14 @@ def _how_to_beat_controls(entry: Entry) -> str:
 
 def _uninformative(entry: Entry, quantity: str, comparison: str, bound: float) -> Iterator[Doubt]:
     control, share = entry.estimate(quantity).control, entry.claim and entry.claim.scope_share
-    if control is not None and COMPARISONS[comparison](control, bound):
+    bar = facts_of(quantity).bar
+    if control is not None and COMPARISONS[comparison](control, bound) and (not bar or bar.beats_controls):
         yield Doubt(
             "uninformative",
             "as for random circuits",
             f"random circuits meet the threshold too, {SAYS_LITTLE}. {_how_to_beat_controls(entry)}",
         )
     # A circuit that holds its whole scope leaves no random circuit to show that the pass is trivial.
-    bar = facts_of(quantity).bar
     won_by_size = bar and bar.identifies and bar.won_by_size and not is_steered(entry)
     if won_by_size and isinstance(share, float) and share > MOST_OF_SCOPE:
         yield Doubt(

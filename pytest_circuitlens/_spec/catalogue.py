@@ -23,6 +23,7 @@ class Bar(NamedTuple):
     # Whether reaching it singles out this circuit. If so, a padded or uninformative pass fails.
     identifies: bool = True
     won_by_size: bool = True  # whether a circuit that holds its whole scope reaches it by definition
+    beats_controls: bool = True  # whether reaching it says little if random circuits do too
 
     def is_within(self, comparison: str, bound: float) -> bool:
         """Whether a threshold is at this bar or stricter."""
