@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from .._deferred import np
 
-# The largest cosine between a control and the circuit's span. Where that span holds most of the variance, a draw
-# with the covariance would otherwise be the circuit's own direction, and the cleanest claims would fail.
-MOST_COSINE = 0.5
+# Ablating a control may remove at most this share of the activation along the circuit's own directions. Where those
+# hold most of the variance, a draw with the covariance would otherwise be a copy, and the cleanest claims would fail.
+MOST_OVERLAP = 0.25
 # The share of a draw's length that is isotropic noise. It gives a control the full rank that few prompts cannot.
 NOISE = 0.01
 
@@ -24,11 +24,11 @@ def random_rows(
         drawn = drawn @ spread / size + NOISE / width**0.5 * rng.standard_normal((rank, width))
     columns, triangle = np.linalg.qr(drawn.T)
     rows = (columns * np.sign(np.diag(triangle))).T  # keep the draw's signs, which matter to steering
-    return _turned_away(rows, span) if len(span) else rows
+    return _turned_away(rows, span, spread) if len(span) else rows
 
 
-def _turned_away(rows: np.ndarray, span: np.ndarray) -> np.ndarray:
-    """Rotate each principal vector of `rows` that is too close to `span`, until its cosine is MOST_COSINE.
+def _turned_away(rows: np.ndarray, span: np.ndarray, spread: np.ndarray | None) -> np.ndarray:
+    """Rotate each principal vector of `rows` away from `span`, as far as MOST_OVERLAP requires.
 
     Two subspaces whose ranks add up to more than the width must share some vectors. Those stay as they are.
     """
@@ -36,6 +36,21 @@ def _turned_away(rows: np.ndarray, span: np.ndarray) -> np.ndarray:
     principal, inside = mixing.T @ rows, nearest @ span
     outside = principal - cosines[:, None] * inside
     sines = np.linalg.norm(outside, axis=1)
-    close = (cosines > MOST_COSINE) & (sines > 1e-6)
-    turned = MOST_COSINE * inside[close] + (1 - MOST_COSINE**2) ** 0.5 * outside[close] / sines[close, None]
-    return rows + mixing[:, close] @ (turned - principal[close])
+    outside /= np.maximum(sines, 1e-6)[:, None]
+    most = _largest_cosines(inside, outside, spread)[:, None]
+    close = (cosines > most[:, 0]) & (sines > 1e-6)
+    turned = most * inside + np.sqrt(1 - most**2) * outside
+    return rows + mixing[:, close] @ (turned - principal)[close]
+
+
+def _largest_cosines(inside: np.ndarray, outside: np.ndarray, spread: np.ndarray | None) -> np.ndarray:
+    """For each pair of unit rows, the largest cos θ at which cos θ × inside + sin θ × outside is allowed.
+
+    Ablating that vector removes the share cos θ × (cos θ + slope × sin θ) of the activation along `inside`, where
+    `slope` is the regression of the activation along `outside` on it. With no slope, the cosine is 0.5.
+    """
+    slope = np.zeros(len(inside))
+    if spread is not None:
+        along, across = inside @ spread, outside @ spread
+        slope = ((along * across).sum(1) / np.maximum(np.square(along).sum(1), 1e-300)).clip(0, 1e6)
+    return np.cos((np.arctan(slope) + np.arccos((2 * MOST_OVERLAP - 1) / np.hypot(1, slope))) / 2)
