@@ -6,6 +6,7 @@ Neurons 0 and 1 of the last MLP turn it into the answer, and the other neurons a
 the sign to the axis UNREAD, which nothing reads.
 """
 
+import itertools
 from functools import cache
 
 import numpy as np
@@ -16,17 +17,28 @@ from pytest_circuitlens import Direction, Task
 
 WIDTH, NEURONS_A_LAYER, WORDS = 64, 32, 400
 GOOD, BAD, END, OPENINGS, FILLERS, FIRST_WORD = 1, 2, 3, (4, 5), (6, 7), 8
-SIGN, NOISE, IS_WORD, UNREAD, COPIED, COPIED_NOISE, ANSWER, BLANK = 0, range(1, 25), 25, 26, 27, range(28, 43), 43, 44
+SIGN, NOISE, IS_WORD, UNREAD, COPIED, COPIED_NOISE, ANSWER, BLANK = (
+    0,
+    range(1, 25),
+    25,
+    26,
+    27,
+    range(28, 43),
+    43,
+    44,
+)
+SIGNS = [SIGN, 45, 46, 47]
 AXES = np.eye(WIDTH)
 TRUE = Direction(2 * AXES[SIGN], "resid1", "word", name="sign")  # as long as the difference of the two means
 DORMANT = Direction(AXES[UNREAD] + AXES[SIGN], "mlp0", "word", name="dormant")
 READOUT = Direction(AXES[ANSWER] - AXES[BLANK], "resid2", "end", name="readout")
+SUBSPACE = Direction(AXES[SIGNS], "resid1", "word", name="signs")  # of model(rank=4)
 NEURONS = ["m1.0", "m1.1"]
 
 
 @cache
-def model(noise=0.5):
-    """`noise` is the standard deviation of each axis of noise. The sign's is 1."""
+def model(noise=0.5, rank=1):
+    """`noise` is the standard deviation of each axis of noise. A word has its sign, ±1, on one of `rank` axes."""
     config = transformers.GPT2Config(
         vocab_size=FIRST_WORD + WORDS,
         n_layer=2,
@@ -52,7 +64,8 @@ def model(noise=0.5):
         embed, (first, second) = made.transformer.wte.weight, made.transformer.h
         embed[:, -2:] = torch.tensor([40.0, -40.0])  # so large that each norm is nearly the identity
         words = embed[FIRST_WORD:]
-        words[:, SIGN] = (1 - 2 * (torch.arange(WORDS) % 2)) * (1 + 0.2 * normal(WORDS))
+        each = torch.arange(WORDS)
+        words[each, torch.tensor(SIGNS)[each // 2 % rank]] = (1 - 2 * (each % 2)) * (1 + 0.2 * normal(WORDS))
         words[:, NOISE], words[:, IS_WORD] = noise * normal(WORDS, len(NOISE)), 1
 
         first.mlp.c_fc.weight[SIGN, :2] = first.mlp.c_proj.weight[:2, UNREAD] = torch.tensor([1.0, -1.0])
@@ -60,13 +73,16 @@ def model(noise=0.5):
         second.attn.c_attn.bias[q], second.attn.c_attn.weight[IS_WORD, k] = 4, 12
         for unit, (read, written) in enumerate([(SIGN, COPIED), *zip(NOISE, COPIED_NOISE, strict=False)]):
             second.attn.c_attn.weight[read, v + unit] = second.attn.c_proj.weight[unit, written] = 1
+        second.attn.c_attn.weight[SIGNS, v] = 1
         second.mlp.c_fc.weight[COPIED, :2] = second.mlp.c_proj.weight[:2, ANSWER] = torch.tensor([1.0, -1.0])
         second.mlp.c_fc.weight[COPIED_NOISE, 2:] = normal(len(COPIED_NOISE), NEURONS_A_LAYER - 2) / 4
         second.mlp.c_proj.weight[2:, ANSWER] = 0.1 * normal(NEURONS_A_LAYER - 2)
 
         unembed = made.lm_head.weight
         unembed[[GOOD, BAD], ANSWER] = torch.tensor([2.0, -2.0])
-        unembed[: FIRST_WORD - 2, -2] = torch.tensor([2, 8, 8, 5, 4, 3]) / 40  # the same few tokens are always likely
+        unembed[: FIRST_WORD - 2, -2] = (
+            torch.tensor([2, 8, 8, 5, 4, 3]) / 40
+        )  # the same few tokens are always likely
         # Reading an axis minus BLANK cancels the norm's centring.
         for reader in (first.mlp.c_fc.weight, second.attn.c_attn.weight, second.mlp.c_fc.weight, unembed.T):
             reader[BLANK] = -reader.sum(0)
@@ -93,8 +109,31 @@ def rows(seed, pairs=16):
     return found
 
 
+class SignedAxes(torch.nn.Module):
+    """A dictionary with two features for each of these orthonormal rows: first all positive parts, then the negative."""
+
+    def __init__(self, basis, centre):
+        super().__init__()
+        self.register_buffer("rows", torch.tensor(np.concatenate([basis, -basis]), dtype=torch.float32))
+        self.register_buffer("centre", torch.tensor(centre, dtype=torch.float32))
+
+    def encode(self, x):
+        return ((x - self.centre) @ self.rows.T).relu()
+
+    def decode(self, features):
+        return features @ self.rows + self.centre
+
+
 def task(seed=0, pairs=16, **options):
     return Task(rows(seed, pairs), name="signs", **options)
+
+
+def off_target():
+    """Prompts with no word, scored by two tokens that the sign does not move."""
+    prompts = itertools.product(OPENINGS, FILLERS, FILLERS, (*FILLERS, *OPENINGS))
+    return Task(
+        [{"clean": [*ids, END], "answer": END, "wrong": OPENINGS[1]} for ids in prompts], name="wordless"
+    )
 
 
 def to_steer(given, **options):

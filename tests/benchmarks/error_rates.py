@@ -7,6 +7,7 @@ on a small model whose circuit is planted.
 
 import argparse
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,8 @@ from pytest_circuitlens._spec.scope import Scope
 from pytest_circuitlens._spec.threshold import d
 from pytest_circuitlens._study.bootstrap import Bootstrap, distance, quantity
 from pytest_circuitlens._study.sizes import Side, sizes
+from tests.benchmarks import direction_rates
+from tests.benchmarks.direction_settings import SETTINGS
 from tests.benchmarks.exit_status import Run
 from tests.controls import random_circuit
 from tests.models import PET_HEAD, PLANTED, planted_model, planted_task, planted_tokenizer, weakened_gpt2
@@ -281,7 +284,7 @@ def show(header, rows):
 
 
 def main():
-    parts = ["gpt2", "planted", "coverage", "baseline", "noise", "answers"]
+    parts = ["gpt2", "planted", "coverage", "baseline", "noise", "answers", "directions", "intervals"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
@@ -291,10 +294,20 @@ def main():
         "--scores", type=Path, help="an .npz file that keeps GPT-2's scores for the next time"
     )
     parser.add_argument("--only", choices=parts, action="append", help="print this table alone")
+    parser.add_argument(
+        "--on", choices=SETTINGS, action="append", help="the models of the tables on directions"
+    )
     given = parser.parse_args()
-    scores = dict(np.load(given.scores)) if given.scores and given.scores.exists() else gpt2_scores()
-    if given.scores and not given.scores.exists():
-        np.savez(given.scores, **scores)
+
+    @cache
+    def scores():
+        if given.scores and given.scores.exists():
+            return dict(np.load(given.scores))
+        found = gpt2_scores()
+        if given.scores:
+            np.savez(given.scores, **found)
+        return found
+
     for part in given.only or parts:
         rng, trials = np.random.default_rng([given.seed, parts.index(part)]), given.trials
         if part == "gpt2":
@@ -302,11 +315,17 @@ def main():
         elif part == "noise":
             show(
                 [f"The best {CHOSEN} on noise, judged on", "Claims", "Pass"],
-                green_on_noise(scores, trials // 2, rng),
+                green_on_noise(scores(), trials // 2, rng),
             )
         elif part == "planted":
             with Workspace().active():
                 show(*green_on_planted(trials // 25, rng))
+        elif part in ("directions", "intervals"):
+            measure = direction_rates.green if part == "directions" else direction_rates.coverage
+            columns = {name: dict(measure(name, given.seed, trials)) for name in given.on or SETTINGS}
+            names = dict.fromkeys(name for column in columns.values() for name in column)
+            rows = ([name, *(column.get(name, "") for column in columns.values())] for name in names)
+            show(["Claim" if part == "directions" else "95% interval of", *columns], rows)
         elif part == "answers":
             header = [
                 "Noise in the log odds",
@@ -316,10 +335,10 @@ def main():
             ]
             show(header, answer_rates(trials // 5, rng))
         elif part == "coverage":
-            show(["95% interval of", "Covers"], coverage(scores, trials // 2, rng))
+            show(["95% interval of", "Covers"], coverage(scores(), trials // 2, rng))
         else:
             header = ["Noise", "Any alarm, no drop", "Any alarm, 5% drop", "A 10% drop is caught"]
-            show(header, baseline_rates(scores, trials // 5, rng))
+            show(header, baseline_rates(scores(), trials // 5, rng))
 
 
 if __name__ == "__main__":

@@ -24,6 +24,8 @@ FLAGS = [
     "/dev/null",
     "-p",
     "no:cacheprovider",
+    "-p",
+    "no:unraisableexception",  # it collects garbage for longer than a small claim runs
     "--disable-plugin-autoload",
     "-p",
     "circuitlens",
