@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from pytest_circuitlens import Claim, Task
+from pytest_circuitlens._claim.measurement import measured_of
 from pytest_circuitlens._models.workspace import Workspace
 from tests.models import random_rows
 
@@ -32,3 +33,9 @@ def claim_on(model, circuit=(), rows=ROWS, *, bos=True, memory=None, workspace="
 
 def assert_close(found, expected, atol=1e-4):
     np.testing.assert_allclose(found, expected, atol=atol)
+
+
+def said(result):
+    """What a measurement or a verdict prints, and the explanation that a failing test adds, on one line."""
+    explanation = measured_of(getattr(result, "measurement", result)).finding.explanation
+    return " ".join([*str(result).split(), *explanation])

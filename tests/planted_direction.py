@@ -1,9 +1,9 @@
 """A model in which one direction carries a word's sign, among much other variance that the answer hardly depends on.
 
-A prompt is [opening, word, filler, end], as token ids. The answer is GOOD after a positive word and BAD after a negative
-one. The embedding has the sign on the axis SIGN, and 24 axes of noise. Head 1.0 copies the sign to the last token.
-Neurons 0 and 1 of the last MLP turn it into the answer, and the other neurons add a little noise. The first MLP copies
-the sign to the axis UNREAD, which nothing reads.
+A prompt is [opening, word, filler, end], as token ids. The answer is GOOD after a positive word and BAD after a
+negative one. The embedding has the sign on the axis SIGN, and 24 axes of noise. Head 1.0 copies the sign to the last
+token. Neurons 0 and 1 of the last MLP turn it into the answer, and the other neurons add a little noise. The first MLP
+copies the sign to the axis UNREAD, which nothing reads.
 """
 
 import itertools
@@ -109,8 +109,39 @@ def rows(seed, pairs=16):
     return found
 
 
+@torch.no_grad()
+def own_logits(given, edit=lambda x: x, **kind):
+    """From the model's own forward pass, with `edit` applied to the words' vectors, [rows, width], at resid1."""
+
+    def change(block, inputs):
+        stream = inputs[0].clone()
+        stream[:, 2] = torch.as_tensor(edit(stream[:, 2].double().numpy()))
+        return stream, *inputs[1:]
+
+    with model(**kind).transformer.h[1].register_forward_pre_hook(change):
+        return model(**kind)(torch.tensor([[0, *row["clean"]] for row in given])).logits[:, -1].double()
+
+
+def own_scores(given, edit=lambda x: x, **kind):
+    logits = own_logits(given, edit, **kind).numpy()
+    return np.array([own[row["answer"]] - own[row["wrong"]] for own, row in zip(logits, given, strict=True)])
+
+
+def own_words(given, **kind):
+    seen = []
+    own_logits(given, lambda x: seen.append(x) or x, **kind)
+    return seen[0]
+
+
+def own_damage(given, vectors, **kind):
+    """The share of the score that goes when the words' part in this span is replaced by its mean."""
+    basis = np.linalg.qr(np.atleast_2d(vectors).T)[0]
+    ablated = own_scores(given, lambda x: x - (x - x.mean(0)) @ basis @ basis.T, **kind)
+    return 1 - ablated.mean() / own_scores(given, **kind).mean()
+
+
 class SignedAxes(torch.nn.Module):
-    """A dictionary with two features for each of these orthonormal rows: first all positive parts, then the negative."""
+    """A dictionary of the positive parts along these orthonormal rows, and then the negative parts."""
 
     def __init__(self, basis, centre):
         super().__init__()
@@ -136,7 +167,10 @@ def off_target():
     )
 
 
-def to_steer(given, **options):
+def turned(given):
     """The negative rows, scored by the positive answer."""
-    turned = [row | {"answer": row["wrong"], "wrong": row["answer"]} for row in given if not row["label"]]
-    return Task(turned, name="negative", **options)
+    return [row | {"answer": row["wrong"], "wrong": row["answer"]} for row in given if not row["label"]]
+
+
+def to_steer(given, **options):
+    return Task(turned(given), name="negative", **options)

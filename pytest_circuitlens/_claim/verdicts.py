@@ -37,9 +37,8 @@ class Verdict:
     threshold : Threshold or None
         The threshold that was judged, or None for a metric that is only reported.
     flags : tuple of str
-        Reasons to trust the result less: any of "borderline", "uninformative", "padded", "template_dependent"
-        and
-        "in_sample".
+        Reasons to trust the result less: any of "borderline", "uninformative", "padded", "template_dependent",
+        "in_sample", "dormant" and "readout".
     reason : str or None
         Why it could not be judged, or why it failed although the value meets the threshold.
     measurement : Measurement or None
