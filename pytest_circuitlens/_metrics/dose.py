@@ -98,7 +98,7 @@ def _mostly_noise(entry: Entry) -> Iterator[Doubt]:
         "selectivity": Facts(
             "high",
             "underestimated",
-            Bar(">", SELECTIVE, "specific", "selectivity over random circuits"),
+            Bar(">", SELECTIVE, "beats_random", "selectivity over random circuits"),
             # Version 1 drew random directions from the covariance over all tokens.
             definition=lambda entry: 2 if entry.claim and "direction" in entry.claim.kinds else 1,
         ),

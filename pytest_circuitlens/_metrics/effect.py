@@ -88,7 +88,7 @@ def _definition(entry: Entry) -> int:
         "cohens_d": Facts(
             "high",
             "underestimated",
-            Bar(">", 0.8, "needed", "Cohen's d", won_by_size=False),
+            Bar(">", 0.8, "stands_out", "Cohen's d", won_by_size=False),
             doubts=_doubts,
             definition=_definition,
         ),

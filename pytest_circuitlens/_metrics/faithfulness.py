@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from .._deferred import np
-from .._record.record import Entry
+from .._record.record import Doubt, Entry
 from .._spec.catalogue import Bar, Facts
 from .._spec.part_set import PartSet
 from .._spec.plots import Numbers, Plot, Scatter
@@ -16,6 +16,11 @@ from .._study.predictions import excerpt
 from .._study.sample import Sample
 from .._study.study import Study
 from .declaring import built_in
+
+MOST_LEFT_WHEN_EMPTY = (
+    0.5  # of the score. Beyond that, most of the behaviour lies outside the circuit's scope.
+)
+MOST_FAITHFUL = 1.5
 
 
 def faithfulness_draws(
@@ -82,7 +87,27 @@ def _plot(
     )
 
 
-@built_in(Facts("high", "unbiased", Bar(">", 0.7, "enough", "faithfulness")), default="> 0.7", plot=_plot)
+def _not_the_behaviour(entry: Entry) -> Iterator[Doubt]:
+    """Faithfulness is a share of what the circuit's scope carries, and that may be little."""
+    details, value = entry.typed_details, entry.estimate("output_variants").value
+    floor = details.floor
+    if floor is None and details.empty is not None and details.full and details.full > 0:
+        floor = details.empty / details.full  # earlier releases stored only the scores
+    if floor is not None and floor > MOST_LEFT_WHEN_EMPTY:
+        yield Doubt(
+            None,
+            f"but the empty circuit keeps {floor:.0%} of the score",
+            "most of the behaviour does not pass through the circuit's scope.",
+        )
+    if value is not None and value > MOST_FAITHFUL:
+        yield Doubt(None, "far above the full model", "the circuit alone does not behave as the model does.")
+
+
+@built_in(
+    Facts("high", "unbiased", Bar(">", 0.7, "enough", "faithfulness"), doubts=_not_the_behaviour),
+    default="> 0.7",
+    plot=_plot,
+)
 def output_variants(study: Study) -> Finding:
     """Faithfulness: the share of the behaviour that the circuit keeps when all else in scope is ablated.
 
@@ -112,6 +137,7 @@ def output_variants(study: Study) -> Finding:
             "full": float(full.mean()),
             "only": float(only.mean()),
             "empty": float(empty.mean()),
+            "floor": float(sample.share(empty)[0]),
             "full_scores": full[kept].tolist(),
             "only_scores": only[kept].tolist(),
             "prompts": [excerpt(prompt) for prompt in sample.prompts[kept]],
@@ -185,7 +211,7 @@ def mean_centered_logit(study: Study) -> Finding:
     return Finding({"mean_centered_logit": measured}, explanation=[explanation])
 
 
-@built_in(Facts("high", "unbiased", Bar(">", 0.5, "enough", "share restored")), default="> 0.5")
+@built_in(Facts("high", "unbiased", Bar(">", 0.5, "restores", "share restored")), default="> 0.5")
 def corrupt_restore_behavioral(study: Study) -> Finding:
     """The circuit's clean outputs bring the behaviour back on the corrupt prompts.
 

@@ -37,7 +37,7 @@ def share_among(study: Study, eligible: np.ndarray, hits: np.ndarray, which: str
 
 
 @built_in(
-    {"interchange_accuracy": Facts("high", "unbiased", Bar(">", 0.7, "enough", "interchange accuracy"))},
+    {"interchange_accuracy": Facts("high", "unbiased", Bar(">", 0.7, "restores", "interchange accuracy"))},
     default="> 0.7",
 )
 def interchange(study: Study) -> Finding:

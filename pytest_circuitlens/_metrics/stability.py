@@ -36,7 +36,7 @@ def _plot(entry: Entry, faithfulness: dict[str, float | None]) -> Iterator[Plot]
 @built_in(
     {
         "worst_faithfulness": Facts(
-            "high", bar=Bar(">", 0.7, "general", "faithfulness under the worst ablation")
+            "high", bar=Bar(">", 0.7, "robust", "faithfulness under the worst ablation")
         )
     },
     plot=_plot,

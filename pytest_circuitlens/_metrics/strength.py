@@ -10,7 +10,7 @@ from .._deferred import np
 from .._digest import digest
 from .._errors import ClaimError, Inconclusive, brief, is_number
 from .._prompts.task import Task
-from .._record.record import Entry
+from .._record.record import Doubt, Entry
 from .._spec.catalogue import Bar, Facts
 from .._spec.method import check_choice
 from .._spec.plots import Curve, Numbers, Plot
@@ -22,7 +22,7 @@ from .._study.sample import Sample
 from .._study.study import Study
 from ..tasks import plain_text
 from .declaring import built_in
-from .dose import single_dose
+from .dose import LEAST_FALL_SHARE, single_dose
 from .steering import against_chance, steering_runs, within_chance
 
 STRENGTHS = {"without": (0, 0.1, 0.2, 0.35, 0.5, 0.75, 1), "add": (0, 0.25, 0.5, 1, 2, 4, 8)}
@@ -72,12 +72,21 @@ def _definition(entry: Entry) -> int:
     return 2 if _steers(entry.options) else 1
 
 
+def _no_steady_rise(entry: Entry) -> Iterator[Doubt]:
+    """The largest effect says nothing of the curve's shape, so hold that to the bar of a dose-response curve."""
+    details = entry.typed_details
+    yield from (*single_dose(details.strengths), *within_chance(entry))
+    steps = [after - before for before, after in pairwise(one for one in details.effect if one is not None)]
+    if sum(step for step in steps if step > 0) < LEAST_FALL_SHARE * sum(map(abs, steps)):
+        yield Doubt(None, "on a curve that falls again", "a greater strength does not do more.")
+
+
 @built_in(
     {
         "max_effect": Facts(
             "high",
             bar=Bar(">", 0.5, "graded", "largest effect over strengths"),
-            doubts=lambda entry: [*single_dose(entry.typed_details.strengths), *within_chance(entry)],
+            doubts=_no_steady_rise,
             definition=_definition,
         ),
         "ec50": Facts("neither", definition=_definition),
@@ -85,13 +94,13 @@ def _definition(entry: Entry) -> int:
         "off_target_onset": Facts("high"),
         "therapeutic_ratio": Facts(
             "high",
-            bar=Bar(">", 2, "specific", "therapeutic ratio"),
+            bar=Bar(">", 2, "spares", "therapeutic ratio"),
             doubts=within_chance,
             definition=_definition,
         ),
         "selectivity_index": Facts(
             "high",
-            bar=Bar(">", 10, "specific", "selectivity index"),
+            bar=Bar(">", 10, "spares", "selectivity index"),
             doubts=within_chance,
             definition=_definition,
         ),

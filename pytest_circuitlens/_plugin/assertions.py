@@ -70,8 +70,8 @@ def assert_dose_response(*thresholds: Threshold | str, claim: Claim | None = Non
     Parameters
     ----------
     *thresholds : Threshold or str
-        Thresholds on `monotonicity` or `selectivity`. The defaults are `monotonicity >= 0.8` and `selectivity
-        > 2`. If you give any, only those are judged.
+        Thresholds on `monotonicity`, `fall_share` or `selectivity`. The defaults are `monotonicity >= 0.8` and
+        `selectivity > 2`. If you give any, only those are judged.
     claim : Claim, optional
         The claim to judge. By default it is the running test's.
 
@@ -152,7 +152,8 @@ def assert_attends(
 ) -> Measurement:
     """Assert that some heads attend from one position to another.
 
-    The heads take the place of the claim's circuit, so a test that uses only this helper needs no circuit.
+    The heads take the place of the claim's circuit, so a test that uses only this helper needs no circuit. If
+    they belong to the claim's circuit, reports list the result under that claim.
 
     Parameters
     ----------
@@ -192,10 +193,13 @@ def assert_attends(
             "assert_attends(['9.9'], q.attention > 0.4, query='end', key='IO')."
         )
     test = running_test()
-    about = test.claim_about(heads) if test and claim is None else running_claim(claim).replace(circuit=heads)
+    if test and claim is None and test.stated_claim() is None:
+        whole, about = None, test.claim_about(heads)
+    else:
+        about = (whole := running_claim(claim)).replace(circuit=heads)
     if part_set(about.circuit).kinds.isdisjoint({"head", "attn"}):
         raise ClaimError(f"assert_attends first takes heads, such as ['9.9'], and {brief(heads)} has none.")
-    return _assert_metric("assert_attends", "attention", thresholds, about, query=query, key=key)
+    return _assert_metric("assert_attends", "attention", thresholds, about, whole, query=query, key=key)
 
 
 def assert_therapeutic_window(
@@ -312,7 +316,13 @@ def assert_check(check: Check) -> None:
 
 
 def _assert_metric(
-    helper: str, metric: str, given: Sequence[object], claim: Claim | None, /, **options: Any
+    helper: str,
+    metric: str,
+    given: Sequence[object],
+    claim: Claim | None,
+    whole: Claim | None = None,
+    /,
+    **options: Any,
 ) -> Measurement:
     thresholds = [as_threshold(threshold) for threshold in given or METRICS[metric].thresholds]
     for threshold in thresholds:
@@ -321,7 +331,7 @@ def _assert_metric(
                 f"{helper} judges {', '.join(METRICS[metric].quantities)}, and {name_as_written(threshold)} belongs "
                 f"to the metric {METRIC_OF[threshold.quantity].name}. Write assert_holds(q.{threshold})."
             )
-    verdicts = _judge(running_claim(claim), [_asserted(metric, one) for one in thresholds], **options)
+    verdicts = _judge(running_claim(claim), [_asserted(metric, one) for one in thresholds], whole, **options)
     assert verdicts[0].measurement is not None
     return verdicts[0].measurement
 
@@ -331,8 +341,13 @@ def _asserted(metric: str, threshold: Threshold) -> Check:
     return Check(threshold.quantity, metric, threshold, required=True)
 
 
-def _judge(claim: Claim, checks: Sequence[Check], /, **options: Any) -> list[Verdict]:
-    """Judge every check before raising, so that the report has every value."""
+def _judge(
+    claim: Claim, checks: Sequence[Check], whole: Claim | None = None, /, **options: Any
+) -> list[Verdict]:
+    """Judge every check before raising, so that the report has every value.
+
+    `whole` is the claim whose circuit `claim` has replaced, if it has.
+    """
     if test := running_test():
         claim = test.claim_in_use = test.stopping_as_asked(claim)
     chosen = _options_by_metric([check.metric for check in checks], options)
@@ -341,6 +356,8 @@ def _judge(claim: Claim, checks: Sequence[Check], /, **options: Any) -> list[Ver
     ]
     if test:
         test.record(claim, verdicts)
+        if whole:
+            test.assign(verdicts, whole)
 
     # Inconclusive comes first. Otherwise an expected failure of another threshold would hide it.
     rulings = list(map(ruling_of, verdicts))

@@ -41,7 +41,14 @@ class FinishedPhase:
     def __init__(self, test: RunningTest, report: pytest.TestReport, error: BaseException | None) -> None:
         self._test, self._report, self._error = test, report, error
         self._judged = _merged(
-            (claim, replace(ruling_of(verdict).entry(), shared=id(verdict) in test.shared or UNSET))
+            (
+                claim,
+                replace(
+                    ruling_of(verdict).entry(),
+                    shared=id(verdict) in test.shared or UNSET,
+                    part_of=test.part_of.get(id(verdict), UNSET),
+                ),
+            )
             for claim, verdict in test.judged
         )
         self._entries = [entry for _, entry in self._judged]
@@ -70,6 +77,7 @@ class FinishedPhase:
             entry.key, entry.nodeid = f"{key}#{repeats + 1}" if repeats else key, self._report.nodeid
             if entry.claim:
                 entry.claim = replace(entry.claim, model=told_apart(entry.claim.model, self._test.item))
+                entry.part_of = entry.part_of and replace(entry.part_of, model=entry.claim.model)
             scrubber.entry(entry)
         if baseline:
             self._compare(baseline, scrubber)

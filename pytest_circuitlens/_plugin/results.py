@@ -260,7 +260,12 @@ class Results:
                 0, "--circuit-adaptive had no effect: a run that writes or reads a baseline uses every prompt"
             )
         shown = replace(record, results=list(map(briefly, record.results)))
-        sections = [summary(shown), *across.summaries(shown), "\n".join(map(printable, saved))]
+        verbose = self._config.get_verbosity() > 0
+        sections = [
+            summary(shown, verbose=verbose),
+            *across.summaries(shown),
+            "\n".join(map(printable, saved)),
+        ]
         self._summary = "\n\n".join(filter(None, sections))
 
 

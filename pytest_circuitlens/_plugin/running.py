@@ -7,13 +7,14 @@ import os
 import sys
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import pytest
 
 from .._claim.watching import watcher
-from .._errors import ClaimError, short_name, suggestion
+from .._errors import ClaimError, Inconclusive, short_name, suggestion
 from .._models.workspace import current_workspace
 from . import sources
 from .errors import Place, callers_place
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from .._claim.claim import Claim
     from .._claim.verdicts import Verdict
     from .._models.model import Model
+    from .._record.record import Description
 
 _LAST_CLAIM = pytest.StashKey[dict[str, Any]]()
 _CLAIM_MODULE = "pytest_circuitlens._claim.claim"  # a project that has no claims never imports it
@@ -63,6 +65,7 @@ class RunningTest:
         self.searched = False  # whether it searched for a counterexample, which judges no threshold
         self.denied: set[Place | None] = set()  # the lines of code at which a verdict was found to be false
         self.shared: set[int] = set()  # the ids of verdicts that a fixture of wider scope judged
+        self.part_of: dict[int, Description] = {}  # by a verdict's id, the claim whose heads it is about
         self._taken_for_false: set[int] = set()
         self._examined: set[int] = set()
         self._known: dict[int, Verdict] = {}
@@ -95,6 +98,19 @@ class RunningTest:
         if self.item.config.stash[LOANS].in_wide_fixture:
             self.shared.update(map(id, verdicts))
         self._known |= {id(verdict): verdict for verdict in verdicts}
+
+    def assign(self, verdicts: Sequence[Verdict], whole: Claim) -> None:
+        """If the verdicts are about some of this claim's own parts, have the reports list them under it."""
+        from .._claim.claim import binding_of
+        from .._claim.measurement import measured_of
+
+        # The test did not ask to run this claim, so it must not fail if the claim cannot run.
+        with suppress(ClaimError, Inconclusive), binding_of(whole).opened() as study:
+            described = binding_of(whole).description(study)
+            for verdict in verdicts:
+                own = None if verdict.measurement is None else measured_of(verdict.measurement).claim
+                if own and own != described and set(own.components) <= set(described.components):
+                    self.part_of[id(verdict)], self.claim_in_use = described, whole
 
     def asked(self, verdicts: Sequence[Verdict], answer: bool) -> None:
         self._adopt(verdicts)
@@ -141,12 +157,15 @@ class RunningTest:
             self._own_claim = self.claim_in_use = own if own is self._claim else self._with_flags(own)
         return self._own_claim or self.claim_from_parts()
 
+    def stated_claim(self) -> Claim | None:
+        """Return the test's claim, or None if its marker gives no circuit."""
+        is_stated = self._has_own_claim() or sources.has_circuit(self.item) or not self._arguments
+        return self.claim() if is_stated else None
+
     def claim_about(self, circuit: Any) -> Claim:
-        """Return the test's claim with this circuit in it. The test need not have a circuit of its own."""
+        """Return the claim of a test that states no circuit, with this circuit in it."""
         from .._claim.claim import Claim
 
-        if self._has_own_claim() or sources.has_circuit(self.item) or not self._arguments:
-            return self.claim().replace(circuit=circuit)
         parts = {name: self.part(name) for name in ("task", "model")}
         return self._with_flags(Claim(**self._arguments | parts, circuit=circuit))
 

@@ -19,8 +19,10 @@ from typing import Any, Final, Literal, TypeVar, get_args
 from msgspec import UNSET, Struct, UnsetType, ValidationError, convert, to_builtins
 from msgspec.structs import asdict, replace
 
+from .._errors import first_few
 from .._parts.names import parse
 from .._spec.catalogue import shown_name
+from .._spec.circuit import NO_ROLE
 from .._spec.flags import Effect
 from .._spec.plots import AnyPlot, Plot
 from .._spec.results import Quantity, Traced
@@ -65,7 +67,6 @@ class Estimate(Struct):
     by_prompt: list[float] | UnsetType = UNSET
     doubts: list[Doubt] | UnsetType = UNSET  # judged at the quantity's fixed bar, for the summary
     definition: int = 1  # the version of the quantity's definition; a baseline compares only equal ones
-    outdated: str | UnsetType = UNSET  # why a value from an earlier release cannot be compared with today's
 
     @classmethod
     def of(cls, quantity: Quantity) -> Estimate:
@@ -180,10 +181,28 @@ class Description(Struct, kw_only=True):
         return parse(component)[0].part.kind
 
     @property
+    def has_directions(self) -> bool:
+        return "direction" in self.kinds
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        """The names of the circuit's parts, in the order given and with their positions."""
+        return tuple(dict.fromkeys(name for names in self.circuit.values() for name in names))
+
+    @property
     def components(self) -> list[str]:
         """The names of the circuit's parts, in the order given and without their positions."""
-        names = (name for names in self.circuit.values() for name in names)
-        return list(dict.fromkeys(n if n in (self.parts or ()) else n.rpartition("@")[0] or n for n in names))
+        return list(dict.fromkeys(map(self._without_position, self.members)))
+
+    def _without_position(self, name: str) -> str:
+        return name if name in (self.parts or ()) else name.rpartition("@")[0] or name
+
+    def name_of(self, components: Sequence[str]) -> str:
+        """What to call some of the circuit's parts: their role if they are exactly one, or else the first few."""
+        for role, names in self.circuit.items():
+            if role != NO_ROLE and set(map(self._without_position, names)) == set(components):
+                return role
+        return first_few(components, 3)
 
     def with_controls(self, count: int | None) -> Description:
         return replace(self, method=replace(self.method, controls=count))
@@ -225,7 +244,14 @@ class Details(Struct):
     smallest_p: float = 0  # that any circuit of this size could get
     fractions: list[float | None] | None = None  # the doses of a dose-response curve
     strengths: list[float | None] | None = None  # and of a strength curve
-    recovery: tuple[float, float | None, float | None] | None = None  # at the last dose, with its interval
+    recovery: tuple[float | None, float | None, float | None] | None = (
+        None  # at the last dose: value, low, high
+    )
+    control_curves: list[dict[str, list[float | None]]] = []  # the random circuits' dose-response curves
+    effect: list[float | None] = []  # on the task, at each strength
+    floor: float | None = None  # the share of the score that the empty circuit keeps
+    full: float | None = None  # the full model's score
+    empty: float | None = None  # and the empty circuit's
     dormant: Dormant | None = None
     readout: ReadoutDirection | None = None
 
@@ -239,6 +265,7 @@ class Entry(Struct, kw_only=True):
     verdict: EntryVerdict
     reason: str | None = None
     claim: Description | None = None
+    part_of: Description | UnsetType = UNSET  # the test's own claim, if `claim` holds only some of its heads
     flags: list[str] = []
     thresholds: list[JudgedThreshold] = []
     explanation: list[str] = []
@@ -321,6 +348,20 @@ class Entry(Struct, kw_only=True):
     @property
     def controls_run(self) -> int | None:
         return self.claim.method.controls if self.claim else None
+
+    def under_its_claim(self) -> Entry:
+        """The entry as reports show it. One about some heads of a larger claim moves to that claim, and names them."""
+        if not (self.part_of and self.claim):
+            return self
+        heads = self.part_of.name_of(self.claim.components)
+        alias = f"{self.metric} of {heads} to {self.options.get('key')}"
+        return replace(
+            self,
+            claim=self.part_of.with_controls(self.controls_run),
+            part_of=UNSET,
+            options={"heads": heads, **self.options},
+            thresholds=[replace(t, alias=alias) if t.quantity == self.metric else t for t in self.thresholds],
+        )
 
     def estimate(self, quantity: str) -> Estimate:
         return self.quantities.get(quantity, Estimate(None))
@@ -412,7 +453,7 @@ def grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
 def by_claim(entries: Iterable[Entry]) -> list[tuple[Description, list[Entry]]]:
     """Group the entries by their file and claim, in the order in which they first appear."""
     groups: dict[str, tuple[Description, list[Entry]]] = {}
-    for entry in entries:
+    for entry in map(Entry.under_its_claim, entries):
         if claim := entry.claim:
             name = repr((entry.file, claim.as_stated()))
             groups.setdefault(name, (claim, []))[1].append(entry)

@@ -27,6 +27,8 @@ def upgraded(record: Record) -> Record:
         _mark_biased_effect_sizes(entry)
         if record.format < 3:
             _add_doubts(entry)
+        elif entry.metric == "output_variants" and "floor" not in entry.details:
+            doubts.add_at_bars(entry)  # it was written before faithfulness had doubts of its own
     return replace(record, format=FORMAT)
 
 
@@ -52,7 +54,7 @@ def _mark_biased_effect_sizes(entry: Entry) -> None:
     """Format 1, which has no `sampled` in its details, pooled a sample's variance as if it had measured every part."""
     if "sampled" not in entry.details and any(note.startswith("A seeded sample was") for note in entry.notes):
         for name in entry.quantities.keys() & _POOLED_SIZES:
-            entry.quantities[name].outdated = "format 1 pooled a sample of components wrongly"
+            entry.quantities[name].definition = 0
 
 
 def _add_doubts(entry: Entry) -> None:

@@ -18,7 +18,7 @@ def compared(record: Record) -> list[SideBySide]:
 
 
 def heading(table: SideBySide) -> str:
-    return f"{table.title} ({table.place}), across {len(table.models)} models"
+    return f"{table.name} ({table.place}), across {len(table.models)} models"
 
 
 def remark(table: SideBySide) -> str:

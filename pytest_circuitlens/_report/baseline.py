@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
+from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
 from .._record.figures import number
@@ -29,6 +30,7 @@ _UNPAIRED = (
     "The baseline has no values to compare in pairs, so only a value that leaves its interval "
     "regresses. That misses small drops: make a new baseline with --circuit-json."
 )
+_REDEFINED = "but its definition has changed, so it is not compared: make a new baseline with --circuit-json"
 _NO_VALUES = (
     "The baseline has no values for this test, so none was compared: make a new baseline with --circuit-json."
 )
@@ -51,7 +53,7 @@ class Baseline:
                 {"full_score", *(threshold.quantity for entry in own for threshold in entry.thresholds)}
                 | {name for entry in own for name in entry.quantities if name in OF_THE_MODEL}
             )
-            for _, own in by_claim(self._entries)
+            for _, own in by_claim(replace(entry, part_of=UNSET) for entry in self._entries)
         )
 
     def compare(
@@ -91,6 +93,9 @@ class Baseline:
             )
             return replace(entry, verdict="failed", reason=reason, comparable=False)
 
+        if bool(old.claim.mirrored) != bool(entry.claim.mirrored):
+            # The two jackknives leave out different blocks of prompts, so their values cannot be paired.
+            old = replace(old, quantities={n: replace(q, jackknife=UNSET) for n, q in old.quantities.items()})
         score_then, score_now = old.estimate("full_score"), entry.estimate("full_score")
         if score_now.jackknife and score_then.value is not None and not score_then.jackknife:
             entry.notes = [*entry.notes, _UNPAIRED]
@@ -98,6 +103,9 @@ class Baseline:
         typed = {threshold.quantity: threshold.name for threshold in entry.thresholds}
         for name, now in entry.quantities.items():
             before, shown = old.quantities.get(name), typed.get(name, shown_name(name))
+            if before is not None and before.definition != now.definition:
+                changed.append(f"{shown} was {number(before.value)} and is {number(now.value)}, {_REDEFINED}")
+                continue
             if before is None or before.value == now.value:
                 continue
             if before.value is None or now.value is None:
@@ -105,10 +113,8 @@ class Baseline:
                 continue
             span = f"from {estimate(before)} to {number(now.value)}"
             own = [threshold for threshold in entry.thresholds if threshold.quantity == name]
-            if before.outdated:
-                changed.append(f"{shown} went {span}, but {before.outdated}")
             # A p-value varies widely with nothing changed, so it regresses only by crossing its threshold.
-            elif is_p_value(name) and any(t.accepts(before.value) and not t.accepts(now.value) for t in own):
+            if is_p_value(name) and any(t.accepts(before.value) and not t.accepts(now.value) for t in own):
                 worse[name] = f"{shown} crossed its threshold, {span}"
             elif name in _LOST and _LOST[name](
                 before, now, max(LARGE_LOSS, self.tolerance), self._comparisons
@@ -205,6 +211,8 @@ def _differences(
     before, after = (
         {"dtype": claim.dtype, "score": claim.score, **asdict(claim.method)} for claim in (then, now)
     )
+    if not (then.has_directions and now.has_directions):
+        del after["direction_controls"]
     # The controls match if either the setting or the number that ran is the same, since the model can change how many
     # can be drawn.
     stated, ran = now.stated_controls, candidates[0].controls_run

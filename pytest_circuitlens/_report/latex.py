@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from .._errors import counted
 from .._record.figures import number
 from .._record.record import Estimate, Record
-from . import across, terminal
+from . import across, naming, terminal
 from .rows import Cell
 from .tables import SideBySide, tables
 
@@ -61,9 +61,9 @@ _COMPARISONS = {">": ">", "<": "<", ">=": r"\geq ", "<=": r"\leq "}
 def render_latex(record: Record) -> str:
     lines = [_FIRST_LINE, f"% {terminal.tally(record)}"]
     found = tables(record)
-    titles = Counter(table.title for table in found)
+    titles = Counter(table.name for table in found)
     for table in found:
-        title = table.title if titles[table.title] == 1 else f"{table.title} ({table.place})"
+        title = table.name if titles[table.name] == 1 else f"{table.name} ({table.place})"
         lines += (_one_model if len(table.models) == 1 else _several_models)(table, _caption(table, title))
     lines += [
         f"% Not measured: {terminal.printable(text)[:1000]}" for text in terminal.unmeasured(record.results)
@@ -154,7 +154,7 @@ def _float(caption: str, columns: str, header: list[str], rows: list[list[str]])
 
 def _caption(table: SideBySide, title: str) -> str:
     claim = table.claim
-    setting = terminal.setting(claim, table.entries).removesuffix(f", {claim.engine} engine")
+    setting = naming.setting(claim, table.entries).removesuffix(f", {claim.engine} engine")
     if len(table.models) > 1:
         method = setting[setting.index(f", {counted(claim.prompts, 'prompt')}") :]
         return f"{escaped(title)}: {', '.join(map(escaped, table.models))}{escaped(method)}."

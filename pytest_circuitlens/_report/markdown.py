@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from .._record.record import Record, by_claim
-from . import across, evidence, terminal
+from . import across, naming, terminal
+from .summary import summarise
 
 # Whatever can start markup within a line. On GitHub that includes formulas, mentions, issue numbers, emoji and links.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~$&#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
@@ -27,12 +28,15 @@ def _blocks(record: Record) -> Iterator[str]:
             f"| {' | '.join(map(_text, row))} |" for row in (header, ["---"] * len(header), *rows)
         )
         yield from filter(None, [across.remark(table)])
-    for claim, entries in by_claim(record.results):
-        yield f"### {_text(terminal.title(claim, entries))}"
-        yield _line(terminal.setting(claim, entries))
-        if shown := evidence.summarise(entries):
-            yield from _list(f"{line.aspect}: {line.status}. {line.detail}" for line in shown.lines)
-            yield f"For a paper: {_text(shown.sentence)}"
+    claims = by_claim(record.results)
+    for (claim, entries), heading in zip(claims, naming.headings(claims), strict=True):
+        yield f"### {_text(heading)}"
+        yield _line(naming.setting(claim, entries))
+        if shown := summarise(entries):
+            answers = [f"{line.label}: {line.status}. {line.detail}" for line in shown.lines]
+            yield from _list(answers + [f"untested: {shown.untested}"] * bool(shown.untested))
+            if shown.sentence:
+                yield f"For a paper: {_text(shown.sentence)}"
         grid = [map(_text, terminal.HEADER), ["---", "---:", "---", "---", "---", "---:", "---"]]
         grid += [map(_text, row) for row in terminal.text_rows(entries)]
         yield "\n".join(f"| {' | '.join(row)} |" for row in grid)

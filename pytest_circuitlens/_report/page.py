@@ -12,16 +12,17 @@ from typing import Any
 
 import jinja2
 from markupsafe import Markup
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from .._errors import ClaimError
 from .._record.record import Description, Entry, Estimate, PartIdentity, Record, by_claim, grouped
 from .._spec.catalogue import built_in_metric, shown_name
 from .._spec.circuit import NO_ROLE
-from . import across, evidence, plots, terminal
+from . import across, naming, plots, terminal
 from .charts.chart import HEIGHT
 from .charts.models import CAPTION
 from .rows import rows
+from .summary import summarise
 
 MAX_NAMES = 60  # the most parts listed for one role; the results file has the rest
 _SIGNS = {
@@ -52,11 +53,15 @@ def render_page(record: Record) -> str:
     results, script = record.results, _template("save.js")
     measured = dict.fromkeys(entry.metric for entry in results if entry.claim)
     commands = [_to_paste(line) for line in record.command.split("\n") if line]
+    claims = by_claim(results)
+    named = zip(claims, naming.names([claim for claim, _ in claims]), strict=True)
     return templates.get_template("page.html").render(
         record=record,
         commands=commands,
         tally=terminal.tally(record),
-        claims=[_claim(claim, entries, place) for place, (claim, entries) in enumerate(by_claim(results), 1)],
+        claims=[
+            _claim(claim, entries, place, name) for place, ((claim, entries), name) in enumerate(named, 1)
+        ],
         across=list(_across(record)),
         unmeasured=terminal.unmeasured(results),
         regressions=grouped(
@@ -97,23 +102,23 @@ def _visible(value: Any) -> Any:
     return value if isinstance(value, Markup) else "\n".join(map(terminal.visible, str(value).split("\n")))
 
 
-def _claim(claim: Description, entries: Sequence[Entry], place: int) -> dict[str, Any]:
+def _claim(claim: Description, entries: Sequence[Entry], place: int, name: str) -> dict[str, Any]:
     at_fault = [entry for entry in entries if entry.is_failure or entry.verdict == "known_failure"]
     told = {(entry.metric, sentence) for entry in at_fault for sentence in entry.explanation}
     sentences = ((entry.metric, sentence) for entry in entries for sentence in entry.explanation)
     return {
         "place": place,
-        "title": claim.title or claim.task,
+        "title": name,
         "file": entries[0].file,
         "source": claim.source,
-        "setting": terminal.setting(claim, entries),
+        "setting": naming.setting(claim, entries),
         # Tests that agree in name, verdict and flags count once.
         "tests": dict.fromkeys(
             (cell.alias or line.name, _style(cell.verdict), cell.flags)
             for line, cell in rows(entries)
             if cell.verdict not in ("", "reported")
         ),
-        "evidence": evidence.summarise(entries),
+        "evidence": summarise(entries),
         "rows": list(_rows(entries)),
         "failures": grouped(_failures(at_fault)),
         # A failure's reason has a box of its own, so leave it out of the notes.
@@ -204,7 +209,7 @@ def _source(part: PartIdentity) -> str:
 def _method(claim: Description, entries: Sequence[Entry]) -> dict[str, Any]:
     options = (f"{e.metric}: {name} = {value!r}" for e in entries for name, value in e.options.items())
     facts = {
-        "model": evidence.model_name(claim),
+        "model": naming.model_name(claim),
         "stated for": claim.stated_model,
         "revision": claim.revision,
         "run on": f"{claim.device}, {claim.dtype}, {claim.engine} engine",
@@ -213,8 +218,10 @@ def _method(claim: Description, entries: Sequence[Entry]) -> dict[str, Any]:
         "score": claim.score,
         "prompts": f"{claim.prompts}, and {claim.held_out or 'none'} held out",
         "prompts hash": claim.prompts_hash,
-        **({"seed": claim.method.seed} if evidence.probe_method(entries) else asdict(claim.method)),
+        "ablation": None if naming.probe_method(entries) else claim.method.ablation,
         "controls": _controls(entries),
+        "direction controls": claim.method.direction_controls if claim.has_directions else None,
+        "seed": claim.method.seed,
         "options": "\n".join(dict.fromkeys(options)) or None,
     }
     return {name: value for name, value in facts.items() if value is not None}

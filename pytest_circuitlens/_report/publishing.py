@@ -12,7 +12,7 @@ from msgspec import convert
 from msgspec.structs import replace
 
 from .._digest import digest
-from .._record.record import Entry, json_safe
+from .._record.record import Description, Entry, json_safe
 from .._spec.plots import AnyPlot
 
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|(^|_)(API_?)?KEY($|_)", re.IGNORECASE)
@@ -42,9 +42,12 @@ class Scrubber:
         entry.options = self._within(entry.options)
         if entry.plots:
             entry.plots = convert(self._within(json_safe(entry.plots)), list[AnyPlot])
-        if claim := entry.claim:
-            names = ("title", "source", "task", "model", "stated_model", "engine_note")
-            entry.claim = replace(claim, **{name: self._within(getattr(claim, name)) for name in names})
+        entry.claim = entry.claim and self._claim(entry.claim)
+        entry.part_of = entry.part_of and self._claim(entry.part_of)
+
+    def _claim(self, claim: Description) -> Description:
+        names = ("title", "source", "task", "model", "stated_model", "engine_note")
+        return replace(claim, **{name: self._within(getattr(claim, name)) for name in names})
 
     def key(self, key: str) -> str:
         """Scrub a test's name. A folder is replaced by a short hash, so that different names stay different."""

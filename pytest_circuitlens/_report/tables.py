@@ -13,9 +13,9 @@ from typing import Any
 from .._deferred import for_tables
 from .._record.record import NUMBERS, Description, Entry, Record, by_claim, grouped
 from .._spec.results import OF_THE_MODEL
-from .evidence import model_name
+from .naming import controls, model_name, names, shared_test
 from .rows import Cell, RowKey, rows, sheets
-from .terminal import shared_test, visible
+from .terminal import visible
 
 _NAMES = ("claim", "test", "task", "metric", "quantity", "threshold", "options")
 _FIGURES = (*NUMBERS, "verdict", "flags")
@@ -31,6 +31,7 @@ class SideBySide:
 
     file: str
     entries: list[Entry]  # those on the first model
+    name: str  # its title, and its circuit if another claim has that title too
     models: dict[str, Description] = field(default_factory=dict)
     lines: dict[RowKey, dict[str, Cell]] = field(default_factory=dict)
 
@@ -91,7 +92,7 @@ def tables(record: Record) -> list[SideBySide]:
     revisions = grouped((claim.model, claim.revision) for claim, _ in claims)
     found: list[SideBySide] = []
     alike: dict[str, list[SideBySide]] = defaultdict(list)
-    for claim, entries in claims:
+    for (claim, entries), name in zip(claims, names([claim for claim, _ in claims]), strict=True):
         model, file = model_name(claim), entries[0].file
         if claim.revision and len(revisions[model]) > 1:
             model += f"@{claim.revision[:8]}"
@@ -99,7 +100,7 @@ def tables(record: Record) -> list[SideBySide]:
         for cells in sheets(entries):
             table = next((table for table in same if model not in table.models), None)
             if table is None:
-                found.append(table := SideBySide(file, entries))
+                found.append(table := SideBySide(file, entries, name))
                 same.append(table)
             table.models[model] = claim
             for line, cell in cells.items():
@@ -160,7 +161,7 @@ def _setting(claim: Description) -> tuple[Any, ...]:
 
 def _stated(claim: Description) -> tuple[Any, ...]:
     """What identifies a claim across models. The prompts' hash is left out, since another tokenizer changes it."""
-    method = claim.method.ablation, claim.method.seed, claim.stated_controls, claim.edited
+    method = claim.method.ablation, claim.method.seed, claim.stated_controls, claim.edited, controls(claim)
     return claim.title, claim.task, claim.score, claim.prompts, claim.circuit, claim.parts, method
 
 

@@ -15,7 +15,6 @@ from .._errors import counted, first_few
 from .._record.figures import number
 from .._record.record import (
     VERDICTS,
-    Description,
     Entry,
     Estimate,
     JudgedThreshold,
@@ -24,8 +23,9 @@ from .._record.record import (
     grouped,
 )
 from .._spec.catalogue import built_in_metric
-from .evidence import model_name, parts, probe_method, summarise
+from .naming import headings, setting
 from .rows import Cell, RowKey, rows
+from .summary import Summary, summarise
 
 WIDTH = 100
 # Past this factor, narrowing an interval from 64 prompts would take more prompts than a task may have.
@@ -34,6 +34,13 @@ _UNPRINTABLE = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")  # controls, direction overr
 # Commands that CI servers obey in a log. GitHub's ::error:: must begin a line, but its older ##[error], Azure's
 # ##vso[ and TeamCity's may stand anywhere.
 _CI_COMMAND = re.compile(r"\A(\s*):(?=:)|#(?=#[a-z]*\[)")
+# How the notes begin that only say how a figure was measured. Any other may bear on trusting it, so is always shown.
+ROUTINE_NOTES = (
+    "Effect size ablates each component at every position",
+    "A seeded sample was measured",
+    "The circuit's features are compared only with",
+    "The probe leaves out",
+)
 
 
 class TextRow(NamedTuple):
@@ -79,41 +86,16 @@ def estimate(quantity: Estimate) -> str:
     return f"{number(quantity.value)} {interval(quantity)}".rstrip()
 
 
-def setting(claim: Description, entries: Sequence[Entry]) -> str:
-    """Say in one line what a claim's entries were measured on: the model, prompts, method and engine."""
-    stated = claim.stated_model
-    model = f"stated for {stated}, run on {model_name(claim)}" if stated else model_name(claim)
-    score = "" if claim.score == "logit_diff" else f" scored by {claim.score}"
-    method = probe_method(entries) or f"{claim.method.ablation} ablation, {parts(claim)}"
-    if claim.allow:
-        method += f", allowing {' and '.join(claim.allow)}"
-    return f"{model}, {counted(claim.prompts, 'prompt')}{score}, {method}, {claim.engine} engine"
-
-
-def title(claim: Description, entries: Sequence[Entry]) -> str:
-    name, file = claim.title or claim.task, entries[0].file
-    place = "::".join(filter(None, [file, shared_test(entries)]))
-    return f"{name} ({place})" if file else name
-
-
-def shared_test(entries: Sequence[Entry]) -> str:
-    """What the names of the entries' tests have in common. This tells apart the claims of one file."""
-    tests = [entry.test.rpartition("::")[0] if entry.metric else entry.test for entry in entries]
-    functions, cases = zip(*(test.removesuffix("]").partition("[")[::2] for test in tests), strict=True)
-    if len(set(functions)) > 1:
-        return ""
-    columns = zip(*(case.split("-") for case in cases), strict=False)
-    shared = "-".join(column[0] for column in columns if len(set(column)) == 1)
-    return f"{functions[0]}[{shared}]" if shared else functions[0]
-
-
 def text_rows(entries: Sequence[Entry]) -> dict[TextRow, tuple[RowKey, Cell]]:
     """Map each of a claim's rows, as text, to the key and cell that it was written from."""
     return {_row(line, cell): (line, cell) for line, cell in rows(entries)}
 
 
-def remarks(entries: Sequence[Entry]) -> list[str]:
-    """Return the notes that go under a claim's table: overrides, flags, reasons and warnings."""
+def remarks(entries: Sequence[Entry], *, routine: bool = True) -> list[str]:
+    """Return the notes that go under a claim's table: overrides, flags, reasons and warnings.
+
+    Without `routine`, those that bear neither on a verdict nor on trusting it are left out.
+    """
     claim, found = entries[0].claim, []
     if claim and claim.overrides:
         controls = claim.method.controls if claim.stated_controls is None else claim.stated_controls
@@ -125,9 +107,13 @@ def remarks(entries: Sequence[Entry]) -> list[str]:
     if claim and claim.engine_note:
         found.append(claim.engine_note)
     found += _flag_meanings(entries)
+    found += _advice_on_prompts(entries) if routine else ()
     reasons = grouped(((e.shown_verdict, e.reason), e.name) for e in entries if e.reason)
     found += [_verdict_of(names, verdict, reason) for (verdict, reason), names in reasons.items()]
-    return list(dict.fromkeys(found + [note for entry in entries for note in entry.notes]))
+    found += [
+        note for entry in entries for note in entry.notes if routine or not note.startswith(ROUTINE_NOTES)
+    ]
+    return list(dict.fromkeys(found))
 
 
 def _verdict_of(names: Sequence[str], verdict: str, reason: str | None) -> str:
@@ -135,8 +121,13 @@ def _verdict_of(names: Sequence[str], verdict: str, reason: str | None) -> str:
     return f"{text}: {reason}" if reason else text
 
 
-def table(entries: Sequence[Entry], *, summarised: bool = False) -> str:
-    """Write one claim's results as a table. With `summarised`, the five lines of evidence come first."""
+def table(
+    entries: Sequence[Entry], *, summarised: bool = False, verbose: bool = True, title: str = ""
+) -> str:
+    """Write one claim's results as a table. With `summarised`, the summary comes first.
+
+    Without `verbose`, each figure stands once, and the sentence and the routine notes are left out.
+    """
     if not entries:
         return ""
     grid = [[printable(cell) for cell in row] for row in (HEADER, *text_rows(entries))]
@@ -148,11 +139,22 @@ def table(entries: Sequence[Entry], *, summarised: bool = False) -> str:
         for row in grid
     ]
     claim = entries[0].claim
-    heading = [printable(title(claim, entries)), printable(setting(claim, entries))] if claim else []
+    heading = [title or headings([(claim, entries)])[0], setting(claim, entries)] if claim else []
+    heading = list(map(printable, heading))
     if summarised and (shown := summarise(entries)):
-        heading += [_wrap(line.detail, f"  {line.aspect:<10}{line.status:<11}") for line in shown.lines]
-        heading += [_wrap(f"For a paper: {shown.sentence}"), ""]
-    return "\n".join([*heading, *(f"  {line.rstrip()}" for line in lines), *map(_bullet, remarks(entries))])
+        heading += [*_summary_lines(shown, verbose=verbose), ""]
+    notes = map(_bullet, remarks(entries, routine=verbose))
+    return "\n".join([*heading, *(f"  {line.rstrip()}" for line in lines), *notes])
+
+
+def _summary_lines(shown: Summary, *, verbose: bool) -> Iterator[str]:
+    width = 2 + max(map(len, ["untested", *(line.label for line in shown.lines)]))
+    for line in shown.lines:
+        yield _wrap(line.detail if verbose else line.brief, f"  {line.label:<{width}}{line.status:<11}")
+    if shown.untested:
+        yield _wrap(shown.untested, f"  {'untested':<{width}}")
+    if verbose and shown.sentence:
+        yield _wrap(f"For a paper: {shown.sentence}")
 
 
 def headline(entry: Entry) -> list[str]:
@@ -184,7 +186,7 @@ def explain(entry: Entry) -> str:
         first, body = [cause + stop.strip()], [where, *headline(entry)]
     else:
         first, body = headline(entry) or [f"{entry.name}: {_word(entry.verdict)}"], [entry.reason]
-    body += [*_flag_meanings([entry]), *entry.explanation, *entry.notes]
+    body += [*_flag_meanings([entry]), *_advice_on_prompts([entry]), *entry.explanation, *entry.notes]
     if entry.claim:
         body.append(setting(entry.claim, [entry]))
     return "\n".join([*map(printable, first), *(_wrap(text) for text in dict.fromkeys(body) if text)])
@@ -215,9 +217,13 @@ def tally(record: Record) -> str:
     return f"{text or 'No results'}.{state}"
 
 
-def summary(record: Record) -> str:
+def summary(record: Record, *, verbose: bool = False) -> str:
     """Write the terminal summary of a whole run."""
-    sections = [table(entries, summarised=True) for _, entries in by_claim(record.results)]
+    claims = by_claim(record.results)
+    sections = [
+        table(entries, summarised=True, verbose=verbose, title=title)
+        for (_, entries), title in zip(claims, headings(claims), strict=True)
+    ]
     if lines := unmeasured(record.results):
         sections.append("\n".join(["Not measured", *map(_bullet, lines)]))
     if lines := against_baseline(record):
@@ -228,11 +234,14 @@ def summary(record: Record) -> str:
 
 
 def _flag_meanings(entries: Sequence[Entry]) -> Iterator[str]:
-    judged = [(threshold, entry) for entry in entries for threshold in entry.thresholds]
-    doubts = (((d.flag, d.effect == "allowed", d.reason), t.name) for t, _ in judged for d in t.doubts)
+    thresholds = (threshold for entry in entries for threshold in entry.thresholds)
+    doubts = (((d.flag, d.effect == "allowed", d.reason), t.name) for t in thresholds for d in t.doubts)
     for (flag, allowed, reason), names in grouped(doubts).items():
         yield f"{flag}{', which the claim allows' * allowed}: on {', '.join(names)}, {reason}"
-    yield from filter(None, (_prompts_to_decide(t, entry) for t, entry in judged))
+
+
+def _advice_on_prompts(entries: Sequence[Entry]) -> Iterator[str]:
+    return filter(None, (_prompts_to_decide(t, entry) for entry in entries for t in entry.thresholds))
 
 
 def _prompts_to_decide(threshold: JudgedThreshold, entry: Entry) -> str | None:

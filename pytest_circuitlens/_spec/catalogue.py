@@ -10,7 +10,11 @@ from typing import Any, Literal, NamedTuple
 from .._errors import ClaimError, plain, suggestion
 
 Good = Literal["high", "low", "neither"]
-Aspect = Literal["needed", "enough", "graded", "specific", "general"]
+# What a quantity is evidence of. `_report/questions.py` says which line of the summary each one answers.
+Aspect = Literal[
+    "needed", "stands_out", "enough", "restores", "graded", "beats_random", "spares", "general", "robust",
+    "matters", "carries", "steers", "pushes", "beats_random_vectors", "attends",
+]  # fmt: skip
 
 
 class Bar(NamedTuple):
@@ -18,8 +22,8 @@ class Bar(NamedTuple):
 
     comparison: str
     bound: float
-    aspect: Aspect | None = None  # the line of the report's summary that it counts towards
-    words: str = ""  # what that line calls the quantity
+    aspect: Aspect | None = None
+    words: str = ""  # what the summary calls the quantity; it may name the metric's options, as in {strength}
     # Whether reaching it singles out this circuit. If so, a padded or uninformative pass fails.
     identifies: bool = True
     won_by_size: bool = True  # whether a circuit that holds its whole scope reaches it by definition
