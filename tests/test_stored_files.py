@@ -1,7 +1,7 @@
 """Every format that a release wrote has a sample in samples/, and each sample still opens with its content.
 
 The samples are never regenerated. A new format gets a new sample. Baselines are also compared with a run, in
-plugin/test_regression_is_red.py.
+plugin/test_regression_is_red.py and plugin/test_redefined.py.
 """
 
 import json
@@ -27,7 +27,11 @@ DIRECTIONS = {
     "format_1/direction.safetensors": "0f5bb68f93998b106898bbc0444cf914",
     "format_2/mood.safetensors": "7bf4213681aca5d82bd4b82c170c28ea",
 }
-RECORDS = [*(f"results-format-{n}.json" for n in (1, 2, 3)), *(f"baseline-format-{n}.json" for n in (1, 2))]
+RECORDS = [
+    *(f"results-format-{n}.json" for n in (1, 2, 3)),
+    *(f"baseline-format-{n}.json" for n in (1, 2)),
+    "baseline-directions-format-2.json",
+]
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))

@@ -76,7 +76,7 @@ def _plot(entry: Entry, full_scores: Numbers, steered_scores: Numbers) -> Iterat
         "flip_rate": Facts(
             "high",
             "unbiased",
-            Bar(">", 0.5, "steers", "flip rate at strength {strength}", won_by_size=False),
+            Bar(">", 0.5, "steers", "at strength {strength}, flip rate", won_by_size=False),
             doubts=within_chance,
             definition=lambda entry: 2,
         ),

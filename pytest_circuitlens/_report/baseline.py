@@ -93,13 +93,14 @@ class Baseline:
             )
             return replace(entry, verdict="failed", reason=reason, comparable=False)
 
-        if bool(old.claim.mirrored) != bool(entry.claim.mirrored):
+        then = old.claim
+        if bool(then.mirrored) != bool(entry.claim.mirrored):
             # The two jackknives leave out different blocks of prompts, so their values cannot be paired.
             old = replace(old, quantities={n: replace(q, jackknife=UNSET) for n, q in old.quantities.items()})
         score_then, score_now = old.estimate("full_score"), entry.estimate("full_score")
         if score_now.jackknife and score_then.value is not None and not score_then.jackknife:
             entry.notes = [*entry.notes, _UNPAIRED]
-        worse, changed = {}, list(_other_parts(old.claim, entry.claim))
+        worse, changed = {}, list(_other_parts(then, entry.claim))
         typed = {threshold.quantity: threshold.name for threshold in entry.thresholds}
         for name, now in entry.quantities.items():
             before, shown = old.quantities.get(name), typed.get(name, shown_name(name))
@@ -134,8 +135,8 @@ class Baseline:
         if not worse:
             return replace(entry, changed=changed)
         # Drop the entry's own reason. Its advice, such as to check the answers, is wrong if the baseline passed.
-        cause = _cause(worse, old, entry, same_circuit=old.claim.same_circuit(entry.claim))
-        where = self._where(old.claim, entry, measure_damage)
+        cause = _cause(worse, old, entry, same_circuit=then.same_circuit(entry.claim))
+        where = self._where(then, entry, measure_damage)
         says = quote_model() if worse.keys() & _LOST.keys() else ""
         by_prompt = _by_prompt(worse, old, entry, quote_prompts)
         reason = " ".join(filter(None, [cause, says, *by_prompt, *where, _HINT]))

@@ -23,7 +23,7 @@ from .._spec.threshold import COMPARISONS
 _NOT_ON_AN_INTERVAL = (*ON_THE_CIRCUIT, "in_sample")
 _OLDER = Doubt(None, "by another release's definition", "run the claim again.")
 _LOWERS = Doubt(None, "but it does not raise the score", "random vectors only lower it more.")
-CHANCE = Bar("<=", 0.05, "beats_random_vectors", "permutation p against random vectors")
+CHANCE = Bar("<=", 0.05, "beats_random_vectors", "at strength {strength}, permutation p")
 
 
 class Evidence(NamedTuple):
@@ -83,11 +83,16 @@ def evidence_for(aspect: Aspect | None) -> list[Evidence]:
         for name in ("recovery", "corrupt_restore_behavioral")
     )
     attends = Bar(">", 0, "attends", "attention of {heads} from {query} to {key}")
-    pushes = Bar(">", 0, "pushes", "change of the score at strength {strength}")
+    pushes = Bar(">", 0, "pushes", "at strength {strength}, change of the score")
     others = [
         left._replace(metric="dose_response", read=_last_dose),
         Evidence("steering", "permutation_p", CHANCE, read=_chance),
-        Evidence("strength_response", "permutation_p", CHANCE, read=_chance),
+        Evidence(
+            "strength_response",
+            "permutation_p",
+            CHANCE._replace(words="at the onset, permutation p"),
+            read=_chance,
+        ),
         left._replace(bar=left.bar._replace(bound=1, aspect="matters"), at_own_threshold=True),
         restored._replace(bar=restored.bar._replace(bound=0, aspect="carries"), at_own_threshold=True),
         Evidence("steering", "steering_effect", pushes, at_own_threshold=True),
@@ -135,7 +140,7 @@ def _observation(
     """If a threshold of the claim's own is stricter than the bar, the value must meet that too."""
     value, details = measured.value, entry.typed_details
     assert value is not None
-    bars = [(t.comparison, t.bound) for t in stricter]
+    bars: list[tuple[str, float]] = [(t.comparison, t.bound) for t in stricter]
     bars = bars if test.at_own_threshold else [(test.bar.comparison, test.bar.bound), *bars]
     missed = [(sign, bound) for sign, bound in bars if not COMPARISONS[sign](value, bound)]
     sign, bound = (missed or bars)[0]

@@ -73,7 +73,7 @@ def setting(claim: Description, entries: Sequence[Entry]) -> str:
 def names(claims: Sequence[Description]) -> list[str]:
     """Name each claim by its title or task. Claims that share that and differ in their circuits name those too."""
     keys = [(claim.title or claim.task, claim.members) for claim in claims]
-    found = {}
+    found: dict[tuple[str, tuple[str, ...]], str] = {}
     for title, circuits in grouped(keys).items():
         labels = _told_apart(circuits) if len(circuits) > 1 else [""]
         found |= {(title, one): title + label for one, label in zip(circuits, labels, strict=True)}

@@ -74,7 +74,12 @@ _OF_A_PATH = (
 )
 _OF_STEERING = (
     Question(
-        "steers", "steers", "steered the model to the answer", "steer the model to the answer", run=_STEERING
+        "steers",
+        "steers",
+        "steered the model to the answer",
+        "steer the model to the answer",
+        also="pushes",
+        run=_STEERING,
     ),
     Question("pushes", "pushes", "raised the score", "raise the score"),
     Question(

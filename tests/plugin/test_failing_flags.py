@@ -16,7 +16,7 @@ TOP = discovery.rank(MODEL, TASK).top(3)
 """
 FLAGGED = {
     "uninformative": ("ALL", "q.faithfulness > 0.7", "enough", "all of it passes by definition"),
-    "padded": ("PADDED", "d > 0.8", "needed", "a part of the circuit carries its effect size"),
+    "padded": ("PADDED", "d > 0.8", "stands out", "a part of the circuit carries its effect size"),
     "in_sample": ("TOP", "q.faithfulness > 0.7", "enough", "the prompts are those that chose the circuit"),
 }
 
@@ -137,4 +137,4 @@ def test_rows_that_repeat_the_judged_ones_show_nothing_general(project, metric, 
     result = project.run()
     assert (result.ret, list(result.verdicts.values())) == (1, ["inconclusive"])
     assert "too few to show that the circuit generalises" in result.text
-    result.stdout.fnmatch_lines(["  general   untested *"])
+    result.stdout.fnmatch_lines([f"  untested  *general; {metric} could not tell*"])

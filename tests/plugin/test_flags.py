@@ -17,7 +17,12 @@ def test_flags_override_the_method_and_the_report_says_so(project):
     flags = "--circuit-ablation=resample --circuit-controls=2 --circuit-seed=3 --circuit-engine=hooks"
     result = project.run(*flags.split(), "--n-prompts", "12", "--device", "cpu", "--circuit-dtype=float64")
     claim = result.record["results"][0]["claim"]
-    assert claim["method"] == {"ablation": "resample", "controls": 2, "seed": 3}
+    assert claim["method"] == {
+        "ablation": "resample",
+        "controls": 2,
+        "seed": 3,
+        "direction_controls": "covariance",
+    }
     assert (claim["engine"], claim["prompts"], claim["dtype"]) == ("hooks", 12, "float64")
     assert "Flags override the claim's method: ablation = resample, controls = 2, seed = 3" in result.text
     assert result.record["command"] == f"pytest --circuit-prompts=12 --circuit-dtype=float64 {flags}"
@@ -28,13 +33,19 @@ def test_configuration_keys_yield_to_flags_and_start_from_their_file(project, mo
         "[pytest]\ncircuit_seed = 4\ncircuit_controls = 1\ncircuit_cache = runs\ncircuit_memory = 2MB"
     )
     project.write(
-        ALONE + "def test_memory(claim): assert claim._workspace.memory == 2_000_000",
+        ALONE + "from pytest_circuitlens._claim.claim import binding_of\n"
+        "def test_memory(claim): assert binding_of(claim).workspace.memory == 2_000_000",
         name="sub/test_claim.py",
     )
     monkeypatch.chdir("sub")
     result = project.run("--circuit-seed=0", "--circuit-no-cache")
     result.assert_outcomes(passed=2)
-    assert result.record["results"][0]["claim"]["method"] == {"ablation": "mean", "controls": 1, "seed": 0}
+    assert result.record["results"][0]["claim"]["method"] == {
+        "ablation": "mean",
+        "controls": 1,
+        "seed": 0,
+        "direction_controls": "covariance",
+    }
     assert not (project.path / "runs").exists()
     project.run()
     assert list((project.path / "runs").iterdir())
@@ -164,7 +175,8 @@ def test_adaptive_stops_early_unless_the_run_writes_a_baseline(project):
             print("helper", assert_effect_size(claim=own).details.get("prompts_used", "all"))
         """
     )
-    assert "used 16" in str(project.pytester.runpytest_inprocess("--circuit-adaptive", "-s").stdout)
+    # The first look takes 16 prompts, and the mirror image of the last.
+    assert "used 17" in str(project.pytester.runpytest_inprocess("--circuit-adaptive", "-s").stdout)
     recorded = project.run("--circuit-adaptive", "-s").text
     assert "used all helper all" in recorded
     assert "--circuit-adaptive had no effect" in recorded

@@ -1,6 +1,10 @@
-"""Under pytest: skipped metrics, the flag in_sample, and off-target tasks in claim files."""
+"""Under pytest: skipped metrics, the flag in_sample, attention, and off-target tasks in claim files."""
+
+import csv
+from pathlib import Path
 
 from pytest_circuitlens import Claim, Task
+from pytest_circuitlens.__main__ import main
 from tests.metrics.planted_parts import PET_TASK
 from tests.models import PLANTED
 
@@ -25,7 +29,7 @@ def test_search():
 
 def test_fitted():
     seen = [prompt.identity for prompt in Claim(MODEL, TASK, []).prompts[:3]]
-    fitted = Direction(AXES, "resid3", "end", fitted_on=seen)
+    fitted = Direction(np.eye(64)[:8], "resid0", fitted_on=seen)
     assert_holds(q.faithfulness > 0.7, claim=Claim(MODEL, TASK, fitted, controls=2))
 
 @pytest.mark.claim(model=MODEL, task=TASK)
@@ -60,3 +64,63 @@ def test_skips_and_flags_reach_pytest_and_the_record(project):
     assert result.entries["test_fitted::output_variants"]["flags"] == []
     assert "is at several sites" in result.text
     assert "fitted or chosen on 3 of the prompts" in result.text
+
+
+ATTENDING = """
+from tests.models import planted_task
+
+pytestmark = pytest.mark.claim(MODEL, planted_task(), PLANTED, controls=3)
+test_it = protocol("knockout")
+
+def test_role():
+    assert_attends(PLANTED["copiers"], q.attention > 0.5, key="X")
+
+def test_one_head():
+    assert_attends(["1.2"], q.attention > 0.99, key="X")
+
+def test_other_heads():
+    assert_attends(["0.1", "0.3"], q.attention > 0.3, key="X")
+"""
+
+
+def test_attention_of_a_claims_own_heads_belongs_to_that_claim(project):
+    project.write(ATTENDING, marked=False)
+    result = project.run("--circuit-html=page.html")
+    result.assert_outcomes(passed=2, failed=1)
+    result.stdout.fnmatch_lines(
+        [
+            "thanking: 0.1, 1.2, 2.0 (test_claim.py)",
+            "  needed * shown *",
+            "  attends * not shown  attention of copiers from end to X > 0.5; attention of 1.2 *",
+            "  attention of copiers to X * passed",
+            "  attention of 1.2 to X * failed",
+            "thanking: 0.1, 0.3 (test_claim.py::test_other_heads)",
+        ]
+    )
+    main(["report", "last.json", "--markdown=a.md", "--csv=a.csv", "--latex=a.tex"])
+    marks = {"page.html": '<section class="claim"', "a.md": "### thanking", "a.tex": "\\caption"}
+    assert [Path(name).read_text().count(mark) for name, mark in marks.items()] == [2, 2, 2]
+    rows = [
+        row
+        for row in csv.DictReader(Path("a.csv").read_text().splitlines())
+        if row["quantity"] == "attention"
+    ]
+    assert [(row["test"], row["options"].partition(", query")[0]) for row in rows] == [
+        ("test_claim.py", "heads=copiers"),
+        ("test_claim.py", "heads=1.2"),
+        ("test_claim.py::test_other_heads", ""),
+    ]
+    # The record keeps the heads that were measured, which is what a baseline matches.
+    own = result.entries["test_one_head::attention"]
+    assert (own["claim"]["size"], own["part_of"]["size"]) == (1, 3)
+    assert str(project.model.parent) not in Path("last.json").read_text()
+
+
+def test_attention_passes_though_the_rest_of_its_claim_cannot_run(project):
+    project.write("""
+        @pytest.mark.claim(circuit=["0.1", "9.9"])
+        def test_it():
+            assert_attends(["0.1"], q.attention < 0.1, key="end")
+    """)
+    result = project.run()
+    assert (result.ret, "part_of" in result.entries["test_it::attention"]) == (0, False)

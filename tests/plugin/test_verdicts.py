@@ -29,8 +29,8 @@ def test_protocol_is_one_test_a_threshold(project):
             "test_claim.py::test_d01[[]mean_centered_logit] REPORTED*",
             "*= circuit claims =*",
             "planted, * prompts, mean ablation, 3 heads (12% of the scope), incremental engine",
-            "  needed    shown      Cohen's d *",
-            '  general   untested   run protocol("generalization_gap")',
+            "  needed    shown      share of the score left without it *; Cohen's d *",
+            '  untested  general; run protocol("generalization_gap")',
             "  For a paper: In planted, on 48 prompts of thanking *",
             "  quantity * value  95% interval * threshold * control  verdict",
             "  cohens_d * > 1 * passed*",
@@ -40,6 +40,19 @@ def test_protocol_is_one_test_a_threshold(project):
     assert "cohens_d" in (project.path / "page.html").read_text()
     assert result.record["command"] == "pytest"
     assert str(project.path.parent.parent) not in (project.path / "last.json").read_text()
+
+
+def test_the_sentence_and_routine_notes_are_for_verbose_runs_and_the_page(project):
+    project.write('test_it = pytest.mark.claim(circuit=["0.1@end", "1.2", "2.0"])(protocol("effect_size"))')
+    plain, verbose = (
+        project.run("--circuit-prompts=20", flag) for flag in ("--circuit-html=page.html", "-v")
+    )
+    page = (project.path / "page.html").read_text()
+    for words in ("For a paper", "Effect size ablates each component"):
+        assert [words in text for text in (plain.text, verbose.text, page)] == [False, True, True]
+    assert "the intervals are too narrow" in plain.text
+    value = plain.record["results"][0]["quantities"]["cohens_d"]["value"]
+    assert ("Cohen's d > 0.8" in plain.text, f"Cohen's d {value:.2f}" in verbose.text) == (True, True)
 
 
 def test_failure_teaches_and_points_at_the_users_line(project):

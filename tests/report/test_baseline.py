@@ -166,3 +166,43 @@ def test_a_sampled_d_of_format_1_is_not_held_against_an_unchanged_model(sampled,
     )
     assert compare(new, old).get("verdict") == verdict
     assert compare(entry(quantities={"cohens_d": quantity(1.0)}, thresholds=new.thresholds), new)["regressed"]
+
+
+@pytest.mark.parametrize("value", [0.1, 0.9])
+def test_a_quantity_that_is_defined_otherwise_is_listed_and_the_rest_is_guarded(value):
+    def now(**figures):
+        made = entry(value, **figures)
+        made.quantities["output_variants"].definition = 2
+        return made
+
+    (listed,) = (changes := compare(now()))["changed"]
+    assert ("verdict" in changes, "definition has changed" in listed, "--circuit-json" in listed) == (
+        False,
+        True,
+        True,
+    )
+    assert compare(now(full=1.0))["regressed"] == ["full_score"]
+
+
+def test_a_quantity_that_the_baseline_lacks_fails_nothing():
+    now = entry(thresholds=[threshold("fall_share", ">=", 0.8)])
+    now.quantities["fall_share"] = Estimate(0.8)
+    assert compare(now).keys() == {"compared_with", "changed"}
+
+
+@pytest.mark.parametrize(("full", "regressed"), [(2.5, True), (2.95, False)])
+def test_jackknives_over_other_blocks_are_not_paired(full, regressed):
+    """Paired, these would differ so widely that no fall could be told from chance."""
+    then, now = entry(), entry(full=full, claim={"mirrored": True})
+    then.quantities["full_score"].jackknife, now.quantities["full_score"].jackknife = [1, -1, 0, 0], [-1, 1]
+    changes = compare(now, then)
+    assert ("regressed" in changes, "in pairs" in changes["notes"][0]) == (regressed, True)
+    then.claim.mirrored = True
+    assert not {"regressed", "notes"} & compare(now, then).keys()
+
+
+@pytest.mark.parametrize(("kind", "comparable"), [("heads", True), ("directions", False)])
+def test_other_direction_controls_matter_only_to_directions(kind, comparable):
+    isotropic = {"kind": kind, "method": CLAIM["method"] | {"direction_controls": "isotropic"}}
+    reason = compare(entry(claim=isotropic), entry(claim={"kind": kind})).get("reason", "")
+    assert ("its direction_controls was covariance" not in reason) == comparable

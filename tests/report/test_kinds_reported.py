@@ -9,7 +9,7 @@ from pytest_circuitlens._record.record import Record, from_json, make_record, to
 from pytest_circuitlens._report import plots
 from pytest_circuitlens._report.baseline import Baseline
 from pytest_circuitlens._report.page import render_page
-from tests.metrics.planted_parts import NEURONS, PET_TASK, RANDOM, WHO, Signs, task, two_name_claim
+from tests.metrics.planted_parts import NAME, NEURONS, PET_TASK, RANDOM, WHO, Signs, task, two_name_claim
 
 
 def recorded(claim, *tests):
@@ -67,12 +67,13 @@ def test_the_page_has_the_new_plots():
 
 
 def test_another_vector_under_the_same_name_is_another_circuit():
-    baseline = Baseline(recorded(two_name_claim(WHO), "output_variants"))
+    baseline = Baseline(recorded(two_name_claim(WHO, allow=["readout"]), "output_variants"))
 
     def compared(vector):
         return baseline.compare(
             recorded(
-                two_name_claim(Direction(vector, "resid3", "end", name="who")), "output_variants"
+                two_name_claim(Direction(vector, "resid3", "end", name="who"), allow=["readout"]),
+                "output_variants",
             ).results[0]
         )
 
@@ -86,7 +87,10 @@ def test_another_vector_under_the_same_name_is_another_circuit():
 def test_other_off_target_prompts_are_not_comparable():
     then, now = (
         recorded(
-            two_name_claim(WHO, options={"strength_response": {"off_target": [other]}}), "max_effect > 0.5"
+            two_name_claim(
+                NAME, options={"strength_response": {"off_target": [other]}}, direction_controls="isotropic"
+            ),
+            "max_effect > 0.5",
         )
         for other in (PET_TASK, task(name="pets"))
     )

@@ -59,9 +59,12 @@ def test_the_formats_merge_and_lose_nothing(tmp_path):
     assert read_record(path) == merged  # a second upgrade changes nothing
 
 
-def test_the_newest_format_gains_only_the_kinds_of_part():
+def test_the_newest_format_gains_only_the_kinds_of_part_and_defaults():
     written = json.loads(to_json(read_record(SAMPLES[-1])))
-    assert all(entry["claim"].pop("kinds") == ["head"] for entry in written["results"] if entry["claim"])
+    for result in written["results"]:
+        assert all(measured.pop("definition") == 1 for measured in result["quantities"].values())
+        if claim := result["claim"]:
+            assert (claim.pop("kinds"), claim["method"].pop("direction_controls")) == (["head"], "covariance")
     assert written == json.loads(SAMPLES[-1].read_text())
 
 

@@ -1,9 +1,14 @@
+from pathlib import Path
+
+import pytest
 from markdown_it import MarkdownIt
 
-from pytest_circuitlens._record.record import make_record
-from pytest_circuitlens._report import terminal
+from pytest_circuitlens._record.record import by_claim, make_record
+from pytest_circuitlens._report import naming, terminal
+from pytest_circuitlens._report.latex import render_latex
 from pytest_circuitlens._report.markdown import render_markdown
-from tests.report.made_up import entry, quantity, threshold
+from pytest_circuitlens._report.page import render_page
+from tests.report.made_up import CLAIM, entry, quantity, threshold
 
 HOSTILE = "</script><b>$x$ | [a](b) `c` *d* _e_ \x1b[2J\u202e\n# f"
 
@@ -19,13 +24,45 @@ def test_table_has_a_row_a_threshold_and_the_models_own_score():
     ]
 
 
+def headings(*entries):
+    return naming.headings(by_claim(entries))
+
+
 def test_title_tells_one_files_claims_apart():
     cases = [entry(key=f"a.py::test_d01[idle-{name}]::output_variants") for name in ("one", "two")]
-    assert terminal.title(cases[0].claim, cases) == "Names (a.py::test_d01[idle])"
-    assert (
-        terminal.title(cases[0].claim, [*cases, entry(key="a.py::test_other::output_variants")])
-        == "Names (a.py)"
-    )
+    assert headings(*cases) == ["Names (a.py::test_d01[idle])"]
+    assert headings(*cases, entry(key="a.py::test_other::output_variants")) == ["Names (a.py)"]
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "names"),
+    [
+        (["0.1"], ["0.1", "1.2@end"], ["names: 0.1", "names: 0.1, 1.2@end"]),
+        ([], ["0.1"], ["names: the empty circuit", "names: 0.1"]),
+        (
+            ["0.0", "0.1", "0.2", "1.0"],
+            ["0.0", "0.1", "0.2", "1.1"],
+            ["names: 1.0, 0.0, 0.1, and 1 more", "names: 1.1, 0.0, 0.1, and 1 more"],
+        ),
+    ],
+)
+def test_two_claims_on_one_task_name_their_circuits(one, other, names):
+    record = make_record(entry(claim={"title": None, "circuit": {"": own}}) for own in (one, other))
+    for render in (terminal.summary, render_markdown, render_page, render_latex):
+        assert all(name in render(record).replace("\\@", "@") for name in names)
+
+
+def test_one_circuit_under_two_methods_has_two_headings():
+    zeroed = entry(claim={"method": CLAIM["method"] | {"ablation": "zero"}})
+    assert len(set(headings(entry(), zeroed))) == 2
+
+
+@pytest.mark.parametrize("start", terminal.ROUTINE_NOTES)
+def test_a_routine_note_is_one_that_a_metric_writes(start):
+    assert any(start in path.read_text() for path in Path(terminal.__file__).parents[1].glob("_metrics/*.py"))
+    record = make_record([entry(notes=[f"{start} of them.", "Few prompts."])])
+    assert [start in terminal.summary(record, verbose=verbose) for verbose in (False, True)] == [False, True]
+    assert "Few prompts." in terminal.summary(record)
 
 
 def test_table_says_what_the_flags_changed():
@@ -85,7 +122,7 @@ def test_one_of_anything_is_singular():
 
 def test_a_table_of_probes_names_the_block_and_not_the_claims_ablation():
     probe, plain = (entry(metric=m, details={"block": "attn1"}) for m in ("circuit_probe", "residual_probe"))
-    setting = terminal.setting(probe.claim, [plain, probe])
+    setting = naming.setting(probe.claim, [plain, probe])
     assert setting == "small, 64 prompts, neurons of attn1 zeroed, incremental engine"
     assert "residual stream after attn1" in terminal.table([plain])
     assert "mean ablation, 2 heads" in terminal.table([probe, entry()])
