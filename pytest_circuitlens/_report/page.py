@@ -37,7 +37,6 @@ _SIGNS = {
     "error": "!",
     "shown": "✓",
     "not_shown": "✗",
-    "untested": "–",
 }
 
 

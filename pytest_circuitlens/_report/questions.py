@@ -95,8 +95,8 @@ _OF_STEERING = (
     Question(
         "harmless",
         "spares",
-        "steered at strengths that left the off-target tasks alone",
-        "steer at strengths that leave the off-target tasks alone",
+        "had a range of strengths that left the off-target tasks alone",
+        "have a range of strengths that leaves the off-target tasks alone",
         run=_WINDOW,
     ),
 )

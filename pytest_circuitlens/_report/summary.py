@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .._errors import counted
+from .._errors import counted, is_number
 from .._record.record import Description, Entry
 from .._spec.catalogue import shown_name
 from .._spec.results import OF_THE_MODEL
@@ -22,6 +23,7 @@ class Conclusion(NamedTuple):
     question: Question
     status: str
     observed: list[Observation]
+    hint: str  # a sentence that follows the evidence in the line, with the full stop before it
 
     @property
     def label(self) -> str:
@@ -33,26 +35,12 @@ class Conclusion(NamedTuple):
 
     @property
     def detail(self) -> str:
-        return self.figures + self._hint
+        return self.figures + self.hint
 
     @property
     def brief(self) -> str:
         """The detail without the figures that the table has."""
-        return "; ".join(dict.fromkeys(one.brief for one in self.observed)) + self._hint
-
-    @property
-    def _hint(self) -> str:
-        """Explain parts that stand out and yet are not needed. Cohen's d has no sign, and ablates each part alone."""
-        found = {one.quantity: one.measured for one in self.observed}
-        if not {"recovery", "cohens_d"} <= found.keys():
-            return ""
-        left, (needed,), (large,) = found["recovery"], evidence_for("needed")[:1], evidence_for("stands_out")
-        if (left.low or 0) > 1:
-            return ". Ablating it raises the score"
-        is_backed_up = (left.value or 0) >= needed.bar.bound and (
-            found["cohens_d"].value or 0
-        ) > large.bar.bound
-        return ". Other parts may be backing these up" * is_backed_up
+        return "; ".join(dict.fromkeys(one.brief for one in self.observed)) + self.hint
 
 
 class Summary(NamedTuple):
@@ -89,7 +77,33 @@ def _conclusions(kind: ClaimKind, entries: Sequence[Entry]) -> Iterator[Conclusi
         if against and kind.only_as_claimed and not any(one.claimed for one in against):
             continue
         used.update(one.quantity for one in observed)
-        yield Conclusion(question, NOT_SHOWN if against else SHOWN, observed)
+        hint = _HINTS[question.label](observed, entries) if question.label in _HINTS else ""
+        yield Conclusion(question, NOT_SHOWN if against else SHOWN, observed, hint and f". {hint}")
+
+
+def _why_not_needed(observed: Sequence[Observation], entries: Sequence[Entry]) -> str:
+    """Explain parts that stand out and yet are not needed. Cohen's d has no sign, and ablates each part alone."""
+    found = {one.quantity: one.measured for one in observed}
+    if "cohens_d" not in found:
+        return ""
+    left, size = found["recovery"], found["cohens_d"].value or 0
+    if (left.low or 0) > 1:
+        return "Ablating it raises the score"
+    much, large = (evidence_for(aspect)[0].bar.bound for aspect in ("needed", "stands_out"))
+    return "Other parts may be backing these up" if (left.value or 0) >= much and size > large else ""
+
+
+def _where_harm_starts(observed: Sequence[Observation], entries: Sequence[Entry]) -> str:
+    """The ratios say that some strengths are harmless. The one that the claim steers with need not be among them."""
+    reached = (entry for entry in entries if "off_target_onset" not in entry.typed_details.lower_bounds)
+    onset = min(
+        filter(None, (entry.estimate("off_target_onset").value for entry in reached)), default=math.inf
+    )
+    used = max((abs(value) for e in entries if is_number(value := e.options.get("strength", 0))), default=0)
+    return f"At strength {used:g}, though, the off-target tasks have begun to change" if used > onset else ""
+
+
+_HINTS = {"needed": _why_not_needed, "harmless": _where_harm_starts}
 
 
 def _what_to_run(untested: Sequence[tuple[Question, Sequence[Entry]]]) -> str:

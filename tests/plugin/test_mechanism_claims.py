@@ -69,11 +69,12 @@ def test_skips_and_flags_reach_pytest_and_the_record(project):
 ATTENDING = """
 from tests.models import planted_task
 
-pytestmark = pytest.mark.claim(MODEL, planted_task(), PLANTED, controls=3)
+ROLES = Circuit({"early": ["0.1", "1.2"], "late": ["2.0"]})
+pytestmark = pytest.mark.claim(MODEL, planted_task(), ROLES, controls=3)
 test_it = protocol("knockout")
 
 def test_role():
-    assert_attends(PLANTED["copiers"], q.attention > 0.5, key="X")
+    assert_attends(ROLES["early"], q.attention > 0.5, key="X")
 
 def test_one_head():
     assert_attends(["1.2"], q.attention > 0.99, key="X")
@@ -91,8 +92,8 @@ def test_attention_of_a_claims_own_heads_belongs_to_that_claim(project):
         [
             "thanking: 0.1, 1.2, 2.0 (test_claim.py)",
             "  needed * shown *",
-            "  attends * not shown  attention of copiers from end to X > 0.5; attention of 1.2 *",
-            "  attention of copiers to X * passed",
+            "  attends * not shown  attention of early from end to X > 0.5; attention of 1.2 *",
+            "  attention of early to X * passed",
             "  attention of 1.2 to X * failed",
             "thanking: 0.1, 0.3 (test_claim.py::test_other_heads)",
         ]
@@ -106,7 +107,7 @@ def test_attention_of_a_claims_own_heads_belongs_to_that_claim(project):
         if row["quantity"] == "attention"
     ]
     assert [(row["test"], row["options"].partition(", query")[0]) for row in rows] == [
-        ("test_claim.py", "heads=copiers"),
+        ("test_claim.py", "heads=early"),
         ("test_claim.py", "heads=1.2"),
         ("test_claim.py::test_other_heads", ""),
     ]

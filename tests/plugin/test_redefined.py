@@ -1,4 +1,4 @@
-"""A baseline that the second release wrote for a direction and for steering, whose figures are now defined otherwise."""
+"""A released baseline of a direction and of steering, some of whose figures are now defined otherwise."""
 
 import re
 import shutil

@@ -176,8 +176,11 @@ def stored(name):
 
 def test_an_older_record_says_only_what_it_measured():
     found = stored("results-format-1.json")[0]
-    assert [line.label for line in found.lines] == ["stands out", "enough", "specific"]
-    assert found.untested.startswith("needed, graded, general; run ")
+    assert [line.label for line in found.lines] == ["needed", "specific"]
+    assert found.untested.startswith(
+        "enough, graded, general; run "
+    )  # it has monotonicity, and no fall_share
+    assert "graded" not in found.sentence
 
 
 def test_a_figure_of_an_older_definition_shows_nothing():

@@ -1,4 +1,4 @@
-"""Each line of the summary and clause of the sentence, on a planted claim of which it is true and one of which it is false."""
+"""Each line of the summary and clause of the sentence, on a planted claim that earns it and one that does not."""
 
 from functools import cache
 
@@ -15,13 +15,15 @@ from pytest_circuitlens._report.summary import summarise
 from tests.metrics.planted_parts import AXES, NAME, PET_TASK, RANDOM, WHO, model, task, two_name_claim
 from tests.models import IDLE, PETS, PLANTED, planted_model, planted_task, planted_tokenizer
 
-TO_ANN = task(["Bob"], ["Ann"], answer="Y")
+TO_ANN = task(["Bob"], ["Ann"], answer="Y", score="prob")
+SAYS_ANN = task(["Ann"], ["Bob"])  # there is no wrong answer to flip
+SAYS_DOG = task(["dog"], ["cat"])
 
 
 @cache
 def opposed():
-    """Head 0.1 works against the answer, and halves the score."""
-    return load_model(planted_model(strength=-0.75, noise=0.01), tokenizer=planted_tokenizer())
+    """Head 0.1 works against the answer, and takes away two thirds of the score."""
+    return load_model(planted_model(strength=-1.0, noise=0.01), tokenizer=planted_tokenizer())
 
 
 def heads(circuit, *, on=model, off_target=PET_TASK, **words):
@@ -29,14 +31,12 @@ def heads(circuit, *, on=model, off_target=PET_TASK, **words):
     return Claim(on(), planted_task(**words), circuit, controls=3, options=options)
 
 
-def steered(vector=NAME.vector, strength=2, off_target=PET_TASK, **window):
-    """Here random vectors with the activations' covariance lie mostly along the planted one, so these are isotropic."""
+def steered(vector=NAME.vector, strength=2, on=TO_ANN, off_target=PET_TASK, strengths=(0.5, 1, 2)):
     options = {
         "steering": {"strength": strength},
-        "strength_response": {"edit": "add", "off_target": [off_target], **window},
+        "strength_response": {"edit": "add", "off_target": [off_target], "strengths": strengths},
     }
-    direction = Direction(vector, "resid0", "X", name="name")
-    return two_name_claim(direction, TO_ANN, options=options, direction_controls="isotropic")
+    return two_name_claim(Direction(vector, "resid0", "X", name="name"), on, options=options)
 
 
 def recorded(claim, *tests):
@@ -76,11 +76,13 @@ CLAUSES = {
         "corrupt_restore_behavioral > 0.2", lambda: heads(["0.1->logits"]), lambda: heads(["0.3->logits"]),
     ),
     "steered the model to the answer": ("steering", steered, lambda: steered(strength=0.1)),
-    "raised the score": ("steering_effect > 0.5", lambda: steered().replace(task=task(["Ann"], ["Bob"]), options={"steering": {"strength": 0.5}}), lambda: steered(-NAME.vector).replace(task=task(["Ann"], ["Bob"]))),
+    "raised the score": (
+        "steering_effect > 0.5", lambda: steered(strength=1, on=SAYS_ANN), lambda: steered(strength=-1, on=SAYS_ANN),
+    ),
     "steered more at greater strengths": ("strength_response", steered, lambda: steered(strengths=[1, 2, 4, 1000])),
     "beat random vectors": ("steering", steered, lambda: steered(RANDOM.vector)),
-    "steered at strengths that left the off-target tasks alone": (
-        "strength_response", steered, lambda: steered(NAME.vector + AXES[8] - AXES[9], off_target=task(["dog"], ["cat"])),
+    "had a range of strengths that left the off-target tasks alone": (
+        "strength_response", steered, lambda: steered(NAME.vector + AXES[8] - AXES[9], off_target=SAYS_DOG),
     ),
     "attended as claimed": ("attention > 0.5", lambda: heads(["0.1"]), lambda: heads(["0.3"])),
 }  # fmt: skip
@@ -142,7 +144,7 @@ def test_an_mlp_that_only_passes_the_answer_on_restores_it_and_is_not_sufficient
             "as the answer's own unembedding, which the claim allows",
         ),
     ],
-    ids=["a site that carries a quarter", "twice the model", "readout"],
+    ids=["a site that carries a quarter", "three times the model", "readout"],
 )
 def test_a_pass_on_faithfulness_is_not_always_sufficient(claim, why):
     (entry,) = recorded(claim(), "output_variants").results
@@ -170,8 +172,14 @@ def test_a_steering_claim_gets_its_own_questions():
     assert "steering" not in terminal.summary(recorded(two_name_claim(NAME), "knockout"), verbose=True)
 
 
+@pytest.mark.parametrize(("strength", "warned"), [(1, False), (2, True)])
+def test_harmless_warns_of_steering_beyond_the_harmless_strengths(strength, warned):
+    harmless = summary(steered(strength=strength), "steering", "strength_response").lines[-1]
+    assert (harmless.status, "have begun to change" in harmless.brief) == ("shown", warned)
+
+
 def test_steering_is_no_evidence_on_ablation():
-    both = steered().replace(task=task(["Ann"], ["Bob"]))
+    both = steered(on=SAYS_ANN)
     found = summary(both, "knockout", "strength_response")
     assert "mean ablation and steering" in found.sentence
     assert found.untested.startswith("enough, graded, specific, general")
