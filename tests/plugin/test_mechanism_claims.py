@@ -106,10 +106,10 @@ def test_attention_of_a_claims_own_heads_belongs_to_that_claim(project):
         for row in csv.DictReader(Path("a.csv").read_text().splitlines())
         if row["quantity"] == "attention"
     ]
-    assert [(row["test"], row["options"].partition(", query")[0]) for row in rows] == [
-        ("test_claim.py", "heads=early"),
-        ("test_claim.py", "heads=1.2"),
-        ("test_claim.py::test_other_heads", ""),
+    assert [(row["test"], row["options"]) for row in rows] == [
+        ("test_claim.py", "heads=early, query=end, key=X"),
+        ("test_claim.py", "heads=1.2, query=end, key=X"),
+        ("test_claim.py::test_other_heads", "query=end, key=X"),
     ]
     # The record keeps the heads that were measured, which is what a baseline matches.
     own = result.entries["test_one_head::attention"]

@@ -54,7 +54,7 @@ def test_local_and_remote_workers_report_as_a_serial_run_does(project, remote_wo
     project.run()
     (project.path / "last.json").rename("baseline.json")
     flags = ["--circuit-baseline=baseline.json", f"--model={weakened_folder}", "--circuit-html=page.html"]
-    serial, page = project.run(*flags), Path("page.html").read_text()
+    serial, page = project.run(*flags, "-v"), Path("page.html").read_text()
     spread = project.run(*flags, "-v", "--dist=load", "--tx=popen", f"--tx={remote_worker}")
     assert {"gw0", "gw1"} == set(re.findall(r"\[(gw.)\] \[", spread.text))
     assert "regressed" in serial.verdicts.values()

@@ -98,6 +98,7 @@ def test_the_sentence_speaks_of_intervals_only_if_it_has_one():
         (entry(quantities={"output_variants": quantity(0.9, control=0.8)}), "as for random circuits"),
         (entry(claim={"scope_share": 0.6}), "over half of the scope"),
         (entry(flags=["in_sample"]), "chosen on"),
+        (entry(details={"dormant": {"name": "v", "change": 0.6, "site_change": 0.1}}), "dormant path"),
     ],
 )
 def test_a_weak_pass_shows_nothing(passed, why):
