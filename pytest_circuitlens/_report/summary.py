@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .._errors import counted, is_number
+from .._errors import counted
 from .._record.record import Description, Entry
 from .._spec.catalogue import shown_name
 from .._spec.results import OF_THE_MODEL
@@ -99,8 +99,9 @@ def _where_harm_starts(observed: Sequence[Observation], entries: Sequence[Entry]
     onset = min(
         filter(None, (entry.estimate("off_target_onset").value for entry in reached)), default=math.inf
     )
-    used = max((abs(value) for e in entries if is_number(value := e.options.get("strength", 0))), default=0)
-    return f"At strength {used:g}, though, the off-target tasks have begun to change" if used > onset else ""
+    strengths = (entry.options.get("strength") for entry in entries)
+    used = max((abs(one) for one in strengths if isinstance(one, int | float)), default=0)
+    return f"At strength {used}, though, the off-target tasks have begun to change" if used > onset else ""
 
 
 _HINTS = {"needed": _why_not_needed, "harmless": _where_harm_starts}
