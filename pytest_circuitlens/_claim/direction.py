@@ -49,8 +49,8 @@ class Direction(BaseDirection):
     >>> from pytest_circuitlens import Claim, Direction
     >>> name = Direction(np.eye(64)[24:32], site="resid3", position="end", name="name")
     >>> claim = Claim(model, task, name)
-    >>> print(f"{claim.scores().mean():.1f}, {claim.scores(without=name).mean():z.1f}")
-    8.1, 0.0
+    >>> print(f"{claim.scores().mean():.1f}, {claim.scores(without=name).mean():.1f}")
+    8.1, -0.4
     """
 
     @classmethod

@@ -38,8 +38,7 @@ class Verdict:
         The threshold that was judged, or None for a metric that is only reported.
     flags : tuple of str
         Reasons to trust the result less: any of "borderline", "uninformative", "padded", "template_dependent"
-        and
-        "in_sample".
+        and "in_sample".
     reason : str or None
         Why it could not be judged, or why it failed although the value meets the threshold.
     measurement : Measurement or None
@@ -181,8 +180,7 @@ class Verdicts(tuple[Verdict, ...]):
         -------
         pandas.DataFrame
             One row for each threshold and for each other quantity. It has the columns of
-            `Measurement.to_frame`, and
-            `threshold`, `verdict` and `flags`.
+            `Measurement.to_frame`, and `threshold`, `verdict` and `flags`.
 
         Examples
         --------

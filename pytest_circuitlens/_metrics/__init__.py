@@ -1,8 +1,7 @@
 """The built-in metrics, with one module for each family, and the code that runs a user's own.
 
-Importing this package fills the catalogue in `_spec/catalogue.py`, and imports nothing heavy. A metric reads
-a `Study`
-and returns a `Finding`. `declaring.built_in` says how to add one.
+Importing this package fills the catalogue in `_spec/catalogue.py`, and imports nothing heavy. A metric reads a
+`Study` and returns a `Finding`. `declaring.built_in` says how to add one.
 """
 
 from __future__ import annotations

@@ -224,9 +224,8 @@ class Entry(Struct, kw_only=True):
     quantities: dict[str, Estimate]
     details: dict[str, Any] = {}
     options: dict[str, Any] = {}
-    plots: list[AnyPlot] | UnsetType = (
-        UNSET  # those that the metric returned; see `Metric.plot` for the others
-    )
+    # Those that the metric returned. See `Metric.plot` for the others.
+    plots: list[AnyPlot] | UnsetType = UNSET
     expected: bool | UnsetType = UNSET  # the test asked for this outcome and got it
     # whether a fixture of wider scope judged it; it is listed under the first test that used the fixture
     shared: bool | UnsetType = UNSET

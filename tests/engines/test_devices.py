@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from pytest_circuitlens._claim.claim import binding_of
 from pytest_circuitlens._engines.batch import Batch
 from pytest_circuitlens._engines.incremental.engine import IncrementalEngine
+from pytest_circuitlens._models.bridge import view_of
 from pytest_circuitlens._modules.anatomy import Anatomy
 from pytest_circuitlens._runs.scores.tokens import TokenScores
 from pytest_circuitlens._spec.circuit import part_set
@@ -65,7 +66,7 @@ def traffic(architecture, runs_of, *, summary):
     """Of some runs whose clean and corrupt runs are at hand: in their passes, and in reading the results."""
     with binding_of(claim_on(model_of(architecture))).opened() as study:
         runs, prompts = runs_of(study), study.sample._set
-    anatomy = OnMeta(copy.deepcopy(model_of(architecture)).to("meta"))
+    anatomy = OnMeta(view_of(copy.deepcopy(model_of(architecture)).to("meta")))
     engine, batch = IncrementalEngine(anatomy, anatomy.shape, 2**28), Batch(prompts.prompts, prompts.groups)
     engine.source(batch, runs), engine.cached(batch, "clean")
     with torch.no_grad(), Traffic() as seen:

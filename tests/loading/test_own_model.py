@@ -203,7 +203,7 @@ def test_a_hybrid_has_heads_only_in_its_attention_layers(saved, tmp_path):
         resampling_claim(given).scores(without="0.1")
     with binding_of(resampling_claim(given, ["1.1"])).opened() as study:
         controls = study.circuits[1:]
-    assert {name[0] for control in controls for name in control} == {"1"}
+    assert {head.layer for control in controls for head in control.parts} == {1}
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,9 @@ def test_configuration_keys_yield_to_flags_and_start_from_their_file(project, mo
         "[pytest]\ncircuit_seed = 4\ncircuit_controls = 1\ncircuit_cache = runs\ncircuit_memory = 2MB"
     )
     project.write(
-        ALONE + "def test_memory(claim): assert claim._workspace.memory == 2_000_000",
+        ALONE
+        + "from pytest_circuitlens._models.workspace import current_workspace\n"
+        + "def test_memory(claim): assert current_workspace().memory == 2_000_000",
         name="sub/test_claim.py",
     )
     monkeypatch.chdir("sub")

@@ -43,9 +43,7 @@ class HooksEngine(Engine):
     def __init__(self, anatomy: Anatomy, shape: Shape, memory: int) -> None:
         super().__init__(anatomy, shape, memory)
         self._user_blocks = users_blocks(anatomy)  # those that have the user's own code or hooks
-        self._block_outputs: int | None = (
-            None  # the length of the tuple that a block returns, if it returns one
-        )
+        self._block_outputs: int | None = None  # the length of a block's result, if that is a tuple
         self._safe_shortcuts: Shortcuts | None = None
         self._batchable: dict[str, bool] = {}  # by a batch's digest
         # The wiring is checked on random tokens, which the user's code may reject. An engine on offloaded weights
