@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_origin
 
-from ._discovery.ranking import LEVELS
+from ._discovery.level import LEVELS
 from ._errors import ClaimError, Inconclusive, brief, counted, first_few
 from ._machine import parse_size
 from ._prompts.options import OPTIONS, Option

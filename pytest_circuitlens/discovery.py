@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from ._claim.claim import Claim, binding_of
 from ._deferred import for_tables
 from ._discovery.choosing import halves, short_prefix
-from ._discovery.ranking import Level, Ranked, checked_steps, ranked, require_corrupt
+from ._discovery.level import Level
+from ._discovery.ranking import Ranked, checked_steps, ranked, require_corrupt
 from ._errors import ClaimError, Inconclusive, MissingInput, UnknownKey, brief, counted, is_number, plain
 from ._metrics.dictionaries import require_reconstruction
 from ._parts.dictionary import Dictionary

@@ -17,13 +17,13 @@ from .._modules.alterations import scales_by_batch
 from .._modules.families import first_layers
 from .._modules.precision import arithmetic_for
 from .._parts.dictionary import Dictionary
-from .._parts.kinds import KINDS
 from .._parts.site import Site
 from .._runs.readout import Readout, Results
 from .._runs.scores.gradient import sequences_of, total_score
 from .._spec.prompt import Prompt
 from .._spec.run import Run
 from .._spec.scores import Score
+from .level import Level
 from .targets import EMBEDDING, EdgeTarget, FeatureTarget, Target, UnitTarget
 
 GRAPH_SHARE = 0.8  # of the memory budget, which is free because the engine's cached runs are dropped first
@@ -48,17 +48,16 @@ class Attribution(Readout):
 
     pooled = True
     score: Score
-    kinds: tuple[str, ...]
+    level: Level
     steps: int
-    dictionary: Dictionary | None = None
 
     @property
     def dictionaries(self) -> tuple[Dictionary, ...]:
-        return (self.dictionary,) if self.dictionary else ()
+        return (self.level.dictionary,) if self.level.dictionary else ()
 
     @property
     def on_edges(self) -> bool:
-        return self.kinds == ("edge",)
+        return self.level.on_edges
 
     def batches(self, engine: Engine, sequences: Sequence[Prompt], runs: Sequence[Run]) -> list[list[int]]:
         if rounding := scales_by_batch(engine.anatomy.view):
@@ -83,10 +82,7 @@ class Attribution(Readout):
 
     def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]:
         with torch.inference_mode(False), torch.no_grad():
-            kinds = (
-                [self.dictionary.site.kind] if self.dictionary else [KINDS[kind].site for kind in self.kinds]
-            )
-            engine.prepare(batch, [Site(kind, 0) for kind in kinds])
+            engine.prepare(batch, [Site(kind, 0) for kind in self.level.site_kinds])
             total = total_score(engine, batch, self.score)
             engine.drop_cached()
             with differentiable(engine.anatomy), arithmetic_for(engine.anatomy.dtype), torch.no_grad():
@@ -138,6 +134,6 @@ class Attribution(Readout):
         return torch.stack([target.scores() for target in targets]).sum(0)
 
     def _target(self, engine: Engine, clean: Values) -> Target:
-        if self.dictionary:
-            return FeatureTarget(engine, clean, self.dictionary)
-        return EdgeTarget(engine, clean) if self.on_edges else UnitTarget(engine, clean, self.kinds)
+        if self.level.dictionary:
+            return FeatureTarget(engine, clean, self.level.dictionary)
+        return EdgeTarget(engine, clean) if self.on_edges else UnitTarget(engine, clean, self.level.kinds)

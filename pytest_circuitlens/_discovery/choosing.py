@@ -30,7 +30,7 @@ def halves(prompts: Sequence[Prompt], rng: np.random.Generator) -> tuple[list[Pr
 
 
 def short_prefix(length: int, reaches: Callable[[int], bool]) -> int | None:
-    """A count that reaches the target where one fewer does not, by doubling and then bisection.
+    """Find how many of the top parts reach the target where one fewer do not, by doubling and bisection.
 
     Faithfulness may fall as parts are added, so a shorter prefix may reach it too.
     """

@@ -2,59 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from .._errors import ClaimError, MissingInput, brief, suggestion
-from .._parts.dictionary import Dictionary
-from .._parts.edge import Edge, dangling
-from .._parts.feature_part import FeaturePart
-from .._parts.node import EMBED, LOGITS
+from .._errors import ClaimError, MissingInput
+from .._parts.edge import dangling
 from .._parts.part import Part
-from .._parts.shape import Shape
 from .._spec.method import whole_number
 from .._spec.part_set import PartSet, Provenance
 from .._study.sample import Sample
 from .._study.study import Study
+from .level import Level
 
 MAX_STEPS = 1000
-LEVELS = {"heads": ("head",), "nodes": ("head", "mlp"), "edges": ("edge",), "neurons": ("neuron",)}
-
-
-@dataclass(frozen=True)
-class Level:
-    """The kinds of part that are ranked together."""
-
-    kinds: tuple[str, ...]
-    dictionary: Dictionary | None = None
-
-    @classmethod
-    def named(cls, kind: object) -> Level:
-        if isinstance(kind, Dictionary):
-            return cls(("feature",), kind)
-        if not isinstance(kind, str) or kind not in LEVELS:
-            raise ClaimError(
-                f"Cannot rank {brief(kind)}. {suggestion(kind, LEVELS)} For features, give a Dictionary."
-            )
-        return cls(LEVELS[kind])
-
-    @property
-    def on_edges(self) -> bool:
-        return self.kinds == ("edge",)
-
-    def parts(self, shape: Shape) -> Sequence[Part]:
-        if self.dictionary:
-            return [
-                FeaturePart(self.dictionary, index) for index in (*range(self.dictionary.size or 0), None)
-            ]
-        return shape.edges() if self.on_edges else [node for kind in self.kinds for node in shape.nodes(kind)]
-
-    def example(self) -> PartSet:
-        """A small circuit of this level. A claim on it checks that the model can be ranked so."""
-        if self.dictionary:
-            return PartSet.everywhere([FeaturePart(self.dictionary, None)])
-        return PartSet.everywhere([Edge(EMBED, LOGITS)] if self.on_edges else [], mlps="mlp" in self.kinds)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +72,7 @@ def ranked(study: Study, sample: Sample, level: Level, steps: int) -> Ranked:
     if level.on_edges and study.runner.default.name == "hooks":
         # Attribution does not check that edges are defined in this model, and one real run on edges does.
         study.subset(sample.name, sample.prompts[:1]).scores([study.only(level.example(), "resample")])
-    totals = sample.read(Attribution(study.task.score, level.kinds, steps, level.dictionary), "ranking")
+    totals = sample.read(Attribution(study.task.score, level, steps), "ranking")
     if not totals["attribution"].any():
         raise MissingInput(
             f"On {sample.name} every part scores exactly 0: the task's score has no gradient there, or these "

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from .._deferred import np
 from .._discovery.choosing import halves
-from .._discovery.ranking import Level, Ranked, checked_steps, ranked, require_corrupt
+from .._discovery.level import Level
+from .._discovery.ranking import Ranked, checked_steps, ranked, require_corrupt
 from .._errors import NotApplicable, counted, first_few
 from .._parts.names import parse
 from .._record.record import Entry
