@@ -49,6 +49,8 @@ def metric(
     The function's keyword arguments are the metric's options, and each needs a default. Set them in `Claim.measure`, in
     `assert_holds`, or with `options` in the claim, the marker or a claim file. An array that you pass arrives as a
     list. The results record the options, and a baseline that was made with other values is not comparable.
+    An object such as a `Direction` or a function is recorded by its name alone, so a baseline does not notice when
+    its content changes.
 
     Parameters
     ----------
@@ -208,6 +210,9 @@ def _values(metric: Metric, returned: Any, count: int) -> dict[str, np.ndarray]:
     """Check what the function returned, and give each quantity as one number or as one for each prompt."""
     if isinstance(returned, Plot):
         raise ClaimError(f"The metric {metric.name} returned only a plot. Write `return values, plot`.")
+    last = returned[-1] if isinstance(returned, tuple) and returned else None
+    if isinstance(last, list | tuple) and any(isinstance(one, Plot) for one in last):
+        raise ClaimError(f"The metric {metric.name} returned a list of plots. Write `return values, *plots`.")
     named = returned if isinstance(returned, Mapping) else {next(iter(metric.quantities)): returned}
     if set(named) != set(metric.quantities):
         raise ClaimError(

@@ -26,6 +26,10 @@ _EXAMPLES = (
     "Write a head as '9.6', an MLP as 'm10', a neuron as 'm8.90', a position as '9.6@end' and an edge as "
     "'5.5->8.6:v'."
 )
+_EDGE_EXAMPLES = (
+    "An edge leads from 'embed', a head or an MLP to a later head, an MLP or 'logits', as in 'embed->m0' and "
+    "'9.9->logits'. After a receiving head, ':q', ':k' or ':v' chooses one input, as in '5.5->8.6:v'."
+)
 
 
 class Name(str):
@@ -120,7 +124,8 @@ def _node(text: str, name: str) -> Node:
     for kind, pattern in _NODES.items():
         if match := pattern.fullmatch(text):
             return Node(kind, *(int(number) for number in match.groups() if number))
-    raise ClaimError(f"{brief(name)} is not a component's name. {_EXAMPLES}")
+    hint = _EDGE_EXAMPLES if "->" in name else _EXAMPLES
+    raise ClaimError(f"{brief(name)} is not a component's name. {hint}")
 
 
 def _edges(text: str, name: str) -> list[Part]:

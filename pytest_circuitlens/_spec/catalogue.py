@@ -67,9 +67,8 @@ class Metric:
     on_other_prompts: bool = False  # whether it is judged on held-out or related prompts
     # For a metric that probes a block and ignores the claim's ablation: what to call its method, with {block} in it.
     probe_method: str = ""
-    steers: Callable[[Mapping[str, Any]], bool] = lambda options: (
-        False
-    )  # whether these options make it add a vector
+    # Whether these options make it add a vector.
+    steers: Callable[[Mapping[str, Any]], bool] = lambda options: False
 
     def checked_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return every option, with `given` in the place of the defaults. An unknown name is an error."""
@@ -122,7 +121,9 @@ def metric_named(name: object) -> Metric:
 
 
 def metric_hint(name: object, known: Iterable[str]) -> str:
-    """Advice for a name that is not in `known`: the metric that has this quantity, or else the nearest name."""
+    """Advice for something that is not in `known`: a metric's function, a quantity's name or a misspelling."""
+    if (own := getattr(name, "__name__", "")) in METRICS:
+        return f"Give its name in quotes, as {own!r}."
     text = str(name).removeprefix("q.")
     owner = METRIC_OF.get(ALIASES.get(text, text))
     return f"It is a quantity of the metric {owner.name!r}." if owner else suggestion(name, known)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 from typing import Literal
 
 from msgspec import Struct
@@ -112,6 +112,11 @@ class Bars(Plot, tag="bars"):
     title, xlabel, ylabel, caption, name : str, optional
         As for `Curve`.
 
+    Raises
+    ------
+    ClaimError
+        If `values` is not a mapping.
+
     Examples
     --------
     >>> from pytest_circuitlens import Claim, metrics
@@ -129,6 +134,10 @@ class Bars(Plot, tag="bars"):
     levels: dict[str, float | None] = {}
     in_circuit: list[str] | None = None
     xrange: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.values, Mapping):
+            raise ClaimError("Bars takes a mapping from each bar's label to its length. Write {'9.9': 0.4}.")
 
 
 class Heatmap(Plot, tag="heatmap"):

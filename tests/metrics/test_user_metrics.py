@@ -91,6 +91,15 @@ def test_keyword_arguments_are_options(planted_claim):
             misspelt()
 
 
+def test_the_function_in_place_of_its_name_is_explained(planted_claim):
+    @metrics.metric
+    def constant(claim):
+        return 1
+
+    with pytest.raises(ClaimError, match="in quotes, as 'constant'"):
+        planted_claim.measure(constant)
+
+
 def test_an_option_needs_a_default():
     def needy(claim, k): ...
 
@@ -127,6 +136,8 @@ def test_it_may_return_plots_of_arrays_and_tensors(planted_claim):
     [
         (lambda: metrics.Bars({"a": 1}), "returned only a plot"),
         (lambda: (1, metrics.Bars({"a": "much"})), "Bars that cannot be stored"),
+        (lambda: (1, metrics.Bars([2, 3])), "mapping from each bar's label"),
+        (lambda: (1, [metrics.Bars({"a": 1})]), "returned a list of plots"),
         (lambda: (1, metrics.Curve([0, 1], [2, 3])), "maps each line's label"),
         (lambda: (1, metrics.Curve([0, 1], {"a": [2]})), "'a' has 1 values, and x has 2"),
         (lambda: (1, metrics.Heatmap([1, 2])), "not single numbers"),

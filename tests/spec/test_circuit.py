@@ -37,6 +37,7 @@ def test_an_edge_with_no_input_is_all_three():
         ([9, 6], "is a number"),
         (["head 9"], "not a component's name"),
         ([(9, -1)], "not a component's name"),
+        (["9.9->logit"], "or 'logits'"),
         (["9.9@"], "no position"),
         (["logits"], "one end of an edge"),
         (["8.6->5.5"], "runs backwards"),
