@@ -79,7 +79,7 @@ class Binding:
 
     @property
     def study(self) -> Study:
-        """It needs the tokenizer and the configuration, but no weights. It is rebuilt if either changes."""
+        """The claim's Study, which needs no weights. It is rebuilt if the tokenizer or the configuration changes."""
         with TURNS:
             model, study = self.model, self._study
             if (
@@ -105,7 +105,7 @@ class Binding:
 
     @contextmanager
     def measuring(self) -> Iterator[Study]:
-        """`opened`, around a metric. What the metric does with other claims is hidden from the running test."""
+        """Open the study for a metric. What the metric does with other claims is hidden from the running test."""
         if test := watcher():
             test.ran(self)
         token = _MEASURING.set(self.seen)

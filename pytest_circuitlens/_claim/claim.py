@@ -164,7 +164,8 @@ class Claim:
         Parameters
         ----------
         only : circuit, optional
-            Keep these parts, and ablate all the others in the claim's scope.
+            Keep these parts, and ablate all the others in the claim's scope. Edges in a claim about other parts are
+            kept among all edges. Heads or MLPs in a claim about edges are kept among all heads and MLPs.
         without : circuit or NeuronMask, optional
             Ablate these parts.
         restore : circuit, optional
@@ -225,7 +226,7 @@ class Claim:
         """Judge protocols, metrics and thresholds.
 
         A missed threshold raises nothing, so in a test, assert the result. Under pytest the verdicts are recorded,
-        and compared with the baseline if there is one.
+        and compared with the baseline if there is one. A metric takes its options from the claim's `options`.
 
         Parameters
         ----------
