@@ -180,8 +180,7 @@ class Verdicts(tuple[Verdict, ...]):
         -------
         pandas.DataFrame
             One row for each threshold and for each other quantity. It has the columns of
-            `Measurement.to_frame`, and
-            `threshold`, `verdict` and `flags`.
+            `Measurement.to_frame`, and `threshold`, `verdict` and `flags`.
 
         Examples
         --------
