@@ -12,8 +12,9 @@ from .._errors import ClaimError, NotANumber, UnknownKey
 from .._record import doubts
 from .._record.record import NUMBERS, Description, Entry, Estimate, json_safe
 from .._report import tables, terminal
-from .._spec.catalogue import facts_of, quantity_named
+from .._spec.catalogue import built_in_metric, facts_of, quantity_named
 from .._spec.results import Finding, Quantity
+from .recorded_options import with_content
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,7 +40,9 @@ class Measured:
         finding, entry = self.finding, Entry.blank(self.metric)
         entry.claim = self.claim.with_controls(finding.controls)
         entry.quantities = {name: Estimate.of(quantity) for name, quantity in finding.quantities.items()}
-        entry.details, entry.options = json_safe(finding.details), json_safe(self.options)
+        # A built-in metric that takes a task or a circuit has its hash in the details.
+        options = self.options if built_in_metric(self.metric) else with_content(self.options)
+        entry.details, entry.options = json_safe(finding.details), json_safe(options)
         entry.plots = list(finding.plots) or UNSET
         entry.explanation = list(finding.explanation)
         entry.notes = [*finding.notes, *finding.unjudged.values(), *finding.lower_bounds.values()]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from .._errors import ClaimError, brief
+from .._record.record import Entry
 from .._spec.catalogue import METRIC_OF, METRICS, Facts, Metric
 from .._spec.threshold import THRESHOLD_TEXT
 
@@ -15,6 +16,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _PARAMETERS = re.compile(r"^Parameters\n-+\n", re.MULTILINE)
 _PARAMETER = re.compile(r"^(\w+)(?: :.*)?\n((?: +.*\n?)+)", re.MULTILINE)
+
+
+def splits_mirrors(entry: Entry) -> int:
+    """The `definition` of a quantity that splits the prompts. Version 1 could part a row from its mirror image."""
+    return 2 if entry.claim and entry.claim.mirrored else 1
 
 
 def built_in(

@@ -21,7 +21,7 @@ from .._spec.results import Finding
 from .._study.bootstrap import interval, quantity, ratio
 from .._study.damage import dose_orders, quarters
 from .._study.study import Study
-from .declaring import built_in
+from .declaring import built_in, splits_mirrors
 
 FOLDS, SHUFFLES = 5, 5
 FEWEST_PER_LABEL, FEWEST_PROMPTS = 3, 20
@@ -120,7 +120,7 @@ def _layer(sender: Member) -> int:
     return max(0, *(site.layer - (site.kind == "resid") for site in sender.part.sites))
 
 
-@built_in(Facts("high"), default="> 0.7")
+@built_in(Facts("high", definition=splits_mirrors), default="> 0.7")
 def subnetwork_probe(study: Study) -> Finding:
     """A linear probe can read the label from the circuit's outputs at the last token.
 
@@ -172,7 +172,7 @@ def _share_plot(
     )
 
 
-@built_in(Facts("neither"), plot=_share_plot)
+@built_in(Facts("neither", definition=splits_mirrors), plot=_share_plot)
 def boundary_sweep(study: Study) -> Finding:
     """The smallest share of the circuit from which the probe still reads the label.
 
@@ -222,7 +222,7 @@ def _depth_plot(
     )
 
 
-@built_in(Facts("neither"), plot=_depth_plot)
+@built_in(Facts("neither", definition=splits_mirrors), plot=_depth_plot)
 def epistemic_gradient(study: Study) -> Finding:
     """How fast the label becomes readable from the circuit as depth grows.
 

@@ -6,6 +6,7 @@ from .._deferred import np
 from .._parts.direction import BaseDirection
 from .._parts.direction_part import DirectionPart, directions_among
 from .._parts.part import Member
+from .._record.doubts import CHANCE_FOR_DIRECTIONS
 from .._spec.part_set import PartSet
 from .._spec.results import Finding
 from .._study.bootstrap import quantity, ratio, resampling_weights
@@ -40,9 +41,7 @@ def direction_effect_size(study: Study) -> Finding:
     damage = dict(zip(map(str, rows.parts), each[:, 0].tolist(), strict=True))
 
     name = " + ".join(map(str, own.parts))
-    reading = (
-        f"The direction {'stands' if d[0] > 0.8 and p <= 0.05 else 'does not stand'} out from random ones."
-    )
+    reading = f"The direction {'stands' if d[0] > 0.8 and p <= CHANCE_FOR_DIRECTIONS else 'does not stand'} out from random ones."
     kind = (
         "isotropic" if study.method.direction_controls == "isotropic" else "with the activations' covariance"
     )

@@ -11,7 +11,7 @@ from .._deferred import np
 from .._errors import Inconclusive, first_few
 from .._parts.kinds import KINDS
 from .._parts.part import Part
-from .._record.doubts import SAYS_LITTLE
+from .._record.doubts import SAYS_LITTLE, beats_chance
 from .._record.figures import number
 from .._record.record import Doubt, Entry
 from .._spec.catalogue import Bar, Facts
@@ -31,7 +31,6 @@ from .declaring import built_in
 from .directions import direction_effect_size
 
 PERMUTATIONS = 9999
-CHANCE = 0.05  # a larger permutation p-value could be chance
 LEAST_SUPERIORITY = 0.8  # below this, a few of the circuit's parts carry its effect size
 
 
@@ -57,7 +56,7 @@ def _doubts(entry: Entry) -> Iterator[Doubt]:
     """A large effect size can come from chance, or from a few strong members among many idle ones."""
     details, superiority = entry.typed_details, entry.estimate("superiority").value
     # A very small model has fewer than 20 circuits of a given size, so even its best one cannot reach p = 0.05.
-    if details.permutation_p is not None and details.smallest_p <= CHANCE < details.permutation_p:
+    if beats_chance(entry) is False:
         yield Doubt(
             "uninformative",
             "within chance",

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from .._deferred import np, scipy
 from .._errors import Inconclusive, counted
+from .._prompts.mirrors import units_of_prompts
 from .._prompts.prompt_set import group_key
 from .._record.figures import number
 from .._record.record import Doubt, Entry
@@ -20,7 +21,7 @@ from .._study.bootstrap import distance, quantity, ratio
 from .._study.predictions import excerpt
 from .._study.sample import Sample
 from .._study.study import Study
-from .declaring import built_in
+from .declaring import built_in, splits_mirrors
 from .faithfulness import alone, faithfulness_draws
 
 BINS = 5
@@ -166,6 +167,7 @@ def _none_held_out(entry: Entry) -> Iterator[Doubt]:
         "low",
         bar=Bar("<", 0.2, "general", "gap on held-out prompts", identifies=False),
         doubts=_none_held_out,
+        definition=splits_mirrors,
     ),
     default="< 0.2",
     on_other_prompts=True,
@@ -237,7 +239,7 @@ def _halves(study: Study) -> tuple[Sample, Sample, str]:
     """Split the prompts in two: by group if there are several, and else by row."""
     prompts = study.sample.prompts
     by_group = len({str(prompt.group) for prompt in prompts}) > 1
-    keys = [str(prompt.group) if by_group else prompt.clean_ids for prompt in prompts]
+    keys = [str(prompt.group) for prompt in prompts] if by_group else [*map(str, units_of_prompts(prompts))]
     distinct = list(dict.fromkeys(keys))
     early = set(distinct[: len(distinct) // 2])
     first, second = (

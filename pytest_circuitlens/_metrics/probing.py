@@ -17,7 +17,7 @@ from .._spec.results import Finding, Quantity
 from .._spec.run import Run
 from .._study.bootstrap import quantity
 from .._study.study import Study
-from .declaring import built_in
+from .declaring import built_in, splits_mirrors
 
 if TYPE_CHECKING:
     from .._masks.units import MaskUnits
@@ -60,10 +60,10 @@ def _label_bars(accuracy: dict[str, float | None], levels: dict[str, float | Non
 
 @built_in(
     {
-        "knn_accuracy": Facts("high"),
-        "ablation_drop": Facts("high"),
-        "block_drop": Facts("high"),
-        "circuit_neurons": Facts("neither"),
+        "knn_accuracy": Facts("high", definition=splits_mirrors),
+        "ablation_drop": Facts("high", definition=splits_mirrors),
+        "block_drop": Facts("high", definition=splits_mirrors),
+        "circuit_neurons": Facts("neither", definition=splits_mirrors),
     },
     default=["knn_accuracy > 0.9", "ablation_drop > 0.03"],
     needs_behaviour=False,
@@ -157,7 +157,7 @@ def circuit_probe(
 
 
 @built_in(
-    {"probe_accuracy": Facts("high")},
+    {"probe_accuracy": Facts("high", definition=splits_mirrors)},
     needs_behaviour=False,
     on_other_prompts=True,
     probe_method="residual stream after {block}",

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from .._deferred import np
 from .._errors import ClaimError, NotApplicable, brief, counted, is_number
-from .._record.doubts import SAYS_LITTLE
+from .._record.doubts import SAYS_LITTLE, beats_chance
 from .._record.figures import number
 from .._record.record import Doubt, Entry
 from .._spec.catalogue import Bar, Facts
@@ -20,7 +20,6 @@ from .._study.sample import FEWEST_PROMPTS
 from .._study.study import Study
 from .declaring import built_in
 from .directions import FEWEST_CONTROLS, chance_of
-from .effect import CHANCE
 from .mechanisms import share_among
 
 
@@ -48,13 +47,12 @@ def against_chance(study: Study, strength: float) -> dict[str, float]:
 
 
 def within_chance(entry: Entry) -> Iterator[Doubt]:
-    details = entry.typed_details
-    if details.permutation_p is not None and details.smallest_p <= CHANCE < details.permutation_p:
+    if beats_chance(entry) is False:
         yield Doubt(
             "uninformative",
             "within chance",
             f"too many random vectors of the same length raise the score as much (permutation p = "
-            f"{number(details.permutation_p)}), {SAYS_LITTLE}. Try a lower strength, or a better fit.",
+            f"{number(entry.typed_details.permutation_p)}), {SAYS_LITTLE}. Try a lower strength, or a better fit.",
         )
 
 

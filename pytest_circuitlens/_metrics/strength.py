@@ -201,7 +201,8 @@ def strength_response(
         ),
     }
     if edit == "add" and not np.isnan(onset[0]):
-        details |= against_chance(study, doses[(curves[0, :, 0] >= ONSET).argmax()])
+        # Lower, any vector that damages the model moves a negative score towards 0. Higher, the score may saturate.
+        details |= against_chance(study, doses[(curves[0, :, 0] >= largest[0, 0] / 2).argmax()])
     return Finding(
         quantities,
         details | {"lower_bounds": list(bounds)},

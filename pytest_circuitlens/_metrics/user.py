@@ -49,8 +49,7 @@ def metric(
     The function's keyword arguments are the metric's options, and each needs a default. Set them in `Claim.measure`, in
     `assert_holds`, or with `options` in the claim, the marker or a claim file. An array that you pass arrives as a
     list. The results record the options, and a baseline that was made with other values is not comparable.
-    An object such as a `Direction` or a function is recorded by its name alone, so a baseline does not notice when
-    its content changes.
+    A direction, a circuit or a task is recorded with a hash of its content, and a function by its name alone.
 
     Parameters
     ----------

@@ -16,6 +16,10 @@ from .figures import number
 from .record import Doubt, Entry, Estimate
 
 MOST_OF_SCOPE = 0.5
+CHANCE = 0.05  # a larger permutation p-value could be chance
+# Random directions are kept from copying the claimed one, which makes them a little easier to beat. At 0.05, about
+# 8% of random directions passed.
+CHANCE_FOR_DIRECTIONS = 0.025
 SAYS_LITTLE = "so the pass says little about this circuit"
 
 _BORDERLINE = Doubt(
@@ -69,6 +73,16 @@ def add_at_bars(entry: Entry) -> None:
                 measured.doubts = found
 
 
+def beats_chance(entry: Entry) -> bool | None:
+    """The outcome of the entry's permutation test. It is None if there was none, or too few controls exist to tell."""
+    details, kinds = entry.typed_details, entry.claim.kinds if entry.claim else []
+    against_directions = "direction" in (kinds if is_steered(entry) else kinds[:1])
+    level = CHANCE_FOR_DIRECTIONS if against_directions else CHANCE
+    if details.permutation_p is None or details.smallest_p > level:
+        return None
+    return details.permutation_p <= level
+
+
 def is_steered(entry: Entry) -> bool:
     """Whether the entry's metric steered, and did not ablate."""
     metric = built_in_metric(entry.metric)
@@ -116,7 +130,9 @@ def _how_to_beat_controls(entry: Entry) -> str:
 def _uninformative(entry: Entry, quantity: str, comparison: str, bound: float) -> Iterator[Doubt]:
     control, share = entry.estimate(quantity).control, entry.claim and entry.claim.scope_share
     bar = facts_of(quantity).bar
-    if control is not None and COMPARISONS[comparison](control, bound) and (not bar or bar.beats_controls):
+    # Half of all random vectors push the right way, so their median is a coin toss. The permutation test decides.
+    by_median = (not bar or bar.beats_controls) and not (is_steered(entry) and beats_chance(entry))
+    if by_median and control is not None and COMPARISONS[comparison](control, bound):
         yield Doubt(
             "uninformative",
             "as for random circuits",

@@ -420,7 +420,7 @@ def json_safe(data: Any) -> Any:
         return {name: json_safe(value) for name, value in asdict(data).items() if value is not UNSET}
     if isinstance(data, Mapping):
         return {str(name): json_safe(value) for name, value in data.items()}
-    if isinstance(data, list | tuple):
+    if isinstance(data, list | tuple | range):
         return [json_safe(value) for value in data]
     if isinstance(data, set | frozenset):
         return sorted(map(json_safe, data), key=str)

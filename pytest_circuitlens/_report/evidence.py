@@ -23,7 +23,10 @@ from .._spec.threshold import COMPARISONS
 _NOT_ON_AN_INTERVAL = (*ON_THE_CIRCUIT, "in_sample")
 _OLDER = Doubt(None, "by another release's definition", "run the claim again.")
 _LOWERS = Doubt(None, "but it does not raise the score", "random vectors only lower it more.")
-CHANCE = Bar("<=", 0.05, "beats_random_vectors", "at strength {strength}, permutation p")
+_TOO_CLOSE = Doubt(
+    "uninformative", f"but a direction needs {doubts.CHANCE_FOR_DIRECTIONS}", "a random vector does as well."
+)
+CHANCE = Bar("<=", doubts.CHANCE, "beats_random_vectors", "at strength {strength}, permutation p")
 
 
 class Evidence(NamedTuple):
@@ -64,10 +67,11 @@ def _last_dose(entry: Entry) -> Estimate:
 
 def _chance(entry: Entry) -> Estimate:
     details, effect = entry.typed_details, entry.estimate("steering_effect").value
-    if details.smallest_p > CHANCE.bound:  # too few random vectors exist to tell
+    if (beats := doubts.beats_chance(entry)) is None:
         return Estimate(None)
     found = doubts.of_pass(entry, "permutation_p", CHANCE.comparison, CHANCE.bound)
-    return Estimate(details.permutation_p, doubts=found + [_LOWERS] * (effect is not None and effect <= 0))
+    found += [_LOWERS] * (effect is not None and effect <= 0) + [_TOO_CLOSE] * (not beats)
+    return Estimate(details.permutation_p, doubts=found)
 
 
 def evidence_for(aspect: Aspect | None) -> list[Evidence]:
@@ -90,7 +94,7 @@ def evidence_for(aspect: Aspect | None) -> list[Evidence]:
         Evidence(
             "strength_response",
             "permutation_p",
-            CHANCE._replace(words="at the onset, permutation p"),
+            CHANCE._replace(words="at half its largest effect, permutation p"),
             read=_chance,
         ),
         left._replace(bar=left.bar._replace(bound=1, aspect="matters"), at_own_threshold=True),

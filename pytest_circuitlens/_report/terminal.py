@@ -88,7 +88,9 @@ def estimate(quantity: Estimate) -> str:
 
 def text_rows(entries: Sequence[Entry]) -> dict[TextRow, tuple[RowKey, Cell]]:
     """Map each of a claim's rows, as text, to the key and cell that it was written from."""
-    return {_row(line, cell): (line, cell) for line, cell in rows(entries)}
+    found = rows(entries)
+    options = grouped((line.quantity, line.options) for line, _ in found)
+    return {_row(line, cell, len(options[line.quantity]) > 1): (line, cell) for line, cell in found}
 
 
 def remarks(entries: Sequence[Entry], *, routine: bool = True) -> list[str]:
@@ -269,8 +271,9 @@ def _prompts_to_decide(threshold: JudgedThreshold, entry: Entry) -> str | None:
     return f"If {threshold.name} keeps its value, about {amount} would decide it.{partly}"
 
 
-def _row(line: RowKey, cell: Cell) -> TextRow:
+def _row(line: RowKey, cell: Cell, show_options: bool) -> TextRow:
     name, measured = cell.alias or line.name, cell.estimate
+    name += f" ({line.options})" if show_options and line.options else ""
     verdict = _word(cell.verdict) + (f" ({', '.join(cell.flags)})" if cell.flags else "")
     if not cell.is_measured:
         return TextRow(name, verdict=verdict)

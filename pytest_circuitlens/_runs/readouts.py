@@ -136,23 +136,27 @@ class AnswerCosine(Readout):
 
 @dataclass(frozen=True)
 class Moments(Readout):
-    """The sums that give the covariance of the activations, pooled over these sites, each about its own mean."""
+    """The sums that give the covariance of the activations, pooled over these sites, each about its own mean.
+
+    Corrupt prompts count too. If the clean ones are all of one class, only they show the variance that matters.
+    """
 
     pooled = True
     sites: tuple[Site, ...]
     positions: tuple[Position | None, ...]  # None is every token but the first
 
     def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]:
-        full = engine.cached(batch, "clean", self.sites)
-        chosen = [
-            batch.mask_at(position) if position else _past_the_first(batch) for position in self.positions
-        ]
-        rows, sums, products = engine.tensor(full.rows[np.any(chosen, 0)]), [], torch.tensor(0.0)
-        for site in self.sites:
-            x = full.sites[site][rows].flatten(1).double()  # [tokens, width]
-            sums.append(x.sum(0))
-            products = x.T @ x + products
-        yield {"count": torch.tensor([len(rows)]), "sums": torch.stack(sums), "products": products}
+        chosen = np.any([batch.mask_at(one) if one else _past_the_first(batch) for one in self.positions], 0)
+        inputs = ("clean", "corrupt") if batch.prompts[0].corrupt_ids else ("clean",)
+        sums = products = torch.tensor(0.0)
+        for which in inputs:
+            run, own = engine.cached(batch, which, self.sites), []
+            for site in self.sites:
+                x = run.sites[site][engine.tensor(run.rows[chosen])].flatten(1).double()  # [tokens, width]
+                own.append(x.sum(0))
+                products = x.T @ x + products
+            sums = torch.stack(own) + sums
+        yield {"count": torch.tensor([len(inputs) * chosen.sum()]), "sums": sums, "products": products}
 
 
 @dataclass(frozen=True)

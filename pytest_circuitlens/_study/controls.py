@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any, Generic, TypeVar
 
 from .._deferred import np
@@ -66,7 +66,9 @@ class Controls:
         singles = []
         for number in range(count):
             part = parts[number % len(parts)]
-            drawn = sampler.like(part, parts, 1, self.seeds.rng("single rows", number))
+            drawn = _scaled_like(
+                part, sampler.rows_like(part, parts, 1, self.seeds.rng("single rows", number))
+            )
             singles.append(PartSet.of(Member(drawn, position) for position in directions.positions_of(part)))
         return singles
 
@@ -174,21 +176,31 @@ class LikeActivations(Sampler[DirectionPart]):
     """
 
     def counterparts(self, originals: list[DirectionPart], rng: np.random.Generator, overlap: bool) -> Pairs:
-        avoided = [] if overlap else originals
-        return [(part, self.like(part, avoided, len(part.holder.basis), rng)) for part in originals]
+        # Directions in one place are drawn as one subspace. Drawn apart, their span could hold a copy of the circuit.
+        places: dict[object, list[DirectionPart]] = defaultdict(list)
+        for part in originals:
+            places[part.sites, self.controls.circuit.positions_of(part)].append(part)
+        pairs = Pairs()
+        for parts in places.values():
+            ranks = [len(part.holder.basis) for part in parts]
+            rank = min(sum(ranks), parts[0].holder.width)
+            rows = cycle(self.rows_like(parts[0], [] if overlap else originals, rank, rng))
+            pairs += [
+                (part, _scaled_like(part, np.array([*islice(rows, n)])))
+                for part, n in zip(parts, ranks, strict=True)
+            ]
+        return pairs
 
-    def like(
+    def rows_like(
         self, part: DirectionPart, avoided: list[DirectionPart], rank: int, rng: np.random.Generator
-    ) -> DirectionPart:
-        """A random direction of this rank at the part's sites, which is not close to the span of `avoided`."""
-        controls, direction = self.controls, part.holder
+    ) -> np.ndarray:
+        """Random orthonormal rows for the part's place, which are not close to the span of `avoided`."""
+        controls = self.controls
         beside = [other.holder.basis for other in avoided if set(other.sites) & set(part.sites)]
-        span = span_of(np.concatenate(beside)) if beside[1:] else next(iter(beside), direction.basis[:0])
+        span = span_of(np.concatenate(beside)) if beside[1:] else next(iter(beside), part.holder.basis[:0])
         positions = controls.circuit.positions_of(part)
         spread = None if controls.isotropic else controls.statistics.spread(part.sites, positions)
-        norms = np.linalg.norm(np.atleast_2d(direction.vector), axis=1)
-        rows = random_rows(rank, spread, span, rng) * norms[norms > 0][:rank, None]
-        return DirectionPart(BaseDirection(rows if rank > 1 else rows[0], part.sites, name=f"random_{part}"))
+        return random_rows(rank, spread, span, rng)
 
     def candidates(self, count: int, rng: np.random.Generator) -> list[Part]:
         drawn = (self.controls.draw("outside directions", number) for number in range(count))
@@ -248,6 +260,13 @@ SAMPLERS: dict[str, type[Sampler[Any]]] = {
     "direction": LikeActivations,
     "edge": RandomPaths,
 }
+
+
+def _scaled_like(part: DirectionPart, rows: np.ndarray) -> DirectionPart:
+    """A direction at the part's sites, from unit rows that get the lengths of the part's own."""
+    norms = np.linalg.norm(np.atleast_2d(part.holder.vector), axis=1)
+    rows = rows * norms[norms > 0][: len(rows), None]
+    return DirectionPart(BaseDirection(rows if len(rows) > 1 else rows[0], part.sites, name=f"random_{part}"))
 
 
 def _shuffled(items: Sequence[P], rng: np.random.Generator) -> list[P]:

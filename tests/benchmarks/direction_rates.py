@@ -95,6 +95,13 @@ def false_claims(setting, rng):
         lambda: as_long(shuffled(site, position)),
         strength=4,
     )
+    if is_planted:
+        yield steered(
+            "Steering: the same, on a task with no corrupt prompts",
+            lambda: as_long(shuffled(site, position)),
+            task=steering_task(setting, [row | {"corrupt": None} for row in rows])[0],
+            strength=4,
+        )
     yield steered(
         "The window: the true vector with the wrong sign",
         lambda: -sign * rng.uniform(0.5, 2) * true,
@@ -122,6 +129,8 @@ def true_claims(rng):
     yield "The 2 neurons", "D01", lambda: claim(planted.NEURONS)
     yield "The 2 features", "D01", lambda: claim([axes[planted.SIGN], axes[planted.WIDTH + planted.SIGN]])
     yield "Steering", "steering", lambda: claim(planted.TRUE, planted.to_steer)
+    strong = {"steering": {"strength": 4}}
+    yield "Steering at strength 4", "steering", lambda: claim(planted.TRUE, planted.to_steer, strong)
     yield "The window", "strength_response", lambda: claim(planted.TRUE, planted.to_steer, PLANTED_WINDOW)
 
 
@@ -144,7 +153,7 @@ def fitted_claims(setting, rng):
 
 def green(name, seed, trials):
     """How many claims of each family exit 0."""
-    setting, rng = SETTINGS[name](), np.random.default_rng([seed, list(SETTINGS).index(name)])
+    setting, rng = SETTINGS[name](), np.random.default_rng([seed, *name.encode()])
     if name == "planted":
         families = [("True", trials // 25, *family) for family in true_claims(rng)]
     else:
@@ -161,7 +170,7 @@ def green(name, seed, trials):
 
 def coverage(name, seed, trials):
     """All the judging rows stand for the population, and each trial draws 16 pairs of them and new controls."""
-    setting, rng = SETTINGS[name](), np.random.default_rng([seed, list(SETTINGS).index(name)])
+    setting, rng = SETTINGS[name](), np.random.default_rng([seed, *name.encode()])
     is_planted = name == "planted"
     position, count = ("word", trials // 10) if is_planted else ("end", trials // 20)
     vector = setting.mean_difference(setting.late, position)

@@ -39,11 +39,13 @@ def work(monkeypatch):
 
 
 @pytest.mark.parametrize(("circuit", "outcome"), [(PLANTED, "passed"), (["0.1", "0.3"], "failed")])
-def test_a_clear_verdict_takes_sixteen_prompts_and_says_so(long_claim, work, circuit, outcome):
+def test_a_clear_verdict_takes_sixteen_units_and_says_so(long_claim, work, circuit, outcome):
     (verdict,) = long_claim(circuit, adaptive=True).judge(q.recovery < 0.3)
     assert verdict.outcome == outcome
-    assert set(work.values()) == {verdict.measurement.details["prompts_used"]} == {16}
-    assert "after 16 of the 96 prompts" in repr(verdict)
+    assert (
+        set(work.values()) == {verdict.measurement.details["prompts_used"]} == {18}
+    )  # two have a mirror image
+    assert "after 18 of the 96 prompts" in repr(verdict)
 
 
 def test_a_close_verdict_is_the_full_one_and_no_run_is_repeated(long_claim, work):
@@ -78,8 +80,13 @@ def test_no_interval_or_no_spread_never_stops(long_claim, circuit, threshold):
 def test_looks_double_and_are_balanced_over_groups(long_claim):
     prompts = long_claim().prompts
     looks = looks_of(prompts, np.random.default_rng(0))
-    assert list(map(len, looks)) == [16, 16, 32, 32]
-    assert set(Counter(prompts[row].group for row in looks[0]).values()) == {8}
+    units = [
+        {frozenset([prompts[row].clean_ids, prompts[row].corrupt_ids]): prompts[row].group for row in look}
+        for look in looks
+    ]
+    assert list(map(len, units))[:3] == [16, 16, 32]
+    assert sum(map(len, looks)) == 96
+    assert set(Counter(units[0].values()).values()) == {8}
 
 
 def test_a_share_stops_by_the_exact_binomial_interval():
@@ -108,7 +115,9 @@ def test_at_most_one_early_verdict_in_a_hundred_differs_from_the_full_one():
 def test_a_look_gives_each_group_its_share():
     sizes = {"large": 192, **dict.fromkeys("abcdefgh", 3)}
     groups = [group for group, size in sizes.items() for _ in range(size)]
-    prompts = [SimpleNamespace(clean_ids=(row,), group=group) for row, group in enumerate(groups)]
+    prompts = [
+        SimpleNamespace(clean_ids=(row,), corrupt_ids=None, group=group) for row, group in enumerate(groups)
+    ]
     firsts = [looks_of(prompts, np.random.default_rng(seed))[0] for seed in range(200)]
     assert np.mean(np.array(firsts) < 192) == pytest.approx(192 / 216, abs=0.02)
 
@@ -139,7 +148,7 @@ def test_cohens_d_stops_only_above_its_bound(long_claim):
 
 def test_the_report_gives_each_figure_once(long_claim):
     text = repr(long_claim(adaptive=True).judge("D01"))
-    assert "selectivity was judged after 16 of the 96 prompts" in text
+    assert "selectivity was judged after 18 of the 96 prompts" in text
     assert "monotonicity was judged after" not in text
     assert text.count("  full_score ") == 1
     assert "; monotonicity" not in text

@@ -38,6 +38,29 @@ def test_controls_have_the_covariance_at_the_directions_own_position():
     )
 
 
+def test_corrupt_prompts_supply_the_variance_between_the_classes():
+    positive = ROWS[::2]
+    with_them, without = (
+        second_moments(
+            drawn(Claim(planted.model(), Task(rows), Direction(planted.AXES[1], "resid1", "word")), 200)
+        )
+        for rows in (positive, [row | {"corrupt": None} for row in positive])
+    )
+    assert 5 * without[planted.SIGN, planted.SIGN] < with_them[planted.SIGN, planted.SIGN]
+
+
+def test_directions_in_one_place_get_the_controls_of_their_subspace():
+    apart = [
+        Direction(row, "resid1", "word", name=f"sign{n}") for n, row in enumerate(planted.SUBSPACE.vector)
+    ]
+    together, listed = (
+        claim_of(circuit, {"rank": 4, "noise": 0.05}).measure("effect_size")
+        for circuit in (planted.SUBSPACE, apart)
+    )
+    assert max(listed.details["direction_controls"]) < MOST_OVERLAP + 0.1
+    assert listed["cohens_d"].value == pytest.approx(together["cohens_d"].value, rel=0.3)
+
+
 def test_the_effect_size_is_that_of_the_models_own_forward_pass():
     claim = claim_of()
     damage = np.abs([planted.own_damage(ROWS, control.vector) for control in drawn(claim, 39)])

@@ -76,7 +76,7 @@ def test_assert_attends():
 
 @pytest.mark.parametrize(("strength", "outcome"), [(1.5, "passed"), (0.1, "failed"), (-1, "failed")])
 def test_steering_against_a_plain_hook(strength, outcome):
-    claim = two_name_claim(WHO, TO_ANN, options={"steering": {"strength": strength}})
+    claim = two_name_claim(WHO, TO_ANN, options={"steering": {"strength": strength}}, allow=["readout"])
     before = hooked(claim.prompts)
     after = hooked(claim.prompts, lambda stream, _: stream + strength * torch.tensor(WHO.vector).float())
     (verdict,) = claim.judge("steering")

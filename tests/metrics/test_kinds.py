@@ -39,7 +39,7 @@ from tests.models import NAMES
 FEATURES = SIGNS[24, 25]
 EVERYWHERE = Direction(WHO, "all")
 KINDS = {
-    "direction": [WHO],
+    "direction": [NAME],
     "neurons": NEURONS,
     "features": FEATURES,
     "mix": [NAME, *NEURONS, "0.1", "1.2", "2.0"],
@@ -112,7 +112,7 @@ def test_a_probe_reads_a_direction_at_its_own_position():
 
 
 def test_a_direction_at_several_sites_skips_only_what_runs_it_alone():
-    claim = two_name_claim(EVERYWHERE)
+    claim = two_name_claim(EVERYWHERE, allow=["readout"])
     verdicts = claim.judge("D01", "ce_delta")
     skipped = [verdict for verdict in verdicts if verdict.outcome == "skipped"]
     assert [verdict.metric for verdict in skipped] == [
@@ -130,7 +130,7 @@ def test_verdicts_on_the_prompts_of_a_fit_are_flagged():
     assert sorted(verdict.outcome for verdict in verdicts if "in_sample" in verdict.flags) == [
         "failed", "failed", "reported",
     ]  # fmt: skip
-    assert not two_name_claim(WHO).judge(q.faithfulness > 0.7)[0].flags
+    assert "in_sample" not in two_name_claim(WHO).judge(q.faithfulness > 0.7)[0].flags
 
 
 @pytest.mark.parametrize(("gain", "outcome"), [(0.99, "reported"), (0.5, "inconclusive")])

@@ -31,10 +31,11 @@ def test_the_three_quantities_are_those_of_the_models_own_pass():
         assert_close(found, [(after - before).mean(), (after > 0).mean(), (after < before).mean()])
 
 
-def test_the_true_vector_steers():
-    (verdict,) = claim_of().judge(q.flip_rate > 0.5)
+@pytest.mark.parametrize("seed", range(4))
+def test_the_true_vector_steers_at_a_strength_where_half_of_the_random_ones_do(seed):
+    (verdict,) = claim_of(seed=seed, options={"steering": {"strength": 8}}).judge(q.flip_rate > 0.5)
     assert (verdict.outcome, verdict.flags) == ("passed", ())
-    assert claim_of(options={"strength_response": WINDOW}).judge("strength_response")
+    assert claim_of(seed=seed, options={"strength_response": WINDOW}).judge("strength_response")
 
 
 def test_a_vector_that_puts_the_answer_ahead_while_it_sinks_flips_nothing():
@@ -52,9 +53,7 @@ def test_a_vector_that_puts_the_answer_ahead_while_it_sinks_flips_nothing():
 def test_a_vector_that_random_ones_match_is_uninformative():
     """It is mostly noise, and so strong that any vector with a little of the sign flips every answer."""
     lucky = 0.1 * planted.AXES[planted.SIGN] + planted.AXES[20]
-    rows = planted.rows(0)
-    mixed = [row | {"answer": planted.GOOD, "wrong": planted.BAD} for row in rows]
-    (verdict,) = claim_of(15 * lucky, rows=mixed).judge(q.flip_rate > 0.5)
+    (verdict,) = claim_of(15 * lucky).judge(q.flip_rate > 0.5)
     assert verdict.measurement["flip_rate"].value > 0.5
     assert (verdict.outcome, "uninformative" in verdict.flags) == ("failed", True)
 

@@ -5,8 +5,19 @@ import pytest
 import torch
 from scipy import stats
 
-from pytest_circuitlens import ClaimError, ClaimFailed, Inconclusive, assert_holds, metrics, q
+from pytest_circuitlens import (
+    Circuit,
+    ClaimError,
+    ClaimFailed,
+    Direction,
+    Inconclusive,
+    Task,
+    assert_holds,
+    metrics,
+    q,
+)
 from pytest_circuitlens._claim.measurement import measured_of
+from pytest_circuitlens._report.terminal import text_rows
 from pytest_circuitlens._spec.catalogue import METRICS
 from pytest_circuitlens._spec.results import Quantity
 from tests.models import IDLE
@@ -115,6 +126,43 @@ def test_an_option_that_is_no_plain_data_is_recorded_alike_in_every_run(planted_
     options = measured_of(planted_claim.replace(controls=0).measure("reduced")).entry().options
     assert options["among"] == ["a", "b"]
     assert options["by"].endswith(".<lambda>>")
+
+
+def test_a_direction_circuit_or_task_is_recorded_with_its_content(planted_claim):
+    @metrics.metric
+    def ignoring(claim, given=None):
+        return 1
+
+    def recorded(given):
+        return measured_of(planted_claim.replace(controls=0).measure("ignoring", given=given)).entry().options
+
+    def direction(axis):
+        return Direction(np.eye(64)[axis], "resid3")
+
+    def table(axis):
+        return Task([{"clean": [1, axis], "answer": 2}])
+
+    def templates(seed):
+        return Task.from_templates(
+            [{"clean": "ask {X}", "answer": " {X}"}], {"X": ["Ann", "Bob"]}, n=1, seed=seed
+        )
+
+    for make in (direction, table, templates, lambda axis: {"a": [Circuit([direction(axis)])]}):
+        assert recorded(make(3)) == recorded(make(3)) != recorded(make(4))
+
+
+def test_rows_that_differ_only_in_their_options_name_them(planted_claim):
+    @metrics.metric
+    def halved(claim, times=0):
+        return 0.5**times, metrics.Curve(range(2), {"share": [1, 0.5]})
+
+    claim = planted_claim.replace(controls=0)
+    entries = [measured_of(claim.measure("halved", times=times)).entry() for times in (1, 2)]
+    assert [row[:2] for row in text_rows(entries)][:2] == [
+        ("halved (times=1)", "0.500"),
+        ("halved (times=2)", "0.250"),
+    ]
+    assert next(iter(text_rows(entries[:1])))[0] == "halved"
 
 
 def test_it_may_return_plots_of_arrays_and_tensors(planted_claim):

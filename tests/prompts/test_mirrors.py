@@ -58,6 +58,12 @@ def test_no_split_parts_a_pair(seed):
     assert (len(third), is_closed(third)) == (26, True)
 
 
+def test_the_halves_of_the_generalization_gap_keep_pairs_together():
+    """With the positive rows first, halves by row would be each other's mirror images."""
+    claim = Claim(planted.model(), Task(ROWS[::2] + ROWS[1::2]), planted.TRUE, controls=0)
+    assert claim.judge("generalization_gap < 0.2")
+
+
 def test_the_mirror_image_of_a_judged_row_is_not_held_out():
     prompts = prompts_of()
     assert repeats_removed(prompts[:6], [prompts[0]]) == prompts[2:6]
