@@ -9,7 +9,7 @@ from pathlib import Path
 from pytest_circuitlens._record.figures import number
 from pytest_circuitlens._record.reading import read_record
 from pytest_circuitlens._record.record import Entry
-from pytest_circuitlens._report.terminal import setting
+from pytest_circuitlens._report.naming import setting
 from pytest_circuitlens._spec.catalogue import shown_name
 from pytest_circuitlens._spec.results import OF_THE_MODEL
 
@@ -24,6 +24,11 @@ COLUMNS = {
     "copy_suppression/": "Copy suppression",
     "ioi_edges/": "IOI edges",
     "pythia_greater_than/": "Greater-than in Pythia",
+}
+SENTIMENT_COLUMNS = {
+    "sentiment/test_direction.py": "A direction",
+    "sentiment/test_neurons.py": "30 neurons",
+    "sentiment/test_features.py": "4 features",
 }
 HYPOTHESIS_COLUMNS = {
     "hypothesis_tests/test_hypotheses.py::TestIoi": "IOI",
@@ -83,8 +88,9 @@ def section(heading: str, columns: dict[str, str], entries: list[Entry]) -> list
             cells[shown_name(name)][column] = (
                 "–" if value is None else f"{number(value)} {mark}{flags}".strip()
             )
-            if "superiority" in entry.quantities:
-                cells["superiority"][column] = number(entry.quantities["superiority"].value)
+            for beside in ("superiority", "fall_share"):
+                if beside in entry.quantities:
+                    cells[beside][column] = number(entry.quantities[beside].value)
             if entry.claim:
                 settings[column] = (
                     f"{setting(entry.claim, [entry])}; full score {number(entry.quantities['full_score'].value)}"
@@ -110,6 +116,7 @@ if __name__ == "__main__":
     page = [
         OPENING,
         *section("D01 to D03, and other ablation metrics", COLUMNS, entries),
+        *section("Sentiment in GPT-2", SENTIMENT_COLUMNS, entries),
         *section("Hypothesis tests", HYPOTHESIS_COLUMNS, entries),
         CLOSING,
     ]

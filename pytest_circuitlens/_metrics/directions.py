@@ -41,7 +41,8 @@ def direction_effect_size(study: Study) -> Finding:
     damage = dict(zip(map(str, rows.parts), each[:, 0].tolist(), strict=True))
 
     name = " + ".join(map(str, own.parts))
-    reading = f"The direction {'stands' if d[0] > 0.8 and p <= CHANCE_FOR_DIRECTIONS else 'does not stand'} out from random ones."
+    stands = "stands" if d[0] > 0.8 and p <= CHANCE_FOR_DIRECTIONS else "does not stand"
+    reading = f"The direction {stands} out from random ones."
     kind = (
         "isotropic" if study.method.direction_controls == "isotropic" else "with the activations' covariance"
     )
