@@ -18,6 +18,11 @@ _PARAMETERS = re.compile(r"^Parameters\n-+\n", re.MULTILINE)
 _PARAMETER = re.compile(r"^(\w+)(?: :.*)?\n((?: +.*\n?)+)", re.MULTILINE)
 
 
+def draws_directions(entry: Entry) -> int:
+    """The `definition` of a quantity that rests on controls. Version 1 drew directions over all tokens."""
+    return 2 if entry.claim and entry.claim.has_directions else 1
+
+
 def splits_mirrors(entry: Entry) -> int:
     """The `definition` of a quantity that splits the prompts. Version 1 could part a row from its mirror image."""
     return 2 if entry.claim and entry.claim.mirrored else 1

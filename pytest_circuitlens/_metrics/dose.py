@@ -20,7 +20,7 @@ from .._study.damage import (
     quarters,
 )
 from .._study.study import Study
-from .declaring import built_in
+from .declaring import built_in, draws_directions
 
 # Once the recovery is within this of the empty circuit's, the behaviour is gone and the curve is only noise.
 NOISE_BAND = 0.1
@@ -99,8 +99,7 @@ def _mostly_noise(entry: Entry) -> Iterator[Doubt]:
             "high",
             "underestimated",
             Bar(">", SELECTIVE, "beats_random", "selectivity over random circuits"),
-            # Version 1 drew random directions from the covariance over all tokens.
-            definition=lambda entry: 2 if entry.claim and "direction" in entry.claim.kinds else 1,
+            definition=draws_directions,
         ),
     },
     default=["monotonicity >= 0.8", f"selectivity > {SELECTIVE}"],

@@ -16,7 +16,7 @@ from .._study.bootstrap import distance, median
 from .._study.controls import DEFAULT_CONTROLS
 from .._study.damage import sampled
 from .._study.study import Study
-from .declaring import built_in
+from .declaring import built_in, draws_directions
 
 ALPHA, SHARE_TO_BEAT = 0.05, 0.9
 REFERENCE_CIRCUITS = 100
@@ -122,7 +122,7 @@ def _hsic_p(
     return float((statistics >= statistics[0]).mean())
 
 
-@built_in({"sufficiency_p": Facts("low")}, default="< 0.05")
+@built_in({"sufficiency_p": Facts("low", definition=draws_directions)}, default="< 0.05")
 def sufficiency(study: Study) -> Finding:
     """Alone, the circuit is closer to the full model than nine in ten random circuits are.
 
@@ -137,7 +137,7 @@ def sufficiency(study: Study) -> Finding:
     )
 
 
-@built_in({"necessity_p": Facts("low")}, default="< 0.05")
+@built_in({"necessity_p": Facts("low", definition=draws_directions)}, default="< 0.05")
 def partial_necessity(study: Study) -> Finding:
     """Ablating the circuit changes the score more than ablating nine in ten random circuits does.
 
@@ -183,7 +183,7 @@ def _beats_references(
     )
 
 
-@built_in({"redundant_share": Facts("low")}, default="<= 0")
+@built_in({"redundant_share": Facts("low", definition=draws_directions)}, default="<= 0")
 def minimality(study: Study) -> Finding:
     """No member of the circuit matters as little as a random outsider.
 
