@@ -33,7 +33,15 @@ def halves(prompts: Sequence[Prompt], rng: np.random.Generator) -> tuple[list[Pr
     dealt = [groups[key][index] for key in sorted(groups) for index in rng.permutation(len(groups[key]))]
     chosen = set(dealt[1::2])
     first = [prompt for prompt in prompts if unit[prompt.identity] in chosen]
-    return first, [prompt for prompt in prompts if unit[prompt.identity] not in chosen]
+    second = [prompt for prompt in prompts if unit[prompt.identity] not in chosen]
+    if (
+        fewest := min(len({prompt.identity for prompt in half}) for half in (first, second))
+    ) < FEWEST_PROMPTS:
+        raise MissingInput(
+            f"Mirror images stay together, so one half of the {len(firsts)} distinct prompts has only {fewest}, and "
+            f"each needs {FEWEST_PROMPTS}. Give more, and better 60 or more."
+        )
+    return first, second
 
 
 def short_prefix(length: int, reaches: Callable[[int], bool]) -> int | None:

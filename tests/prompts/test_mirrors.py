@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pytest_circuitlens import Claim, Task
+from pytest_circuitlens import Claim, Inconclusive, Task
 from pytest_circuitlens._discovery.choosing import halves
 from pytest_circuitlens._masks.examples import _third
 from pytest_circuitlens._prompts.mirrors import units_of_prompts
@@ -75,3 +75,8 @@ def test_a_table_of_all_pairs_is_not_one_unit():
         ROWS[0] | {"clean": [4, a, 6, 3], "corrupt": [4, b, 6, 3]} for a in words for b in words if a != b
     ]
     assert len(set(units_of_prompts(prompts_of(rows)))) == 4
+
+
+def test_five_pairs_are_too_few_to_halve_and_the_error_says_why():
+    with pytest.raises(Inconclusive, match="one half of the 10 distinct prompts has only 4"):
+        halves(prompts_of(ROWS[:10]), np.random.default_rng(0))
