@@ -79,6 +79,8 @@ def _no_steady_rise(entry: Entry) -> Iterator[Doubt]:
     steps = [after - before for before, after in pairwise(one for one in details.effect if one is not None)]
     if sum(step for step in steps if step > 0) < LEAST_FALL_SHARE * sum(map(abs, steps)):
         yield Doubt(None, "on a curve that falls again", "a greater strength does not do more.")
+    elif _steers(entry.options) and steps[1:] and sum(steps[1:]) < ONSET * sum(steps):
+        yield Doubt(None, "nearly all of it at the lowest strength", "try lower strengths.")
 
 
 @built_in(
@@ -170,7 +172,10 @@ def strength_response(
 
     unjudged, bounds = {}, {}
     if np.isnan(onset[0]):
-        never = f"The effect on the task never reaches {ONSET}, so it has no onset. Try greater strengths."
+        advice = "Try greater strengths."
+        if edit == "add" and curves[0, -1, 0] <= -ONSET:
+            advice = "Steering lowers the score, so check the vector's sign."
+        never = f"The effect on the task never reaches {ONSET}, so it has no onset. {advice}"
         unjudged = dict.fromkeys(["onset", *RATIOS, *["ec50"] * bool(np.isnan(halves[0, 0]))], never)
     if np.isnan(reached[0]):
         bounds = dict.fromkeys(

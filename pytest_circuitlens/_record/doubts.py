@@ -73,11 +73,16 @@ def add_at_bars(entry: Entry) -> None:
                 measured.doubts = found
 
 
+def chance_level(entry: Entry) -> float:
+    """The largest p-value with which the entry passes its permutation test."""
+    kinds = entry.claim.kinds if entry.claim else []
+    # Steering adds every kind that has a vector, and the effect size is that of the first kind.
+    return CHANCE_FOR_DIRECTIONS if "direction" in (kinds if is_steered(entry) else kinds[:1]) else CHANCE
+
+
 def beats_chance(entry: Entry) -> bool | None:
     """The outcome of the entry's permutation test. It is None if there was none, or too few controls exist to tell."""
-    details, kinds = entry.typed_details, entry.claim.kinds if entry.claim else []
-    against_directions = "direction" in (kinds if is_steered(entry) else kinds[:1])
-    level = CHANCE_FOR_DIRECTIONS if against_directions else CHANCE
+    details, level = entry.typed_details, chance_level(entry)
     if details.permutation_p is None or details.smallest_p > level:
         return None
     return details.permutation_p <= level
@@ -107,8 +112,8 @@ def _illusions(entry: Entry) -> Iterator[Doubt]:
         yield Doubt(
             "readout",
             "as the answer's own unembedding",
-            f"{readout.name} has a cosine of {number(readout.cosine)} with the unembedding of the answer minus the "
-            "wrong one. That is the score itself, so it does not say how the model computes the answer. Look for a "
+            f"{readout.name} has a cosine of {number(readout.cosine)} with the answer's unembedding, less that of "
+            "any wrong one. That is the score itself, so it does not say how the model computes the answer. Look for a "
             "direction at an earlier site.",
         )
 

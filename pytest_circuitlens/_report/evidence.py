@@ -23,10 +23,7 @@ from .._spec.threshold import COMPARISONS
 _NOT_ON_AN_INTERVAL = (*ON_THE_CIRCUIT, "in_sample")
 _OLDER = Doubt(None, "by another release's definition", "run the claim again.")
 _LOWERS = Doubt(None, "but it does not raise the score", "random vectors only lower it more.")
-_TOO_CLOSE = Doubt(
-    "uninformative", f"but a direction needs {doubts.CHANCE_FOR_DIRECTIONS}", "a random vector does as well."
-)
-CHANCE = Bar("<=", doubts.CHANCE, "beats_random_vectors", "at strength {strength}, permutation p")
+_CHANCE = Bar("<=", doubts.CHANCE, "beats_random_vectors", "at strength {strength}, permutation p")
 
 
 class Evidence(NamedTuple):
@@ -39,6 +36,7 @@ class Evidence(NamedTuple):
     at_own_threshold: bool = False
     # For a figure that is in the entry's details, and so in no table: the function that reads it.
     read: Callable[[Entry], Estimate] | None = None
+    bound: Callable[[Entry], float] | None = None  # replaces the bar's, where that depends on the claim
 
 
 class Observation(NamedTuple):
@@ -67,10 +65,10 @@ def _last_dose(entry: Entry) -> Estimate:
 
 def _chance(entry: Entry) -> Estimate:
     details, effect = entry.typed_details, entry.estimate("steering_effect").value
-    if (beats := doubts.beats_chance(entry)) is None:
+    if doubts.beats_chance(entry) is None:
         return Estimate(None)
-    found = doubts.of_pass(entry, "permutation_p", CHANCE.comparison, CHANCE.bound)
-    found += [_LOWERS] * (effect is not None and effect <= 0) + [_TOO_CLOSE] * (not beats)
+    found = doubts.of_pass(entry, "permutation_p", _CHANCE.comparison, doubts.chance_level(entry))
+    found += [_LOWERS] * (effect is not None and effect <= 0)
     return Estimate(details.permutation_p, doubts=found)
 
 
@@ -88,14 +86,13 @@ def evidence_for(aspect: Aspect | None) -> list[Evidence]:
     )
     attends = Bar(">", 0, "attends", "attention of {heads} from {query} to {key}")
     pushes = Bar(">", 0, "pushes", "at strength {strength}, change of the score")
+    chance = Evidence("steering", "permutation_p", _CHANCE, read=_chance, bound=doubts.chance_level)
     others = [
         left._replace(metric="dose_response", read=_last_dose),
-        Evidence("steering", "permutation_p", CHANCE, read=_chance),
-        Evidence(
-            "strength_response",
-            "permutation_p",
-            CHANCE._replace(words="at half its largest effect, permutation p"),
-            read=_chance,
+        chance,
+        chance._replace(
+            metric="strength_response",
+            bar=_CHANCE._replace(words="at half its largest effect, permutation p"),
         ),
         left._replace(bar=left.bar._replace(bound=1, aspect="matters"), at_own_threshold=True),
         restored._replace(bar=restored.bar._replace(bound=0, aspect="carries"), at_own_threshold=True),
@@ -145,7 +142,8 @@ def _observation(
     value, details = measured.value, entry.typed_details
     assert value is not None
     bars: list[tuple[str, float]] = [(t.comparison, t.bound) for t in stricter]
-    bars = bars if test.at_own_threshold else [(test.bar.comparison, test.bar.bound), *bars]
+    if not test.at_own_threshold:
+        bars.insert(0, (test.bar.comparison, test.bound(entry) if test.bound else test.bar.bound))
     missed = [(sign, bound) for sign, bound in bars if not COMPARISONS[sign](value, bound)]
     sign, bound = (missed or bars)[0]
     found = [] if missed else _doubts(test, measured, stricter)

@@ -7,14 +7,17 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .._errors import counted
+from .._record.doubts import chance_level
 from .._record.record import Description, Entry
 from .._spec.catalogue import shown_name
 from .._spec.results import OF_THE_MODEL
-from .evidence import CHANCE, Observation, evidence_for, observations
+from .evidence import Observation, evidence_for, observations
 from .naming import controls, method, model_name, parts
 from .questions import ClaimKind, Question, kinds_of
 
 SHOWN, NOT_SHOWN = "shown", "not shown"
+# With one of these flags, a large Cohen's d is no sign that the model uses the parts.
+_NO_REAL_EFFECT = ("uninformative", "in_sample", "dormant", "readout")
 
 
 class Conclusion(NamedTuple):
@@ -89,6 +92,8 @@ def _why_not_needed(observed: Sequence[Observation], entries: Sequence[Entry]) -
     left, size = found["recovery"], found["cohens_d"].value or 0
     if (left.low or 0) > 1:
         return "Ablating it raises the score"
+    if any(doubt.flag in _NO_REAL_EFFECT for doubt in found["cohens_d"].doubts or ()):
+        return ""
     much, large = (evidence_for(aspect)[0].bar.bound for aspect in ("needed", "stands_out"))
     return "Other parts may be backing these up" if (left.value or 0) >= much and size > large else ""
 
@@ -125,7 +130,7 @@ def _what_to_run(untested: Sequence[tuple[Question, Sequence[Entry]]]) -> str:
 def _is_stuck(entry: Entry) -> bool:
     """Whether running it again would not help. A record of an earlier release may merely lack a newer quantity."""
     lacks_values = any(measured.value is None for measured in entry.quantities.values())
-    lacks_controls = entry.controls_run == 0 or entry.typed_details.smallest_p > CHANCE.bound
+    lacks_controls = entry.controls_run == 0 or entry.typed_details.smallest_p > chance_level(entry)
     return lacks_values or lacks_controls or entry.verdict in ("inconclusive", "skipped", "error")
 
 

@@ -87,3 +87,9 @@ def test_the_readouts_cosine_includes_the_last_norms_gain(architecture, engine):
 
 def test_the_same_numbers_among_the_heads_outputs_are_no_readout():
     assert "readout" not in claim_of(Direction(planted.READOUT, site="z1")).measure("knockout").details
+
+
+def test_a_readout_needs_no_wrong_answers():
+    rows = [{name: value for name, value in row.items() if name != "wrong"} for row in SIGNS]
+    (verdict,) = Claim(planted.model(), Task(rows, score="prob"), planted.READOUT).judge(q.faithfulness > 0.7)
+    assert (verdict.outcome, "less that of any wrong one" in said(verdict)) == ("failed", True)

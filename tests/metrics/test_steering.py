@@ -62,6 +62,7 @@ def test_the_wrong_sign_has_no_effect_on_target():
     claim = claim_of(-planted.TRUE.vector, options={"strength_response": WINDOW})
     verdicts = claim.judge("strength_response")
     assert [verdict.outcome for verdict in verdicts] == ["failed", "inconclusive", "inconclusive"]
+    assert "check the vector's sign" in verdicts[1].reason
     details = verdicts[0].measurement.details
     full = planted.own_scores(ROWS).mean()
     steered = [

@@ -12,6 +12,7 @@ from pytest_circuitlens._report import naming, terminal
 from pytest_circuitlens._report.page import render_page
 from pytest_circuitlens._report.questions import CLAIM_KINDS
 from pytest_circuitlens._report.summary import summarise
+from tests import planted_direction as planted
 from tests.metrics.planted_parts import AXES, NAME, PET_TASK, RANDOM, WHO, model, task, two_name_claim
 from tests.models import IDLE, PETS, PLANTED, planted_model, planted_task, planted_tokenizer
 
@@ -245,3 +246,32 @@ def test_isotropic_controls_are_named_where_they_are_used(circuit, controls, nam
     texts = naming.setting(entries[0].claim, entries), summarise(entries).sentence, page
     assert ["isotropic" in text for text in texts] == [named] * 3
     assert ("direction controls" in page) == (circuit is NAME)
+
+
+def signs_steered(vector, score="logit_diff"):
+    rows = planted.to_steer(planted.rows(0), score=score)
+    options = {"strength_response": {"edit": "add", "off_target": [planted.off_target()]}}
+    return Claim(planted.model(), rows, Direction(vector, "resid1", "word"), options=options)
+
+
+def test_a_direction_beats_random_vectors_only_at_its_own_level():
+    """The huge vector has p = 0.05 at strength 1, and 0.025 at a quarter of that."""
+    true = summary(signs_steered(planted.TRUE.vector), "steering")
+    assert "beat random vectors (at strength 1.0, permutation p 0.0250)" in true.sentence
+    huge = summary(signs_steered(20 * planted.TRUE.vector, "prob"), "steering", "strength_response")
+    assert statuses(huge)["beats random"] == "not shown"
+    assert "permutation p 0.05, needs <= 0.025" in huge.sentence
+
+
+@pytest.mark.parametrize(("length", "status"), [(1, "shown"), (20, "not shown")])
+def test_steering_that_is_complete_at_the_lowest_strength_is_not_graded(length, status):
+    entries = recorded(signs_steered(length * planted.TRUE.vector, "prob"), "max_effect > 0.5").results
+    assert (entries[0].verdict, statuses(summarise(entries))["graded"]) == ("passed", status)
+
+
+def test_nothing_is_said_to_back_up_a_dormant_direction():
+    needed = summary(
+        Claim(planted.model(), planted.task(), planted.DORMANT), "effect_size", "knockout"
+    ).lines[0]
+    left, size = (one.measured.value for one in needed.observed)
+    assert (left > 0.5, size > 0.8, needed.hint) == (True, True, "")
