@@ -16,6 +16,7 @@ from ._metrics.dictionaries import require_reconstruction
 from ._parts.dictionary import Dictionary
 from ._parts.kinds import KINDS
 from ._parts.names import parse
+from ._prompts.mirrors import is_among
 from ._prompts.task import Task, with_prompts
 from ._spec.circuit import Circuit
 from ._spec.method import whole_number
@@ -132,7 +133,7 @@ def draft(
         study.sample.require_behaviour()
         found = ranked(half, half.sample, level, steps)
         circuit, reached = _faithful_prefix(choosing, found, faithfulness)
-    held_out = [prompt for prompt in study.resolved(task).held_out if not prompt.identities & found.chosen_on]
+    held_out = [prompt for prompt in study.resolved(task).held_out if not is_among(prompt, found.chosen_on)]
     dropped = study.resolved(task).dropped
     return whole.replace(
         task=with_prompts(task, (prompt.fields for prompt in (*second, *held_out)), task.related),

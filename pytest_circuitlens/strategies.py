@@ -160,8 +160,8 @@ def random_circuits(circuit: Any = None, *, claim: Claim | None = None) -> st.Se
         study = binding_of(running_claim(claim)).study
         like = study.circuit if given is None else study.fitted(given)
         statistics = ActivationStatistics(like, study.sample.read)
-        isotropic = study.method.direction_controls == "isotropic"
-        controls = Controls(like, Scope.of(like.parts, study.shape), study.seeds, statistics, isotropic)
+        scope = Scope.of(like.parts, study.shape)
+        controls = Controls(like, scope, study.seeds, statistics, study.method.is_isotropic)
         number = draw(_index(2**32))
         # Features and directions are drawn from the model's activations, so only they need the model.
         with study.opened() if like.holders else nullcontext():

@@ -228,10 +228,10 @@ def refusal(found: Sequence[Doubt]) -> str | None:
         return None
     flags = " and ".join(failing)
     if options := [effect for effect in failing.values() if effect != "default"]:
-        return f"The value meets the threshold, but {options[0]} fails a pass that is {flags}."
+        return f"The value meets the threshold, but {options[0]} fails a pass that is flagged {flags}."
     return (
-        f"The value meets the threshold, but a pass that is {flags} is no evidence for the circuit. Correct the "
-        f"claim, list this test as a known failure, or accept the flag with allow={list(failing)!r}."
+        f"The value meets the threshold, but a pass that is flagged {flags} is no evidence for the circuit. "
+        f"Correct the claim, list this test as a known failure, or accept the flag with allow={list(failing)!r}."
     )
 
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from .._errors import ClaimError, MissingInput
 from .._parts.edge import dangling
 from .._parts.part import Part
+from .._prompts.mirrors import to_remember
 from .._spec.method import whole_number
 from .._spec.part_set import PartSet, Provenance
 from .._study.sample import Sample
@@ -80,6 +81,4 @@ def ranked(study: Study, sample: Sample, level: Level, steps: int) -> Ranked:
             "smoothly with the logits."
         )
     means = (totals["attribution"] / len(sample.prompts)).tolist()
-    return Ranked(
-        dict(zip(parts, means, strict=True)), frozenset(name for p in sample.prompts for name in p.identities)
-    )
+    return Ranked(dict(zip(parts, means, strict=True)), to_remember(sample.prompts))

@@ -43,9 +43,7 @@ def direction_effect_size(study: Study) -> Finding:
     name = " + ".join(map(str, own.parts))
     stands = "stands" if d[0] > 0.8 and p <= CHANCE_FOR_DIRECTIONS else "does not stand"
     reading = f"The direction {stands} out from random ones."
-    kind = (
-        "isotropic" if study.method.direction_controls == "isotropic" else "with the activations' covariance"
-    )
+    kind = "isotropic" if study.method.is_isotropic else "with the activations' covariance"
     return Finding(
         {
             "cohens_d": quantity(d, of_controls),

@@ -29,10 +29,8 @@ MOST_LEFT = 0.8  # above this recovery the behaviour is not gone, even if the em
 # behaviour removed.
 SMALLEST_SLOPE = 0.05
 SELECTIVE = 2
-LEAST_FALL_SHARE = 0.8
-LEAST_MOVEMENT = (
-    0.1  # the floor of fall_share's denominator, so that a curve of noise cannot reach a high share
-)
+MONOTONIC = LEAST_FALL_SHARE = 0.8
+LEAST_MOVEMENT = 0.1  # the floor of fall_share's denominator, which keeps noise from a high share
 IDLE_DOSE = 1e-6  # a strength that is too small to have any real effect
 STRENGTH_DOSES = (0.0, 0.25, 0.5, 0.75, 1.0)
 
@@ -84,12 +82,21 @@ def _mostly_noise(entry: Entry) -> Iterator[Doubt]:
             f"fall_share is {number(share)}, under {LEAST_FALL_SHARE}: the falls are tiny, or a rise undoes them, and "
             "noise falls in steps too. Read the curve, and test fall_share.",
         )
+    control, selectivity = entry.estimate("monotonicity").control, entry.estimate("selectivity").value
+    if control is not None and control >= MONOTONIC and selectivity is not None and selectivity <= SELECTIVE:
+        yield Doubt(
+            "uninformative",
+            "as for random circuits",
+            "the curves of random circuits fall as steadily, and about as far. Read it with selectivity.",
+        )
 
 
 @built_in(
     {
-        "monotonicity": Facts("high", bar=Bar(">=", 0.8, identifies=False), doubts=_mostly_noise),
         # Any direction that matters a little falls smoothly with the strength, so selectivity judges the controls.
+        "monotonicity": Facts(
+            "high", bar=Bar(">=", MONOTONIC, identifies=False, beats_controls=False), doubts=_mostly_noise
+        ),
         "fall_share": Facts(
             "high",
             bar=Bar(">=", LEAST_FALL_SHARE, "graded", "fall share", identifies=False, beats_controls=False),
@@ -102,7 +109,7 @@ def _mostly_noise(entry: Entry) -> Iterator[Doubt]:
             definition=draws_directions,
         ),
     },
-    default=["monotonicity >= 0.8", f"selectivity > {SELECTIVE}"],
+    default=[f"monotonicity >= {MONOTONIC}", f"selectivity > {SELECTIVE}"],
     plot=_plot,
 )
 def dose_response(study: Study, *, by: str = "auto") -> Finding:
@@ -163,7 +170,7 @@ def dose_response(study: Study, *, by: str = "auto") -> Finding:
         explanation.append(
             f"Random circuits of this size change the score by {np.abs(lost[1:, 0]).mean():z.0%}."
         )
-    if monotonic[0] < 0.8 <= fall_share.value:
+    if monotonic[0] < MONOTONIC and fall_share.value >= LEAST_FALL_SHARE:
         explanation.append(f"The rise is small: {fall_share.value:.0%} of the curve's movement is downward.")
     for (before, after), fell in zip(pairwise(steps), falls[0], strict=True):
         if not fell and by == "strength":
@@ -230,7 +237,7 @@ def _dose_reading(monotonicity: float, fall_share: float, selectivity: float, cu
         return "Not selective: ablating the circuit does too little, next to ablating random components."
     if len(curve) > 3 and curve[-1] < 0.5 and curve[len(curve) // 2] > 0.9:
         return "Redundant: little happens until most of the circuit is gone."
-    if monotonicity < 0.8 and fall_share < LEAST_FALL_SHARE:
+    if monotonicity < MONOTONIC and fall_share < LEAST_FALL_SHARE:
         return "A sign of compensation: the score does not keep falling as the dose grows."
     if monotonicity == 1 and selectivity > 3 and (np.diff(curve) < 0).all():
         return "A textbook response: every dose takes more, and random components take little."

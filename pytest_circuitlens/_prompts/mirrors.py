@@ -6,8 +6,10 @@ and no split puts them on different sides.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Sequence, Set
 
+from .._digest import digest
 from .._spec.prompt import Prompt
 
 Ids = tuple[int, ...]
@@ -30,3 +32,23 @@ def units_of_prompts(prompts: Sequence[Prompt]) -> list[Ids]:
     """A key for each row, which is the same for repeats of a prompt and for its mirror image."""
     mirrors = mirrors_of(prompts)
     return [min(prompt.clean_ids, mirrors.get(prompt.clean_ids, prompt.clean_ids)) for prompt in prompts]
+
+
+def to_remember(prompts: Sequence[Prompt]) -> frozenset[str]:
+    """What a ranking keeps of its prompts: the identity of each, and a hash that its mirror image has too.
+
+    A prompt with several corrupt prompts has no one mirror image, so it gets no such hash.
+    """
+    pairs = {(prompt.clean_ids, prompt.corrupt_ids): prompt for prompt in prompts if prompt.corrupt_ids}
+    partners = Counter(clean for clean, _ in pairs)
+    hashes = (_of_pair(prompt) for prompt in pairs.values() if partners[prompt.clean_ids] == 1)
+    return frozenset(hashes).union(*(prompt.identities for prompt in prompts))
+
+
+def is_among(prompt: Prompt, remembered: Set[str]) -> bool:
+    """Whether the prompt, or its mirror image, chose or fitted the circuit."""
+    return not remembered.isdisjoint([*prompt.identities, _of_pair(prompt)])
+
+
+def _of_pair(prompt: Prompt) -> str:
+    return digest(sorted(repr(prompt.fields.get(side)) for side in ("clean", "corrupt")))[:16]

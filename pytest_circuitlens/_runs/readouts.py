@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -24,9 +25,9 @@ from .._parts.node import Node
 from .._parts.part import Member
 from .._parts.position import END, Position
 from .._parts.site import Site
+from .._spec.prompt import Prompt
 from .._spec.run import Run
 from .readout import Readout, Results
-from .scores.tokens import Scorer
 
 NORM_BINS = np.array([0, *2 ** np.arange(-30, 40, 0.125), np.inf])  # the upper end of each bin
 
@@ -125,12 +126,11 @@ class AnswerCosine(Readout):
         return f"AnswerCosine({self.part.digest})"
 
     def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]:
-        scorer = Scorer(engine, batch, "prob")
-        rows = unembedding_rows(engine.anatomy, scorer.columns).double()  # [columns, d_model]
-        answer, wrong = (
-            side.double() / side.sum(1, True).clamp(min=1) for side in (scorer.is_answer, scorer.is_wrong)
-        )
-        axes = F.normalize((answer - wrong) @ rows, dim=1)
+        sides = [_deciding_tokens(prompt) for prompt in batch.prompts]
+        tokens = sorted({token for own in sides for side in own for token in side})
+        weights = np.array([[np.isin(tokens, side) / max(len(side), 1) for side in own] for own in sides])
+        rows = unembedding_rows(engine.anatomy, engine.tensor(np.array(tokens))).double()  # [tokens, d_model]
+        axes = F.normalize(torch.tensor(weights[:, 0] - weights[:, 1]).to(rows) @ rows, dim=1)
         yield {"cosine": (axes @ torch.tensor(self.part.holder.basis).to(axes).T).norm(dim=1)}
 
 
@@ -202,6 +202,19 @@ class DictionaryUse(Readout):
             "sum": x.double().sum(0),
             "squares": x.double().square().sum(0),
         }
+
+
+def _deciding_tokens(prompt: Prompt) -> tuple[list[int], list[int]]:
+    """The answers' tokens and the wrong ones'. Of phrases, these are the first that they do not all share."""
+    if not prompt.answer_phrases:
+        return [*prompt.answer_ids], [*prompt.wrong_ids]
+    columns = zip(*prompt.answer_phrases, *prompt.wrong_phrases, strict=False) if prompt.wrong_phrases else ()
+    shared = len([*takewhile(lambda tokens: len(set(tokens)) == 1, columns)])
+    answers, wrong = (
+        [*{token for phrase in side for token in phrase[shared : shared + 1]}]
+        for side in (prompt.answer_phrases, prompt.wrong_phrases)
+    )
+    return answers, wrong
 
 
 def _past_the_first(batch: Batch) -> np.ndarray:

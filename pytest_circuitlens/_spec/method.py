@@ -70,6 +70,10 @@ class Method:
         )
         return {**self.options, **own}
 
+    @property
+    def is_isotropic(self) -> bool:
+        return self.direction_controls == "isotropic"
+
     def options_of(self, metric: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
         """All of a metric's options: its defaults, overridden by the claim's and then by `overrides`."""
         return metric_named(metric).checked_options({**self.options.get(metric, {}), **overrides})

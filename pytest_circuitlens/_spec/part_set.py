@@ -11,7 +11,7 @@ from functools import cached_property
 from .._errors import ClaimError, counted, first_few
 from .._parts.dictionary import Dictionary
 from .._parts.direction import BaseDirection
-from .._parts.direction_part import directions_among
+from .._parts.direction_part import DirectionPart, directions_among
 from .._parts.edge import Edge, dangling, edges_among
 from .._parts.feature_part import dictionaries_of
 from .._parts.names import name_of
@@ -152,6 +152,13 @@ class PartSet:
         kept = set(parts)
         subset = PartSet.of((member for member in self.members if member.part in kept), mlps=self.mlps)
         return subset.having(Provenance(chosen_on=self.provenance.chosen_on))
+
+    def directions_by_place(self) -> list[list[DirectionPart]]:
+        """Its directions, grouped by their sites and positions."""
+        places: dict[object, list[DirectionPart]] = {}
+        for part in sorted(directions_among(self.parts), key=str):
+            places.setdefault((part.sites, self.positions_of(part)), []).append(part)
+        return list(places.values())
 
     def positions_of(self, part: Part) -> tuple[Position | None, ...]:
         return tuple(sorted((position for own, position in self.members if own == part), key=str))

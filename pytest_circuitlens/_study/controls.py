@@ -177,11 +177,8 @@ class LikeActivations(Sampler[DirectionPart]):
 
     def counterparts(self, originals: list[DirectionPart], rng: np.random.Generator, overlap: bool) -> Pairs:
         # Directions in one place are drawn as one subspace. Drawn apart, their span could hold a copy of the circuit.
-        places: dict[object, list[DirectionPart]] = defaultdict(list)
-        for part in originals:
-            places[part.sites, self.controls.circuit.positions_of(part)].append(part)
         pairs = Pairs()
-        for parts in places.values():
+        for parts in self.controls.circuit.directions_by_place():
             ranks = [len(part.holder.basis) for part in parts]
             rank = min(sum(ranks), parts[0].holder.width)
             rows = cycle(self.rows_like(parts[0], [] if overlap else originals, rank, rng))

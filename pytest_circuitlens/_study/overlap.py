@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .._errors import Inconclusive, counted
+from .._prompts.mirrors import is_among
 from .._spec.prompt import Prompt
 from .sample import FEWEST_PROMPTS
 
@@ -13,7 +14,7 @@ Kept = tuple[tuple[Prompt, ...], list[str]]  # the prompts to judge, and a note 
 
 def is_mostly_new(prompts: Sequence[Prompt], seen: frozenset[str]) -> bool:
     """Whether over half of the distinct prompts are not among those that chose the circuit."""
-    is_new = {prompt.identity: seen.isdisjoint(prompt.identities) for prompt in prompts}
+    is_new = {prompt.identity: not is_among(prompt, seen) for prompt in prompts}
     return 2 * sum(is_new.values()) > len(is_new)
 
 
@@ -22,7 +23,7 @@ def mostly_new(prompts: tuple[Prompt, ...], seen: frozenset[str], name: str) -> 
 
     If half or more did, all stay, and the verdict gets the flag in_sample.
     """
-    new = tuple(prompt for prompt in prompts if seen.isdisjoint(prompt.identities)) if seen else prompts
+    new = tuple(prompt for prompt in prompts if not is_among(prompt, seen)) if seen else prompts
     if len(new) == len(prompts) or not is_mostly_new(prompts, seen):
         return prompts, []
     return new, [

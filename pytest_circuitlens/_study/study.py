@@ -13,6 +13,7 @@ from .._deferred import np
 from .._digest import digest
 from .._errors import ClaimError, Inconclusive, NotApplicable, counted
 from .._parts.direction_part import directions_among
+from .._prompts.mirrors import is_among
 from .._prompts.prompt_set import Groups, PromptSet, grouped
 from .._prompts.task import Task, definition_of
 from .._prompts.tokenising import resolve_rows
@@ -224,7 +225,7 @@ class Study:
     def in_sample(self, *samples: Sample) -> bool:
         """Whether the circuit was fitted or chosen on some of these prompts. If so, it also adds a caution."""
         prompts = [prompt for sample in samples for prompt in sample.prompts]
-        if count := sum(bool(prompt.identities & self.seen) for prompt in prompts) if self.seen else 0:
+        if count := sum(is_among(prompt, self.seen) for prompt in prompts) if self.seen else 0:
             self.caution(
                 f"in_sample: the circuit was fitted or chosen on {count} of these {len(prompts)} prompts, "
                 "which flatters it. Judge it on others."
@@ -249,8 +250,7 @@ class Study:
 
     @property
     def controls(self) -> Controls:
-        isotropic = self.method.direction_controls == "isotropic"
-        return Controls(self.circuit, self.scope, self.seeds, self.statistics, isotropic)
+        return Controls(self.circuit, self.scope, self.seeds, self.statistics, self.method.is_isotropic)
 
     @property
     def circuits(self) -> list[PartSet]:

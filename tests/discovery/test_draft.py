@@ -40,7 +40,12 @@ def test_a_draft_is_judged_on_prompts_that_it_never_saw(planted_folder, rows):
     repeats = [row | {"split": "test"} for row in rows]
     claim = discovery.draft(planted_folder, Task(rows + rows[:10] + repeats), ablation="mean")
     judged = {prompt.clean for prompt in claim.prompts}
-    assert len(judged) == len(part_set(claim.circuit).provenance.chosen_on) == 24
+    chosen_on = part_set(claim.circuit).provenance.chosen_on
+    assert (
+        len(judged)
+        == len(chosen_on & {one.identity for one in Claim(planted_folder, Task(rows), []).prompts})
+        == 24
+    )
     assert {prompt.clean for prompt in binding_of(claim).study.held_out.prompts} == judged
     assert claim.ablation == "mean"
     assert not any("in_sample" in verdict.flags for verdict in claim.judge("output_variants"))

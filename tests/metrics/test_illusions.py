@@ -33,9 +33,9 @@ def test_a_direction_through_a_path_that_the_model_does_not_use_is_dormant(ablat
     assert found["change"] == pytest.approx(moved * full, rel=0.05)
 
 
-def test_an_honest_direction_has_neither_flag():
-    flags = {flag for verdict in claim_of(planted.TRUE).judge("D01") for flag in verdict.flags}
-    assert not flags & {"dormant", "readout"}
+def test_an_honest_direction_has_no_flag():
+    verdicts = claim_of(planted.TRUE).judge("effect_size", "dose_response", "output_variants")
+    assert {flag for verdict in verdicts for flag in verdict.flags} == set()
 
 
 def test_an_excess_within_noise_is_not_dormant():
@@ -53,8 +53,8 @@ def test_steering_is_never_dormant():
 
 @pytest.mark.parametrize(("circuit", "flag"), [(planted.DORMANT, "dormant"), (planted.READOUT, "readout")])
 def test_a_flag_can_be_allowed_and_spares_a_lax_threshold(circuit, flag):
-    (allowed,) = claim_of(circuit, allow=[flag]).judge(q.cohens_d > 0.8)
-    (guard,) = claim_of(circuit).judge(q.cohens_d > 0.1)
+    (allowed,) = claim_of(circuit, ablation="resample", allow=[flag]).judge(q.recovery < 0.5)
+    (guard,) = claim_of(circuit, ablation="resample").judge(q.recovery < 0.9)
     assert [(one.outcome, flag in one.flags) for one in (allowed, guard)] == [("passed", True)] * 2
 
 
@@ -83,6 +83,21 @@ def test_the_readouts_cosine_includes_the_last_norms_gain(architecture, engine):
 
     assert details(plain * np.linspace(-2, 2, len(plain)))["readout"]["cosine"] > 0.97
     assert "readout" not in details(plain)
+
+
+def test_splitting_a_readout_into_two_directions_does_not_hide_it():
+    pair = [
+        Direction(planted.READOUT.vector + sign * 1.4 * planted.AXES[50], "resid2", "end", name=name)
+        for sign, name in ((1, "up"), (-1, "down"))
+    ]
+    assert "readout" not in claim_of(pair[0]).measure("knockout").details
+    assert claim_of(pair).measure("knockout").details["readout"]["cosine"] > 0.99
+
+
+def test_phrases_count_by_the_first_token_in_which_they_differ():
+    rows = [row | {key: [planted.END, row[key]] for key in ("answer", "wrong")} for row in SIGNS]
+    claim = Claim(planted.model(), Task(rows, answer_tokens="all"), planted.READOUT.at(None))
+    assert claim.measure("knockout").details["readout"]["cosine"] > 0.99
 
 
 def test_the_same_numbers_among_the_heads_outputs_are_no_readout():

@@ -177,7 +177,7 @@ def test_fail_on_fails_the_flags_that_it_names_and_strict_leaves_a_padded_guard(
         assert (result.ret, result.entries["test_padded::effect_size"]["flags"]) == (0, ["padded"])
     result = project.run("--circuit-fail-on=in_sample,padded")
     result.assert_outcomes(failed=1)
-    assert "--circuit-fail-on fails a pass that is padded" in result.text
+    assert "--circuit-fail-on fails a pass that is flagged padded" in result.text
     assert result.record["command"] == "pytest --circuit-fail-on=in_sample,padded"
     assert "Did you mean 'padded'" in project.run("--circuit-fail-on=paded").text
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pytest_circuitlens import Claim, Inconclusive, Task
+from pytest_circuitlens import Claim, Inconclusive, Task, discovery
 from pytest_circuitlens._discovery.choosing import halves
 from pytest_circuitlens._masks.examples import _third
 from pytest_circuitlens._prompts.mirrors import units_of_prompts
@@ -62,6 +62,14 @@ def test_the_halves_of_the_generalization_gap_keep_pairs_together():
     """With the positive rows first, halves by row would be each other's mirror images."""
     claim = Claim(planted.model(), Task(ROWS[::2] + ROWS[1::2]), planted.TRUE, controls=0)
     assert claim.judge("generalization_gap < 0.2")
+
+
+def test_a_ranking_is_in_sample_on_the_mirror_images_of_its_rows():
+    best = discovery.rank(planted.model(), Task(ROWS[:40:2]), steps=1).top(1)
+    mirrored, new = (
+        Claim(planted.model(), Task(rows), best).judge("knockout")[0] for rows in (ROWS[1:40:2], ROWS[41::2])
+    )
+    assert (mirrored.flags, new.flags) == (("in_sample",), ())
 
 
 def test_the_mirror_image_of_a_judged_row_is_not_held_out():
