@@ -111,7 +111,9 @@ def test_a_small_models_p_value_is_exact():
 class TestOverlap:
     @pytest.fixture
     def rows(self, planted_claim):
-        return list({prompt.clean: dict(prompt.fields) for prompt in planted_claim.prompts}.values())[:40]
+        """With no repeat and no mirror image."""
+        pairs = {frozenset([one.clean, one.corrupt]): one for one in planted_claim.prompts}
+        return list({prompt.clean: dict(prompt.fields) for prompt in pairs.values()}.values())[:40]
 
     def drafted(self, planted_claim, rows, chosen_on):
         circuit = discovery.rank(binding_of(planted_claim).given_model, Task(rows[:chosen_on])).top(2)
