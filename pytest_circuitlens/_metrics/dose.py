@@ -83,7 +83,7 @@ def _mostly_noise(entry: Entry) -> Iterator[Doubt]:
             "noise falls in steps too. Read the curve, and test fall_share.",
         )
     control, selectivity = entry.estimate("monotonicity").control, entry.estimate("selectivity").value
-    if control is not None and control >= MONOTONIC and selectivity is not None and selectivity <= SELECTIVE:
+    if control is not None and control >= MONOTONIC and (selectivity is None or selectivity <= SELECTIVE):
         yield Doubt(
             "uninformative",
             "as for random circuits",
