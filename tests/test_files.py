@@ -17,7 +17,8 @@ from matplotlib.figure import Figure
 from pytest_circuitlens import ClaimError, Direction, _files
 from pytest_circuitlens.__main__ import main
 from pytest_circuitlens._masks.mask import NeuronMask
-from pytest_circuitlens._record.record import make_record, to_json
+from pytest_circuitlens._record.record import make_record
+from pytest_circuitlens._record.serialising import to_json
 from tests.claim_file.saving import save as save_claim
 from tests.report.made_up import entry
 

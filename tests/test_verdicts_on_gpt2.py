@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from pytest_circuitlens import Circuit, Claim, circuits, d, q, tasks
 from pytest_circuitlens._claim.verdicts import ruling_of
 from pytest_circuitlens._models.workspace import Workspace
-from pytest_circuitlens._record.record import Record, from_json, make_record, to_json
+from pytest_circuitlens._record.record import Record, make_record
+from pytest_circuitlens._record.serialising import from_json, to_json
 from pytest_circuitlens._report.baseline import Baseline
 from tests.models import weakened_gpt2
 

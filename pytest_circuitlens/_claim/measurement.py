@@ -10,7 +10,8 @@ from msgspec import UNSET
 
 from .._errors import ClaimError, NotANumber, UnknownKey
 from .._record import doubts
-from .._record.record import NUMBERS, Description, Entry, Estimate, json_safe
+from .._record.record import NUMBERS, Description, Entry, Estimate
+from .._record.serialising import json_safe
 from .._report import tables, terminal
 from .._spec.catalogue import built_in_metric, facts_of, quantity_named
 from .._spec.results import Finding, Quantity

@@ -16,8 +16,7 @@ import torch
 from torch import Tensor
 
 from .._parts.dictionary import Dictionary
-from .._parts.direction import span_of
-from .._parts.direction_part import DirectionPart
+from .._parts.direction_part import DirectionPart, joint_basis
 from .._parts.feature_part import FeaturePart
 from .._parts.node import Node
 from .._parts.position import Position
@@ -103,8 +102,7 @@ class DirectionArithmetic(Arithmetic[DirectionPart]):
         present = np.stack([tokens.at(position) for _, position in members], 1)  # [tokens, directions]
         for pattern in np.unique(present[present.any(1)], axis=0):
             rows = sent(np.flatnonzero((present == pattern).all(1)), gap.device)
-            bases = [part.holder.basis for (part, _), here in zip(members, pattern, strict=True) if here]
-            span = bases[0] if len(bases) == 1 else span_of(np.concatenate(bases))
+            span = joint_basis([part for (part, _), here in zip(members, pattern, strict=True) if here])
             basis = sent(span.astype(float), gap.device)  # [rank, width]
             along[rows] += (gap[rows] - along[rows]) @ basis.T @ basis
         return along

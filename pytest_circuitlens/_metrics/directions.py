@@ -20,9 +20,8 @@ MOST_ROWS = 64  # of the circuit's subspaces that are ablated one by one. Of mor
 
 def direction_effect_size(study: Study) -> Finding:
     """Ablate the circuit's directions together, at their own positions, and compare that with random directions."""
-    own, count = _directions(study.circuit), max(FEWEST_CONTROLS, study.control_count)
-    controls = [_directions(study.controls.draw("controls", number)) for number in range(count)]
-    study.controls_run = count
+    own, *controls = map(_directions, [study.circuit, *permutation_controls(study)])
+    study.controls_run = count = len(controls)
     signed = _damage(study, [own, *controls], "ablating directions")
     ours, theirs = np.abs(signed[0]), _resampled(study, signed[1:])
     d, values = (ours - theirs.mean) / np.maximum(np.sqrt(theirs.variance), SMALLEST_SD), theirs.damage[:, 0]
@@ -67,6 +66,11 @@ def direction_effect_size(study: Study) -> Finding:
             f"{kind}, change it by {values.mean():z.1%} on average (p = {p:.2g})."
         ],
     )
+
+
+def permutation_controls(study: Study) -> list[PartSet]:
+    """The claim's controls, and as many more as a permutation test needs."""
+    return [study.controls.draw("controls", n) for n in range(max(FEWEST_CONTROLS, study.control_count))]
 
 
 def chance_of(own: float, controls: np.ndarray) -> float:

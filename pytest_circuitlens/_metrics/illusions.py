@@ -15,6 +15,7 @@ from .._parts.direction import BaseDirection
 from .._parts.direction_part import DirectionPart, directions_among
 from .._parts.part import Member
 from .._parts.position import Position
+from .._parts.site import STREAM_KINDS
 from .._parts.whole_site import WholeSite
 from .._spec.part_set import PartSet
 from .._study.bootstrap import interval
@@ -24,7 +25,6 @@ Positions = tuple[Position | None, ...]
 
 MOST_OF_ITS_SITE = 1.5  # times the damage of the whole site, which an honest direction stays under
 MOST_READOUT_COSINE = 0.9
-_IN_THE_STREAM = ("resid", "attn", "mlp")  # the sites whose axes are those that the unembedding reads
 
 
 def illusions(study: Study, *, steers: bool) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def _dormant(study: Study, part: DirectionPart, positions: Positions) -> dict[st
 def _readout(study: Study, part: DirectionPart) -> dict[str, Any] | None:
     from .._runs.readouts import AnswerCosine
 
-    if not any(site.kind in _IN_THE_STREAM for site in part.sites):
+    if not any(site.kind in STREAM_KINDS for site in part.sites):
         return None
     cosine = float(study.sample.read(AnswerCosine(part), "reading the unembedding")["cosine"].mean())
     return {"name": str(part), "cosine": cosine} if cosine > MOST_READOUT_COSINE else None

@@ -19,7 +19,7 @@ from .._study.bootstrap import quantity
 from .._study.sample import FEWEST_PROMPTS
 from .._study.study import Study
 from .declaring import built_in
-from .directions import FEWEST_CONTROLS, chance_of
+from .directions import chance_of, permutation_controls
 from .mechanisms import share_among
 
 
@@ -38,8 +38,7 @@ def against_chance(study: Study, strength: float) -> dict[str, float]:
     """
     if not study.control_count:
         return {}
-    count = max(FEWEST_CONTROLS, study.control_count)
-    controls = [study.controls.draw("controls", n) for n in range(count)]
+    controls = permutation_controls(study)
     # A small dictionary may have fewer distinct controls than that.
     runs = list(dict.fromkeys(run.at(strength) for run in steering_runs(study, [study.circuit, *controls])))
     own, *others = study.sample.bare_scores(runs, "steering at random").mean(1)

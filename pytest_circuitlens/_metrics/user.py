@@ -13,7 +13,7 @@ from msgspec import ValidationError, convert
 
 from .._deferred import np
 from .._errors import ClaimError, Inconclusive, brief
-from .._record.record import json_safe
+from .._record.serialising import json_safe
 from .._spec.catalogue import ALIASES, METRIC_OF, METRICS, PROTOCOLS, Facts, Good, Metric
 from .._spec.method import check_choice
 from .._spec.part_set import PartSet

@@ -27,9 +27,7 @@ from .files.dictionary_settings import (
     require_stated_centring,
 )
 from .position import Place, Position, as_position
-from .site import Site, parse_site
-
-_CENTRED = ("resid", "attn", "mlp")  # TransformerLens centres the residual stream and all that is added to it
+from .site import STREAM_KINDS, Site, parse_site
 
 
 class Dictionary:
@@ -161,7 +159,7 @@ class Dictionary:
         self.source, self.design, self.name = source, design, as_name(name, folders[-1])
         self.width, self.size = design.width, design.size
         self._describe(settings, site, centred, source)
-        if centred is None and not design.sparsify and self.site.kind in _CENTRED:
+        if centred is None and not design.sparsify and self.site.kind in STREAM_KINDS:
             require_stated_centring(settings, source)
         self._saved = files, design
         self._stamp = files.stamp(design)
@@ -230,7 +228,7 @@ class Dictionary:
                 f"The dictionary {place} was trained on heads' outputs from which TransformerLens had taken the value "
                 "biases, and the model's own have them. Use one that was trained on unprocessed weights."
             )
-        is_centred = self.site.kind in _CENTRED and processing(settings, "center_writing_weights")
+        is_centred = self.site.kind in STREAM_KINDS and processing(settings, "center_writing_weights")
         self.centred = is_centred if centred is None else bool(centred)
         self.model_name = model if isinstance(model := settings.get("model_name"), str) and model else None
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
+from .._deferred import np
 from .._errors import ClaimError
 from .dimensions import Dimensions
-from .direction import BaseDirection
+from .direction import BaseDirection, span_of
 from .part import Holder, Part, Region
 from .site import Site
 
@@ -82,6 +83,12 @@ class DirectionPart:
         vector = self.holder.vector
         rows = len(vector) if vector.ndim == 2 else 1
         return rows > 1 and (rows - layers in (0, 1) or rows == layers - 1 > 3)
+
+
+def joint_basis(parts: Sequence[DirectionPart]) -> np.ndarray:
+    """Orthonormal rows that span one or more directions."""
+    bases = [part.holder.basis for part in parts]
+    return bases[0] if len(bases) == 1 else span_of(np.concatenate(bases))
 
 
 def directions_among(parts: Iterable[Part]) -> list[DirectionPart]:

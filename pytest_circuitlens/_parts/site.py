@@ -8,6 +8,7 @@ from typing import NamedTuple
 from .._errors import ClaimError, brief
 
 SITE_KINDS = ("resid", "z", "attn", "neurons", "mlp")  # in the order of a block's forward pass
+STREAM_KINDS = ("resid", "attn", "mlp")  # the residual stream, and all that is added to it
 
 
 class Site(NamedTuple):

@@ -17,7 +17,8 @@ from .._claim.claim import binding_of
 from .._claim.measurement import measured_of
 from .._claim.verdicts import ruling_of
 from .._errors import ClaimFailed, Inconclusive, ModelUnavailable, NotApplicable
-from .._record.record import Entry, EntryVerdict, Estimate, JudgedThreshold, json_safe
+from .._record.record import Entry, EntryVerdict, Estimate, JudgedThreshold
+from .._record.serialising import json_safe
 from .._report import terminal
 from .._report.baseline import Baseline, Damage
 from .._report.publishing import Scrubber

@@ -81,7 +81,7 @@ class Outcomes:
         return report
 
     def _settle(self, test: RunningTest, report: pytest.TestReport, error: BaseException | None) -> None:
-        from .._record.record import to_json
+        from .._record.serialising import to_json
         from .._report.publishing import Scrubber
         from .entries import FinishedPhase, properties
 

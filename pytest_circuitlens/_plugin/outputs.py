@@ -11,7 +11,8 @@ import pytest
 
 from .._errors import ClaimError
 from .._files import PAGE, RESULTS, FileType, check_output, write_beside, write_output, writing
-from .._record.record import Record, to_json
+from .._record.record import Record
+from .._record.serialising import to_json
 from .._report.baseline import Baseline
 from .._report.outputs import same_file, save_results, stamp
 from .._report.publishing import Scrubber

@@ -50,7 +50,8 @@ def sent_baseline(told: dict[str, Any]) -> Baseline | None:
     """In an xdist worker, rebuild the baseline that the controller sent."""
     if "baseline" not in told:
         return None
-    from .._record.record import Record, from_json
+    from .._record.record import Record
+    from .._record.serialising import from_json
     from .._report.baseline import Baseline
 
     return Baseline(from_json(told["baseline"], Record), told["tolerance"])
@@ -87,7 +88,7 @@ class Results:
     def pytest_configure_node(self, node: Any) -> None:
         # A remote worker does not have the file.
         if self._baseline:
-            from .._record.record import to_json
+            from .._record.serialising import to_json
 
             to_worker(node)["baseline"] = to_json(self._baseline.record, indent=None)
             to_worker(node)["tolerance"] = self._baseline.tolerance
@@ -117,7 +118,8 @@ class Results:
         sent = getattr(report, "circuitlens", None)
         if not sent or str(report.outcome) == "rerun":
             return
-        from .._record.record import Entry, from_json
+        from .._record.record import Entry
+        from .._record.serialising import from_json
 
         attempt = self._tests.get(sent["test"])
         if attempt is None or attempt.number != sent["attempt"]:

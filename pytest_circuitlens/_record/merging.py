@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Sequence
 
-from .record import FORMAT, Entry, Overview, Record, grouped, json_safe
+from .record import FORMAT, Entry, Overview, Record, grouped
+from .serialising import json_safe
 
 
 def merge(records: Sequence[Record]) -> Record:

@@ -6,27 +6,26 @@ To add to the file, add a field with a default. If older files need more than th
 
 from __future__ import annotations
 
-import json
 import math
-import numbers
 import platform
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from importlib import metadata
 from typing import Any, Final, Literal, TypeVar, get_args
 
-from msgspec import UNSET, Struct, UnsetType, ValidationError, convert, to_builtins
-from msgspec.structs import asdict, replace
+from msgspec import UNSET, Struct, UnsetType, ValidationError, convert
+from msgspec.structs import replace
 
 from .._errors import first_few
 from .._parts.names import parse
 from .._spec.catalogue import shown_name
 from .._spec.circuit import NO_ROLE
 from .._spec.flags import Effect
-from .._spec.plots import AnyPlot, Plot
+from .._spec.plots import AnyPlot
 from .._spec.results import Quantity, Traced
 from .._spec.threshold import COMPARISONS, Threshold, name_as_written
+from .serialising import json_safe
 
 FORMAT: Final = 3
 EntryVerdict = Literal[
@@ -244,9 +243,8 @@ class Details(Struct):
     smallest_p: float = 0  # that any circuit of this size could get
     fractions: list[float | None] | None = None  # the doses of a dose-response curve
     strengths: list[float | None] | None = None  # and of a strength curve
-    recovery: tuple[float | None, float | None, float | None] | None = (
-        None  # at the last dose: value, low, high
-    )
+    # At the last dose: value, low, high.
+    recovery: tuple[float | None, float | None, float | None] | None = None
     control_curves: list[dict[str, list[float | None]]] = []  # the random circuits' dose-response curves
     effect: list[float | None] = []  # on the task, at each strength
     floor: float | None = None  # the share of the score that the empty circuit keeps
@@ -402,43 +400,6 @@ def make_record(entries: Iterable[Entry], **run: Any) -> Record:
         with suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)
     return replace(Record(format=FORMAT, results=list(entries), versions=versions), **run)
-
-
-def json_safe(data: Any) -> Any:
-    """Convert `data` to what strict JSON can hold: NumPy's types become Python's, and NaN and infinity None."""
-    if data is None or isinstance(data, bool):
-        return data
-    if hasattr(data, "tolist"):
-        return json_safe(data.tolist())
-    if isinstance(data, numbers.Integral):
-        return int(data)
-    if isinstance(data, numbers.Real):
-        return float(data) if math.isfinite(data) else None
-    if isinstance(data, Plot):  # with its shape, and without the fields that have their defaults
-        return json_safe(to_builtins(data, enc_hook=json_safe))
-    if isinstance(data, Struct):
-        return {name: json_safe(value) for name, value in asdict(data).items() if value is not UNSET}
-    if isinstance(data, Mapping):
-        return {str(name): json_safe(value) for name, value in data.items()}
-    if isinstance(data, list | tuple | range):
-        return [json_safe(value) for value in data]
-    if isinstance(data, set | frozenset):
-        return sorted(map(json_safe, data), key=str)
-    if isinstance(data, str):
-        return str(data)
-    # An option may be a function or an object. Its address would differ from the baseline's in every run.
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", str(data))
-
-
-def to_json(data: Record | list[Entry], indent: int | None = 1) -> str:
-    # msgspec's own JSON refuses the lone surrogates that a prompt or a path may hold.
-    text = json.dumps(json_safe(data), indent=indent, allow_nan=False)
-    # Put each list of numbers on one line. JSON strings hold no raw newline, so none of them can match.
-    return re.sub(r"\[\n[-+.,e0-9\s]++\]", lambda found: "".join(found[0].split()), text) + "\n"
-
-
-def from_json(text: str, shape: type[V]) -> V:
-    return convert(json.loads(text), shape)
 
 
 def grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:

@@ -11,7 +11,8 @@ from pathlib import Path
 from .._errors import ClaimError
 from .._files import RESULTS, FileType, check_output, write_beside, write_output, writing
 from .._record.reading import read_record
-from .._record.record import Record, to_json
+from .._record.record import Record
+from .._record.serialising import to_json
 from .matching import model_of
 
 

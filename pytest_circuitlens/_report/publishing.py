@@ -12,7 +12,8 @@ from msgspec import convert
 from msgspec.structs import replace
 
 from .._digest import digest
-from .._record.record import Description, Entry, json_safe
+from .._record.record import Description, Entry
+from .._record.serialising import json_safe
 from .._spec.plots import AnyPlot
 
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|(^|_)(API_?)?KEY($|_)", re.IGNORECASE)

@@ -14,8 +14,8 @@ from typing import Any, Generic, TypeVar
 
 from .._deferred import np
 from .._digest import digest
-from .._parts.direction import BaseDirection, span_of
-from .._parts.direction_part import DirectionPart, directions_among
+from .._parts.direction import BaseDirection
+from .._parts.direction_part import DirectionPart, directions_among, joint_basis
 from .._parts.edge import Edge, ports
 from .._parts.feature_part import FeaturePart
 from .._parts.node import EMBED, LOGITS, Node
@@ -193,8 +193,8 @@ class LikeActivations(Sampler[DirectionPart]):
     ) -> np.ndarray:
         """Random orthonormal rows for the part's place, which are not close to the span of `avoided`."""
         controls = self.controls
-        beside = [other.holder.basis for other in avoided if set(other.sites) & set(part.sites)]
-        span = span_of(np.concatenate(beside)) if beside[1:] else next(iter(beside), part.holder.basis[:0])
+        beside = [other for other in avoided if set(other.sites) & set(part.sites)]
+        span = joint_basis(beside) if beside else part.holder.basis[:0]
         positions = controls.circuit.positions_of(part)
         spread = None if controls.isotropic else controls.statistics.spread(part.sites, positions)
         return random_rows(rank, spread, span, rng)

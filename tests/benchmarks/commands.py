@@ -19,7 +19,8 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
-from pytest_circuitlens._record.record import Record, to_json
+from pytest_circuitlens._record.record import Record
+from pytest_circuitlens._record.serialising import to_json
 from tests.benchmarks.measuring import IOI_CIRCUIT, REFERENCE, machine
 from tests.report.made_up import entry
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from pytest_circuitlens.__main__ import main
-from pytest_circuitlens._record.record import make_record, to_json
+from pytest_circuitlens._record.record import make_record
+from pytest_circuitlens._record.serialising import to_json
 from tests.plugin.witness import plant
 
 

@@ -7,7 +7,8 @@ import shutil
 import pytest
 import torch
 
-from pytest_circuitlens._record.record import Record, from_json, make_record, to_json
+from pytest_circuitlens._record.record import Record, make_record
+from pytest_circuitlens._record.serialising import from_json, to_json
 from pytest_circuitlens._report.page import render_page
 from pytest_circuitlens._report.tables import render_csv
 from tests.models import planted_model, planted_tokenizer, save_planted

@@ -8,7 +8,8 @@ import pytest
 
 from pytest_circuitlens._plugin import machine
 from pytest_circuitlens._plugin.crashes import crash_entry
-from pytest_circuitlens._record.record import make_record, to_json
+from pytest_circuitlens._record.record import make_record
+from pytest_circuitlens._record.serialising import to_json
 from tests.report.made_up import entry
 
 pytest.importorskip("xdist")

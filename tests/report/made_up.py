@@ -2,7 +2,8 @@
 
 import msgspec
 
-from pytest_circuitlens._record.record import Entry, Record, json_safe
+from pytest_circuitlens._record.record import Entry, Record
+from pytest_circuitlens._record.serialising import json_safe
 from pytest_circuitlens._record.upgrading import upgraded
 
 CLAIM = {

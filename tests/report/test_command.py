@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from pytest_circuitlens.__main__ import main
-from pytest_circuitlens._record.record import make_record, to_json
+from pytest_circuitlens._record.record import make_record
+from pytest_circuitlens._record.serialising import to_json
 from tests.report.made_up import entry
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "results-format-1.json"

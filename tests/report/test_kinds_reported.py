@@ -5,7 +5,8 @@ from msgspec.structs import replace
 
 from pytest_circuitlens import Dictionary, Direction
 from pytest_circuitlens._claim.verdicts import ruling_of
-from pytest_circuitlens._record.record import Record, from_json, make_record, to_json
+from pytest_circuitlens._record.record import Record, make_record
+from pytest_circuitlens._record.serialising import from_json, to_json
 from pytest_circuitlens._report import plots
 from pytest_circuitlens._report.baseline import Baseline
 from pytest_circuitlens._report.page import render_page

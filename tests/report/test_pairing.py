@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pytest_circuitlens._record.record import Estimate, Record, from_json, make_record, to_json
+from pytest_circuitlens._record.record import Estimate, Record, make_record
+from pytest_circuitlens._record.serialising import from_json, to_json
 from pytest_circuitlens._report.baseline import Baseline
 from pytest_circuitlens._study.bootstrap import Bootstrap, quantity
 from tests.report.made_up import entry, threshold

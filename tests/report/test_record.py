@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from pytest_circuitlens import ClaimError
 from pytest_circuitlens._record.merging import merge
 from pytest_circuitlens._record.reading import read_record
-from pytest_circuitlens._record.record import Overview, json_safe, make_record, to_json
+from pytest_circuitlens._record.record import Overview, make_record
+from pytest_circuitlens._record.serialising import json_safe, to_json
 from pytest_circuitlens._report import terminal
 from pytest_circuitlens._report.baseline import Baseline
 from pytest_circuitlens._report.markdown import render_markdown

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from pytest_circuitlens import Claim, Direction, load_model
 from pytest_circuitlens._claim.verdicts import ruling_of
-from pytest_circuitlens._record.record import Record, from_json, make_record, to_json
+from pytest_circuitlens._record.record import Record, make_record
+from pytest_circuitlens._record.serialising import from_json, to_json
 from pytest_circuitlens._report import naming, terminal
 from pytest_circuitlens._report.page import render_page
 from pytest_circuitlens._report.questions import CLAIM_KINDS

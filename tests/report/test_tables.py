@@ -12,7 +12,8 @@ import pytest
 
 from pytest_circuitlens import ClaimError, q
 from pytest_circuitlens.__main__ import main
-from pytest_circuitlens._record.record import make_record, to_json
+from pytest_circuitlens._record.record import make_record
+from pytest_circuitlens._record.serialising import to_json
 from pytest_circuitlens._report import across
 from pytest_circuitlens._report.charts.models import across_models
 from pytest_circuitlens._report.latex import escaped, render_latex
