@@ -90,7 +90,7 @@ class Anatomy:
 
     def fast_products(self) -> AbstractContextManager[Any]:
         """`logits` enters this itself. Enter it first only to put another torch function mode inside it."""
-        return fast_products(self._largest_weight)
+        return fast_products(self._largest_weight, self.core.parameters())
 
     def activation(self, tokens: Tensor, point: Point) -> Tensor:
         """Run the forward pass as far as `point`, and return the activation there."""

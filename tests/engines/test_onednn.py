@@ -170,7 +170,7 @@ class TestWhatTheUsersCodeMayDo:
         def compare(work, *, gradients=False):
             with torch.set_grad_enabled(gradients):
                 expected = work(module, x)
-                with fast_products(module.weight):
+                with fast_products(module.weight, module.parameters()):
                     torch.testing.assert_close(work(module, x), expected)
 
         compare(lambda module, x: module(x))
@@ -202,9 +202,25 @@ class TestWhatTheUsersCodeMayDo:
 
         same(slope, gradients=True)
 
+    def test_a_gradient_through_a_bias_that_is_an_activation(self, same):
+        def slope(module, x):
+            bias = x[0].clone().requires_grad_()
+            return torch.autograd.grad(F.linear(x, module.weight, bias).square().sum(), bias)
+
+        same(slope, gradients=True)
+
+    def test_a_gradient_of_a_hooks_own_weights_during_a_ranking(self, same):
+        own = torch.nn.Linear(8, 8)
+        same(lambda module, x: torch.autograd.grad(own(module(x)).sum(), own.weight), gradients=True)
+
+    def test_a_product_written_with_an_operator(self, same, calls):
+        calls.clear()
+        same(lambda module, x: (x @ module.weight.T, torch.matmul(x[0], module.weight), x @ x[0]))
+        assert len(calls) == 2
+
     def test_a_mode_that_was_on_before(self, calls):
         module, x = torch.nn.Linear(8, 8), torch.randn(3, 8)
         with torch.no_grad():
             expected = 2 * module(x)
-            with Doubling(), fast_products(module.weight):
+            with Doubling(), fast_products(module.weight, module.parameters()):
                 torch.testing.assert_close(module(x), expected)
