@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ _FILES = (
     "config.json", "adapter_config.json", "*.safetensors*", "*.bin", "tokenizer*", "*.model", "vocab.*",
     "merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template*",
 )  # fmt: skip
+# These change the prompts or the length of a text, which a run's key covers.
+_OTHER_FILES = ("*chat_templates/*", "*.tiktoken", "tekken.json", "generation_config.json")
 
 
 def of_modules(model: Any, skipped: Container[int] = (), unread: Container[Module] = ()) -> str:
@@ -133,13 +135,13 @@ def _packed(module: Module) -> dict[str, torch.Tensor | None]:
 
 def stamp_of_folders(folders: Iterable[str]) -> str:
     """Hash the files' sizes and times. This is cheap, and changes whenever a file is written."""
-    states = [(path.name, path.stat()) for path in _model_files(folders)]
+    states = [(path.name, path.stat()) for path in _matching(folders, (*_FILES, *_OTHER_FILES))]
     return digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in states])
 
 
 def of_folders(folders: Iterable[str]) -> str:
     content = xxhash.xxh3_128()
-    for path in _model_files(folders):
+    for path in _matching(folders, _FILES):
         content.update(path.name.encode())
         with path.open("rb") as file:
             hashlib.file_digest(file, lambda: content)
@@ -167,6 +169,6 @@ def _of_file(path: Path) -> object:
     return xxhash.xxh3_128_hexdigest(path.read_bytes())
 
 
-def _model_files(folders: Iterable[str]) -> list[Path]:
-    found = ({path for pattern in _FILES for path in Path(folder).glob(pattern)} for folder in folders)
+def _matching(folders: Iterable[str], patterns: Sequence[str]) -> list[Path]:
+    found = ({path for pattern in patterns for path in Path(folder).glob(pattern)} for folder in folders)
     return [path for paths in found for path in sorted(paths) if path.is_file()]

@@ -27,6 +27,7 @@ from . import fingerprint
 from .bridge import BridgeView, build_bridge
 from .intake import choose_device
 from .model import Model, ModelState
+from .patches import noting_imports
 from .recall import Answers, StandIn
 from .refusals import loading_errors
 from .sources import ModelSource
@@ -37,7 +38,18 @@ _CONFIG_FILES = ("config*", "adapter_*")
 # A tokenizer's class names its own files, so all count but those that cannot be a tokenizer's.
 _TOKENIZER_FILES = (
     ("*", "*chat_templates/*"),
-    (_GENERATION, "*.safetensors*", "pytorch_model*", "*.pt", "*.pth", "*.py", "*.toml", "*.md", ".*"),
+    (
+        _GENERATION,
+        "*.safetensors*",
+        "pytorch_model*",
+        "*.pt",
+        "*.pth",
+        "*.py",
+        "*.toml",
+        "*.md",
+        "*.log",
+        ".*",
+    ),
 )
 
 
@@ -92,7 +104,7 @@ class NamedModel(Model):
 
     @cached_property
     def outline(self) -> Anatomy:  # type: ignore[override]
-        with loading_errors(self.name):
+        with noting_imports(), loading_errors(self.name):
             return Anatomy(ModelView(skeleton(self._whole_config())))
 
     @property
@@ -132,7 +144,8 @@ class NamedModel(Model):
             self._release_others(self)
             self._machine.announce(self.source.notice(self.device))
             try:
-                loaded = self.source.load(self.device, self.dtype)
+                with noting_imports():
+                    loaded = self.source.load(self.device, self.dtype)
             except ModelUnavailable as error:
                 self._require_same_files()
                 self._failure = error

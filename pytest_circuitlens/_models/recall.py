@@ -17,9 +17,10 @@ from typing import Any
 import numpy as np
 
 from .._digest import digest
-from .._modules.alterations import SCALARS, from_library
+from .._modules.alterations import SCALARS
 from .._runs.store import Store, code_version
 from .._spec.privacy import is_private
+from .patches import is_as_imported, noting_imports
 
 MOST_CHARACTERS = 4 * 10**6  # of one model's answers; the oldest go first
 _LIBRARIES = ("tokenizers", "sentencepiece", "protobuf", "tiktoken", "mistral-common", "jinja2")
@@ -38,22 +39,14 @@ class Answers:
         self._store, self._key = store, digest("answers", model, code_version(), versions)
         self._new: dict[str, str] = {}
         self._room = MOST_CHARACTERS
-        self._classes: set[type] = set()
-        self._is_patched = False
 
     @cached_property
     def known(self) -> dict[str, str]:
         return self._read()
 
-    def watch(self, *classes: type) -> None:
-        """Keep nothing once the user's code is seen in a class that gives answers, since no key describes that code."""
-        self._classes.update(base for kind in classes for base in kind.__mro__)
-        members = (member for kind in self._classes for member in vars(kind).values())
-        self._is_patched = self._is_patched or not all(map(_is_from_library, members))
-
     def add(self, question: str, answer: Any) -> Any:
         """Note an answer if JSON can hold it, and return it as a later run will get it."""
-        if self._room <= 0 or is_private() or not _is_plain(answer):
+        if self._room <= 0 or is_private() or not _fits_json(answer):
             return answer
         text = json.dumps(answer, default=dict, separators=(",", ":"))
         if self.known.get(question) != text:
@@ -63,9 +56,7 @@ class Answers:
 
     def save(self) -> None:
         new, self._new = self._new, {}
-        if new:
-            self.watch()
-        if not new or self._is_patched:
+        if not new:
             return
         kept, room = [], MOST_CHARACTERS
         for question, text in reversed((self._read() | new).items()):  # another process may have added some
@@ -91,26 +82,33 @@ class StandIn:
         self._answers, self._loader, self._load, self._hash_files = answers, loader, load, hash_files
         self._files = ""
         self._loaded: list[Any] = []
+        self._classes: list[Any] = []
+        self._was_patched = False
         self._signatures: dict[str, inspect.Signature] = {}
 
     def original(self) -> Any:
         if not self._loaded:
-            found = self._load()
+            with noting_imports():
+                found = self._load()
+                loader = getattr(sys.modules["transformers"], self._loader)
             self._files = self._hash_files()  # loading may have downloaded some
-            self._answers.watch(type(found), getattr(sys.modules["transformers"], self._loader))
+            self._classes = [loader] if found is None else [loader, type(found)]
             self._loaded.append(found)
+        # Undoing a patch may not undo what it did to the object.
+        self._was_patched = self._was_patched or not all(map(is_as_imported, self._classes))
         return self._loaded[0]
 
     def recall(self, question: tuple[Any, ...], ask: Callable[[Any], Any]) -> Any:
         """What `ask` says of the original. `question` must cover all else that the answer depends on."""
-        if not _is_plain(question):
+        if not _fits_json(question):
             return ask(self.original())
         if not has_transformers():
             self._files = self._files or self._hash_files()
             if text := self._answers.known.get(digest(self._loader, self._files, question)):
                 return json.loads(text)
         answer = ask(self.original())
-        return self._answers.add(digest(self._loader, self._files, question), answer)
+        key = digest(self._loader, self._files, question)
+        return answer if self._was_patched else self._answers.add(key, answer)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -156,17 +154,10 @@ def _attribute(name: str, original: Any) -> tuple[str, Any]:
     return ("method", [*inspect.signature(value).parameters]) if inspect.ismethod(value) else ("value", value)
 
 
-def _is_plain(value: Any) -> bool:
+def _fits_json(value: Any) -> bool:
     """Whether JSON keeps all of a value, and its repr tells it from any other. A tokenizer returns a UserDict."""
     if type(value) in (list, tuple):
-        return all(map(_is_plain, value))
+        return all(map(_fits_json, value))
     if type(value) is dict or isinstance(value, UserDict):
-        return all(type(key) is str and _is_plain(item) for key, item in value.items())
+        return all(type(key) is str and _fits_json(item) for key, item in value.items())
     return type(value) in SCALARS
-
-
-def _is_from_library(member: Any) -> bool:
-    """Whether a member of a class is a library's own. A function's globals tell, even after functools.wraps."""
-    function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
-    home = function.__globals__.get("__name__") if inspect.isfunction(function) else type(function).__module__
-    return from_library(home or "builtins")

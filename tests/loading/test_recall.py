@@ -1,8 +1,10 @@
 """A run that skips the tokenizer and the configuration gives what a run with no cache gives."""
 
 import json
+import sys
 import warnings
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -11,7 +13,7 @@ import transformers
 from huggingface_hub import constants
 
 from pytest_circuitlens import Claim, ClaimError, Task, load_model
-from pytest_circuitlens._models import recall
+from pytest_circuitlens._models import patches, recall
 from pytest_circuitlens._models.sources import ModelSource
 from pytest_circuitlens._models.workspace import Workspace
 from pytest_circuitlens._spec.privacy import keeping_private
@@ -34,6 +36,7 @@ def loads(tmp_path, monkeypatch):
     found, load = [], ModelSource.tokenizer
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(recall, "has_transformers", lambda: False)
+    monkeypatch.setattr(patches, "_AS_IMPORTED", {})
     monkeypatch.setattr(ModelSource, "tokenizer", lambda source: found.append(source) or load(source))
     return found
 
@@ -49,6 +52,7 @@ def folder(tmp_path):
 
 def run(model, task=PLAIN, *, cached=True, read=lambda claim: claim.scores().round(4).tolist()):
     """The prompts, results and warnings of a claim in a new workspace, or its refusal."""
+    patches.note(list(sys.modules))  # as if we had imported them
     workspace = Workspace(cache=Path("cache").absolute() if cached else None)
     with workspace.active(), warnings.catch_warnings(record=True, action="always") as caught:
         try:
@@ -205,18 +209,68 @@ def test_another_version_asks_again(folder, loads, monkeypatch, name, other):
     assert len(loads) == 2
 
 
-def test_a_patched_tokenizer_is_obeyed_and_not_remembered(folder, monkeypatch):
-    kind, call = type(planted_tokenizer()), type(planted_tokenizer()).__call__
+def other_words(patch):
+    kind = type(planted_tokenizer())
+    call = kind.__call__
+    patch.setattr(
+        kind, "__call__", lambda own, texts, **k: call(own, [t.replace("art", "golf") for t in texts], **k)
+    )
 
-    def shouting(self, texts, **options):
-        return call(self, [text.replace("art", "golf") for text in texts], **options)
 
-    stock = run(folder)
+def other_loader(patch):
+    auto = transformers.AutoTokenizer
+    patch.setattr(auto, "from_pretrained", partial(auto.from_pretrained, bos_token="Ġcat"))
+
+
+def other_value(patch):
+    kind = type(planted_tokenizer())
+    patch.setattr(kind, "bos_token", "Ġcat", raising=False)
+    patch.setattr(kind, "bos_token_id", 10, raising=False)
+
+
+def other_renderer(patch):
+    name = "transformers.tokenization_utils_base.render_jinja_template"
+    patch.setattr(name, lambda conversations, **options: (["tell Ann of art"] * len(conversations), []))
+
+
+@pytest.mark.parametrize(
+    ("change", "task"),
+    [(other_words, PLAIN), (other_loader, PLAIN), (other_value, PLAIN), (other_renderer, CHAT)],
+)
+def test_a_patched_tokenizer_is_obeyed_and_not_remembered(folder, monkeypatch, change, task):
+    stock = run(folder, task, cached=False)
     with monkeypatch.context() as patch:
-        patch.setattr(recall, "has_transformers", lambda: True)
-        patch.setattr(kind, "__call__", shouting)
-        assert run(folder) != stock
+        change(patch)
+        assert run(folder, task) != stock
+    assert run(folder, task) == stock
+
+
+def test_nor_is_a_patch_that_comes_after_loading_and_goes_before_saving(folder, monkeypatch):
+    stock = run(folder, cached=False)
+    with Workspace(cache=Path("cache").absolute()).active():
+        other = Claim(folder, Task([{"clean": "of art", "answer": " Ann"}]), [])
+        assert other.prompts
+        with monkeypatch.context() as patch:
+            other_words(patch)
+            assert Claim(folder, PLAIN, []).prompts[0].clean_ids != stock[0][0].clean_ids
+        other.scores()
     assert run(folder) == stock
+
+
+def test_nothing_is_kept_of_a_class_that_the_user_imported(folder, loads, monkeypatch):
+    monkeypatch.setattr(patches, "note", lambda modules: None)
+    assert run(folder) == run(folder)
+    assert len(loads) == 2
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "additional_chat_templates/default.jinja"])
+def test_an_edited_template_is_seen_within_one_process(folder, name):
+    (path := folder / name).parent.mkdir(exist_ok=True)
+    path.write_text(TEMPLATE)
+    with Workspace(cache=None).active():
+        before = Claim(folder, CHAT, []).prompts
+        path.write_text(TEMPLATE.replace("then", "thank"))
+        assert before != Claim(folder, CHAT, []).prompts == run(folder, CHAT, cached=False)[0]
 
 
 def test_a_tokenizer_in_memory_is_always_asked(folder):
@@ -251,6 +305,7 @@ def test_private_prompts_stay_out_of_the_cache(folder):
 def test_two_processes_add_to_one_entry(folder, loads):
     workspaces = [Workspace(cache=Path("cache").absolute()) for _ in range(2)]
     claims = []
+    patches.note(list(sys.modules))
     for workspace, task in zip(workspaces, (PLAIN, CHAT), strict=True):
         with workspace.active():
             claims.append(claim := Claim(folder, task, []))

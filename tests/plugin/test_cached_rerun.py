@@ -47,16 +47,16 @@ def test_it_imports_no_slow_library_and_gives_the_same_results(project, shared_c
         tokenizer.save_pretrained(name)
     save_counting(project.path / "counting")
     project.write_claim_file('protocols = ["D01", "D02", "D03"]')
-    project.write(CLAIMS.format(bound=0.5))
-    first = project.run()
-    assert first.parseoutcomes()["failed"] == 1, first.text  # D03 finds no related task
-
-    project.write(CLAIMS.format(bound=0.6))
     project.pytester.makeconftest(WITNESS)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
-    second = project.pytester.runpytest_subprocess("--circuit-json=second.json")
-    second.stdout.fnmatch_lines(["imported: [[][]]"])
-    assert second.parseoutcomes() == first.parseoutcomes()
-    again = json.loads((project.path / "second.json").read_text())["results"]
-    differing = [new["key"] for old, new in zip(first.record["results"], again, strict=True) if old != new]
+
+    def run(bound):
+        project.write(CLAIMS.format(bound=bound))
+        result = project.pytester.runpytest_subprocess("--circuit-json=results.json")
+        assert result.parseoutcomes()["failed"] == 1  # D03 finds no related task
+        return result, json.loads((project.path / "results.json").read_text())["results"]
+
+    (_, first), (rerun, second) = run(0.5), run(0.6)
+    rerun.stdout.fnmatch_lines(["imported: [[][]]"])
+    differing = [new["key"] for old, new in zip(first, second, strict=True) if old != new]
     assert differing == ["test_claim.py::test_heads::output_variants"]
