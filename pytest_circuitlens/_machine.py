@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import platform
 import re
 import sys
 import threading
@@ -103,6 +105,12 @@ _OUT_OF_MEMORY = re.compile(
 def is_out_of_memory(error: BaseException) -> bool:
     told = isinstance(error, RuntimeError | OSError) and _OUT_OF_MEMORY.search(str(error))
     return bool(told) or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the gaps between live blocks, which over many batches add up to most of a budget."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def free_memory(device: str) -> int:

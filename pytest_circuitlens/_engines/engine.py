@@ -12,6 +12,7 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from .._errors import ClaimError
+from .._machine import return_freed_memory
 from .._modules.anatomy import Anatomy
 from .._modules.families import first_layers
 from .._modules.point import Point
@@ -193,6 +194,7 @@ class Engine(ABC):
                 return
             if name[0] != batch.digest:
                 del sizes[name], self._cache[name]
+                return_freed_memory()
 
     def cache_tokens(self, extra_width: int) -> float:
         """For how many tokens the cache can hold both the clean and the corrupt run."""
