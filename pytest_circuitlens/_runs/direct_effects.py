@@ -93,9 +93,9 @@ class _LastToken:
         self._values = {site: cached.sites[site][rows].flatten(1)[:, None].to(engine.dtype) for site in sites}
         self._writers: dict[Site, tuple[Callable[[Tensor], Tensor], Tensor]] = {}
 
-        stream, norm = self.at("resid", engine.shape.layers), NormParts.of(anatomy, anatomy.final_norm)
         if getattr(anatomy.original(anatomy.unembed), "in_features", engine.d_model) != engine.d_model:
             raise not_a_sum("the stream is projected before the unembedding")
+        stream, norm = self.at("resid", engine.shape.layers), NormParts.of(anatomy, anatomy.final_norm)
         normed = stream if anatomy.final_norm is None else unhooked(anatomy, anatomy.final_norm)(stream)
         logits = self._before_cap(unhooked(anatomy, anatomy.unembed)(normed)[:, 0])
         weights = engine.tensor(

@@ -223,13 +223,16 @@ def test_every_family_is_measured_or_clearly_refused(family):
     except Exception as error:  # the family's own code, on a configuration that was shrunk blindly
         pytest.skip(f"no tiny model: {error}")
     full = own_scores(model, rows).mean()
+    rows = [
+        row | {side: [0, *row[side]] for side in ("clean", "corrupt")} for row in rows
+    ]  # some have no BOS
     for metric, options in (
         ("logit_lens", {}),
         ("direct_effect", {}),
         ("attention_knockout", {"key": "word"}),
     ):
         with suppress(ClaimError, Inconclusive):
-            measured = claim_on(model, None, rows, controls=0).measure(metric, **options)
+            measured = claim_on(model, None, rows, bos=False, controls=0).measure(metric, **options)
             assert measured["full_score"].value == pytest.approx(full, rel=1e-3)
             if metric == "direct_effect" and not getattr(
                 model.config.get_text_config(), "final_logit_softcapping", 0
