@@ -49,9 +49,31 @@ def unhooked(anatomy: Anatomy, module: Any) -> Callable[[Tensor], Tensor]:
     return call
 
 
+def is_projected(anatomy: Anatomy) -> bool:
+    """Whether the unembedding reads something of another width than the stream."""
+    width = anatomy.config.hidden_size
+    return getattr(anatomy.original(anatomy.unembed), "in_features", width) != width
+
+
+def stream_axes(anatomy: Anatomy, weights: Tensor) -> Tensor | None:
+    """`unembedding_axes`, taken back to the last stream. None if the way back is unknown."""
+    axes = unembedding_axes(anatomy, weights)
+    if is_projected(anatomy):
+        found = [one for name, one in anatomy.core.named_modules() if name.endswith(".project_out")]  # OPT's
+        if not found:
+            return None
+        axes = _summed_rows(anatomy, found[0], axes)
+    return axes * NormParts.of(anatomy, anatomy.final_norm).gain
+
+
 def unembedding_axes(anatomy: Anatomy, weights: Tensor) -> Tensor:
-    """The rows of the unembedding, summed with these `weights` of [axes, vocabulary]: [axes, d_model]."""
-    original, zeros = anatomy.original(anatomy.unembed), _zeros(anatomy)
+    """The rows of the unembedding, summed with these `weights` of [axes, vocabulary]: [axes, its inputs]."""
+    return _summed_rows(anatomy, anatomy.unembed, weights)
+
+
+def _summed_rows(anatomy: Anatomy, matrix: Any, weights: Tensor) -> Tensor:
+    original = anatomy.original(matrix)
+    zeros = _zeros(anatomy, getattr(original, "in_features", None))
     weights = weights.to(zeros)
     if type(original) is torch.nn.Linear and not original.weight.is_meta:
         used = weights.any(0).nonzero()[:, 0].split(AXES_AT_ONCE**2)
@@ -61,12 +83,12 @@ def unembedding_axes(anatomy: Anatomy, weights: Tensor) -> Tensor:
         )
     # With an adapter, or quantised or offloaded weights, only calling it gives the matrix.
     call, chunks = (
-        unhooked(anatomy, anatomy.unembed),
+        unhooked(anatomy, matrix),
         torch.eye(zeros.shape[-1]).to(zeros).split(AXES_AT_ONCE),
     )
     return torch.cat([(call(x[None]) - call(zeros))[0, :, : weights.shape[1]] @ weights.T for x in chunks]).T
 
 
-def _zeros(anatomy: Anatomy) -> Tensor:
+def _zeros(anatomy: Anatomy, width: int | None = None) -> Tensor:
     dtype = torch.promote_types(anatomy.dtype, torch.float32)
-    return torch.zeros(1, 1, anatomy.config.hidden_size, dtype=dtype, device=anatomy.device)
+    return torch.zeros(1, 1, width or anatomy.config.hidden_size, dtype=dtype, device=anatomy.device)

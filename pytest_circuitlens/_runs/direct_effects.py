@@ -14,7 +14,7 @@ from .._engines.edit import edits_of
 from .._engines.engine import Engine
 from .._errors import ClaimError
 from .._modules.exactness import disagreement
-from .._modules.unembedding import NormParts, unembedding_axes, unhooked
+from .._modules.unembedding import NormParts, is_projected, unembedding_axes, unhooked
 from .._parts.dictionary import Dictionary
 from .._parts.part import Member
 from .._parts.site import Site
@@ -93,7 +93,7 @@ class _LastToken:
         self._values = {site: cached.sites[site][rows].flatten(1)[:, None].to(engine.dtype) for site in sites}
         self._writers: dict[Site, tuple[Callable[[Tensor], Tensor], Tensor]] = {}
 
-        if getattr(anatomy.original(anatomy.unembed), "in_features", engine.d_model) != engine.d_model:
+        if is_projected(anatomy):
             raise not_a_sum("the stream is projected before the unembedding")
         stream, norm = self.at("resid", engine.shape.layers), NormParts.of(anatomy, anatomy.final_norm)
         normed = stream if anatomy.final_norm is None else unhooked(anatomy, anatomy.final_norm)(stream)

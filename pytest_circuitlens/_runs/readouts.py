@@ -17,7 +17,7 @@ from .._engines.arithmetic import ARITHMETIC
 from .._engines.batch import Batch
 from .._engines.engine import Engine
 from .._modules.patterns import attention_weights
-from .._modules.unembedding import NormParts, unembedding_axes
+from .._modules.unembedding import stream_axes
 from .._parts.dictionary import Dictionary
 from .._parts.direction_part import DirectionPart
 from .._parts.feature_part import dictionaries_of
@@ -138,8 +138,9 @@ class AnswerCosine(Readout):
         return f"AnswerCosine({self.part.digest})"
 
     def of(self, engine: Engine, batch: Batch, runs: Sequence[Run]) -> Iterator[Results]:
-        weights, anatomy = engine.tensor(answer_weights(batch.prompts, engine.d_vocab)), engine.anatomy
-        axes = unembedding_axes(anatomy, weights) * NormParts.of(anatomy, anatomy.final_norm).gain
+        axes = stream_axes(engine.anatomy, engine.tensor(answer_weights(batch.prompts, engine.d_vocab)))
+        if axes is None:
+            axes = torch.zeros(len(batch), engine.d_model)
         axes = F.normalize(axes.double(), dim=1)
         yield {"cosine": (axes @ torch.tensor(self.part.holder.basis).to(axes).T).norm(dim=1)}
 

@@ -10,6 +10,7 @@ from pytest_circuitlens import Claim, Direction, Task, q
 from tests import planted_direction as planted
 from tests.claims import ENGINES, ROWS, claim_on, said
 from tests.oracle import answered
+from tests.tiny_families import tiny_family
 from tests.tiny_parts import model_of
 
 SIGNS = planted.rows(0)
@@ -83,6 +84,27 @@ def test_the_readouts_cosine_includes_the_last_norms_gain(architecture, engine):
 
     assert details(plain * np.linspace(-2, 2, len(plain)))["readout"]["cosine"] > 0.97
     assert "readout" not in details(plain)
+
+
+def test_the_readout_is_found_through_the_projection_of_opt_350m():
+    model = tiny_family("opt", do_layer_norm_before=False, word_embed_proj_dim=16)
+    first = answered(model, ROWS)[0]
+    rows = [row | {"answer": first["answer"], "wrong": first["wrong"]} for row in ROWS]
+    stream = torch.zeros(model.config.hidden_size, requires_grad=True)
+    logits = model.lm_head(model.model.decoder.project_out(stream))
+    (axis,) = torch.autograd.grad(logits[first["answer"]] - logits[first["wrong"]], stream)
+
+    def details(vector):
+        return claim_on(model, Direction(vector, "resid1", "end"), rows).measure("knockout").details
+
+    assert details(axis)["readout"]["cosine"] == pytest.approx(1)
+    assert "readout" not in details(axis.roll(1))
+
+
+def test_a_model_with_two_streams_is_measured_without_that_flag():
+    model = tiny_family("reformer")
+    claim = claim_on(model, Direction(np.ones(32), "resid1", "end"), answered(model, ROWS))
+    assert "readout" not in claim.measure("knockout").details
 
 
 def test_splitting_a_readout_into_two_directions_does_not_hide_it():
