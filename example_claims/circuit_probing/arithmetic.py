@@ -17,7 +17,6 @@ class Recipe:
     modulus: int = 113
     train_share: float = 0.6
     learning_rate: float = 1e-3
-    warm_up: int = 1  # epochs over which the rate rises
     weight_decay: float = 1.0
     width: int = 128
     checkpoint_every: int | None = None
@@ -30,8 +29,8 @@ class Recipe:
             rows = _difference_of_squares(self.modulus)
         elif self.problem == "square_plus":
             rows = _square_plus(self.modulus)
-        elif self.problem in ("two_tasks_independent", "two_tasks_permuted"):
-            rows = _two_tasks(self.modulus, rng, permuted=self.problem == "two_tasks_permuted")
+        elif self.problem == "two_tasks":
+            rows = _two_tasks(self.modulus, rng)
         else:
             raise ValueError(f"There is no problem called {self.problem!r}.")
         rng.shuffle(rows)
@@ -40,20 +39,8 @@ class Recipe:
 
 
 DIFFERENCE_OF_SQUARES = Recipe("difference_of_squares", epochs=10_000)
-# The operand that a task does not use is drawn at random, or is a fixed permutation of the one that it uses.
-TWO_TASKS = {
-    kind: Recipe(f"two_tasks_{kind}", epochs=1400, weight_decay=2.0) for kind in ("independent", "permuted")
-}
-# Without the warm-up, the heads mix a and b from the start, and the circuit for a² forms late.
-SQUARE_PLUS = Recipe(
-    "square_plus",
-    epochs=1500,
-    train_share=1 / 3,
-    learning_rate=3e-3,
-    warm_up=200,
-    weight_decay=2.0,
-    checkpoint_every=100,
-)
+TWO_TASKS = Recipe("two_tasks", epochs=10_000)
+SQUARE_PLUS = Recipe("square_plus", epochs=20_000, train_share=1 / 3, checkpoint_every=500)
 
 SHARED_MODULUS = 29
 FREE_MODULUS = {1: 31, 2: 23}
@@ -80,13 +67,16 @@ def _square_plus(p: int) -> list[Row]:
     ]
 
 
-def _two_tasks(p: int, rng: random.Random, *, permuted: bool) -> list[Row]:
-    """Prompts are `task, a, x, y, p`. Task 1 is a mod 29 + y mod 31; task 2 is a mod 29 + x mod 23."""
+def _two_tasks(p: int, rng: random.Random) -> list[Row]:
+    """Prompts are `task, a, x, y, p`. Task 1 is a mod 29 + y mod 31; task 2 is a mod 29 + x mod 23.
+
+    As in the authors' data, the operand that a task ignores is a fixed permutation of the one that it uses.
+    """
     rows = []
     for task, other_task in ((1, 2), (2, 1)):
         permutation = rng.sample(range(p), p)
         for a, used in itertools.product(range(p), repeat=2):
-            unused = permutation[used] if permuted else rng.randrange(p)
+            unused = permutation[used]
             x, y = (unused, used) if task == 1 else (used, unused)
             shared, free = a % SHARED_MODULUS, used % FREE_MODULUS[task]
             rows.append(

@@ -32,6 +32,7 @@ class Pairs:
     own: Tensor
     partner: Tensor
     partner_value: Tensor
+    own_answer: Tensor
     implied_answer: Tensor
 
 
@@ -68,6 +69,7 @@ class Site:
             own=self.vectors([row for row, _ in chosen]),
             partner=self.vectors([partner for _, partner in chosen]),
             partner_value=torch.tensor([partner[variable] for _, partner in chosen]),
+            own_answer=torch.tensor([row["answer"] for row, _ in chosen]),
             implied_answer=torch.tensor([implied(row, partner[variable]) for row, partner in chosen]),
         )
 
@@ -87,7 +89,16 @@ def counterfactual_embeddings(
     return {
         "probe_flips": _share_right(probe(moved), pairs.partner_value),
         "model_flips": _share_right(site.logits(moved), pairs.implied_answer),
+        "model_keeps": _share_right(site.logits(moved), pairs.own_answer),
     }
+
+
+def authors_probe(site: Site, variable: str, *, hidden: int) -> float:
+    """The held-out accuracy of a probe with the authors' settings."""
+    rows = [row for row in site.rows if row["split"] == "test"]
+    return _share_right(
+        _trained_probe(site, variable, hidden)(site.vectors(rows)), tensors(rows, variable)[1]
+    )
 
 
 def boundless_das(
@@ -138,18 +149,21 @@ def oblique_swap(site: Site, variable: str, implied: Implied) -> float:
 
 
 def _trained_probe(site: Site, variable: str, hidden: int) -> nn.Module:
-    """A probe to differentiate through: linear, or with `hidden` ReLUs."""
+    """Linear, or with `hidden` ReLUs. The settings are the authors'.
+
+    Unlike the metric `residual_probe`, it reads vectors that are neither centred nor scaled.
+    """
     rows = [row for row in site.rows if row["split"] == "train"]
     vectors, values = site.vectors(rows), tensors(rows, variable)[1]
-    width, classes = vectors.shape[1], max(row[variable] for row in site.rows) + 1
+    width, classes = vectors.shape[1], rows[0]["clean"][-1]  # the last token is the modulus
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(site.seed)
         probe: nn.Module = nn.Linear(hidden or width, classes)
         if hidden:
             probe = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), probe)
-        optimizer = torch.optim.AdamW(probe.parameters(), lr=0.01, fused=True)
-        for _ in range(40):
-            for batch in torch.randperm(len(rows)).split(500):
+        optimizer = torch.optim.AdamW(probe.parameters(), lr=0.1, fused=True)
+        for _ in range(100):
+            for batch in torch.randperm(len(rows)).split(500)[: max(len(rows) // 500, 1)]:  # full ones
                 optimizer.zero_grad()
                 F.cross_entropy(probe(vectors[batch]), values[batch]).backward()
                 optimizer.step()

@@ -1,7 +1,7 @@
 """The tables and plots of the replication, from the results of a run.
 
     pytest example_claims/circuit_probing --slow --circuit-json=out/run.json --junitxml=out/run.xml
-    python -m example_claims.circuit_probing.tables out --images docs/images
+    python -m example_claims.circuit_probing.tables out --images docs/images --curves curves.csv
 
 The folder may hold several runs; the latest result of each test counts.
 """
@@ -9,6 +9,7 @@ The folder may hold several runs; the latest result of each test counts.
 import argparse
 import json
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -112,61 +113,76 @@ def experiment_1(results):
 
 
 def experiment_2(results):
-    def row(label, paper, values):
-        kinds = (f"{kind}: {shown(values(kind))}" for kind in ("independent", "permuted"))
-        return label, paper, "<br>".join(kinds)
+    def values(quantity, *parts):
+        return shown(results.value(quantity, "test_2", task, *parts) for task in TASKS)
 
-    def both_tasks(quantity, test, *parts):
-        return lambda kind: (results.value(quantity, "test_2", test, kind, task, *parts) for task in TASKS)
-
-    def figure(name, test, *parts):
-        return lambda kind: (results.figures("test_2", test, kind, task, *parts)[name] for task in TASKS)
+    def figures(*parts):
+        return [results.figures("test_2", task, *parts) for task in TASKS]
 
     for variable in ("shared", "free"):
-        found = both_tasks("knn_accuracy", "attention_computes", variable)
-        yield row(f"Circuit accuracy, {variable} variable, in tasks 1 and 2", "high", found)
-    yield row("The free variable in the MLP", "", both_tasks("knn_accuracy", "mlp_scores"))
-    yield row("Shared circuit ablated: its own task", "0.04, 0.04", figure("own", "the_shared_circuit"))
-    yield row("... the other task", "0.04, 0.04", figure("other", "the_shared_circuit"))
-    yield row("Free circuit ablated: its own task", "0.03, 0.05", figure("own", "a_free_circuit"))
-    yield row("... the other task", "0.28, 0.48", figure("other", "a_free_circuit"))
-    yield row("Unused variable: circuit accuracy", "0.25", both_tasks("knn_accuracy", "does_not_compute"))
-    yield row("... linear probe", "0.33", both_tasks("probe_accuracy", "a_linear_probe"))
-    yield row("... nonlinear probe", "0.85", both_tasks("probe_accuracy", "a_nonlinear_probe"))
-    for variable, paper in (("shared", "found"), ("free", "found"), ("unused", "not found")):
-        das = figure(variable, "das_finds")
-        yield row(
-            f"Boundless DAS, {variable} variable",
-            paper,
-            lambda kind, das=das: (f["accuracy"] for f in das(kind)),
-        )
-    yield row(
-        "Counterfactual embeddings, free variable: flip the probe",
-        "",
-        figure("probe_flips", "counterfactual", "free"),
-    )
-    yield row("... and the model", "", figure("model_flips", "counterfactual", "free"))
+        found = values("knn_accuracy", "attention_computes", variable)
+        yield f"Circuit accuracy, {variable} variable", "1.00, 1.00", found
+    yield "The free variable in the MLP", "0.72, 0.76", values("knn_accuracy", "mlp_scores")
+    for label, test, which, paper in (
+        ("Shared circuit ablated: accuracy on its own task", "the_shared_circuit", "own", "0.04, 0.04"),
+        ("... on the other task", "the_shared_circuit", "other", "0.04, 0.04"),
+        ("Free circuit ablated: accuracy on its own task", "a_free_circuit", "own", "0.03, 0.05"),
+        ("... on the other task", "a_free_circuit", "other", "0.28, 0.48"),
+    ):
+        yield label, paper, shown(found[which] for found in figures(test))
+    overlaps = results.figures("free_circuits_differ", "task1")
+    for label, matrices, paper in (
+        ("Overlap of the two free circuits: `qkv`, `o`", ["qkv", "o"], "about 0.2, 1.0"),
+        ("... `q`, `k`, `v`", "qkv", ""),
+    ):
+        yield label, paper, shown(overlaps[matrix]["overlap"] for matrix in matrices)
+    yield "Unused variable: circuit accuracy", "0.25, 0.28", values("knn_accuracy", "does_not_compute")
+    for probe, paper in zip(PROBES, ("0.33, 0.21", "0.85, 0.81"), strict=True):
+        found = shown(f[probe]["unused"] for f in figures("authors_settings"))
+        yield f"... {probe} probe with the authors' settings", paper, found
+        yield f"... {probe} `residual_probe`", "", values("probe_accuracy", f"test_a_{probe}_probe")
+    for variable, paper in (("shared", "0.93, 0.93"), ("free", "0.93, 0.94")):
+        found = shown(f["accuracy"] for f in figures("das_finds", variable))
+        yield f"Boundless DAS, {variable} variable", paper, found
+    own, across = figures("not_the_model", "free"), figures("break_this_task")
+    for label, found, name, paper in (
+        ("Counterfactual embeddings, free variable: flip the probe", own, "probe_flips", "1.00, 1.00"),
+        ("... and the model", own, "model_flips", "0.02, 0.02"),
+        ("The same for the other task's free variable: flip the probe", across, "probe_flips", "1.00, 1.00"),
+        ("... and leave the model's answer as it was", across, "model_keeps", "0.02, 0.02"),
+    ):
+        yield label, paper, shown(f[name] for f in found)
 
 
 def checkpoints(results):
-    return {int(epoch): found for epoch, found in results.figures("forms_before").items() if epoch.isdigit()}
+    return results.figures("forms_before")["curves"]
 
 
 def experiment_3(results):
-    curve = results.figures("model_groks")
-    grokked = next(e for e, test in zip(curve["epoch"], curve["test_accuracy"], strict=True) if test >= 0.99)
-    yield "Epochs to generalise", "17,500", f"{grokked:,}"
-    early = [found for found in checkpoints(results).values() if found["test_accuracy"] < 0.35]
-    best = max(early, key=lambda found: found["circuit"])
-    label = "Best circuit accuracy for a² while test accuracy is under 0.35; that test accuracy"
-    yield label, "0.94, 0.32", shown([best["circuit"], best["test_accuracy"]])
-    final = (results.value("knn_accuracy", "test_3", test) for test in ("at_the_end", "mlp_scores"))
-    yield "At the end, a²: attention, MLP", "", shown(final)
-    b_squared = (
-        results.value("knn_accuracy", "compute_b_squared"),
-        results.value("probe_accuracy", "reads_b_squared"),
+    curve, probed = results.figures("model_groks"), checkpoints(results)
+    grokked = next(e for e, test in zip(curve["epoch"], curve["test_accuracy"], strict=True) if test >= 0.95)
+    yield "Epochs to 95% test accuracy", "about 17,500", f"{grokked:,}"
+    first, last = probed[0], probed[-1]
+    best = max(
+        (at for at in probed if at["test_accuracy"] < 0.35), key=lambda at: at["circuit a_squared attn0"]
     )
-    yield "At the end, b²: circuit, linear probe", "0.55, 1.00", shown(b_squared)
+    label = "Best circuit accuracy for a² while test accuracy is under 0.35; that test accuracy"
+    yield label, "0.94, 0.32", shown([best["circuit a_squared attn0"], best["test_accuracy"]])
+    for at, name, variable, block, paper in (
+        (first, "a² in attention", "a_squared", "attn0", "0.44, 0.94"),
+        (last, "a² in attention", "a_squared", "attn0", "1.00, 1.00"),
+        (last, "a² in the MLP", "a_squared", "m0", "0.58, 0.02"),
+        (last, "b² in attention", "b_squared", "attn0", "0.55, 1.00"),
+        (last, "b² in the MLP", "b_squared", "m0", "0.42, 0.07"),
+    ):
+        found = (at[f"{probe} {variable} {block}"] for probe in ("circuit", "linear"))
+        yield f"Epoch {at['epoch']:,}, {name}: circuit, linear probe", paper, shown(found)
+
+
+def write_curves(results, path):
+    rows = checkpoints(results)
+    lines = [",".join(rows[0]), *(",".join(str(round(value, 4)) for value in row.values()) for row in rows)]
+    path.write_text("\n".join(lines) + "\n")
 
 
 def ablations(results, file, paper):
@@ -193,10 +209,13 @@ def experiment_4_small(results):
     yield "Agreement's circuit: its overlap with himself's, and its drop there", "", shown(found, 3)
     other_words = results.value("ablation_drop", "other_words", "costs_as_much")
     yield "`ablation_drop`, himself, on the words of `tasks.reflexives()`", "", shown([other_words], 3)
-    search = block_search(results, "himself")
-    drops = {block: found["ablation_drop"].value for block, found in search.items()}
-    first = ", ".join(f"`{b}` {drops[b]:.3f}" for b in sorted(drops, key=drops.get, reverse=True)[:3])
-    yield "The three largest drops in any block, himself", "`attn6` 0.080, `m8` 0.064, `attn5` 0.059", first
+    for task, paper in (
+        ("agreement", "`attn6` 0.126, `attn7` 0.051, `attn5` 0.049"),
+        ("himself", "`attn6` 0.080, `m8` 0.064, `attn5` 0.059"),
+    ):
+        drops = {block: found["ablation_drop"].value for block, found in block_search(results, task).items()}
+        first = ", ".join(f"`{b}` {drops[b]:.3f}" for b in sorted(drops, key=drops.get, reverse=True)[:3])
+        yield f"The three largest drops in any block, {task}", paper, first
 
 
 def experiment_4_medium(results):
@@ -222,20 +241,27 @@ def block_search(results, task):
 
 def grokking_plot(results):
     curve, probed = results.figures("model_groks"), checkpoints(results)
-    figure = Figure(figsize=(7, 3.4), layout="constrained")
-    axes = figure.subplots()
-    axes.plot(curve["epoch"], curve["train_accuracy"], color="#bbbbbb", linewidth=1, label="model, train")
-    axes.plot(curve["epoch"], curve["test_accuracy"], color="#333333", linewidth=1, label="model, test")
-    for name, colour, label in (
-        ("circuit", "#0072b2", "a², circuit probe"),
-        ("linear", "#d55e00", "a², linear probe"),
-    ):
-        axes.plot(
-            list(probed), [at[name] for at in probed.values()], "o-", color=colour, markersize=4, label=label
-        )
-    axes.set(xlabel="epoch", ylabel="accuracy", title="Learning (a² + b) mod 113")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+    figure = Figure(figsize=(9, 5.6), layout="constrained")
+    panels = figure.subplots(2, 2, sharex=True, sharey=True)
+    titles = product(
+        {"attn0": "attention", "m0": "the MLP"}.items(), {"a_squared": "a²", "b_squared": "b²"}.items()
+    )
+    for axes, ((block, where), (variable, name)) in zip(panels.flat, titles, strict=True):
+        for split, colour in (("train", "#bbbbbb"), ("test", "#333333")):
+            axes.plot(
+                curve["epoch"],
+                curve[f"{split}_accuracy"],
+                color=colour,
+                linewidth=0.7,
+                label=f"model, {split}",
+            )
+        for probe, colour in (("circuit", "#0072b2"), ("linear", "#d55e00")):
+            points = [(at["epoch"], at[f"{probe} {variable} {block}"]) for at in probed]
+            axes.plot(*zip(*points, strict=True), "o-", color=colour, markersize=4, label=f"{probe} probe")
+        axes.set(xlabel="epoch", ylabel="accuracy", title=f"{name} in {where}", xticks=range(0, 20_001, 5000))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.label_outer()
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 
@@ -250,7 +276,7 @@ TABLES = {
 }
 PLOTS = {
     "grokking.png": grokking_plot,
-    "block_search.png": lambda results: block_search(results, "built_in_agreement").plot(),
+    "block_search.png": lambda results: block_search(results, "agreement").plot(),
     "block_search_reflexives.png": lambda results: block_search(results, "himself").plot(),
 }
 
@@ -269,6 +295,7 @@ def main():
     )
     parser.add_argument("results", type=Path)
     parser.add_argument("--images", type=Path, help="the folder for the plots")
+    parser.add_argument("--curves", type=Path, help="the CSV file for experiment 3's curves")
     arguments = parser.parse_args()
     results = Results(arguments.results)
     for table, columns in TABLES.items():
@@ -276,6 +303,9 @@ def main():
         with if_it_was_run():
             for row in table(results):
                 print(f"| {' | '.join(row)} |")
+    if arguments.curves:
+        with if_it_was_run():
+            write_curves(results, arguments.curves)
     for name, plot in PLOTS.items() if arguments.images else ():
         with if_it_was_run():
             plot(results).savefig(arguments.images / name, dpi=100)

@@ -2,16 +2,14 @@
 
 import pytest
 
-from pytest_circuitlens import Task, assert_computes, assert_holds, load_model, q
+from pytest_circuitlens import Claim, Task, assert_computes, assert_holds, load_model, q
 
 from .arithmetic import SQUARE_PLUS as RECIPE
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.claim(circuit=["attn0"], options={"circuit_probe": {"penalty": 1e-6}}),
-]
+OPTIONS = {"circuit_probe": {"penalty": 1e-6}}
+CHECKPOINTS = [500, 2000, 4000, 6000, 8000, 10_000, 12_500, 15_000, 17_500, RECIPE.epochs]
 
-CHECKPOINTS = [100, 300, 500, 600, 700, 800, 900, RECIPE.epochs]
+pytestmark = [pytest.mark.slow, pytest.mark.claim(circuit=["attn0"], options=OPTIONS)]
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +27,24 @@ def task():
     return Task(RECIPE.rows(), name=RECIPE.problem, bos=False)
 
 
+@pytest.fixture(scope="module")
+def curves(training, task):
+    """A row for each checkpoint: the model's accuracy, and both probes' for each variable and block."""
+    rows = []
+    for epoch in CHECKPOINTS:
+        then, row = load_model(training.model(epoch)), {"epoch": epoch}
+        for block in ("attn0", "m0"):
+            claim = Claim(then, task, [block], controls=0, options=OPTIONS)
+            for variable in ("a_squared", "b_squared"):
+                circuit = claim.measure("circuit_probe", variable=variable)
+                linear = claim.measure("residual_probe", variable=variable)
+                row["test_accuracy"] = circuit.details["model_accuracy"]
+                row[f"circuit {variable} {block}"] = circuit["knn_accuracy"].value
+                row[f"linear {variable} {block}"] = linear["probe_accuracy"].value
+        rows.append(row)
+    return rows
+
+
 def test_the_model_groks(training, figures):
     figures.update(training.curve)
     accuracies = list(zip(figures["train_accuracy"], figures["test_accuracy"], strict=True))
@@ -36,30 +52,30 @@ def test_the_model_groks(training, figures):
     assert min(accuracies[-1]) > 0.99
 
 
-def test_the_circuit_for_a_squared_forms_before_the_model_generalises(claim, training, figures):
-    for epoch in CHECKPOINTS:
-        then = claim.replace(model=load_model(training.model(epoch)), controls=0)
-        found = then.measure("circuit_probe", variable="a_squared")
-        figures[str(epoch)] = {
-            "test_accuracy": found.details["model_accuracy"],
-            "circuit": found["knn_accuracy"].value,
-            "linear": then.measure("residual_probe", variable="a_squared")["probe_accuracy"].value,
-        }
-    assert any(at["circuit"] >= 0.75 and at["test_accuracy"] < 0.35 for at in figures.values())
+def test_the_circuit_for_a_squared_forms_before_the_model_generalises(curves, figures):
+    figures["curves"] = curves
+    assert any(at["circuit a_squared attn0"] >= 0.75 and at["test_accuracy"] < 0.35 for at in curves)
+
+
+def test_the_circuit_is_nearly_complete_by_then(curves):
+    assert any(at["circuit a_squared attn0"] >= 0.9 and at["test_accuracy"] < 0.35 for at in curves)
+
+
+def test_a_linear_probe_reads_a_squared_before_the_circuit_has_formed(curves):
+    assert any(at["linear a_squared attn0"] >= 0.9 and at["circuit a_squared attn0"] < 0.75 for at in curves)
 
 
 def test_at_the_end_attention_computes_a_squared():
     assert_computes("a_squared")
 
 
-def test_the_mlp_scores_lower_than_attention(claim):
-    in_attention = claim.measure("circuit_probe", variable="a_squared")["knn_accuracy"].value
-    assert_computes("a_squared", q.knn_accuracy < in_attention, claim=claim.replace(circuit=["m0"]))
+def test_the_mlp_always_scores_lower_than_attention(curves):
+    assert all(at["circuit a_squared m0"] < at["circuit a_squared attn0"] for at in curves)
 
 
-def test_attention_does_not_compute_b_squared():
+def test_attention_never_computes_b_squared(curves):
     # Two values of b share each square, so a circuit that only carries b scores 0.5.
-    assert_computes("b_squared", q.knn_accuracy <= 0.6)
+    assert max(at["circuit b_squared attn0"] for at in curves) <= 0.6
 
 
 @pytest.mark.claim(options={"residual_probe": {"variable": "b_squared"}})

@@ -119,9 +119,7 @@ def train(recipe: Recipe, state: Path | None = None) -> Training:
     model = fresh_model(recipe)
     optimizer = _optimizer(model, recipe)
     # Accuracy keeps dipping at a constant rate, so the rate falls to zero over the last tenth.
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda e: min((e + 1) / recipe.warm_up, 1.0, 10 * (1 - e / recipe.epochs))
-    )
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda e: min(1.0, 10 * (1 - e / recipe.epochs)))
     checkpoints = {}
     curve: dict[str, list[float]] = {"epoch": [], "train_accuracy": [], "test_accuracy": []}
     parts, done, spent = (model, optimizer, schedule), 0, 0.0

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from example_claims.circuit_probing import baselines, sentences, toy_models
+from example_claims.circuit_probing import baselines, make_weights, sentences, toy_models
 from example_claims.circuit_probing.arithmetic import DIFFERENCE_OF_SQUARES, Recipe
 
 FOLDER = Path(toy_models.__file__).parent
@@ -27,12 +27,20 @@ def test_experiment_1_on_the_kept_weights(pytester):
 
 
 def test_every_kept_file_is_small_and_is_what_a_recipe_loads():
-    (path,) = toy_models.KEPT.glob("*.safetensors")
-    assert path.name == toy_models.file_name(DIFFERENCE_OF_SQUARES)
-    assert path.stat().st_size < 1e6
+    paths = list(toy_models.KEPT.glob("*.safetensors"))
+    assert {path.name for path in paths} == set(map(toy_models.file_name, make_weights.RECIPES.values()))
+    assert max(path.stat().st_size for path in paths) < 1e6
 
 
-@pytest.mark.parametrize("problem", ["difference_of_squares", "two_tasks_permuted"])
+@pytest.mark.parametrize("problem", make_weights.RECIPES)
+def test_a_kept_model_solves_its_problem_by_the_stock_forward_pass(problem):
+    recipe = make_weights.RECIPES[problem]
+    tokens, answers = (part[:500] for part in toy_models.tensors(recipe.rows(), split="test"))
+    logits = toy_models.trained(recipe).model()(tokens).logits[:, -1]
+    assert (logits.argmax(-1) == answers).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("problem", ["difference_of_squares", "two_tasks"])
 def test_the_tabulated_step_has_the_stock_models_gradient(problem, monkeypatch):
     monkeypatch.setattr(toy_models, "CHUNK", 16)
     recipe = replace(TINY, problem=problem)
@@ -44,13 +52,11 @@ def test_the_tabulated_step_has_the_stock_models_gradient(problem, monkeypatch):
     torch.testing.assert_close([p.grad for p in fast.parameters()], [p.grad for p in stock.parameters()])
 
 
-def test_the_unused_operand_follows_the_used_one_only_in_the_permuted_data():
-    def operand_pairs(kind):
-        rows = Recipe(f"two_tasks_{kind}", epochs=1, modulus=11).rows()
-        return {tuple(row["clean"][2:4]) for row in rows if row["task"] == 1}
-
-    assert len(operand_pairs("permuted")) == 11
-    assert len(operand_pairs("independent")) > 55
+@pytest.mark.parametrize("task", [1, 2])
+def test_the_unused_operand_is_a_permutation_of_the_used_one(task):
+    rows = Recipe("two_tasks", epochs=1, modulus=11).rows()
+    pairs = {tuple(row["clean"][2:4]) for row in rows if row["task"] == task}
+    assert [sorted(operand) for operand in zip(*pairs, strict=True)] == [list(range(11))] * 2
 
 
 def test_the_sentences_are_as_many_as_the_authors_and_agree_with_their_subject():
@@ -132,6 +138,7 @@ def test_the_baselines_find_a_planted_variable_and_not_an_idle_one():
     assert baselines.oblique_swap(site, "a", implied) > 0.9 > 0.4 > baselines.oblique_swap(site, "b", implied)
     idle = baselines.counterfactual_embeddings(site, "b", implied, hidden=0)
     assert idle["probe_flips"] > 0.9 > 0.4 > idle["model_flips"]
+    assert baselines.authors_probe(site, "b", hidden=0) > 0.9
 
 
 @pytest.mark.parametrize("block", ["attn0", "m0"])
