@@ -1,4 +1,4 @@
-"""The arithmetic problems of experiments 1 to 3, and how a model is trained on each. Plain data: no torch."""
+"""The arithmetic problems of experiments 1 to 3, and how a model is trained on each."""
 
 import itertools
 import random
@@ -24,18 +24,12 @@ class Recipe:
 
     def rows(self) -> list[Row]:
         """Every prompt as token ids, with its answer, its variables and its split, in a seeded order."""
-        rng = random.Random(self.seed)
-        if self.problem == "difference_of_squares":
-            rows = _difference_of_squares(self.modulus)
-        elif self.problem == "square_plus":
-            rows = _square_plus(self.modulus)
-        elif self.problem == "two_tasks":
-            rows = _two_tasks(self.modulus, rng)
-        else:
-            raise ValueError(f"There is no problem called {self.problem!r}.")
-        rng.shuffle(rows)
-        n_train = round(self.train_share * len(rows))
-        return [row | {"split": "train" if i < n_train else "test"} for i, row in enumerate(rows)]
+        if self.problem == "two_tasks":
+            return _two_tasks(self)
+        problems = {"difference_of_squares": _difference_of_squares, "square_plus": _square_plus}
+        rows = problems[self.problem](self.modulus)
+        random.Random(self.seed).shuffle(rows)
+        return _split(rows, round(self.train_share * len(rows)))
 
 
 DIFFERENCE_OF_SQUARES = Recipe("difference_of_squares", epochs=10_000)
@@ -67,15 +61,26 @@ def _square_plus(p: int) -> list[Row]:
     ]
 
 
-def _two_tasks(p: int, rng: random.Random) -> list[Row]:
+def _two_tasks(recipe: Recipe) -> list[Row]:
     """Prompts are `task, a, x, y, p`. Task 1 is a mod 29 + y mod 31; task 2 is a mod 29 + x mod 23.
 
-    As in the authors' data, the operand that a task ignores is a fixed permutation of the one that it uses.
+    The operand that a task ignores is a fixed permutation of the one that it uses. With seed 0, the
+    permutations and the split are those of the authors' files.
     """
-    rows = []
+    import torch  # here, so that collection stays quick
+
+    p, generator, both = recipe.modulus, torch.Generator().manual_seed(recipe.seed), []
+
+    def shuffled(n: int) -> list[int]:
+        return torch.randperm(n, generator=generator).tolist()
+
     for task, other_task in ((1, 2), (2, 1)):
-        permutation = rng.sample(range(p), p)
-        for a, used in itertools.product(range(p), repeat=2):
+        permutation, rows = shuffled(p), []
+        # The authors draw partners for DAS at this point, until no prompt is its own. That moves the split.
+        while any(i == partner for i, partner in enumerate(shuffled(p * p))):
+            pass
+        for index in shuffled(p * p):
+            a, used = divmod(index, p)
             unused = permutation[used]
             x, y = (unused, used) if task == 1 else (used, unused)
             shared, free = a % SHARED_MODULUS, used % FREE_MODULUS[task]
@@ -89,4 +94,9 @@ def _two_tasks(p: int, rng: random.Random) -> list[Row]:
                     "unused": unused % FREE_MODULUS[other_task],
                 }
             )
-    return rows
+        both += _split(rows, int(recipe.train_share * len(rows)))
+    return both
+
+
+def _split(rows: list[Row], n_train: int) -> list[Row]:
+    return [row | {"split": "train" if i < n_train else "test"} for i, row in enumerate(rows)]
