@@ -148,6 +148,22 @@ def oblique_swap(site: Site, variable: str, implied: Implied) -> float:
     return _share_right(site.logits(pairs.own + (pairs.partner - pairs.own) @ extract), pairs.implied_answer)
 
 
+def subspace_cosines(site: Site, first: str, second: str) -> list[float]:
+    """The cosines of the principal angles between two variables' subspaces. This is not in the paper.
+
+    A variable's subspace has 99% of the variance among the mean vectors of its values.
+    """
+    vectors = site.vectors(site.rows)
+
+    def basis(variable: str) -> Tensor:
+        values = tensors(site.rows, variable)[1]
+        means = torch.stack([vectors[values == value].mean(0) for value in values.unique()])
+        _, sizes, axes = torch.linalg.svd(means - vectors.mean(0), full_matrices=False)
+        return axes[: int((sizes.square().cumsum(0) < 0.99 * sizes.square().sum()).sum()) + 1]
+
+    return torch.linalg.svdvals(basis(first) @ basis(second).T).tolist()
+
+
 def _trained_probe(site: Site, variable: str, hidden: int) -> nn.Module:
     """Linear, or with `hidden` ReLUs. The settings are the authors'.
 

@@ -122,7 +122,7 @@ def experiment_2(results):
     for variable in ("shared", "free"):
         found = values("knn_accuracy", "attention_computes", variable)
         yield f"Circuit accuracy, {variable} variable", "1.00, 1.00", found
-    yield "The free variable in the MLP", "0.72, 0.76", values("knn_accuracy", "mlp_scores")
+    yield "... in the MLP", "0.72, 0.76", values("knn_accuracy", "mlp_scores")
     for label, test, which, paper in (
         ("Shared circuit ablated: accuracy on its own task", "the_shared_circuit", "own", "0.04, 0.04"),
         ("... on the other task", "the_shared_circuit", "other", "0.04, 0.04"),
@@ -136,14 +136,21 @@ def experiment_2(results):
         ("... `q`, `k`, `v`", "qkv", ""),
     ):
         yield label, paper, shown(overlaps[matrix]["overlap"] for matrix in matrices)
+    read = figures("authors_settings")
+    found = shown(f["linear"]["free"] for f in read)
+    yield "Free variable: linear probe with the authors' settings", "1.00, 1.00", found
+    yield "... linear `residual_probe`", "", values("probe_accuracy", "probes_read", "free-linear")
     yield "Unused variable: circuit accuracy", "0.25, 0.28", values("knn_accuracy", "does_not_compute")
     for probe, paper in zip(PROBES, ("0.33, 0.21", "0.85, 0.81"), strict=True):
-        found = shown(f[probe]["unused"] for f in figures("authors_settings"))
+        found = shown(f[probe]["unused"] for f in read)
         yield f"... {probe} probe with the authors' settings", paper, found
         yield f"... {probe} `residual_probe`", "", values("probe_accuracy", f"test_a_{probe}_probe")
     for variable, paper in (("shared", "0.93, 0.93"), ("free", "0.93, 0.94")):
         found = shown(f["accuracy"] for f in figures("das_finds", variable))
         yield f"Boundless DAS, {variable} variable", paper, found
+    oblique = figures("not_be_orthogonal")
+    yield "A linear swap that need not be orthogonal, free variable", "", shown(f["free"] for f in oblique)
+    yield "The least cosine between the two subspaces", "", shown(min(f["cosines"]) for f in oblique)
     own, across = figures("not_the_model", "free"), figures("break_this_task")
     for label, found, name, paper in (
         ("Counterfactual embeddings, free variable: flip the probe", own, "probe_flips", "1.00, 1.00"),

@@ -20,17 +20,38 @@ def site(request, trained, baselines):
     return baselines.Site(trained(RECIPE).model(), "attn0", rows)
 
 
-def test_with_the_authors_settings_only_a_nonlinear_probe_reads_the_unused_variable(site, baselines, figures):
-    for name, hidden in (("linear", 0), ("nonlinear", 256)):
-        figures[name] = {v: baselines.authors_probe(site, v, hidden=hidden) for v in IMPLIED}
-    assert min(found[v] for found in figures.values() for v in USED) >= 0.9
+@pytest.fixture(scope="module")
+def authors_probes(site, baselines):
+    return {
+        name: {variable: baselines.authors_probe(site, variable, hidden=hidden) for variable in IMPLIED}
+        for name, hidden in (("linear", 0), ("nonlinear", 256))
+    }
+
+
+def test_with_the_authors_settings_only_a_nonlinear_probe_reads_the_unused_variable(authors_probes, figures):
+    figures.update(authors_probes)
     assert figures["linear"]["unused"] < 0.5 <= figures["nonlinear"]["unused"]
 
 
+@pytest.mark.parametrize("probe", ["linear", "nonlinear"])
+def test_the_authors_probes_read_the_variables_that_the_task_uses(authors_probes, known_failure, probe):
+    if probe == "linear":
+        known_failure("it reads 0.82 to 0.88, though residual_probe, which scales its inputs, reads 1.00")
+    assert min(authors_probes[probe][variable] for variable in USED) >= 0.9
+
+
 @pytest.mark.parametrize("variable", USED)
-def test_das_finds_the_variables_that_the_task_uses(site, baselines, figures, variable):
+def test_das_finds_the_variables_that_the_task_uses(site, baselines, figures, known_failure, variable):
+    known_failure("DAS reaches 0.20 to 0.27: the two variables lie in nearly the same subspace")
     figures.update(baselines.boundless_das(site, variable, IMPLIED[variable]))
     assert figures["accuracy"] >= 0.9
+
+
+def test_a_swap_that_need_not_be_orthogonal_is_nearly_perfect(site, baselines, figures):
+    """Rules out that DAS misses because the variables cannot be swapped linearly."""
+    figures.update({variable: baselines.oblique_swap(site, variable, IMPLIED[variable]) for variable in USED})
+    figures["cosines"] = baselines.subspace_cosines(site, *USED)
+    assert min(figures[variable] for variable in USED) >= 0.9
 
 
 @pytest.mark.parametrize("variable", USED)

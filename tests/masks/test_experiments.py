@@ -1,5 +1,6 @@
 """The example folder: its trainer, its baselines, and experiment 1 on the full-size model."""
 
+import hashlib
 import json
 import shutil
 from dataclasses import replace
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from example_claims.circuit_probing import baselines, make_weights, sentences, toy_models
-from example_claims.circuit_probing.arithmetic import DIFFERENCE_OF_SQUARES, Recipe
+from example_claims.circuit_probing.arithmetic import DIFFERENCE_OF_SQUARES, TWO_TASKS, Recipe
 
 FOLDER = Path(toy_models.__file__).parent
 TINY = Recipe("square_plus", epochs=4, modulus=7, width=16, checkpoint_every=2)
@@ -57,6 +58,12 @@ def test_the_unused_operand_is_a_permutation_of_the_used_one(task):
     rows = Recipe("two_tasks", epochs=1, modulus=11).rows()
     pairs = {tuple(row["clean"][2:4]) for row in rows if row["task"] == task}
     assert [sorted(operand) for operand in zip(*pairs, strict=True)] == [list(range(11))] * 2
+
+
+def test_experiment_2_has_the_prompts_and_answers_of_the_authors_files():
+    """The hash is of their train.csv and test.csv for each task in turn, at commit d0286e2."""
+    lines = "".join(f"{' '.join(map(str, row['clean']))},{row['answer']}\n" for row in TWO_TASKS.rows())
+    assert hashlib.sha256(lines.encode()).hexdigest().startswith("70c78b511ebcbb9f")
 
 
 def test_the_sentences_are_as_many_as_the_authors_and_agree_with_their_subject():
@@ -139,6 +146,12 @@ def test_the_baselines_find_a_planted_variable_and_not_an_idle_one():
     idle = baselines.counterfactual_embeddings(site, "b", implied, hidden=0)
     assert idle["probe_flips"] > 0.9 > 0.4 > idle["model_flips"]
     assert baselines.authors_probe(site, "b", hidden=0) > 0.9
+    assert (
+        min(baselines.subspace_cosines(site, "a", "a"))
+        > 0.99
+        > 0.5
+        > max(baselines.subspace_cosines(site, "a", "b"))
+    )
 
 
 @pytest.mark.parametrize("block", ["attn0", "m0"])
