@@ -2,8 +2,22 @@
 
 import functools
 import json
+from pathlib import Path
 
 import pytest
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: takes minutes, so it runs only with -m slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The slow tests take over an hour together, so they must be asked for, in a copy of this folder too."""
+    if "slow" not in config.option.markexpr and not config.getoption("--slow", False):
+        here = [item for item in items if item.path.is_relative_to(Path(__file__).parent)]
+        slow = [item for item in here if item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """The tables and plots of the replication, from the results of a run.
 
-    pytest example_claims/circuit_probing --slow --circuit-json=out/run.json --junitxml=out/run.xml
+    pytest example_claims/circuit_probing --circuit-json=out/main.json --junitxml=out/main.xml
+    pytest example_claims/circuit_probing -m slow --circuit-json=out/slow.json --junitxml=out/slow.xml
     python -m example_claims.circuit_probing.tables out --images docs/images --curves curves.csv
 
 The folder may hold several runs; the latest result of each test counts.
@@ -60,8 +61,10 @@ class Results:
 
 def _only(by_name, parts):
     found = [name for name in by_name if all(part in name for part in parts)]
-    if len(found) != 1:
-        raise NotRun(f"{len(found)} results match {parts}, and one should.")
+    if not found:
+        raise NotRun(f"no result matches {parts}.")
+    if len(found) > 1:
+        raise ValueError(f"{parts} matches several tests: {found}. Leave one run of each in the folder.")
     return by_name[found[0]]
 
 
@@ -87,11 +90,12 @@ def experiment_1(results):
         "nonlinear": ("1.00, 1.00, 0.01, 0.01", "0.55, 0.66, 0.01, 0.01"),
     }
     for probe in PROBES:
-        labels = f"{probe.capitalize()} probe", "The same after the MLP"
+        labels = f"{probe.capitalize()} probe (here `residual_probe`)", "The same after the MLP"
         for test, label, paper in zip(("read_the_squares", "read_less"), labels, papers[probe], strict=True):
             found = results.figures(test, f"[{probe}]")
             yield label, paper, shown(found[v] for v in VARIABLES)
-    das, late, oblique = map(results.figures, ["das_finds_the_squares", "das_finds_less", "orthogonal"])
+    tests = "das_finds_the_squares", "das_finds_less", "orthogonal"
+    das, late, oblique = (results.figures("test_1_baselines", test) for test in tests)
     yield "Boundless DAS", "0.98, 0.99, 0.01, 0.01", shown(das[v]["accuracy"] for v in VARIABLES)
     yield (
         "The same after the MLP, a² and −b²",
@@ -126,20 +130,29 @@ def experiment_2(results):
     for label, test, which, paper in (
         ("Shared circuit ablated: accuracy on its own task", "the_shared_circuit", "own", "0.04, 0.04"),
         ("... on the other task", "the_shared_circuit", "other", "0.04, 0.04"),
-        ("Free circuit ablated: accuracy on its own task", "a_free_circuit", "own", "0.03, 0.05"),
-        ("... on the other task", "a_free_circuit", "other", "0.28, 0.48"),
+        ("Free circuit ablated: accuracy on its own task", "breaks_its_own_task", "own", "0.03, 0.05"),
+        ("... on the other task", "breaks_its_own_task", "other", "0.28, 0.48"),
     ):
         yield label, paper, shown(found[which] for found in figures(test))
     overlaps = results.figures("free_circuits_differ", "task1")
-    for label, matrices, paper in (
-        ("Overlap of the two free circuits: `qkv`, `o`", ["qkv", "o"], "about 0.2, 1.0"),
-        ("... `q`, `k`, `v`", "qkv", ""),
+    for label, matrix, paper in (
+        ("Overlap of the two free circuits, in queries, keys and values", "qkv", "about 0.2"),
+        ("... in queries", "q", ""),
+        ("... in keys", "k", ""),
+        ("... in values", "v", ""),
+        ("... in the output matrix", "o", "about 1.0"),
     ):
-        yield label, paper, shown(overlaps[matrix]["overlap"] for matrix in matrices)
+        yield label, paper, shown([overlaps[matrix]["overlap"]])
     read = figures("authors_settings")
-    found = shown(f["linear"]["free"] for f in read)
-    yield "Free variable: linear probe with the authors' settings", "1.00, 1.00", found
-    yield "... linear `residual_probe`", "", values("probe_accuracy", "probes_read", "free-linear")
+    for variable in ("shared", "free"):
+        found = shown(f["linear"][variable] for f in read)
+        yield (
+            f"{variable.capitalize()} variable: linear probe with the authors' settings",
+            "1.00, 1.00",
+            found,
+        )
+        found = values("probe_accuracy", "probes_read", f"{variable}-linear")
+        yield "... linear `residual_probe`", "", found
     yield "Unused variable: circuit accuracy", "0.25, 0.28", values("knn_accuracy", "does_not_compute")
     for probe, paper in zip(PROBES, ("0.33, 0.21", "0.85, 0.81"), strict=True):
         found = shown(f[probe]["unused"] for f in read)
@@ -150,7 +163,11 @@ def experiment_2(results):
         yield f"Boundless DAS, {variable} variable", paper, found
     oblique = figures("not_be_orthogonal")
     yield "A linear swap that need not be orthogonal, free variable", "", shown(f["free"] for f in oblique)
-    yield "The least cosine between the two subspaces", "", shown(min(f["cosines"]) for f in oblique)
+    yield (
+        "The least cosine between the shared and the free variable's subspaces",
+        "",
+        shown(min(f["cosines"]) for f in oblique),
+    )
     own, across = figures("not_the_model", "free"), figures("break_this_task")
     for label, found, name, paper in (
         ("Counterfactual embeddings, free variable: flip the probe", own, "probe_flips", "1.00, 1.00"),

@@ -64,14 +64,15 @@ def test_a_swap_that_need_not_be_orthogonal_is_nearly_perfect(sites, baselines, 
 @pytest.mark.parametrize("hidden", [0, 256], ids=["linear", "nonlinear"])
 @pytest.mark.parametrize("variable", IMPLIED)
 def test_counterfactual_embeddings_flip_the_probe_and_not_the_model(
-    sites, baselines, figures, known_failure, variable, hidden
+    sites, baselines, figures, variable, hidden
 ):
-    if hidden and variable in FACTORS:
-        known_failure("a nonlinear probe that has not learnt the variable seldom flips, in the paper too")
     figures.update(
         baselines.counterfactual_embeddings(sites["attn0"], variable, IMPLIED[variable], hidden=hidden)
     )
-    assert figures["probe_flips"] >= 0.9
+    if hidden and variable in FACTORS:  # as in the paper, since such a probe has not learnt the variable
+        assert figures["probe_flips"] <= 0.1
+    else:
+        assert figures["probe_flips"] >= 0.9
     assert figures["model_flips"] <= 0.1
 
 

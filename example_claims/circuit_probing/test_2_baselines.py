@@ -42,7 +42,9 @@ def test_the_authors_probes_read_the_variables_that_the_task_uses(authors_probes
 
 @pytest.mark.parametrize("variable", USED)
 def test_das_finds_the_variables_that_the_task_uses(site, baselines, figures, known_failure, variable):
-    known_failure("DAS reaches 0.20 to 0.27: the two variables lie in nearly the same subspace")
+    known_failure(
+        "DAS reaches 0.20 to 0.27, probably because the two variables lie in nearly the same subspace"
+    )
     figures.update(baselines.boundless_das(site, variable, IMPLIED[variable]))
     assert figures["accuracy"] >= 0.9
 

@@ -74,12 +74,15 @@ def test_ablating_the_shared_circuit_breaks_both_tasks(accuracy_without, figures
     assert max(figures["own"], figures["other"]) <= 0.1
 
 
-def test_ablating_a_free_circuit_breaks_its_own_task_alone(accuracy_without, figures, known_failure, own):
-    if own == 1:
-        known_failure("task 2 keeps an accuracy of 0.10, and in the paper 0.28")
+def test_ablating_a_free_circuit_breaks_its_own_task(accuracy_without, figures):
     figures.update(accuracy_without("free"))
     assert figures["own"] <= 0.1
-    assert figures["other"] >= 0.25
+
+
+def test_ablating_a_free_circuit_leaves_part_of_the_other_task(accuracy_without, known_failure, own):
+    if own == 1:
+        known_failure("task 2 keeps an accuracy of 0.10, and in the paper 0.28")
+    assert accuracy_without("free")["other"] >= 0.25
 
 
 def test_the_free_circuits_differ_more_in_qkv_than_in_outputs(claim, tasks, own, figures):

@@ -27,6 +27,17 @@ def test_experiment_1_on_the_kept_weights(pytester):
     assert entry["details"]["model_accuracy"] > 0.99
 
 
+def test_a_copy_of_the_folder_runs_the_slow_tests_only_when_asked(pytester):
+    shutil.copytree(FOLDER, pytester.path / "copied", ignore=shutil.ignore_patterns("__pycache__"))
+
+    def files(*options):
+        listed = pytester.runpytest_inprocess("copied", "--collect-only", "-q", "--strict-markers", *options)
+        return {Path(line.partition("::")[0]).stem for line in listed.outlines if "::" in line}
+
+    assert files() == {"test_1_algorithm", "test_2_modularity"}
+    assert files("-m", "slow") == {path.stem for path in FOLDER.glob("test_*.py")}
+
+
 def test_every_kept_file_is_small_and_is_what_a_recipe_loads():
     paths = list(toy_models.KEPT.glob("*.safetensors"))
     assert {path.name for path in paths} == set(map(toy_models.file_name, make_weights.RECIPES.values()))
