@@ -7,6 +7,7 @@ import platform
 import time
 from functools import partial
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -42,7 +43,10 @@ UNCOUNTED = {
 
 def flops(work):
     """The floating-point operations in the matrix products that this thread makes."""
-    with FlopCounterMode(display=False, custom_mapping=UNCOUNTED) as counter:
+    counter = FlopCounterMode(display=False, custom_mapping=UNCOUNTED)
+    # Its tracker hooks every module. That would count as the user's code, and turn the shortcuts off.
+    counter.mod_tracker = MagicMock(parents={"Global"})
+    with counter:
         work()
     return counter.get_total_flops()
 
